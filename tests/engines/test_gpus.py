@@ -1,36 +1,25 @@
-import ctypes
-import shutil
-import subprocess
-
 import pytest
 
 from oneflow_face.engines import gpus
-
-# Two GPUs, whose handles are not their indices. The signatures are those of cuda.h.
-DRIVER = """
-#include <stddef.h>
-int cuInit(unsigned flags) { return STATUS; }
-int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-int cuDeviceGet(int *device, int index) { *device = 8 + index; return 0; }
-int cuDeviceTotalMem_v2(size_t *size, int device) { *size = (size_t)device << 33; return 0; }
-int cuDeviceGetAttribute(int *value, int name, int device) {
-    *value = name == 75 ? device : -1;
-    return 0;
-}
-"""
+from tests.engines.drivers import use_driver
 
 
-@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+def test_the_driver_is_asked_about_each_gpu(tmp_path, monkeypatch):
+    use_driver(monkeypatch, tmp_path, [86, 120], version=12080)
+    assert gpus.visible_gpus() == [gpus.Gpu(0, "Card 86", (8, 6)), gpus.Gpu(1, "Card 120", (12, 0))]
+    assert gpus.gpu_generations() == [8, 12]
+    assert [gpus.gpu_memory(index) for index in range(3)] == [64 << 30, 72 << 30, None]
+    assert gpus.driver_cuda() == (12, 8)
+    assert gpus.driver_failure() is None
+
+
 @pytest.mark.parametrize(
-    ("status", "generations", "memory"),
-    [(0, [8, 9], [64 << 30, 72 << 30, None]), (100, [], [None, None, None])],
-    ids=["two GPUs", "a driver that does not start"],
+    ("status", "failure"),
+    [(100, None), (34, None), (803, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"), (12345, "error 12345")],
+    ids=["no device", "stub library", "not rebooted", "unknown"],
 )
-def test_the_driver_is_asked_about_each_gpu(tmp_path, monkeypatch, status, generations, memory):
-    library = tmp_path / "driver.so"
-    build = ["gcc", "-shared", "-fPIC", f"-DSTATUS={status}", "-xc", "-", "-o", library]
-    subprocess.run(build, input=DRIVER, text=True, check=True)
-    driver = ctypes.CDLL(str(library))
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
-    assert gpus.gpu_generations() == generations
-    assert [gpus.gpu_memory(index) for index in range(3)] == memory
+def test_a_driver_that_does_not_start_shows_no_gpu(tmp_path, monkeypatch, status, failure):
+    use_driver(monkeypatch, tmp_path, [86], status=status)
+    assert gpus.gpu_generations() == []
+    assert gpus.gpu_memory(0) is None
+    assert gpus.driver_failure() == failure

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.engines.torch.builds import check_build
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -83,6 +84,7 @@ def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torc
     # Freed blocks can then be joined, which a head that nearly fills the device needs.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    check_build(wanted, max(local_size, local_rank + 1))
     gpus = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
     if wanted != "cuda" and not gpus:
         return torch.device("cpu")
