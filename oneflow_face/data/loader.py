@@ -3,7 +3,6 @@
 A batch is a pure function of the seed and the position in the run, so no rank asks another.
 """
 
-import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -15,11 +14,12 @@ from oneflow_face.data.batch import Batch
 from oneflow_face.data.order import Order
 from oneflow_face.data.shard import Shard, sample_rows
 from oneflow_face.data.supply import Supply
+from oneflow_face.system.cpus import rank_cpus
 
 
 def decode_threads(settings: Settings) -> int:
-    share = len(os.sched_getaffinity(0)) // settings.device_num_per_node
-    return settings.decode_threads or min(max(share, 1), 8)
+    share = rank_cpus(settings.device_num_per_node)
+    return settings.decode_threads or min(share, 8)
 
 
 def batches_ahead(settings: Settings) -> int:

@@ -2,12 +2,18 @@
 
 import ctypes
 import os
+import pwd
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
 
 import psutil
 
+from oneflow_face.ranks.group import Group
+from oneflow_face.system.cpus import agree_on_cpus, own_allowance, rank_cpus
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SYSTEM_NCCL_CONF = Path("/etc/nccl.conf")
 
 
 def keep_freed_memory() -> None:
@@ -22,14 +28,17 @@ def keep_freed_memory() -> None:
             libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def thread_share(ranks_on_node: int) -> int:
-    return max(len(os.sched_getaffinity(0)) // ranks_on_node, 1)
+def share_cpus(group: Group) -> None:
+    """All ranks call this together. It sizes the thread pools, unless OMP_NUM_THREADS is set."""
+    everyone = group.share(own_allowance())
+    agree_on_cpus(everyone[group.rank], everyone)
+    os.environ.setdefault("OMP_NUM_THREADS", str(rank_cpus()))
 
 
 def choose_interface(*addresses: str) -> None:
     """Point gloo and NCCL at the interface of the first of these addresses that is this node's.
 
-    Loopback comes last.
+    Loopback comes last. The user's variables win, and so do NCCL's own files.
     """
     interfaces = {
         entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries
@@ -38,4 +47,19 @@ def choose_interface(*addresses: str) -> None:
     if own:
         name = interfaces[min(own, key=lambda address: ip_address(address).is_loopback)]
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        # NCCL lets any variable beat its files.
+        if not _set_in_nccl_conf("NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def _set_in_nccl_conf(variable: str) -> bool:
+    """Whether a file that NCCL reads sets it. As in NCCL, the home folder is not $HOME's."""
+    files = [_SYSTEM_NCCL_CONF]
+    with suppress(KeyError):  # A container's user may have no entry.
+        named = os.environ.get("NCCL_CONF_FILE")
+        files.append(Path(named) if named else Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf"))
+    lines: list[str] = []
+    for file in files:
+        with suppress(OSError):
+            lines += file.read_text(errors="replace").splitlines()
+    return any(line.startswith(f"{variable}=") for line in lines)

@@ -24,7 +24,7 @@ from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.mailbox import Mailbox
 from oneflow_face.launch.orders import Order, master_address, rank_name, shared_facts
 from oneflow_face.launch.placement import Placement
-from oneflow_face.launch.process import choose_interface, keep_freed_memory
+from oneflow_face.launch.process import choose_interface, keep_freed_memory, share_cpus
 from oneflow_face.launch.signals import stop_requests, unless_stopped
 from oneflow_face.launch.verdict import Verdict
 from oneflow_face.launch.watchdog import Watchdog
@@ -100,6 +100,7 @@ def _work(order: Order, member: Member) -> Verdict:
     settings, name = order.settings, member.group.names[member.rank]
     try:
         require_same(member.group, shared_facts(settings), "Start every node alike.")
+        share_cpus(member.group)
         if links := list(member.group.links.values()):
             # Rank 0's last link is to the last node, so this is where other nodes reach it.
             own = links[-1].getsockname()[0]

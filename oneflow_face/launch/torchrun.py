@@ -18,7 +18,7 @@ from pathlib import Path
 from oneflow_face.background import in_thread
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.launch.process import thread_share
+from oneflow_face.system.cpus import rank_cpus
 
 
 def worker_python(settings: Settings, node_python: str = sys.executable) -> str:
@@ -46,7 +46,7 @@ def arguments(settings: Settings, folder: Path, python: str) -> list[str]:
 def agent(settings: Settings, folder: Path) -> Iterator["Future[dict[int, int]]"]:
     """Start the ranks. The future gets the exit codes of those that fail, by local rank."""
     defaults = {
-        "OMP_NUM_THREADS": str(thread_share(settings.device_num_per_node)),
+        "OMP_NUM_THREADS": str(rank_cpus(settings.device_num_per_node)),
         # Huge pages spare a TLB miss for each sampled row, and most page faults.
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",

@@ -1,12 +1,11 @@
 """How much memory a rank may use here, and sizes as people write them."""
 
 import re
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from oneflow_face.errors import UserError
+from oneflow_face.system.cgroups import memory_limits
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
 _UNITS = {"M": 2**20, "G": 2**30, "T": 2**40}
@@ -27,19 +26,4 @@ def size_text(size: float) -> str:
 def host_memory(*, free_only: bool = False) -> int:
     """The node's memory, or its cgroup's limit if that is lower."""
     memory = psutil.virtual_memory()
-    return min([memory.available if free_only else memory.total, *cgroup_limits()])
-
-
-def cgroup_limits(root: Path = Path("/")) -> list[int]:
-    """Those of this process's cgroup and of every cgroup above it, in version 1 or 2."""
-    limits, mount = [], root / "sys/fs/cgroup"
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            file, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(name[1:])
-            for group in (own, *own.parents):
-                with suppress(OSError, ValueError):  # No limit is written as "max".
-                    limits.append(int((mount / controllers / group / file).read_text()))
-    return limits
+    return min([memory.available if free_only else memory.total, *memory_limits()])

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.loader import decode_threads
 from oneflow_face.errors import UserError
 
 log = logging.getLogger("oneflow_face.test")
@@ -35,6 +36,10 @@ def describe(settings, member, arguments):
     variables = {name: os.environ.get(name) for name in arguments.get("variables", ())}
     ranks = member.group.share([member.rank, member.local_rank, member.local_size])
     return {"ranks": ranks, "variables": variables, "settings": settings.model_dump(mode="json")}
+
+
+def cpus(settings, member, arguments):
+    return {"ranks": member.group.share([decode_threads(settings), os.environ["OMP_NUM_THREADS"]])}
 
 
 def count(settings, member, arguments):

@@ -16,10 +16,11 @@ from oneflow_face.errors import UserError
 from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.build import build_backbone
 from oneflow_face.ranks.member import Member
+from oneflow_face.system.cgroups import memory_limits
 from oneflow_face.training import memory_check
 from oneflow_face.training.memory_check import certain_plan, check_memory, with_backbone
 from oneflow_face.training.memory_plan import HEAD
-from oneflow_face.training.memory_room import cgroup_limits, parse_size
+from oneflow_face.training.memory_room import parse_size
 
 GIB = 2**30
 SMALL = ["network=y1", "image_size=32", "graph=False", "device=cpu"]
@@ -115,7 +116,7 @@ def test_limits_of_parent_cgroups_count_in_both_versions(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cgroup_limits(tmp_path) == [7, 5]
+    assert memory_limits(tmp_path) == [7, 5]
 
 
 def test_sizes_need_a_unit():

@@ -1,6 +1,5 @@
 """Running a function over a source's images on several threads, in order."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +9,7 @@ from oneflow_face.data.progress import progress
 from oneflow_face.data.sources.source import Source
 from oneflow_face.formats.image_file import ImageError
 from oneflow_face.formats.image_folder import Skipped
+from oneflow_face.system.cpus import rank_cpus
 
 _ROWS_PER_TASK = 32
 
@@ -31,7 +31,7 @@ def examine(
         return [attempt(row) for row in rows[start : start + _ROWS_PER_TASK]]
 
     # More threads than cores, since each also waits for the disk.
-    threads = min(16, 2 * (os.cpu_count() or 1))
+    threads = min(16, 2 * rank_cpus())
     waiting: deque[Future[list[Result | Skipped]]] = deque()
     starts = deque(range(0, len(rows), _ROWS_PER_TASK))
     with ThreadPoolExecutor(threads) as pool, progress(title, len(rows)) as advance:

@@ -1,0 +1,1 @@
+"""The host: what its kernel lets this process use."""
