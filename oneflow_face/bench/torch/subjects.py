@@ -11,7 +11,6 @@ from torch import Tensor
 
 from oneflow_face.bench.subject import Step, Subject, quick_centres
 from oneflow_face.bench.torch import baseline, products
-from oneflow_face.bench.torch.simulated import SimulatedPeers
 from oneflow_face.bench.whole_step import LR, whole_step
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.batch import Batch
@@ -38,7 +37,7 @@ class Rig:
         self._peers: Peers = (
             join(member, self._hardware.device, self._phases)
             if settings.world_size == member.size
-            else SimulatedPeers(settings.world_size)
+            else Peers(size=settings.world_size)
         )
         rows = shard.budget(settings.sample_rate) * settings.sub_centres
         self._head_shape = rows, settings.global_batch, settings.embedding_size

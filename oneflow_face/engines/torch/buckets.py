@@ -4,7 +4,7 @@ The buckets are fixed for the run. That holds the fusion bounds from the first s
 order of additions, and so the result, the same after a resume.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -43,7 +43,7 @@ class Buckets:
         self._slices = [flat.gradient[group[0].start : group[-1].stop] for group in groups]
         self._sizes = [len(group) for group in groups]
         self._awaited = list(self._sizes)
-        self._started: list[tuple[Tensor, Callable[[], None]]] = []
+        self._started: list[Tensor] = []
         for bucket, group in enumerate(groups):
             for slot in group:
                 slot.parameter.register_post_accumulate_grad_hook(partial(self._arrived, bucket))
@@ -52,8 +52,8 @@ class Buckets:
         """Wait until the gradient is the sum over the ranks."""
         while len(self._started) < len(self._slices):
             self._start_next()
-        for gradient, (sent, wait) in zip(self._slices, self._started, strict=True):
-            wait()
+        self._peers.finish_sums()
+        for gradient, sent in zip(self._slices, self._started, strict=True):
             if sent is not gradient:
                 gradient.copy_(sent)
         self._awaited, self._started = list(self._sizes), []
@@ -68,4 +68,5 @@ class Buckets:
 
     def _start_next(self) -> None:
         sent = self._slices[len(self._started)].to(self._wire)
-        self._started.append((sent, self._peers.start_sum(sent)))
+        self._started.append(sent)
+        self._peers.start_sum(sent)

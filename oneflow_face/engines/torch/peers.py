@@ -1,8 +1,10 @@
 """Tensors between ranks: over NCCL on GPUs, and gloo on CPUs."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,22 +25,45 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class Peers:
-    """The ranks of a process group. With none, every exchange is with oneself."""
+    """The ranks of a process group.
 
-    def __init__(self, group: dist.ProcessGroup | None = None, phases: Phases | None = None):
+    Without a group, each of the other `size - 1` ranks seems to send what this one does. Shapes,
+    memory and arithmetic are then those of the real job, and the loss means nothing.
+    """
+
+    def __init__(
+        self, group: dist.ProcessGroup | None = None, phases: Phases | None = None, size: int = 1
+    ) -> None:
         self._group = group
         self._phases = phases or Phases()
         self.rank = 0 if group is None else dist.get_rank(group)
-        self.size = 1 if group is None else dist.get_world_size(group)
+        self.size = size if group is None else dist.get_world_size(group)
+        self.defer: Callable[[Callable[[], None]], None] | None = None
+        """While a step is recorded, it is handed each collective in place of running it."""
+        self._sums: list[Any] = []
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Without the group, so that a failure here leaves no other rank waiting."""
+        group, self._group = self._group, None
+        try:
+            yield
+        finally:
+            self._group = group
+
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        """Every rank's rows, in rank order."""
+        if self.size == 1:
+            return tensor
+        if self._group is None:
+            return torch.cat([tensor] * self.size)
+        out = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        self._run(partial(_all_gather, out, tensor.contiguous(), group=self._group))
+        return out
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked in rank order."""
-        if self.size == 1:
-            return tensor[None]
-        out = tensor.new_empty(self.size, *tensor.shape)
-        with self._phases("communication"):
-            _all_gather(out.view(-1), tensor.reshape(-1), group=self._group)
-        return out
+        return self.concatenate(tensor[None])
 
     def gather_with_gradient(self, tensor: Tensor) -> Tensor:
         """`gather` under autograd: a rank's tensor gets the sum of all ranks' gradients for it."""
@@ -48,24 +73,42 @@ class Peers:
         """This rank's share of the rows of the sum over ranks."""
         if self.size == 1:
             return tensor
+        if self._group is None:
+            return tensor.chunk(self.size)[self.rank].clone()
         out = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
-        with self._phases("communication"):
-            _reduce_scatter(out, tensor, group=self._group)
+        self._run(partial(_reduce_scatter, out, tensor, group=self._group))
         return out
 
-    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
-        """Begin to sum in place over the ranks. Returns what waits for the result."""
-        work = dist.all_reduce(tensor, group=self._group, async_op=True)
+    def start_sum(self, tensor: Tensor) -> None:
+        """Begin to sum in place over the ranks."""
 
+        def start() -> None:
+            self._sums.append(dist.all_reduce(tensor, group=self._group, async_op=True))
+
+        if self._group is not None:
+            self._run(start)
+
+    def finish_sums(self) -> None:
         def wait() -> None:
-            with self._phases("communication"):
-                work.wait()
+            while self._sums:
+                self._sums.pop(0).wait()
 
-        return wait
+        if self._group is not None:
+            self._run(wait)
 
     def broadcast(self, tensor: Tensor) -> None:
-        if self.size > 1:
-            dist.broadcast(tensor, group=self._group, group_src=0)
+        if self._group is not None:
+            self._run(partial(dist.broadcast, tensor, group=self._group, group_src=0))
+
+    def _run(self, collective: Callable[[], object]) -> None:
+        def run() -> None:
+            with self._phases("communication"):
+                collective()
+
+        if self.defer:
+            self.defer(run)
+        else:
+            run()
 
     def close(self) -> None:
         if self._group is not None:
