@@ -1,55 +1,38 @@
-"""The pixel work of augmentation, on square RGB images."""
+"""The pixel work of augmentation, on square uint8 RGB images. Every call frees the GIL.
+
+OpenCV 4's releases agree to the bit, so both engines' environments make the same batches.
+OpenCV 5 rounds a warp differently.
+"""
 
 import math
 
+import cv2
 import numpy as np
-from PIL import Image, ImageFilter
+
+# The loader's threads fill the cores already.
+cv2.setNumThreads(0)
 
 
-def mirror(images: np.ndarray, chosen: np.ndarray) -> None:
-    # A colour at a time, NumPy's inner loop runs along a row and not over three bytes.
-    originals = images[chosen]
-    flipped = np.empty_like(originals)
-    for colour in range(3):
-        flipped[..., colour] = originals[:, :, ::-1, colour]
-    images[chosen] = flipped
+def warp(image: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
+    """`matrix` (2, 3) maps a pixel's index in `out` to one in `image`, whose edges repeat."""
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    cv2.warpAffine(image, matrix, out.shape[:2], out, flags, cv2.BORDER_REPLICATE)
 
 
-def warp(image: np.ndarray, matrix: np.ndarray) -> Image.Image:
-    """`matrix` (2, 3) maps output to input. Beyond its edge, the input's last pixels repeat."""
-    side = len(image)
-    (a, b, c), (d, e, f) = matrix.tolist()
-    corners = [(x, y) for x in (0, side) for y in (0, side)]
-    reached = [at for x, y in corners for at in (a * x + b * y + c, d * x + e * y + f)]
-    margin = math.ceil(max(0, -min(reached), max(reached) - side)) + 1
-    # The mean of four nearest samples looks like a bilinear one, and takes Pillow half as long.
-    doubled = Image.fromarray(_framed(image, margin)).transform(
-        (2 * side, 2 * side),
-        Image.Transform.AFFINE,
-        (a / 2, b / 2, c + margin, d / 2, e / 2, f + margin),
-    )
-    return doubled.reduce(2)
+def recolour(image: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
+    """`matrix` (3, 4) maps (red, green, blue, 1) to the new colour."""
+    cv2.transform(image, matrix, out)
 
 
-def _framed(image: np.ndarray, margin: int) -> np.ndarray:
-    """np.pad(mode="edge"), without its overhead."""
-    framed = np.empty((len(image) + 2 * margin,) * 2 + (3,), np.uint8)
-    rows = framed[margin:-margin]
-    rows[:, margin:-margin] = image
-    rows[:, :margin], rows[:, -margin:] = image[:, :1], image[:, -1:]
-    framed[:margin], framed[-margin:] = rows[0], rows[-1]
-    return framed
+def blur(image: np.ndarray, radius: float) -> None:
+    """A box of side 2 * radius + 1, in which the outermost pixels count in part."""
+    reach = math.ceil(radius)
+    box = [min(radius + 1 - abs(at), 1) / (2 * radius + 1) for at in range(-reach, reach + 1)]
+    kernel = np.array(box, np.float32)
+    image[...] = cv2.sepFilter2D(image, -1, kernel, kernel, borderType=cv2.BORDER_REPLICATE)
 
 
-def recolour(image: Image.Image, matrix: np.ndarray) -> Image.Image:
-    return image.convert("RGB", tuple(matrix.ravel().tolist()))
-
-
-def blur(image: Image.Image, radius: float) -> Image.Image:
-    return image.filter(ImageFilter.BoxBlur(radius))
-
-
-def lower_resolution(image: Image.Image, side: int) -> Image.Image:
+def lower_resolution(image: np.ndarray, side: int) -> None:
     """Keep only the detail of an image of `side` pixels."""
-    small = image.resize((side, side), Image.Resampling.BOX)
-    return small.resize(image.size, Image.Resampling.BILINEAR)
+    small = cv2.resize(image, (side, side), interpolation=cv2.INTER_AREA)
+    cv2.resize(small, image.shape[:2], image, interpolation=cv2.INTER_LINEAR)

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.augment import augment
+from oneflow_face.data.augment import Augmentation
 from oneflow_face.data.batch import Batch
 from oneflow_face.data.order import Order
 from oneflow_face.data.shard import Shard, sample_rows
@@ -46,6 +46,7 @@ class Loader:
         self._shard = shard
         self._mine = slice(rank * settings.rank_batch, (rank + 1) * settings.rank_batch)
         self._order = Order(len(supply), settings.seed, settings.shuffle, settings.shuffle_run)
+        self._augmentation = Augmentation(settings)
         self._step, self._position = step, position
         self._threads = ThreadPoolExecutor(decode_threads(settings), "decode")
         self._ahead: deque[Future[Batch]] = deque()
@@ -79,7 +80,7 @@ class Loader:
         reading = self._supply.read(everyones[mine].tolist(), images)
         weights = np.ones(settings.rank_batch, np.float32)
         weights[list(reading.problems)] = 0
-        augment(images, position + np.arange(mine.start, mine.stop), settings)
+        self._augmentation.apply(images, position + np.arange(mine.start, mine.stop))
         return Batch(
             step=step,
             images=images,

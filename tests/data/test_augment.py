@@ -1,15 +1,19 @@
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
 import pytest
+from PIL import Image, ImageFilter
 from scipy import ndimage
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data import augment_pixels
-from oneflow_face.data.augment import augment
+from oneflow_face.data.augment import Augmentation
 from oneflow_face.data.loader import Loader
 from oneflow_face.data.shard import shard_of
 from oneflow_face.data.supply import SyntheticImages
+from oneflow_face.errors import UserError
 
 EVERYTHING = {
     "aug_level": 3,
@@ -24,7 +28,7 @@ NOISE = np.random.default_rng(0).integers(0, 256, (112, 112, 3), np.uint8)
 
 def augmented(image, count=64, **fields):
     images = np.tile(image, (count, 1, 1, 1))
-    augment(images, np.arange(count), Settings(**{"mirror": False} | fields))
+    Augmentation(Settings(**{"mirror": False} | fields)).apply(images, np.arange(count))
     return images
 
 
@@ -116,11 +120,53 @@ def test_level_3_rotates_shears_and_stretches():
 def test_a_warp_is_near_scipys_with_repeated_edges(rows):
     matrix, y, x = np.array(rows, float), *np.indices((112, 112))
     image = np.stack([2 * x, 2 * y, x + y], 2).astype(np.uint8)
-    across, down = np.tensordot(matrix, [x + 0.5, y + 0.5, np.ones_like(x)], 1) - 0.5
+    across, down = np.tensordot(matrix, [x, y, np.ones_like(x)], 1)
     planes = image.transpose(2, 0, 1).astype(float)
     expected = [ndimage.map_coordinates(p, [down, across], order=1, mode="nearest") for p in planes]
-    error = np.asarray(augment_pixels.warp(image, matrix)) - np.stack(expected, 2)
+    augment_pixels.warp(image, matrix, warped := np.empty_like(image))
+    assert abs(warped - np.stack(expected, 2)).max() < 0.6
+
+
+def test_a_zoom_is_about_the_middle():
+    zoomed = augmented(NOISE, 1, min_random_scale=2, max_random_scale=2)[0]
+    expected = Image.fromarray(NOISE).resize(
+        (112, 112), Image.Resampling.BILINEAR, (28, 28, 84, 84)
+    )
+    assert abs(zoomed - np.asarray(expected, float)).max() <= 1
+
+
+def test_the_same_images_are_mirrored_at_any_level_and_before_the_warp():
+    flipped = (augmented(NOISE, mirror=True) != NOISE).any((1, 2, 3))
+    smooth = ndimage.uniform_filter(NOISE, (5, 5, 1))
+    expected = augmented(smooth, aug_level=3)
+    expected[flipped] = augmented(smooth[:, ::-1], aug_level=3)[flipped]
+    error = augmented(smooth, aug_level=3, mirror=True) - expected.astype(float)
     assert abs(error).max() <= 2
+    assert abs(error).mean() < 0.1
+
+
+def test_a_change_of_colour_is_near_float64s_and_clips():
+    matrix = np.array([[1.3, -0.4, 0.1, 40], [0.2, 0.9, -0.1, -50], [-0.5, 0.6, 0.9, 7.5]])
+    augment_pixels.recolour(NOISE, matrix, changed := np.empty_like(NOISE))
+    assert abs(changed - (NOISE @ matrix[:, :3].T + matrix[:, 3]).clip(0, 255)).max() < 1
+
+
+@pytest.mark.parametrize("radius", [0.07, 0.5, 1, 2.3, 6.6])
+def test_a_blur_is_near_pillows(radius):
+    expected = Image.fromarray(NOISE).filter(ImageFilter.BoxBlur(radius))
+    augment_pixels.blur(blurred := NOISE.copy(), radius)
+    assert abs(blurred - np.asarray(expected, float)).max() <= 1
+
+
+@pytest.mark.parametrize("side", [23, 56, 67])
+def test_a_low_resolution_is_the_mean_by_area_enlarged(side):
+    shares = np.eye(112).repeat(side, 0).reshape(side, 112, 112).mean(1)
+    small = np.einsum("ay,bx,yxc->abc", shares, shares, NOISE, optimize=True)
+    expected = ndimage.zoom(
+        small, (112 / side,) * 2 + (1,), order=1, mode="nearest", grid_mode=True
+    )
+    augment_pixels.lower_resolution(coarse := NOISE.copy(), side)
+    assert abs(coarse - expected).max() < 1.5
 
 
 @pytest.mark.parametrize("key", ["aug_low_resolution", "aug_blur"])
@@ -146,3 +192,35 @@ def test_the_widest_ranges_bring_in_no_black_border(side):
     widest = {"aug_strength": 2, "min_random_scale": 0.25, "max_random_scale": 4, "aug_erase": 0}
     images = augmented(np.full((side, side, 3), 128, np.uint8), 24, **EVERYTHING | widest)
     assert (images == images[:, :1, :1]).all()
+
+
+def in_new_process(python, **fields):
+    """A digest of some augmented images, and whether OpenCV was imported for them."""
+    script = f"""
+import hashlib, random, sys, numpy
+from oneflow_face.config.settings import Settings
+from oneflow_face.data.loader import Augmentation
+noise = bytearray(random.Random(0).randbytes(64 * 112 * 112 * 3))
+images = numpy.frombuffer(noise, "uint8").reshape(64, 112, 112, 3)
+Augmentation(Settings(**{fields})).apply(images, numpy.arange(64))
+print(hashlib.sha256(images).hexdigest(), "cv2" in sys.modules)
+"""
+    return subprocess.check_output([python, "-c", script], text=True).split()
+
+
+def test_both_engines_environments_make_the_same_pixels(oneflow_python):
+    ours = in_new_process(sys.executable, **EVERYTHING)
+    assert ours == in_new_process(oneflow_python, **EVERYTHING)
+    assert ours[1] == "True"
+
+
+def test_mirroring_and_erasing_do_not_import_opencv():
+    assert in_new_process(sys.executable, aug_erase=0.5)[1] == "False"
+
+
+def test_a_missing_opencv_is_named_with_its_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    monkeypatch.delitem(sys.modules, "oneflow_face.data.augment_pixels")
+    monkeypatch.delattr("oneflow_face.data.augment_pixels")
+    with pytest.raises(UserError, match=r"opencv-python-headless.*setup_oneflow"):
+        Augmentation(Settings(aug_blur=0.1))
