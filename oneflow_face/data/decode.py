@@ -1,6 +1,7 @@
 """Image files to pixels, by one rule: upright, 8-bit RGB, fitted into a black square."""
 
 import io
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,10 @@ MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
 _JFIF = b"\xff\xd8\xff\xe0\x00\x10"
+# What libjpeg writes: JFIF, one or two tables, and a baseline frame's height and width.
+_USUAL_HEADER = re.compile(
+    rb"\xff\xd8\xff\xe0\x00\x10.{14}(?:\xff\xdb\x00\x43.{65}){1,2}\xff\xc0...(....)", re.DOTALL
+)
 
 # Pillow's limit lies above MAX_PIXELS, so its warning would only precede our error.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -28,15 +33,13 @@ Encoded = bytes | memoryview
 
 def decode_into(encoded: Encoded, out: np.ndarray) -> bool:
     """Fill the uint8 square `out` (size, size, 3), and say whether the image had to be resized."""
-    # A JFIF header straight before the tables leaves no room for a rotation or for CMYK.
-    if encoded[:6] == _JFIF and encoded[20:22] == b"\xff\xdb":
-        try:
-            # The header first: simplejpeg 1.9 leaks 4 KB whenever it finds a buffer too small.
-            if decode_jpeg_header(encoded)[:2] == out.shape[:2]:
-                decode_jpeg(encoded, buffer=out)
-                return False
-        except ValueError:
-            pass  # Damaged: the general path tells how.
+    try:
+        # The header first: simplejpeg 1.9 leaks 4 KB whenever it finds a buffer too small.
+        if _plain_jpeg_shape(encoded) == out.shape[:2]:
+            decode_jpeg(encoded, buffer=out)
+            return False
+    except ValueError:
+        pass  # Damaged: the general path tells how.
     pixels = decode(encoded)
     out[...] = fit(pixels, len(out))
     return pixels.shape != out.shape
@@ -104,6 +107,16 @@ def orientation(image: Image.Image) -> int:
     """The EXIF orientation, from 1 (upright) to 8."""
     value = image.getexif().get(ExifTags.Base.Orientation)
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _plain_jpeg_shape(encoded: Encoded) -> tuple[int, ...] | None:
+    """(height, width) if JFIF comes straight before the tables, which rules out EXIF and CMYK."""
+    # The decoder would free the GIL for a microsecond, and then queue for it behind other threads.
+    if usual := _USUAL_HEADER.match(encoded):
+        return struct.unpack(">HH", usual[1])
+    if encoded[:6] == _JFIF and encoded[20:22] == b"\xff\xdb":
+        return decode_jpeg_header(encoded)[:2]
+    return None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

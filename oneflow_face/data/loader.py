@@ -4,6 +4,7 @@ A batch is a pure function of the seed and the position in the run, so no rank a
 """
 
 from collections import deque
+from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +16,9 @@ from oneflow_face.data.order import Order
 from oneflow_face.data.shard import Shard, sample_rows
 from oneflow_face.data.supply import Supply
 from oneflow_face.system.cpus import rank_cpus
+
+# The shuffle holds the GIL for a millisecond a call, and hardly longer for this many positions.
+_ORDERED_AT_ONCE = 4096
 
 
 def decode_threads(settings: Settings) -> int:
@@ -47,30 +51,36 @@ class Loader:
         self._mine = slice(rank * settings.rank_batch, (rank + 1) * settings.rank_batch)
         self._order = Order(len(supply), settings.seed, settings.shuffle, settings.shuffle_run)
         self._augmentation = Augmentation(settings)
-        self._step, self._position = step, position
         self._threads = ThreadPoolExecutor(decode_threads(settings), "decode")
-        self._ahead: deque[Future[Batch]] = deque()
-        for _ in range(batches_ahead(settings)):
-            self._request()
+        self._requests = self._request_from(step, position)
+        self._ahead = deque(next(self._requests) for _ in range(batches_ahead(settings)))
 
     def __iter__(self) -> "Loader":
         return self
 
     def __next__(self) -> Batch:
-        self._request()
+        self._ahead.append(next(self._requests))
         return self._ahead.popleft().result()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        # It refers back to the loader, whose batches would wait for the garbage collector.
+        self._requests.close()
 
-    def _request(self) -> None:
-        self._step += 1
-        self._ahead.append(self._threads.submit(self._make, self._step, self._position))
-        self._position += self._settings.global_batch
+    def _request_from(self, step: int, position: int) -> Generator[Future[Batch], None, None]:
+        batch = self._settings.global_batch
+        count = max(_ORDERED_AT_ONCE // batch, 1) * batch
+        while True:
+            # The pool starts its tasks in order, so this one never queues behind those it holds up.
+            ordered = self._threads.submit(self._order.images, position, position + count)
+            for first in range(0, count, batch):
+                step += 1
+                yield self._threads.submit(self._make, step, position + first, ordered, first)
+            position += count
 
-    def _make(self, step: int, position: int) -> Batch:
+    def _make(self, step: int, position: int, ordered: Future[np.ndarray], first: int) -> Batch:
         settings, mine = self._settings, self._mine
-        everyones = self._order.images(position, position + settings.global_batch)
+        everyones = ordered.result()[first : first + settings.global_batch]
         self._supply.will_need(everyones[mine])
         labels = self._supply.labels(everyones)
         rows, targets = sample_rows(self._shard, labels, settings.sample_rate, settings.seed, step)

@@ -9,6 +9,7 @@ from PIL import Image
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.dataset import open_dataset
 from oneflow_face.data.loader import Loader
+from oneflow_face.data.order import Order
 from oneflow_face.data.shard import Shard
 from oneflow_face.data.supply import StoredImages, SyntheticImages
 from oneflow_face.formats import ofrecord
@@ -81,6 +82,19 @@ def test_a_loader_that_starts_mid_run_gives_the_same_batches(supply):
     resumed = stream(supply, 2, 2, step=3, position=60, sample_rate=0.6)
     for field in ("images", "labels", "rows"):
         assert np.array_equal(joined(resumed, field), joined(whole[3:], field))
+
+
+@pytest.mark.parametrize(("batch", "threads"), [(1000, 1), (1500, 3), (4100, 2)])
+def test_a_long_run_follows_the_order_step_by_step(batch, threads):
+    settings = Settings(
+        image_size=16, batch_size=batch, device_num_per_node=1, decode_threads=threads
+    )
+    supply = SyntheticImages(5000, 10**6, 16, 0)
+    with closing(Loader(settings, supply, Shard(0, 10**6), 0, step=4, position=77)) as loader:
+        batches = list(islice(loader, 6))
+    assert [each.step for each in batches] == [5, 6, 7, 8, 9, 10]
+    expected = supply.labels(Order(5000, settings.seed).images(77, 77 + 6 * batch))
+    assert np.array_equal(joined([batches], "labels"), expected)
 
 
 def test_synthetic_labels_are_varied():
