@@ -1,16 +1,26 @@
-"""Where a rank stands, as torchrun or Slurm tells it."""
+"""Where a rank stands, as torchrun, Slurm or another launcher tells it."""
 
 import logging
 import os
+import re
+import socket
 import subprocess
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
+
+import psutil
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.orders import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET
+from oneflow_face.ranks.meeting import Meeting
 
 log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1", "localhost", "::1"
+_EVEN = "Start the same number of ranks on every node."
 
 
 @dataclass(frozen=True)
@@ -29,8 +39,7 @@ class Placement:
         nodes, spare = divmod(self.size, self.local_size)
         if spare:
             raise UserError(
-                f"{self.size} ranks do not make whole nodes of {self.local_size}. "
-                "Start the same number of ranks on every node."
+                f"{self.size} ranks do not make whole nodes of {self.local_size}. {_EVEN}"
             )
         if self.rank == 0 and settings.world_size not in (1, self.size):
             log.warning(
@@ -53,7 +62,10 @@ class Placement:
 
 
 def outside_placement(settings: Settings) -> Placement | None:
-    """None unless this process is one rank of somebody else's launch."""
+    """None unless this process is one rank of somebody else's launch.
+
+    Where no variable says how many ranks share a node, this waits for the other ranks.
+    """
     try:
         return _read_placement(settings, os.environ)
     except (KeyError, ValueError, ZeroDivisionError) as error:
@@ -66,24 +78,96 @@ def outside_placement(settings: Settings) -> Placement | None:
 def _read_placement(settings: Settings, env: Mapping[str, str]) -> Placement | None:
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local_rank = int(env.get("LOCAL_RANK", rank))
-        local_size = int(env.get("LOCAL_WORLD_SIZE", size))
+        if not 0 <= rank < size:
+            raise ValueError(f"rank {rank} of {size}")
+        local_rank, local_size = _place_on_node(settings, env, rank, size)
     elif int(env.get("SLURM_STEP_NUM_TASKS", 0)) > 1:
         rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
-        local_rank = int(env["SLURM_LOCALID"])
-        local_size = -(-size // int(env["SLURM_STEP_NUM_NODES"]))
+        local_rank, local_size = int(env["SLURM_LOCALID"]), _slurm_tasks_per_node(env)
+    elif "RANK" in env and int(env.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError("RANK and WORLD_SIZE need MASTER_ADDR, the address of rank 0")
     else:
         return None
     if not (0 <= rank < size and 0 <= local_rank < local_size):
         raise ValueError(f"rank {rank} of {size}, and {local_rank} of {local_size} on its node")
-    # Slurm jobs that share a node get different ports.
-    spread = 3 * (int(env.get("SLURM_JOB_ID", 0)) % 1000) if size == local_size else 0
-    port = settings.master_port or int(env.get("MASTER_PORT", DEFAULT_PORT + spread))
+    port = _master_port(settings, env, one_node=size == local_size)
     if size == local_size:
         return Placement(rank, size, local_rank, size, "127.0.0.1", port + CONTROL_OFFSET, 0)
     address = env.get("MASTER_ADDR") or _first_slurm_node()
     ports = port + CONTROL_OFFSET, port + ENGINE_OFFSET
     return Placement(rank, size, local_rank, local_size, address, *ports)
+
+
+def _master_port(settings: Settings, env: Mapping[str, str], *, one_node: bool) -> int:
+    # Slurm jobs that share a node get different ports.
+    spread = 3 * (int(env.get("SLURM_JOB_ID", 0)) % 1000) if one_node else 0
+    return settings.master_port or int(env.get("MASTER_PORT", DEFAULT_PORT + spread))
+
+
+def _place_on_node(
+    settings: Settings, env: Mapping[str, str], rank: int, size: int
+) -> tuple[int, int]:
+    """The local rank and the local size. Of the usual launchers, only torchrun sets both."""
+    told = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None
+    # A Slurm task may have started ranks of its own, and then Slurm's counts are not theirs.
+    task = int(env.get("SLURM_PROCID", -1)), int(env.get("SLURM_STEP_NUM_TASKS", 0))
+    slurm = task == (rank, size)
+    if told is None and slurm:
+        told = int(env["SLURM_LOCALID"])
+    if "LOCAL_WORLD_SIZE" in env:
+        source, local_size = "LOCAL_WORLD_SIZE", int(env["LOCAL_WORLD_SIZE"])
+    elif slurm:
+        source, local_size = "Slurm's variables", _slurm_tasks_per_node(env)
+    elif told is None and env.get("PET_NNODES", "").isdecimal():
+        # Kubeflow's RANK counts pods, while its WORLD_SIZE is pods times nprocPerNode.
+        if int(env["PET_NNODES"]) != size:
+            raise UserError(
+                f"WORLD_SIZE is {size}, but each of the {env['PET_NNODES']} pods (PET_NNODES) has "
+                "started one process. Make the pods' command `torchrun -m oneflow_face ...`."
+            )
+        source, local_size = "PET_NNODES", 1
+    elif size == 1 or env["MASTER_ADDR"] in _LOOPBACK:
+        source, local_size = f"MASTER_ADDR={env['MASTER_ADDR']}", size
+    else:
+        source = "asking the ranks"
+        told, local_size = _ask_ranks(settings, env, rank, size, told)
+    if rank == 0 and size > 1 and not {"LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= env.keys():
+        order = ", numbered node by node" if told is None else ""
+        log.info("%d ranks, %d on each node%s (from %s).", size, local_size, order, source)
+    return rank % local_size if told is None else told, local_size
+
+
+def _ask_ranks(
+    settings: Settings, env: Mapping[str, str], rank: int, size: int, told: int | None
+) -> tuple[int, int]:
+    """All ranks meet at MASTER_ADDR, and compare their LOCAL_RANKs or else their hosts."""
+    # Containers may share a host name and yet have networks of their own.
+    addresses = sorted(entry.address for link in psutil.net_if_addrs().values() for entry in link)
+    host = f"{socket.gethostname()} {addresses}"
+    port = _master_port(settings, env, one_node=False) + CONTROL_OFFSET
+    names = [f"rank {number}" for number in range(size)]
+    meeting = Meeting("processes", env["MASTER_ADDR"], port, names, settings.connect_timeout)
+    with closing(meeting.attend(rank)[0]) as group:
+        hosts, local_ranks = group.share(host), group.share(told)
+    if None in local_ranks:
+        local_ranks = [hosts[:number].count(own) for number, own in enumerate(hosts)]
+    counts = Counter(local_ranks)
+    if counts != dict.fromkeys(range(len(counts)), size // len(counts)):
+        raise UserError(
+            f"the ranks' places on their nodes are {local_ranks}, which do not make equal nodes. "
+            f"{_EVEN}"
+        )
+    return local_ranks[rank], len(counts)
+
+
+def _slurm_tasks_per_node(env: Mapping[str, str]) -> int:
+    tasks, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
+    listed = env.get("SLURM_STEP_TASKS_PER_NODE", "")  # Such as 4(x2),1
+    if tasks % nodes or len(set(re.sub(r"\(x\d+\)", "", listed).split(","))) > 1:
+        raise UserError(
+            f"Slurm has spread {tasks} tasks unevenly over {nodes} nodes. Use --ntasks-per-node."
+        )
+    return tasks // nodes
 
 
 def _first_slurm_node() -> str:
