@@ -20,12 +20,25 @@ find_python() {
     return 2
 }
 
+# PyPI's torch has no code for older GPUs and needs a new driver. The environment serves every GPU
+# of the machine, also those that are hidden just now.
+install_torch_for_gpus() {
+    local build
+    read -ra build <<<"$(env -u CUDA_VISIBLE_DEVICES PYTHONPATH="$root" \
+        "$venv/bin/python" -m oneflow_face.engines.torch.builds)"
+    [ ${#build[@]} -gt 0 ] || return 0
+    echo "PyPI's torch does not fit this driver and its GPUs. Installing ${build[0]}"
+    "$venv/bin/python" -m pip install --quiet "${build[@]}" ||
+        echo "warning: going on without it. For the GPUs, run: $venv/bin/pip install ${build[*]}"
+}
+
 # The stamp is written last, so an interrupted installation is simply run again.
 stamp=$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)$root
 if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$stamp" ]; then
     echo "Installing into $venv" >&2
     python=$(find_python)
     "$python" -m venv "$venv"
+    install_torch_for_gpus >&2
     (cd "$root" && "$venv/bin/python" -m pip install --quiet --constraint constraints.txt \
         --editable '.[onnx,tensorboard,sacred,dev]') >&2
     echo "$stamp" >"$venv/.installed"

@@ -48,10 +48,12 @@ class Build:
         return driver[0] >= self.cuda[0] and self.has_code_for(gpu, driver)
 
     def pip_arguments(self, release: str = TESTED_RELEASE) -> list[str]:
-        """Without the local version, pip would take the installed build as good enough."""
         tag = f"cu{self.cuda[0]}{self.cuda[1]}"
         release = release if release in self.releases else TESTED_RELEASE
-        return [f"torch=={release}+{tag}", "--index-url", f"https://download.pytorch.org/whl/{tag}"]
+        # Without the local version, pip would take the installed build as good enough. The index
+        # is an extra one so that torch's own requirements still come from the user's.
+        index = f"https://download.pytorch.org/whl/{tag}"
+        return [f"torch=={release}+{tag}", "--extra-index-url", index]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A stand-in driver, and a torch that reports what a CUDA build would."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from oneflow_face.engines.gpus import Gpu
 from oneflow_face.engines.torch import builds
 from oneflow_face.engines.torch.hardware import choose_device
 from oneflow_face.errors import UserError
-from tests.engines.drivers import use_driver
+from tests.engines.drivers import build_driver, use_driver
 
 PYPI = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
@@ -40,9 +41,8 @@ def machine(tmp_path, monkeypatch):
 
 def command(release, tag):
     index = f"https://download.pytorch.org/whl/{tag}"
-    return (
-        f"{shlex.quote(sys.executable)} -m pip install torch=={release}+{tag} --index-url {index}"
-    )
+    python = shlex.quote(sys.executable)
+    return f"{python} -m pip install torch=={release}+{tag} --extra-index-url {index}"
 
 
 @pytest.mark.parametrize(
@@ -152,3 +152,17 @@ def test_the_table_is_torchs_own(host):
         theirs = torch.cuda.PYTORCH_RELEASES_CODE_CC["{}.{}".format(*build.cuda)][host]
         assert set(build.architectures) == {f"sm_{number}" for number in theirs}
         assert builds.TESTED_RELEASE in build.releases
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="would hide the real driver")
+def test_a_job_warns_once_on_the_terminal_and_in_its_log(tmp_path, program):
+    """The real torch, whether built for the CPU or for a CUDA that is too new for this driver."""
+    build_driver(tmp_path, [80, 80], version=12020)
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    env.pop("CUDA_VISIBLE_DEVICES", None)
+    job = ["train", "speed", "network=y1", "image_size=32", "batch_size=4", "num_classes=100"]
+    job += ["graph=False", "max_steps=2", "device_num_per_node=2", f"output={tmp_path / 'run'}"]
+    for text in (program(*job, env=env).stderr, (tmp_path / "run" / "train.log").read_text()):
+        assert text.count("RUNNING ON THE CPU") == 1
+        assert "+cu126 --extra-index-url" in text
