@@ -14,3 +14,8 @@ class JobError(Exception):
 
 class RankLostError(JobError):
     """A rank died, hung or could not be reached. A restart may cure it."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough for one line of the log."""
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]

@@ -51,7 +51,8 @@ def plan_job(settings: Settings, memory: int | None = None, ranks: int | None = 
         "batch_size": settings.batch_size,
         "device": plan.device,
         "activation_bits": 8 * plan.value_bytes,
-        "graph": settings.graph,
+        "graph": plan.compiles("backbone"),
+        "head_compiled": plan.compiles("head"),
         "complete": plan.backbone is not None,
         "parts_mb": _in_mib(parts),
         "total_mb": plan.total / _MIB,
@@ -77,10 +78,11 @@ def describe(result: Result) -> str:
 
 def _lines(result: Result) -> Iterator[str]:
     device = "GPU" if result["device"] == "cuda" else "CPU"
+    mode = "graph mode" if result["head_compiled"] else "graph mode, eager head"
     yield (
         f"{result['network']}, {result['num_classes']:,} classes, batch {result['batch_size']} on "
         f"{result['ranks']} {device} rank(s), {result['activation_bits']}-bit activations, "
-        f"{'graph mode' if result['graph'] else 'eager'}"
+        f"{mode if result['graph'] else 'eager'}"
     )
     total = {"total" if result["complete"] else "at least": result["total_mb"]}
     yield from _table("Memory of a rank", result["parts_mb"] | total)

@@ -22,7 +22,7 @@ def _zoom(settings: Settings) -> Iterator[str]:
 
 
 def _backbone(settings: Settings) -> Iterator[str]:
-    if settings.cuda_graphs and settings.activation_checkpointing:
+    if settings.cuda_graphs is True and settings.activation_checkpointing:
         yield "cuda_graphs cannot be combined with activation_checkpointing. Turn one off."
     if settings.net_blocks and min(settings.net_blocks) < 1:
         yield f"net_blocks is {list(settings.net_blocks)}. Give every stage at least one block."

@@ -20,8 +20,8 @@ class EngineSettings(Section):
     """The older switch: True is `precision="auto"`, False is `precision="fp32"`."""
     graph: bool = True
     """Compile the step."""
-    cuda_graphs: bool = False
-    """Replay the compiled backbone as CUDA graphs (torch engine)."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replay the compiled step as CUDA graphs (torch engine). `auto` does if that is faster."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the order of images, the sampled rows and dropout."""
     nccl_fusion_threshold_mb: float = Field(16, gt=0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.gpus import gpu_memory
+from oneflow_face.engines.gpus import gpu_generations, gpu_memory
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.member import Member
@@ -52,17 +52,24 @@ def certain_plan(
 ) -> Plan:
     """A plan without the backbone. With `device=cuda` it needs no GPU."""
     device: str = settings.device
-    half = settings.precision != "fp32"
+    half, generations = settings.precision != "fp32", [] if device == "cpu" else gpu_generations()
     if _has_torch(settings):
-        from oneflow_face.engines.torch.hardware import best_precision, choose_device
+        from oneflow_face.engines.torch.hardware import (
+            best_precision,
+            choose_device,
+            missing_for_graph_mode,
+        )
 
         found = choose_device("cpu" if device == "cuda" else device, local_rank, local_size)
         device = found.type if device == "auto" else device
         if device == "cpu" and settings.precision == "auto":
             half = best_precision(found) != "fp32"
+        if device == found.type and missing_for_graph_mode(found):
+            settings = settings.model_copy(update={"graph": False})
     elif device == "auto":
         device = "cuda" if gpu_memory(local_rank) else "cpu"
-    return Plan(settings, num_classes, images, device, 2 if half else 4, None)
+    generation = min(generations, default=None) if device == "cuda" else None
+    return Plan(settings, num_classes, images, device, 2 if half else 4, None, generation)
 
 
 def with_backbone(plan: Plan) -> Plan:

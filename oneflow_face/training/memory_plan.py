@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader import batches_ahead
 from oneflow_face.data.shard import Shard, shard_of
+from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.tiling import tiling_for
 from oneflow_face.training.checkpoints.saving import FILE_BYTES, row_bytes
 
@@ -57,6 +58,8 @@ class Plan:
     """Of an activation."""
     backbone: "Footprint | None"
     """Without it, the plan has only what is certain on any engine."""
+    generation: int | None = None
+    """The major compute capability of the GPU, if it is here."""
 
     @property
     def shard(self) -> Shard:
@@ -75,7 +78,7 @@ class Plan:
                 "head: tiles": self._tiles(),
                 "backbone: weights, gradient and optimiser state": self._weights(self.backbone),
                 "backbone: activations and temporaries": self._activations(self.backbone),
-                "framework": self._overhead.framework_mib << 20,
+                "framework": self._overhead("backbone").framework_mib << 20,
             }
         return parts | (self.host_parts() if self.device == "cpu" else {})
 
@@ -122,9 +125,11 @@ class Plan:
     def changed(self, **changes: object) -> "Plan":
         return replace(self, settings=self.settings.model_copy(update=changes))
 
-    @property
-    def _overhead(self) -> _Overhead:
-        return _OVERHEADS[self.device, self.settings.graph]
+    def compiles(self, part: Part) -> bool:
+        return self.settings.graph and part not in left_eager(self.settings, self.generation)
+
+    def _overhead(self, part: Part) -> _Overhead:
+        return _OVERHEADS[self.device, self.compiles(part)]
 
     def _tiles(self) -> int:
         settings = self.settings
@@ -135,22 +140,23 @@ class Plan:
         rows, batch = tiling.rows * settings.sub_centres, settings.global_batch
         kept = min(count, tiling.kept) * rows * batch * self.value_bytes
         joined = kept if settings.gradient_acc > 1 else 0
-        working = self._overhead.tile_copies * 4 * rows * max(batch, settings.embedding_size)
+        copies = self._overhead("head").tile_copies
+        working = copies * 4 * rows * max(batch, settings.embedding_size)
         gathered = _GATHERED_COPIES * 4 * batch * settings.embedding_size
-        peaks_and_row_numbers = count * (4 * batch + 8 * rows)
-        return kept + joined + working + gathered + peaks_and_row_numbers
+        maxima_and_row_numbers = count * (4 * batch + 16 * rows)
+        return kept + joined + working + gathered + maxima_and_row_numbers
 
     def _weights(self, backbone: "Footprint") -> int:
         return 4 * backbone.parameters * (4 if self.settings.optimizer == "adamw" else 3)
 
     def _activations(self, backbone: "Footprint") -> int:
         settings = self.settings
-        saved = backbone.saved_compiled if settings.graph else backbone.saved
+        saved = backbone.saved_compiled if self.compiles("backbone") else backbone.saved
         if settings.activation_checkpointing:
             saved = backbone.saved_checkpointed
         per_image = (saved + _BACKWARD_COPIES * backbone.widest) * self.value_bytes
         half_weights = 2 * backbone.parameters if self.value_bytes == 2 else 0
-        update = self._overhead.weight_copies * 4 * backbone.parameters
+        update = self._overhead("optimiser").weight_copies * 4 * backbone.parameters
         return settings.batch_size * per_image + half_weights + update
 
     def _checkpoint(self) -> int:

@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.shard import Shard
 from oneflow_face.engines.gpus import gpu_memory
-from oneflow_face.engines.torch.engine import build_head
 from oneflow_face.engines.torch.footprint import footprint
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.step import build_head
 from oneflow_face.errors import UserError
 from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.build import build_backbone

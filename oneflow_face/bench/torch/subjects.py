@@ -17,10 +17,12 @@ from oneflow_face.data.batch import Batch
 from oneflow_face.data.shard import Shard, sample_rows
 from oneflow_face.data.supply import Supply
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.torch.engine import TorchEngine, build_head
+from oneflow_face.engines.torch.engine import TorchEngine
 from oneflow_face.engines.torch.footprint import footprint
 from oneflow_face.engines.torch.hardware import open_hardware
 from oneflow_face.engines.torch.peers import Peers, join
+from oneflow_face.engines.torch.rounding import rounding_seed
+from oneflow_face.engines.torch.step import build_head
 from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.ranks.member import Member
 
@@ -45,7 +47,7 @@ class Rig:
     def whole_step(self, spec: ModelSpec, batches: Callable[[], Iterator[Batch]]) -> Subject:
         settings, shard = self._settings, self._shard
         parts = settings, spec, shard, self._hardware, self._peers
-        engine = TorchEngine(*parts, self._phases)
+        engine = TorchEngine(*parts, self._phases, self._member.group)
         subject = whole_step(settings, engine, shard, batches(), self._member)
         backbone, head = footprint(spec), products.head_flops(*self._head_shape)
         flops = backbone.flops * settings.rank_batch + head if backbone else None
@@ -79,9 +81,11 @@ class Rig:
                 number, (embeddings, labels) = next(inputs)
                 rows, _ = sample_rows(shard, labels, settings.sample_rate, settings.seed, number)
             with phases("forward"):
-                loss, _, pending = head.forward(embeddings, weights, upload(labels), rows, margin)
+                samples = embeddings, weights, upload(labels), head.upload_rows(rows)
+                loss, _, pending = head.forward(*samples, margin)
             with phases("update"):
-                head.update(pending, lr, loss.isfinite(), number)
+                seed = upload(rounding_seed(settings.seed, number, shard))
+                head.update(pending, lr, loss.isfinite(), seed)
 
         return step
 

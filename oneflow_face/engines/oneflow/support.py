@@ -26,7 +26,7 @@ def check_settings(settings: Settings) -> None:
         "precision=fp16 with graph=False (only graphs mix precisions)": half and not settings.graph,
         "precision=fp16 on the CPU (use auto or fp32)": half and settings.device == "cpu",
         "allreduce_precision=bf16 (use fp32)": settings.allreduce_precision == "bf16",
-        "cuda_graphs=True (turn it off)": settings.cuda_graphs,
+        "cuda_graphs=True (turn it off)": settings.cuda_graphs is True,
         "profile_start (leave it unset)": settings.profile_start is not None,
         "optimizer=adamw (use sgd)": settings.optimizer == "adamw",
         "loss=adaface (use another)": settings.loss == "adaface",

@@ -3,10 +3,10 @@
 Compiling by blocks lets equal blocks share their code, and gradients leave between blocks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -19,7 +19,23 @@ from oneflow_face.formats.weights import INPUT_MEAN, ModelSpec
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import check_weights
 
-Stage = Callable[[Tensor], Tensor]
+Stage = Callable[[Any], Any]
+
+# Compiled code then draws the dropout that eager code does, so the two can be compared.
+_EAGER_RANDOMNESS = {"fallback_random": True}
+
+
+def _from_bytes(stage: Stage, std: float, images: Tensor) -> Any:
+    # NHWC bytes, seen as NCHW, are channels-last already.
+    return stage(images.permute(0, 3, 1, 2).float().sub_(INPUT_MEAN).div_(std))
+
+
+def _in_fp32(stage: Stage, x: Tensor) -> Tensor:
+    return stage(x.float())
+
+
+def _apply(stage: Stage, x: Any) -> Any:
+    return stage(x)
 
 
 class Backbone:
@@ -29,33 +45,31 @@ class Backbone:
         hardware: Hardware,
         *,
         freeze_bn: bool = False,
-        cuda_graphs: bool = False,
         checkpointing: bool = False,
     ) -> None:
         self.spec = spec
         self._hardware, self._freeze_bn = hardware, freeze_bn
-        self._cuda_graphs = cuda_graphs and hardware.graph and hardware.device.type == "cuda"
         self.module = build_backbone(spec).to(hardware.device, memory_format=torch.channels_last)
         if hardware.device.type == "cpu":
             speed_up(self.module)
-        self._stages: list[Stage] = self.module.stages()
-        options = {"triton.cudagraphs": self._cuda_graphs}
-        self._compiled = [hardware.compile(stage, **options) for stage in self._stages]
+        first, *middle, last = self.module.stages()
+        stages = [partial(_from_bytes, first, spec.input_std), *middle, partial(_in_fp32, last)]
+        self._stages: list[Stage] = stages
+        self._compiled = [hardware.compile("backbone", s, **_EAGER_RANDOMNESS) for s in stages]
         if checkpointing:
             self._compiled = [partial(checkpoint, s, use_reentrant=False) for s in self._compiled]
         self._training: bool | None = None
 
-    def train_forward(self, images: np.ndarray) -> Tensor:
+    def train_forward(self, images: Tensor, apply: Callable[..., Any] = _apply) -> Tensor:
+        """`images` are uint8 (n, size, size, 3). Each stage runs as `apply(stage, its input)`."""
         self._set_training(True)
-        if self._cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        return self._run(self._compiled, images)
+        return self._run(self._compiled, images, apply)
 
     @torch.no_grad()
-    def embed(self, images: np.ndarray) -> Tensor:
+    def embed(self, images: Tensor) -> Tensor:
         """Eagerly, as batches come in any size."""
         self._set_training(False)
-        return self._run(self._stages, images)
+        return self._run(self._stages, images, _apply)
 
     def weights(self) -> Arrays:
         return {name: to_array(tensor) for name, tensor in self.module.state_dict().items()}
@@ -66,14 +80,11 @@ class Backbone:
         for name, tensor in state.items():
             tensor.copy_(to_tensor(weights[name]))
 
-    def _run(self, stages: Sequence[Stage], images: np.ndarray) -> Tensor:
-        # NHWC bytes, seen as NCHW, are channels-last already.
-        x = self._hardware.upload(images).permute(0, 3, 1, 2).float()
-        x = x.sub_(INPUT_MEAN).div_(self.spec.input_std)
+    def _run(self, stages: list[Stage], x: Any, apply: Callable[..., Any]) -> Tensor:
         with self._hardware.autocast():
             for stage in stages[:-1]:
-                x = stage(x)
-        return stages[-1](x.float())
+                x = apply(stage, x)
+        return apply(stages[-1], x)
 
     def _set_training(self, training: bool) -> None:
         if training != self._training:

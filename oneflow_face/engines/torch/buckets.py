@@ -1,7 +1,8 @@
 """Fused all-reduces of the backbone's gradient, started while backward still runs.
 
 The buckets are fixed for the run. That holds the fusion bounds from the first step, and keeps the
-order of additions, and so the result, the same after a resume.
+order of additions, and so the result, the same after a resume. A bucket's tensors are added to the
+flat gradient together, in one launch.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from oneflow_face.engines.torch.flat import FlatParameters, Slot
 from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.errors import UserError
 
 
 def group_slots(slots: Sequence[Slot], most_values: float, most_tensors: int) -> list[list[Slot]]:
@@ -27,6 +29,11 @@ def group_slots(slots: Sequence[Slot], most_values: float, most_tensors: int) ->
 
 
 class Buckets:
+    """With `reentrant`, the backbone may call backward itself, which `autograd.grad` forbids.
+
+    Its gradients then pass through `.grad`, at the cost of one more call for each.
+    """
+
     def __init__(
         self,
         flat: FlatParameters,
@@ -34,39 +41,75 @@ class Buckets:
         threshold_mb: float,
         max_ops: int,
         wire: torch.dtype = torch.float32,
+        reentrant: bool = False,
     ) -> None:
-        most_values = threshold_mb * 2**20 / wire.itemsize
-        groups = group_slots(flat.slots, most_values, max_ops) if peers.size > 1 else []
-        self.accumulating = False
-        """While it is on, gradients only add up on this rank."""
-        self._peers, self._wire = peers, wire
+        groups = group_slots(flat.slots, threshold_mb * 2**20 / wire.itemsize, max_ops)
+        self._peers, self._reentrant = peers, reentrant
+        self._wire = wire if peers.size > 1 else torch.float32
+        self._parameters = [slot.parameter for slot in flat.slots]
         self._slices = [flat.gradient[group[0].start : group[-1].stop] for group in groups]
         self._sizes = [len(group) for group in groups]
-        self._awaited = list(self._sizes)
-        self._started: list[Tensor] = []
+        # For each bucket, during backward: its gradients so far, each with its place in the sum.
+        self._arrived: list[list[tuple[Tensor, Tensor]]] = []
+        self._added, self._reduce = 0, False
+        self._sent: list[Tensor] = []
         for bucket, group in enumerate(groups):
             for slot in group:
-                slot.parameter.register_post_accumulate_grad_hook(partial(self._arrived, bucket))
+                place = bucket, slot.view(flat.gradient)
+                if reentrant:
+                    slot.parameter.register_post_accumulate_grad_hook(partial(self._take, *place))
+                else:
+                    slot.parameter.register_hook(partial(self._receive, *place))
+
+    def backward(self, output: Tensor, gradient: Tensor, reduce: bool) -> None:
+        """Add to the flat gradient. With `reduce`, also start to sum it over the ranks."""
+        self._arrived, self._sent = [[] for _ in self._slices], []
+        self._added, self._reduce = 0, reduce
+        try:
+            if self._reentrant:
+                output.backward(gradient)
+            else:
+                torch.autograd.grad(output, self._parameters, gradient, allow_unused=True)
+            while self._added < len(self._slices):
+                self._add_next()
+        finally:
+            self._arrived = []
 
     def finish(self) -> None:
         """Wait until the gradient is the sum over the ranks."""
-        while len(self._started) < len(self._slices):
-            self._start_next()
         self._peers.finish_sums()
-        for gradient, sent in zip(self._slices, self._started, strict=True):
+        for gradient, sent in zip(self._slices, self._sent, strict=True):
             if sent is not gradient:
                 gradient.copy_(sent)
-        self._awaited, self._started = list(self._sizes), []
+        self._sent = []
 
-    def _arrived(self, bucket: int, _parameter: Tensor) -> None:
-        if self.accumulating:
-            return
-        self._awaited[bucket] -= 1
+    def _receive(self, bucket: int, place: Tensor, gradient: Tensor | None) -> Tensor | None:
+        if not self._arrived or gradient is None:
+            return None
+        if bucket < self._added:  # Only a reentrant backward brings a parameter twice.
+            if self._reduce and self._peers.size > 1:
+                raise UserError(
+                    "the network uses a parameter both inside and outside a reentrant checkpoint, "
+                    "so its gradient cannot be summed over the ranks. Pass use_reentrant=False."
+                )
+            return place.add_(gradient)
+        self._arrived[bucket].append((place, gradient))
         # Strictly in order, as every rank must start the same collectives in the same order.
-        while len(self._started) < len(self._slices) and not self._awaited[len(self._started)]:
-            self._start_next()
+        while (i := self._added) < len(self._sizes) and len(self._arrived[i]) >= self._sizes[i]:
+            self._add_next()
+        return place  # Autograd holds what is returned to the end, and so frees the gradient.
 
-    def _start_next(self) -> None:
-        sent = self._slices[len(self._started)].to(self._wire)
-        self._started.append(sent)
-        self._peers.start_sum(sent)
+    def _take(self, bucket: int, place: Tensor, parameter: Tensor) -> None:
+        if self._arrived:
+            gradient, parameter.grad = parameter.grad, None
+            self._receive(bucket, place, gradient)
+
+    def _add_next(self) -> None:
+        arrived, total = self._arrived[self._added], self._slices[self._added]
+        self._added += 1
+        if arrived:
+            torch._foreach_add_([place for place, _ in arrived], [new for _, new in arrived])
+            arrived.clear()
+        if self._reduce:
+            self._sent.append(total if self._wire == total.dtype else total.to(self._wire))
+            self._peers.start_sum(self._sent[-1])

@@ -13,9 +13,11 @@ class Embedder:
     def __init__(
         self, spec: ModelSpec, weights: Arrays, device: str = "auto", local_rank: int = 0
     ) -> None:
-        self._backbone = Backbone(spec, Hardware(choose_device(device, local_rank)))
+        self._hardware = Hardware(choose_device(device, local_rank))
+        self._backbone = Backbone(spec, self._hardware)
         self._backbone.load_weights(weights)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         """uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
-        return to_array(self._backbone.embed(np.require(images, requirements=["C", "W"])))
+        images = np.require(images, requirements=["C", "W"])
+        return to_array(self._backbone.embed(self._hardware.upload(images)))

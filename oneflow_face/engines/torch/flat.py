@@ -3,12 +3,12 @@
 The optimiser is then a single fused kernel, and a fused all-reduce is a slice that needs no copy.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.optimisers import Optimiser, State
 
 _ALIGNMENT = 16  # In values: compiled kernels load whole vectors.
@@ -28,9 +28,7 @@ class Slot:
 
 
 class FlatParameters:
-    def __init__(
-        self, module: nn.Module, optimiser: Optimiser, clip: float | None, hardware: Hardware
-    ) -> None:
+    def __init__(self, module: nn.Module, optimiser: Optimiser, clip: float | None) -> None:
         self.slots: list[Slot] = []
         """Last layer first, which is the order in which backward finishes them."""
         size = 0
@@ -39,21 +37,17 @@ class FlatParameters:
                 stop = size + parameter.numel() + -parameter.numel() % _ALIGNMENT
                 self.slots.append(Slot(name, parameter, size, stop))
                 size = stop
-        self.weights = torch.zeros(size, device=hardware.device)
+        self.weights = torch.zeros(size, device=self.slots[0].parameter.device)
         self.gradient = torch.zeros_like(self.weights)
-        self._state = optimiser.new_state(self.weights)
+        self.state = optimiser.new_state(self.weights)
         for slot in self.slots:
             slot.parameter.data = slot.view(self.weights).copy_(slot.parameter.data)
-            slot.parameter.grad = slot.view(self.gradient)
         self._optimiser, self._clip = optimiser, clip
-        length = size if hardware.graph or hardware.device.type == "cuda" else _EAGER_CHUNK
-        self._chunks = [slice(start, start + length) for start in range(0, size, length)]
-        self._squares, self._step = hardware.compile(_squares), hardware.compile(_step)
 
     def named_state(self) -> State:
         """Views of the optimiser's state, as `velocity.<parameter>` and the like."""
         named: State = {}
-        for kind, flat in self._state.items():
+        for kind, flat in self.state.items():
             if flat.shape == self.weights.shape:
                 named |= {f"{kind}.{slot.name}": slot.view(flat) for slot in self.slots}
             else:
@@ -61,7 +55,7 @@ class FlatParameters:
         return named
 
     def gradient_norm(self, loss_scale: Tensor) -> Tensor:
-        sums = [self._squares(self.gradient[chunk], loss_scale) for chunk in self._chunks]
+        sums = [(chunk / loss_scale).square().sum() for chunk in _chunks(self.gradient)]
         return torch.stack(sums).sum().sqrt()
 
     def step(self, lr: Tensor, norm: Tensor, loss_scale: Tensor, finite: Tensor) -> None:
@@ -69,36 +63,26 @@ class FlatParameters:
         factor = 1 / loss_scale
         if self._clip is not None:
             factor = factor * (self._clip / (norm + 1e-6)).clamp_max(1)
-        for chunk in self._chunks:
-            weights, state = self.weights[chunk], self._state_of(chunk)
-            self._step(weights, state, self.gradient[chunk], factor, lr, finite, self._optimiser)
+        weights, gradients = _chunks(self.weights), _chunks(self.gradient)
+        for old, gradient, state in zip(weights, gradients, self._states(), strict=True):
+            new, new_state = self._optimiser.update(old, state, gradient * factor, lr)
+            old.copy_(torch.where(finite, new, old))
+            for kind, stored in state.items():
+                stored.copy_(torch.where(finite, new_state[kind], stored))
+            gradient.zero_()
 
-    def _state_of(self, chunk: slice) -> State:
-        """All chunks share one count of updates, and only the last advances it."""
-        state = {}
-        for kind, flat in self._state.items():
-            if flat.shape == self.weights.shape:
-                state[kind] = flat[chunk]
-            else:
-                state[kind] = flat if chunk is self._chunks[-1] else flat.clone()
-        return state
+    def _states(self) -> list[State]:
+        """One for each chunk. They share one count of updates, and only the last advances it."""
+        count = len(_chunks(self.weights))
+        pieces = {
+            kind: _chunks(flat)
+            if flat.shape == self.weights.shape
+            else [*(flat.clone() for _ in range(count - 1)), flat]
+            for kind, flat in self.state.items()
+        }
+        return [{kind: each[index] for kind, each in pieces.items()} for index in range(count)]
 
 
-def _squares(gradient: Tensor, loss_scale: Tensor) -> Tensor:
-    return (gradient / loss_scale).square().sum()
-
-
-def _step(
-    weights: Tensor,
-    state: State,
-    gradient: Tensor,
-    factor: Tensor,
-    lr: Tensor,
-    finite: Tensor,
-    optimiser: Optimiser,
-) -> None:
-    new_weights, new_state = optimiser.update(weights, state, gradient * factor, lr)
-    weights.copy_(torch.where(finite, new_weights, weights))
-    for name, old in state.items():
-        old.copy_(torch.where(finite, new_state[name], old))
-    gradient.zero_()
+def _chunks(flat: Tensor) -> Sequence[Tensor]:
+    whole = torch.compiler.is_compiling() or flat.is_cuda
+    return [flat] if whole else flat.split(_EAGER_CHUNK)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.engines.graph_mode import PARTS, Part, left_eager
 from oneflow_face.engines.torch.builds import check_build
 from oneflow_face.errors import UserError
 
@@ -25,6 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Blocks of a backbone share their code, and each shape of block counts as a recompilation.
 _MOST_SHAPES = 256
+IN_PLACE = {"triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
+"""Options for code that changes large tensors, which Inductor would copy whole to tune a kernel."""
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Hardware:
     dtype: torch.dtype = torch.float32
     """Of activations and matrix products. Weights and sums stay in float32."""
     graph: bool = False
+    eager: frozenset[Part] = frozenset()
+    """The parts that run as written in graph mode. It may change at any time."""
     _copies: Any = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -43,14 +48,28 @@ class Hardware:
         cuda = self.device.type == "cuda"
         name = torch.cuda.get_device_name(self.device) if cuda else self.device.type.upper()
         precision = next(key for key, dtype in DTYPES.items() if dtype == self.dtype)
-        return f"{name}, {precision}, {'graph mode' if self.graph else 'eager'}"
+        mode = "graph mode" + "".join(f", eager {part}" for part in sorted(self.eager))
+        return f"{name}, {precision}, {mode if self.compiles else 'eager'}"
 
-    def compile(self, function: Function, **options: Any) -> Function:
+    @property
+    def compiles(self) -> bool:
+        return self.graph and self.eager != PARTS
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.device.type == "cuda"
+
+    def compile(self, part: Part, function: Function, **options: Any) -> Function:
         """`options` are Inductor's."""
         if not self.graph:
             return function
         torch._dynamo.config.recompile_limit = _MOST_SHAPES
-        return torch.compile(function, dynamic=False, options=options)  # type: ignore[return-value]
+        compiled = torch.compile(function, dynamic=False, options=options)
+
+        def region(*arguments: Any) -> Any:
+            return (function if part in self.eager else compiled)(*arguments)
+
+        return region  # type: ignore[return-value]
 
     def autocast(self) -> torch.autocast:
         kind = "cuda" if self.device.type == "cuda" else "cpu"
@@ -58,8 +77,14 @@ class Hardware:
         return torch.autocast(kind, self.dtype if mixed else None, enabled=mixed)
 
     def upload(self, array: np.ndarray) -> Tensor:
+        return self.send(torch.from_numpy(array))
+
+    def staging(self, size: int) -> Tensor:
+        """Bytes on the host that `send` need not copy first."""
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self._copies is not None)
+
+    def send(self, tensor: Tensor) -> Tensor:
         """On a GPU the copy is from pinned memory, beside the work that is already queued."""
-        tensor = torch.from_numpy(array)
         if self._copies is None:
             return tensor.to(self.device)
         with torch.cuda.stream(self._copies):
@@ -95,6 +120,11 @@ def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torc
         )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
+
+
+def generation(device: torch.device) -> int | None:
+    """A GPU's major compute capability."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
 
 
 def best_precision(device: torch.device) -> str:
@@ -133,7 +163,15 @@ def open_hardware(settings: Settings, local_rank: int, local_size: int) -> Hardw
         torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark = settings.cudnn_enabled, timed
         torch.backends.cudnn.allow_tf32 = True
         torch.backends.cuda.matmul.allow_tf32 = True
-    hardware = Hardware(device, DTYPES[precision], settings.graph and not missing)
+    graph = settings.graph and not missing
+    eager = left_eager(settings, generation(device)) if graph else frozenset()
+    if eager:
+        log.warning(
+            "Code with bf16 tensors cannot be compiled for this GPU, so %s runs eagerly, which is "
+            "slower and takes more memory. precision=auto with head_storage=fp32 is compiled.",
+            "the step" if eager == PARTS else "the head",
+        )
+    hardware = Hardware(device, DTYPES[precision], graph, eager)
     _name_idle_settings(settings, hardware)
     return hardware
 
@@ -141,7 +179,7 @@ def open_hardware(settings: Settings, local_rank: int, local_size: int) -> Hardw
 def _name_idle_settings(settings: Settings, hardware: Hardware) -> None:
     cuda = hardware.device.type == "cuda"
     idle = {
-        "cuda_graphs": settings.cuda_graphs and not (cuda and hardware.graph),
+        "cuda_graphs": settings.cuda_graphs is True and not (cuda and hardware.compiles),
         "cudnn_enabled": not (settings.cudnn_enabled or cuda),
         "cudnn_benchmark": not (settings.cudnn_benchmark or cuda),
         "cudnn_conv_heuristic_search_algo": settings.cudnn_conv_heuristic_search_algo and not cuda,

@@ -6,6 +6,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,16 +14,14 @@ from torch import Tensor
 
 from oneflow_face.data.shard import Shard
 from oneflow_face.engines.tiling import Tiling
-from oneflow_face.engines.torch import tiles
-from oneflow_face.engines.torch.hardware import Hardware
+from oneflow_face.engines.torch import softmax, tiles
+from oneflow_face.engines.torch.hardware import IN_PLACE, Hardware
 from oneflow_face.engines.torch.margin import Margin
 from oneflow_face.engines.torch.optimisers import Optimiser, State
 from oneflow_face.engines.torch.peers import Peers
 from oneflow_face.engines.torch.quality import Quality
 from oneflow_face.engines.torch.tiles import Slopes, Sums
 
-_NO_PEAK = -1e30  # Finite, so that a tile with nothing in it gives exp(-inf) and not exp(nan).
-_FP16_ROOM = 2.0**15
 # Rows come from the sampler, so the innermost loops need not check them.
 _TRUSTED_ROWS = {"assert_indirect_indexing": False}
 
@@ -31,27 +30,28 @@ _TRUSTED_ROWS = {"assert_indirect_indexing": False}
 class Pending:
     """What `update` needs from `forward`."""
 
-    rows: Tensor
+    tiles: Sequence[Tensor]
+    """The rows of each."""
+    batch: Tensor
     embeddings: Tensor
-    norms: Tensor
     targets: Tensor
     slopes: Slopes
-    peaks: list[Tensor]
+    bound: Tensor
+    max_logits: list[Tensor]
     kept: list[Tensor]
 
     @classmethod
     def joined(cls, passes: Sequence["Pending"]) -> "Pending":
         """Forward passes over the same rows, as one batch."""
-        if len(passes) == 1:
-            return passes[0]
 
         def join(lists: list[Sequence[Tensor]]) -> list[Tensor]:
             return [torch.cat(pieces) for pieces in zip(*lists, strict=True)]
 
-        embeddings, norms, targets = join([(p.embeddings, p.norms, p.targets) for p in passes])
+        batch, embeddings, targets = join([(p.batch, p.embeddings, p.targets) for p in passes])
         slopes = Slopes(*join([p.slopes for p in passes]))
-        peaks, kept = join([p.peaks for p in passes]), join([p.kept for p in passes])
-        return cls(passes[0].rows, embeddings, norms, targets, slopes, peaks, kept)
+        bound = torch.stack([p.bound for p in passes]).sum()
+        max_logits, kept = join([p.max_logits for p in passes]), join([p.kept for p in passes])
+        return cls(passes[0].tiles, batch, embeddings, targets, slopes, bound, max_logits, kept)
 
 
 class Head:
@@ -74,18 +74,21 @@ class Head:
         storage: torch.dtype = torch.float32,
         adaface_h: float = 0.0,
     ) -> None:
-        self.shard = shard
-        self._margin, self._optimiser, self._tiling = margin, optimiser, tiling
+        self.shard, self.tiling = shard, tiling
+        self._margin, self._optimiser = margin, optimiser
         self._hardware, self._peers, self._split = hardware, peers, split
         # A class's centres are neighbouring rows. A spare last class pads tiles, and stays zero.
         rows = (len(shard) + 1) * margin.sub_centres
         self.centres = torch.zeros(rows, width, dtype=storage, device=hardware.device)
         self.state = optimiser.new_state(self.centres)
         self.quality = Quality(adaface_h, hardware.device)
-        self._all_rows: Tensor | None = None
-        self._accumulate = hardware.compile(tiles.accumulate, **_TRUSTED_ROWS)
-        self._exponentials = hardware.compile(tiles.exponentials, **_TRUSTED_ROWS)
-        self._update = hardware.compile(tiles.update, **_TRUSTED_ROWS)
+        region = partial(hardware.compile, "head")
+        self._pack, self._unpack_gradient = region(softmax.pack), region(softmax.unpack_gradient)
+        self._begin, self._combine = region(softmax.begin), region(softmax.combine)
+        self._accumulate = region(tiles.accumulate, **_TRUSTED_ROWS)
+        self._exponentials = region(tiles.exponentials, **_TRUSTED_ROWS)
+        self._update = region(tiles.update, **_TRUSTED_ROWS, **IN_PLACE)
+        self._update_quality = region(self.quality.update)
 
     def classes(self, start: int, stop: int) -> State:
         """Views of the centres and the optimiser's state, with one row for each class id."""
@@ -93,12 +96,27 @@ class Head:
         stored = {"centres": self.centres, **self.state}
         return {name: rows.view(len(self.shard) + 1, -1)[chosen] for name, rows in stored.items()}
 
+    def tiled(self, classes: np.ndarray, at_least: int = 0) -> np.ndarray:
+        """The rows of `centres` for some classes of the shard: (tiles, rows of a tile)."""
+        size, each = self.tiling.rows, self._margin.sub_centres
+        padding = max(-len(classes) % size, at_least * size - len(classes))
+        padded = np.concatenate([classes, np.full(padding, len(self.shard))], dtype=np.int64)
+        return (padded[:, None] * each + np.arange(each)).reshape(-1, size * each)
+
+    @cached_property
+    def all_rows(self) -> Tensor:
+        return self.upload_rows(np.arange(len(self.shard)))
+
+    def upload_rows(self, classes: np.ndarray | None) -> Tensor:
+        """`tiled`, on the device. None means all."""
+        return self.all_rows if classes is None else self._hardware.upload(self.tiled(classes))
+
     def forward(
         self,
         embeddings: Tensor,
         weights: Tensor,
         labels: Tensor,
-        rows: np.ndarray | None,
+        rows: Tensor,
         margin_share: Tensor,
         total_weight: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Pending]:
@@ -107,86 +125,46 @@ class Head:
         `embeddings` and `weights` are this rank's; `labels` are every rank's. `total_weight` is
         that of the whole step, if this is one pass of several.
         """
-        margin, peers = self._margin, self._peers
-        own_unit, own_shrink = tiles.directions(embeddings.float(), margin)
-        own = torch.cat([own_unit, 1 / own_shrink, weights[:, None]], 1)
-        gathered = peers.gather(own).flatten(0, 1)
-        unit, norms, weights = gathered[:, :-2], gathered[:, -2], gathered[:, -1]
-        weights = weights / (weights.sum() if total_weight is None else total_weight).clamp_min(1)
-        targets, target_unit = self._targets(unit, labels)
+        margin, peers, dtype = self._margin, self._peers, self._hardware.dtype
+        batch = peers.concatenate(self._pack(embeddings, weights, margin))
+        unit, targets, sums = self._begin(batch, labels, self.centres, self.shard, margin, dtype)
+        row_tiles = rows.unbind()
+        sums, max_logits, kept = self._first_pass(sums, unit, targets.rows, row_tiles)
 
-        low, tiled_rows = unit.to(self._hardware.dtype).contiguous(), self._tiled(rows)
-        sums, peaks, kept = self._first_pass(low, targets, tiled_rows)
-        parts = torch.stack([sums.peak + sums.mass.log(), (unit * target_unit).sum(1)])
-        parts = peers.gather(parts) if self._split else parts[None]
-        log_others, cosine = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
-        value, slope = margin.apply(cosine, self.quality.of(norms), margin_share)
-        log_total = torch.logaddexp(log_others, margin.s * value)
-        loss = (weights * (log_total - margin.s * value)).sum()
+        shards = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
+        shards = peers.concatenate(shards) if self._split else shards
+        loss, slopes, bound, gradient = self._combine(
+            shards, batch, sums, targets.unit, margin_share, total_weight, margin, self.quality
+        )
+        own = peers.scatter_sum(gradient) if self._split else gradient.chunk(peers.size)[peers.rank]
+        pending = Pending(row_tiles, batch, unit, targets.rows, slopes, bound, max_logits, kept)
+        return loss, self._unpack_gradient(own, embeddings, margin), pending
 
-        others = margin.s * weights
-        slopes = Slopes(log_total, others, -others * (log_others - log_total).exp() * slope)
-        pull = sums.pull * (others * (sums.peak - log_total).exp())[:, None]
-        pull += slopes.target[:, None] * target_unit
-        own_pull = peers.scatter_sum(pull) if self._split else pull.chunk(peers.size)[peers.rank]
-        gradient = tiles.undo_directions(own_pull, own_unit, own_shrink, margin)
-        return loss, gradient, Pending(tiled_rows, low, norms, targets, slopes, peaks, kept)
-
-    def update(self, pending: Pending, lr: Tensor, finite: Tensor, seed: int) -> None:
+    def update(self, pending: Pending, lr: Tensor, finite: Tensor, seed: Tensor) -> None:
         """`seed` decides the rounding of bf16 storage."""
-        salt = self._hardware.upload(np.array(seed % 2**30, np.int32))
-        slopes, batch = pending.slopes, (pending.embeddings, pending.targets)
-        # No sum over the batch can pass `reach`, so this lift cannot overflow fp16.
-        largest = pending.embeddings.abs().amax(1).clamp_min(1)
-        reach = (torch.maximum(slopes.others, slopes.target.abs()) * largest).sum()
-        lift = _FP16_ROOM / reach.clamp_min(1)
-        step = *batch, slopes, lift, lr, finite, salt, self._margin, self._optimiser
-        for tile, (rows, peak) in enumerate(zip(pending.rows, pending.peaks, strict=True)):
-            if tile < len(pending.kept):
-                kept = pending.kept[tile]
+        batch = pending.embeddings, pending.targets
+        step = *batch, pending.slopes, pending.bound, lr, finite, seed
+        for index, (rows, top) in enumerate(zip(pending.tiles, pending.max_logits, strict=True)):
+            if index < len(pending.kept):
+                kept = pending.kept[index]
             else:
-                kept = self._exponentials(peak, *batch, self.centres, rows, self._margin)
-            self._update(self.centres, self.state, rows, kept, peak, *step)
+                kept = self._exponentials(top, *batch, self.centres, rows, self._margin)
+            self._update(
+                self.centres, self.state, rows, kept, top, *step, self._margin, self._optimiser
+            )
         if self._margin.adaptive:
-            self.quality.update(pending.norms, finite)
-
-    def _targets(self, unit: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The row and the direction of each label's nearest centre.
-
-        A label of another shard gets a negative row, which is the spare class's: all zeros.
-        """
-        shard, each = self.shard, self._margin.sub_centres
-        here = (labels >= shard.start) & (labels < shard.stop)
-        rows = torch.where(here, labels - shard.start, -1) * each
-        if each > 1:
-            choices = self.centres[rows[:, None] + torch.arange(each, device=rows.device)]
-            choices, _ = tiles.directions(choices.float().flatten(0, 1), self._margin)
-            rows += (choices.unflatten(0, (-1, each)) * unit[:, None]).sum(2).argmax(1)
-        return rows.int(), tiles.directions(self.centres[rows].float(), self._margin)[0]
+            self._update_quality(pending.batch[:, -2], finite)
 
     def _first_pass(
-        self, embeddings: Tensor, targets: Tensor, tiled_rows: Tensor
+        self, sums: Sums, embeddings: Tensor, targets: Tensor, row_tiles: Sequence[Tensor]
     ) -> tuple[Sums, list[Tensor], list[Tensor]]:
-        pull = torch.zeros_like(embeddings, dtype=torch.float32)
-        sums = Sums(pull.new_full([len(pull)], _NO_PEAK), pull.new_zeros(len(pull)), pull)
-        peaks: list[Tensor] = []
+        max_logits: list[Tensor] = []
         kept: list[Tensor] = []
-        for rows in tiled_rows:
+        for rows in row_tiles:
             sums, tile = self._accumulate(
                 sums, embeddings, targets, self.centres, rows, self._margin
             )
-            peaks.append(sums.peak)
-            if len(kept) < self._tiling.kept:
+            max_logits.append(sums.max_logit)
+            if len(kept) < self.tiling.kept:
                 kept.append(tile)
-        return sums, peaks, kept
-
-    def _tiled(self, classes: np.ndarray | None) -> Tensor:
-        """The rows of `centres` for some classes of the shard: (tiles, rows of a tile)."""
-        if classes is None:
-            if self._all_rows is None:
-                self._all_rows = self._tiled(np.arange(len(self.shard)))
-            return self._all_rows
-        size, each = self._tiling.rows, self._margin.sub_centres
-        padded = np.concatenate([classes, np.full(-len(classes) % size, len(self.shard))])
-        rows = padded[:, None] * each + np.arange(each)
-        return self._hardware.upload(rows.astype(np.int32).reshape(-1, size * each))
+        return sums, max_logits, kept

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from oneflow_face.data.seeds import Purpose, key
 from oneflow_face.data.shard import sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
@@ -16,6 +15,7 @@ from oneflow_face.engines.torch.head import Head, Pending
 from oneflow_face.engines.torch.margin import Margin
 from oneflow_face.engines.torch.optimisers import SGD
 from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.rounding import rounding_seed
 
 
 class PartialFC(nn.Module):
@@ -89,7 +89,8 @@ class PartialFC(nn.Module):
         rows, _ = sample_rows(self._head.shard, on_host, self._sample_rate, *place)
         ones = torch.ones(len(embeddings), device=embeddings.device)
         with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
-            loss, gradient, pending = self._head.forward(embeddings, ones, labels, rows, ones[0])
+            samples = embeddings.detach(), ones, labels, self._head.upload_rows(rows)
+            loss, gradient, pending = self._head.forward(*samples, ones[0])
         if torch.is_grad_enabled():
             self._pending = pending, loss.isfinite()
         return _KnownGradient.apply(embeddings, loss, gradient * self._peers.size)
@@ -101,11 +102,10 @@ class PartialFC(nn.Module):
             raise RuntimeError("step(lr) needs a forward pass before it")
         (pending, finite), self._pending = self._pending, None
         self.steps += 1
-        seed = key(self._seed, Purpose.ROUNDING, int(self.steps), self.classes.start)
+        seed = rounding_seed(self._seed, int(self.steps), self._head.shard)
+        upload = self._hardware.upload
         with torch.autocast(self._hardware.device.type, enabled=False):
-            self._head.update(
-                pending, self._hardware.upload(np.array(lr, np.float32)), finite, seed
-            )
+            self._head.update(pending, upload(np.array(lr, np.float32)), finite, upload(seed))
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -1,12 +1,20 @@
 """Stochastic rounding to bf16, so that updates smaller than its spacing still count on average."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from oneflow_face.data.seeds import Purpose, key
+from oneflow_face.data.shard import Shard
 
-def noise(rows: Tensor, width: int, salt: Tensor) -> Tensor:
+
+def rounding_seed(seed: int, step: int, shard: Shard) -> np.ndarray:
+    return np.array(key(seed, Purpose.ROUNDING, step, shard.start) % 2**30, np.int32)
+
+
+def noise(rows: Tensor, width: int, seed: Tensor) -> Tensor:
     """32 well-mixed bits for each value of some rows: int32 (rows, width). Products wrap."""
-    starts = (rows.to(torch.int32) * 0x2C1B3C6D + salt) * 0x297A2D39
+    starts = (rows.to(torch.int32) * 0x2C1B3C6D + seed) * 0x297A2D39
     # Inductor would fold a factor on the columns into C++ index arithmetic, which must not wrap.
     mixed = starts[:, None] + torch.arange(width, dtype=torch.int32, device=rows.device)
     mixed = (mixed ^ (mixed >> 15)) * 0x45D9F3B

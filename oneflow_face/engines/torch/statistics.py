@@ -12,21 +12,35 @@ class Statistics:
         for buffer in module.buffers():
             by_type.setdefault(buffer.dtype, []).append(buffer.view(-1))
         self._groups = list(by_type.values())
+        self._kept = self.copy()
+        self._kept_pieces = self._pieces(self._kept)
 
     def copy(self) -> list[Tensor]:
         """All of them, as one tensor of each type."""
         return [torch.cat(group) for group in self._groups]
 
-    def restore_unless(self, finite: Tensor, now: list[Tensor], before: list[Tensor]) -> None:
-        self.load([torch.where(finite, new, old) for new, old in zip(now, before, strict=True)])
+    def load(self, copies: list[Tensor]) -> None:
+        self._load(self._pieces(copies))
+
+    def keep(self) -> list[Tensor]:
+        """`copy`, into the tensors that `load_kept` reads."""
+        for group, kept in zip(self._groups, self._kept, strict=True):
+            torch.cat(group, out=kept)
+        return self._kept
+
+    def load_kept(self) -> None:
+        self._load(self._kept_pieces)
 
     def share(self, peers: Peers) -> None:
         """Take rank 0's."""
-        copies = self.copy()
-        for copy in copies:
-            peers.broadcast(copy)
-        self.load(copies)
+        for kept in self.keep():
+            peers.broadcast(kept)
+        self.load_kept()
 
-    def load(self, copies: list[Tensor]) -> None:
-        for group, copy in zip(self._groups, copies, strict=True):
-            torch._foreach_copy_(group, copy.split([len(buffer) for buffer in group]))
+    def _pieces(self, copies: list[Tensor]) -> list[tuple[Tensor, ...]]:
+        sizes = ([len(buffer) for buffer in group] for group in self._groups)
+        return [copy.split(size) for copy, size in zip(copies, sizes, strict=True)]
+
+    def _load(self, pieces: list[tuple[Tensor, ...]]) -> None:
+        for group, sources in zip(self._groups, pieces, strict=True):
+            torch._foreach_copy_(group, sources)

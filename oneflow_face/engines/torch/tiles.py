@@ -1,9 +1,9 @@
 """The maths of one tile of the head. One source is compiled for CPU and CUDA alike.
 
 B is the global batch, T the rows of a tile and D the width. `rows` (T,) index `centres`, and are
-padded with the spare last class. `targets` (B,) is the row of each label's nearest centre, or
-negative in another shard. A target's logit is the head's business, in fp32; tiles see the others.
-Both are int32, which CPUs compare several times faster than int64.
+padded with the spare last class. They are int64, as row * D can pass 2^31. `targets` (B,) is the
+row of each label's nearest centre, or negative in another shard. Comparisons are in int32, which
+is several times faster on CPUs. A target's logit is computed outside the tiles, in fp32.
 """
 
 from typing import NamedTuple
@@ -16,16 +16,18 @@ from oneflow_face.engines.torch.optimisers import Optimiser, State
 from oneflow_face.engines.torch.product import product
 from oneflow_face.engines.torch.rounding import noise, round_to_bf16
 
+_FP16_ROOM = 2.0**15
+
 
 class Sums(NamedTuple):
     """A softmax over the tiles so far, kept relative to its running maximum."""
 
-    peak: Tensor
+    max_logit: Tensor
     """(B,) the largest logit."""
-    mass: Tensor
-    """(B,) the sum of exp(logit - peak)."""
-    pull: Tensor
-    """(B, D) the sum of exp(logit - peak) * direction of the centre."""
+    sum_exp: Tensor
+    """(B,) the sum of exp(logit - max_logit)."""
+    grad_acc: Tensor
+    """(B, D) the sum of exp(logit - max_logit) * direction of the centre."""
 
 
 class Slopes(NamedTuple):
@@ -43,15 +45,15 @@ def directions(vectors: Tensor, margin: Margin) -> tuple[Tensor, Tensor]:
     """Unit vectors, and the factors that made them."""
     if not margin.normalise:
         return vectors, torch.ones_like(vectors[:, :1])
-    shrink = vectors.square().sum(1, keepdim=True).clamp_min(1e-10).rsqrt()
-    return vectors * shrink, shrink
+    inv_norm = vectors.square().sum(1, keepdim=True).clamp_min(1e-10).rsqrt()
+    return vectors * inv_norm, inv_norm
 
 
-def undo_directions(gradient: Tensor, unit: Tensor, shrink: Tensor, margin: Margin) -> Tensor:
+def undo_directions(gradient: Tensor, unit: Tensor, inv_norm: Tensor, margin: Margin) -> Tensor:
     """From the gradient of unit vectors to that of the vectors they came from."""
     if not margin.normalise:
         return gradient
-    return (gradient - unit * (unit * gradient).sum(1, keepdim=True)) * shrink
+    return (gradient - unit * (unit * gradient).sum(1, keepdim=True)) * inv_norm
 
 
 def _logits(
@@ -59,6 +61,7 @@ def _logits(
 ) -> tuple[Tensor, Tensor]:
     unit = directions(centres[rows].float(), margin)[0].to(embeddings.dtype)
     cosines, each = product(embeddings, unit.T).float(), margin.sub_centres
+    rows = rows.int()
     left_out = (rows == targets[:, None]) | (rows >= len(centres) - each)
     if each > 1:
         left_out |= rows // each == targets[:, None] // each
@@ -72,22 +75,27 @@ def _logits(
 def accumulate(
     sums: Sums, embeddings: Tensor, targets: Tensor, centres: Tensor, rows: Tensor, margin: Margin
 ) -> tuple[Sums, Tensor]:
-    """Pass one: add a tile to the sums. Also returns its exp(logit - new peak), (B, T)."""
+    """Pass one: add a tile to the sums. Also returns its exp(logit - new max_logit), (B, T)."""
     logits, unit = _logits(embeddings, targets, centres, rows, margin)
-    peak = torch.maximum(sums.peak, logits.amax(1))
-    exact = (logits - peak[:, None]).exp()
+    max_logit = torch.maximum(sums.max_logit, logits.amax(1))
+    exact = (logits - max_logit[:, None]).exp()
     rounded = exact.to(unit.dtype)
-    fade = (sums.peak - peak).exp()
-    pull = sums.pull * fade[:, None] + product(rounded, unit).float()
-    return Sums(peak, sums.mass * fade + exact.sum(1), pull), rounded
+    rescale = (sums.max_logit - max_logit).exp()
+    grad_acc = sums.grad_acc * rescale[:, None] + product(rounded, unit).float()
+    return Sums(max_logit, sums.sum_exp * rescale + exact.sum(1), grad_acc), rounded
 
 
 def exponentials(
-    peak: Tensor, embeddings: Tensor, targets: Tensor, centres: Tensor, rows: Tensor, margin: Margin
+    max_logit: Tensor,
+    embeddings: Tensor,
+    targets: Tensor,
+    centres: Tensor,
+    rows: Tensor,
+    margin: Margin,
 ) -> Tensor:
     """What `accumulate` returned for a tile, again, where there was no room to keep it."""
     logits, _ = _logits(embeddings, targets, centres, rows, margin)
-    return (logits - peak[:, None]).exp().to(embeddings.dtype)
+    return (logits - max_logit[:, None]).exp().to(embeddings.dtype)
 
 
 def update(
@@ -95,35 +103,37 @@ def update(
     state: State,
     rows: Tensor,
     kept: Tensor,
-    peak: Tensor,
+    max_logit: Tensor,
     embeddings: Tensor,
     targets: Tensor,
     slopes: Slopes,
-    lift: Tensor,
+    bound: Tensor,
     lr: Tensor,
     finite: Tensor,
-    salt: Tensor,
+    seed: Tensor,
     margin: Margin,
     optimiser: Optimiser,
 ) -> None:
     """Pass two: make the tile's gradient, and step its rows in place if the step is finite.
 
-    `lift` scales slopes up for the matrix product, so that small ones survive in fp16.
+    Slopes are scaled up for the matrix product as far as `bound` allows, so that small ones survive
+    in fp16.
     """
-    others = kept.float() * (slopes.others * (peak - slopes.log_total).exp())[:, None]
-    slope = torch.where(rows == targets[:, None], slopes.target[:, None], others) * lift
-    gradient = product(slope.to(embeddings.dtype).T, embeddings).float() / lift
+    grad_scale = _FP16_ROOM / bound.clamp_min(1)
+    others = kept.float() * (slopes.others * (max_logit - slopes.log_total).exp())[:, None]
+    slope = torch.where(rows.int() == targets[:, None], slopes.target[:, None], others) * grad_scale
+    gradient = product(slope.to(embeddings.dtype).T, embeddings).float() / grad_scale
 
     old = centres[rows].float()
     old_state = {name: stored[rows].float() for name, stored in state.items()}
     gradient = undo_directions(gradient, *directions(old, margin), margin)
     new, new_state = optimiser.update(old, old_state, gradient, lr)
-    _store(centres, rows, torch.where(finite, new, old), salt)
+    _store(centres, rows, torch.where(finite, new, old), seed)
     for offset, (name, stored) in enumerate(state.items(), 1):
-        _store(stored, rows, torch.where(finite, new_state[name], old_state[name]), salt + offset)
+        _store(stored, rows, torch.where(finite, new_state[name], old_state[name]), seed + offset)
 
 
-def _store(stored: Tensor, rows: Tensor, values: Tensor, salt: Tensor) -> None:
+def _store(stored: Tensor, rows: Tensor, values: Tensor, seed: Tensor) -> None:
     if stored.dtype == torch.bfloat16:
-        values = round_to_bf16(values, noise(rows, stored.shape[1], salt))
+        values = round_to_bf16(values, noise(rows, stored.shape[1], seed))
     stored[rows] = values

@@ -46,7 +46,8 @@ class Rig:
         hardware = Hardware(torch.device(on), DTYPES[settings.precision], settings.graph)
         spec = spec_from_settings(settings)
         self.engine = TorchEngine(settings, spec, self.shard, hardware, peers, Phases())
-        for first, block in initial_centres(self.shard, 16 * settings.sub_centres, 0):
+        width = settings.embedding_size * settings.sub_centres
+        for first, block in initial_centres(self.shard, width, 0):
             self.engine.load_rows(first, {"centres": block * 30})
 
     def batches(self, count):

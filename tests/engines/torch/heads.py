@@ -52,8 +52,8 @@ def take_step(head, embeddings, labels, *, rows=None, weights=None, lr=1.0, shar
     weights = torch.ones(len(embeddings)) if weights is None else weights
     share, lr = torch.tensor([share, lr], device=device)
     samples = (tensor.to(device) for tensor in (embeddings, weights, labels))
-    loss, gradient, pending = head.forward(*samples, rows, share)
-    head.update(pending, lr, loss.isfinite(), seed)
+    loss, gradient, pending = head.forward(*samples, head.upload_rows(rows), share)
+    head.update(pending, lr, loss.isfinite(), torch.tensor(seed, dtype=torch.int32, device=device))
     return loss.cpu(), gradient.cpu()
 
 

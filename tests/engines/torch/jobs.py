@@ -65,7 +65,8 @@ def _all_reduces(peers):
     for megabytes, ops in ((0.1, 1000), (16, 7)):
         bounds = {"nccl_fusion_threshold_mb": megabytes, "nccl_fusion_max_ops": ops}
         rig = Rig(peers, **bounds, gradient_acc=2)
-        gradients = [p.grad for p in rig.engine._backbone.module.parameters() if p.requires_grad]
+        flat = rig.engine._step.flat
+        gradients = [slot.view(flat.gradient) for slot in flat.slots]
         steps = found[f"{megabytes} {ops}"] = []
         for batch in rig.batches(2):
             steps.append([])

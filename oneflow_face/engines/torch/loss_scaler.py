@@ -10,28 +10,31 @@ _LARGEST_SCALE = 2.0**24
 _GROWTH_PERIOD = 2000
 
 
-class Guard:
+class LossScaler:
     def __init__(self, device: torch.device, scaled: bool) -> None:
         self._scaled = scaled
-        self.loss_scale = torch.tensor(_FIRST_SCALE if scaled else 1.0, device=device)
+        self.scale = torch.tensor(_FIRST_SCALE if scaled else 1.0, device=device)
         self._good_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._bad_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._longest = torch.zeros((), dtype=torch.int64, device=device)
         self._sums = torch.zeros(3, device=device)  # loss, applied steps, skipped steps
 
+    def scaled(self, gradient: Tensor) -> Tensor:
+        return gradient * self.scale if self._scaled else gradient
+
     def record(self, loss: Tensor, finite: Tensor) -> None:
         bad = ~finite
         if self._scaled:
             # A finite loss with an overflowing gradient only says that the scale is too high.
-            back_off = bad & loss.isfinite() & (self.loss_scale > 1)
+            back_off = bad & loss.isfinite() & (self.scale > 1)
             bad = bad & ~back_off
-            self._good_in_a_row = (self._good_in_a_row + 1) * finite
+            self._good_in_a_row.add_(1).mul_(finite)
             grow = finite & (self._good_in_a_row % _GROWTH_PERIOD == 0)
             change = torch.where(back_off, 0.5, torch.where(grow, 2.0, 1.0))
-            self.loss_scale = (self.loss_scale * change).clamp_max(_LARGEST_SCALE)
-        self._bad_in_a_row = (self._bad_in_a_row + bad) * ~finite
-        self._longest = torch.maximum(self._longest, self._bad_in_a_row)
-        self._sums += torch.stack([torch.where(finite, loss, 0), finite, ~finite])
+            self.scale.mul_(change).clamp_max_(_LARGEST_SCALE)
+        self._bad_in_a_row.add_(bad).mul_(~finite)
+        self._longest.clamp_min_(self._bad_in_a_row)
+        self._sums.add_(torch.stack([torch.where(finite, loss, 0), finite, ~finite]))
 
     def tally(self) -> Tally:
         loss, applied, skipped = self._sums.tolist()
@@ -40,7 +43,10 @@ class Guard:
         self._longest.zero_()
         return tally
 
+    def tensors(self) -> list[Tensor]:
+        return [self.scale, self._good_in_a_row, self._bad_in_a_row, self._longest, self._sums]
+
     def state(self) -> dict[str, Tensor]:
         """The tensors that a checkpoint saves and restores."""
-        scaling = {"loss_scale": self.loss_scale, "good_in_a_row": self._good_in_a_row}
+        scaling = {"loss_scale": self.scale, "good_in_a_row": self._good_in_a_row}
         return {"bad_in_a_row": self._bad_in_a_row, **(scaling if self._scaled else {})}

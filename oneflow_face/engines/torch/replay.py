@@ -1,0 +1,109 @@
+"""A step recorded once as CUDA graphs, and then replayed with a few launches.
+
+A graph holds the kernels between two collectives. The collectives stay outside and are called as
+usual, so ranks that replay and ranks that do not can take a step together.
+"""
+
+import gc
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.errors import first_line
+
+Work = Callable[[], None]
+
+
+class Replay:
+    def __init__(self, peers: Peers) -> None:
+        self.on = False
+        self._failure: str | None = None
+        self._peers = peers
+        self._key: object = None
+        self._pieces: list[Work] = []
+
+    def run(self, work: Work, key: object) -> None:
+        """`work` must launch the same kernels on the same tensors while `key` stays equal.
+
+        It runs once as it is before it is recorded, as compiling and tuning cannot be.
+        """
+        if not self.on or key != self._key:
+            self.release()
+            self._key = key if self.on else None
+        elif not self._pieces:
+            try:
+                self._pieces = _Recording(self._peers).of(work)
+            except Exception as error:
+                self.on, self._failure = False, f"failed to record ({first_line(error)})"
+        for piece in self._pieces or [work]:
+            piece()
+
+    def take_failure(self) -> str | None:
+        """Why a recording turned the replay off, once."""
+        failure, self._failure = self._failure, None
+        return failure
+
+    def release(self) -> None:
+        """The graphs keep their activations' memory to themselves, so other work needs this."""
+        self._key = None
+        if self._pieces:
+            torch.cuda.synchronize()
+            self._pieces = []
+            torch.cuda.empty_cache()
+
+
+class _Recording:
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._pool = torch.cuda.graph_pool_handle()
+        self._pieces: list[Work] = []
+
+    def of(self, work: Work) -> list[Work]:
+        """Nothing runs on the device, and nothing reaches another rank."""
+        torch.cuda.synchronize()
+        gc.collect()
+        torch.cuda.empty_cache()
+        with (
+            torch.cuda.stream(torch.cuda.Stream()),
+            # A capture ends on the thread that began it, and backward has collectives in it.
+            torch.autograd.set_multithreading_enabled(False),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._peers.defer = self._pause_for
+            try:
+                self._begin()
+                work()
+                self._end()
+            except Exception:
+                self._abandon()
+                raise
+            finally:
+                self._peers.defer = None
+        return self._pieces
+
+    def _begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread asks after its events meanwhile.
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
+
+    def _end(self) -> None:
+        self._graph.capture_end()
+        self._pieces.append(self._graph.replay)
+
+    def _pause_for(self, collective: Work) -> None:
+        self._end()
+        self._pieces.append(collective)
+        self._begin()
+
+    def _abandon(self) -> None:
+        """Only a capture that ends well takes torch's generator out of its capturing state."""
+        with suppress(RuntimeError):
+            self._graph.capture_end()
+        with suppress(RuntimeError):
+            self._pool = torch.cuda.graph_pool_handle()
+            self._begin()
+            self._graph.capture_end()

@@ -1,0 +1,182 @@
+"""One training step. Nothing in it reads a value back from the device.
+
+Its device work is compiled regions and collectives, with a few operators between them. All that
+changes comes in through `Inputs`, so that work can be recorded once and replayed.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oneflow_face.config.settings import Settings
+from oneflow_face.data.batch import Batch
+from oneflow_face.data.seeds import Purpose, key
+from oneflow_face.data.shard import Shard
+from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.seam import Rates
+from oneflow_face.engines.tiling import tiling_for
+from oneflow_face.engines.torch.backbone import Backbone
+from oneflow_face.engines.torch.buckets import Buckets
+from oneflow_face.engines.torch.flat import FlatParameters
+from oneflow_face.engines.torch.hardware import DTYPES, IN_PLACE, Hardware
+from oneflow_face.engines.torch.head import Head, Pending
+from oneflow_face.engines.torch.inputs import InputBuffer, Inputs
+from oneflow_face.engines.torch.loss_scaler import LossScaler
+from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.torch.optimisers import optimiser_for
+from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.replay import Replay
+from oneflow_face.engines.torch.rounding import rounding_seed
+from oneflow_face.engines.torch.statistics import Statistics
+from oneflow_face.engines.torch.sync_bn import synchronise
+from oneflow_face.formats.weights import ModelSpec
+from oneflow_face.models.initial import initial_weights
+from oneflow_face.models.own import OwnBackbone
+
+
+def build_head(settings: Settings, shard: Shard, hardware: Hardware, peers: Peers) -> Head:
+    sizes = peers.size, hardware.device.type, hardware.dtype.itemsize
+    return Head(
+        shard,
+        settings.embedding_size,
+        margin=Margin.from_settings(settings),
+        optimiser=optimiser_for(settings),
+        tiling=tiling_for(settings, shard, *sizes),
+        hardware=hardware,
+        peers=peers,
+        split=settings.model_parallel,
+        storage=DTYPES[settings.head_storage],
+        adaface_h=settings.adaface_h,
+    )
+
+
+class Step:
+    def __init__(
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        shard: Shard,
+        hardware: Hardware,
+        peers: Peers,
+        phases: Phases,
+    ) -> None:
+        self.settings, self.hardware, self.peers, self.phases = settings, hardware, peers, phases
+        self.backbone = Backbone(
+            spec,
+            hardware,
+            freeze_bn=settings.freeze_bn,
+            checkpointing=settings.activation_checkpointing,
+        )
+        module = self.backbone.module
+        self.backbone.load_weights(initial_weights(module, spec, settings.seed))
+        self.statistics = Statistics(module)
+        if settings.sync_bn and peers.size > 1:
+            synchronise(module, peers)
+        self.flat = FlatParameters(module, optimiser_for(settings), settings.clip_grad_norm)
+        self.buckets = Buckets(
+            self.flat,
+            peers,
+            settings.nccl_fusion_threshold_mb,
+            settings.nccl_fusion_max_ops,
+            DTYPES[settings.allreduce_precision],
+            reentrant=isinstance(module, OwnBackbone),
+        )
+        self.head = build_head(settings, shard, hardware, peers)
+        self.scaler = LossScaler(hardware.device, scaled=hardware.dtype == torch.float16)
+        self.replay = Replay(peers)
+        self._buffer, self._tiles = InputBuffer(hardware), 0
+        self._assess = hardware.compile("optimiser", self._assessed)
+        self._commit = hardware.compile("optimiser", self._committed, **IN_PLACE)
+
+    def __call__(self, batch: Batch, rates: Rates) -> None:
+        self.hardware.seed(key(self.settings.seed, Purpose.DROPOUT, batch.step, self.peers.rank))
+        inputs, frozen = self._upload(batch, rates), rates.backbone_frozen
+        work = partial(self._launch, inputs, frozen)
+        if self.phases.timed:  # A replay has no phases.
+            self.replay.release()
+        self.replay.run(work, ([each.shape for each in inputs], frozen))
+
+    def _upload(self, batch: Batch, rates: Rates) -> Inputs:
+        passes, rows = self.settings.gradient_acc, np.empty(0, np.int64)
+        if batch.rows is not None:
+            # Many positives can need one more tile. It then stays, so that shapes settle.
+            rows = self.head.tiled(batch.rows, at_least=self._tiles)
+            self._tiles = len(rows)
+        labels = batch.labels.reshape(self.peers.size, passes, -1).swapaxes(0, 1)
+        return self._buffer.fill(
+            batch.images.reshape(passes, -1, *batch.images.shape[1:]),
+            batch.weights.reshape(passes, -1),
+            labels.reshape(passes, -1),
+            rows,
+            *(np.array(value, np.float32) for value in (rates.lr, rates.head_lr, rates.margin)),
+            rounding_seed(self.settings.seed, batch.step, self.head.shard),
+        )
+
+    def _launch(self, inputs: Inputs, frozen: bool) -> None:
+        before = self.statistics.keep()
+        loss, gradient, pending = self._gradients(inputs, frozen)
+        with self.phases("backbone"):
+            if not frozen:
+                self.buckets.finish()
+            now = self.statistics.copy()
+            norm, finite = self._assess(loss, gradient, now)
+            votes, lr = self.peers.concatenate(finite), None if frozen else inputs.lr
+            finite = self._commit(votes, loss, norm, lr, before, now)
+            self.statistics.load_kept()
+        with self.phases("head"):
+            self.head.update(pending, inputs.head_lr, finite, inputs.rounding_seed)
+
+    def _gradients(self, inputs: Inputs, frozen: bool) -> tuple[Tensor, Tensor, Pending]:
+        """Every forward and backward pass of a step. They share one draw of rows."""
+        passes = self.settings.gradient_acc
+        rows = inputs.rows if len(inputs.rows) else self.head.all_rows
+        total = self.peers.gather(inputs.weights.sum()).sum() if passes > 1 else None
+        forward = self.backbone.embed if frozen else self.backbone.train_forward
+        results = []
+        for index in range(passes):
+            with self.phases("backbone"):
+                embeddings = forward(inputs.images[index])
+            with self.phases("head"):
+                samples = embeddings.detach(), inputs.weights[index], inputs.labels[index]
+                loss, gradient, pending = self.head.forward(*samples, rows, inputs.margin, total)
+            if not frozen:
+                self._backward(embeddings, gradient, last=index == passes - 1)
+            results.append((loss, gradient, pending))
+        if passes == 1:
+            return results[0]
+        losses, gradients, pendings = zip(*results, strict=True)
+        return torch.stack(losses).sum(), torch.cat(gradients), Pending.joined(pendings)
+
+    def _backward(self, embeddings: Tensor, gradient: Tensor, last: bool) -> None:
+        with self.phases("backbone"):
+            # Computing a block again would count its batch twice in BatchNorm's statistics.
+            counted = self.statistics.copy() if self.settings.activation_checkpointing else None
+            self.buckets.backward(embeddings, self.scaler.scaled(gradient), reduce=last)
+            if counted is not None:
+                self.statistics.load(counted)
+
+    def _assessed(self, loss: Tensor, gradient: Tensor, now: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The norm of the backbone's gradient, and (1,) whether this rank's step is finite."""
+        norm = self.flat.gradient_norm(self.scaler.scale)
+        finite = torch.stack([each.isfinite().all() for each in (loss, gradient, norm, *now)])
+        return norm, finite.all().float()[None]
+
+    def _committed(
+        self,
+        votes: Tensor,
+        loss: Tensor,
+        norm: Tensor,
+        lr: Tensor | None,
+        kept: list[Tensor],
+        now: list[Tensor],
+    ) -> Tensor:
+        """If every rank's step is finite, update the weights and keep the new statistics."""
+        finite = votes.all()
+        for old, new in zip(kept, now, strict=True):
+            old.copy_(torch.where(finite, new, old))
+        if lr is not None:
+            self.flat.step(lr, norm, self.scaler.scale, finite)
+        self.scaler.record(loss, finite)
+        return finite

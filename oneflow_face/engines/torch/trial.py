@@ -1,0 +1,267 @@
+"""Trial steps at start-up, by which each faster path checks itself against the plainer one.
+
+Compiled code is compared with eager code, and CUDA graphs with the step that they recorded. All
+ranks keep the same paths, and the steps leave no trace in the weights or the statistics.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from oneflow_face.config.settings import Settings
+from oneflow_face.data.batch import Batch
+from oneflow_face.data.shard import Shard
+from oneflow_face.engines.graph_mode import PARTS, Part
+from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.seam import Rates
+from oneflow_face.engines.torch.hardware import Hardware
+from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.step import Step
+from oneflow_face.errors import first_line
+from oneflow_face.models.spec import spec_from_settings
+from oneflow_face.ranks.group import Group
+
+log = logging.getLogger(__name__)
+
+Outcome = dict[str, Tensor]
+"""A sample of each thing that a piece of work computed."""
+
+WITHOUT_REPLAY = "The replay of CUDA graphs %s. Going on without them."
+
+_TILES = 2
+_SAMPLE = 1 << 16
+_TIMED_STEPS = 5
+# Relative, for values. Values that are off by e cross the kink of an activation with a chance of
+# about e, which moves a gradient by sqrt(e).
+_FP32_TOLERANCE, _HALF_TOLERANCE = 0.005, 0.05
+_VALUES = ("output", "loss", "statistics")
+_SMALL = {"network": "r18", "image_size": 16, "embedding_size": 64, "num_classes": 1000}
+
+
+def choose_path(step: Step, group: Group) -> None:
+    """Turn off what fails, disagrees or is no faster, on every rank if it does so on any."""
+    hardware, wanted = step.hardware, step.settings.cuda_graphs
+    if not hardware.compiles:
+        return
+    log.info("Compiling the step, which can take minutes the first time. graph=False skips it.")
+    with _Trial(step).leaving_no_trace() as trial:
+        if problem := _on_any_rank(group, trial.compiled_problem()):
+            log.warning("Graph mode %s. Running eagerly, which is slower.", problem)
+            hardware.eager = PARTS
+        elif wanted and hardware.has_graphs and not step.settings.activation_checkpointing:
+            step.replay.on = _replay_is_better(trial, step, group)
+            step.replay.release()
+
+
+def try_small_step(settings: Settings, hardware: Hardware) -> tuple[bool, str]:
+    """Whether a small step, compiled for this rank alone, agrees with the eager one."""
+    small = Settings(
+        **_SMALL,  # type: ignore[arg-type]
+        net_blocks=(1, 1, 1, 1),
+        batch_size=16,
+        head_storage=settings.head_storage,
+    )
+    step = Step(small, spec_from_settings(small), Shard(0, 1000), hardware, Peers(), Phases())
+    with _Trial(step).leaving_no_trace() as trial:
+        problem = trial.compiled_problem()
+    if problem:
+        return False, f"Graph mode {problem}. Training falls back to eager steps, as graph=False."
+    return True, f"a compiled step agrees with the eager one ({hardware})"
+
+
+def _replay_is_better(trial: "_Trial", step: Step, group: Group) -> bool:
+    if problem := _on_any_rank(group, trial.replay_problem()):
+        log.warning(WITHOUT_REPLAY, problem)
+        return False
+    if step.settings.cuda_graphs is True:
+        return True
+    seconds = group.share([trial.seconds(replayed=True), trial.seconds(replayed=False)])
+    replayed, plain = np.max(seconds, 0) * 1000
+    log.info("A trial step takes %.1f ms with CUDA graphs and %.1f ms without.", replayed, plain)
+    return bool(replayed < plain)
+
+
+def _on_any_rank(group: Group, problem: str | None) -> str | None:
+    for name, found in zip(group.names, group.share(problem), strict=True):
+        if found:
+            return found if group.size == 1 else f"on {name} {found}"
+    return None
+
+
+class _Trial:
+    """Its steps use the last classes of the shard, whose addresses are the first to overflow."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, head = step, step.head
+        self._budget = head.shard.budget(step.settings.sample_rate)
+        count = min(self._budget, _TILES * head.tiling.rows)
+        self._rows = np.arange(len(head.shard) - count, len(head.shard))
+        rows = head.classes(head.shard.stop - count, head.shard.stop)
+        self._compared = {
+            "the weights": step.flat.weights,
+            **{f"the backbone's {kind}": flat for kind, flat in step.flat.state.items()},
+            **{f"the head's {kind}": stored for kind, stored in rows.items()},
+            "the embeddings' norms": head.quality.statistics,
+        }
+        others = *step.backbone.module.buffers(), *step.scaler.tensors(), step.flat.gradient
+        self._saved = [
+            (tensor, tensor.to("cpu", copy=True) if tensor.any() else None)
+            for tensor in (*self._compared.values(), *others)
+        ]
+        self._centres = rows["centres"]
+        full = step.hardware.dtype == self._centres.dtype == torch.float32
+        self._tolerance = _FP32_TOLERANCE if full else _HALF_TOLERANCE
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator["_Trial"]:
+        head, tiling = self._step.head, self._step.head.tiling
+        if self._budget > tiling.rows * tiling.kept:  # So the trial computes a tile again, too.
+            head.tiling = replace(tiling, kept=min(tiling.kept, _TILES - 1))
+        try:
+            yield self
+        finally:
+            head.tiling = tiling
+        self._restore()
+
+    def compiled_problem(self) -> str | None:
+        """The backbone is compared stage by stage, as rounding errors grow from layer to layer."""
+        try:
+            with self._step.peers.alone():
+                return self._compare(self._stages, PARTS) or self._compare(
+                    partial(self._whole_step, 1), PARTS - {"backbone"}
+                )
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            return f"failed to compile ({first_line(getattr(error, 'inner_exception', error))})"
+
+    def replay_problem(self) -> str | None:
+        """The step is recorded with one batch and its rates, and replayed with another."""
+        replay = self._step.replay
+        expected = self._whole_step(2)
+        replay.on = True
+        for number in (1, 1, 2):
+            found = self._whole_step(number)
+        return replay.take_failure() or self._disagreement(found, expected, "the plain step")
+
+    def seconds(self, *, replayed: bool) -> float:
+        step, batch = self._step, self._batch(1)
+        step.replay.on = replayed
+        for count in (2, _TIMED_STEPS):
+            start = time.perf_counter()
+            for _ in range(count):
+                step(batch, Rates(0, 0))
+            step.hardware.wait()
+        return (time.perf_counter() - start) / _TIMED_STEPS
+
+    def _compare(self, work: Callable[[], Outcome], parts: frozenset[Part]) -> str | None:
+        hardware = self._step.hardware
+        found, eager = work(), hardware.eager
+        hardware.eager |= parts
+        try:
+            return self._disagreement(found, work(), "eager code")
+        finally:
+            hardware.eager = eager
+
+    def _disagreement(self, found: Outcome, expected: Outcome, yardstick: str) -> str | None:
+        for name, right in expected.items():
+            limit = self._tolerance if name.endswith(_VALUES) else math.sqrt(self._tolerance)
+            size, gap = float(right.norm()), float((found[name] - right).norm())
+            if math.isfinite(size) and not gap <= limit * size:
+                return f"disagrees with {yardstick} on {name}, by {gap / max(size, 1e-30):.0%}"
+        return None
+
+    def _stages(self) -> Outcome:
+        """Each stage forward and backward, on noise of the shapes that it gets in training."""
+        step = self._step
+        outcomes: list[Outcome] = []
+        self._reset()
+
+        def on_noise(stage: Callable[[Any], Any], x: Any) -> Any:
+            step.hardware.seed(len(outcomes))
+            x = tree_map_only(Tensor, _noise_like, x)
+            # A stage may change its input in place, which a leaf does not allow.
+            y = stage(tree_map_only(Tensor, torch.clone, x))
+            outputs = [each for each in _tensors(y) if each.requires_grad]
+            with torch.autocast(step.hardware.device.type, enabled=False):
+                torch.autograd.backward(outputs, [_noise_like(each.detach()) for each in outputs])
+            parameters = [slot.parameter for slot in step.flat.slots]
+            outcomes.append(
+                {
+                    "output": _sample(*_tensors(y)),
+                    "input's gradient": _sample(*(each.grad for each in _tensors(x))),
+                    "weights' gradient": _sample(*(each.grad for each in parameters)),
+                }
+            )
+            for parameter in parameters:
+                parameter.grad = None
+            return y
+
+        images = step.hardware.upload(self._batch(1).images[: step.settings.batch_size])
+        step.backbone.train_forward(images, on_noise)
+        named = {
+            f"stage {number}'s {name}": values
+            for number, outcome in enumerate(outcomes, 1)
+            for name, values in outcome.items()
+        }
+        return named | {"the statistics": _sample(*step.statistics.copy())}
+
+    def _whole_step(self, number: int) -> Outcome:
+        step = self._step
+        self._reset()
+        step(self._batch(number), Rates(0.01 * number, 0.02 * number, margin=1 / number))
+        loss = torch.tensor(step.scaler.tally().loss or 0.0)
+        named = {name: _sample(tensor) for name, tensor in self._compared.items()}
+        statistics = _sample(*step.statistics.copy())
+        return {"the loss": loss, **named, "the statistics": statistics}
+
+    def _batch(self, number: int) -> Batch:
+        settings, peers = self._step.settings, self._step.peers
+        random, count = np.random.default_rng([number, peers.rank]), settings.rank_batch
+        images = random.integers(256, size=(count, *[settings.image_size] * 2, 3), dtype=np.uint8)
+        labels = np.full((peers.size, count), -1)
+        labels[peers.rank] = self._step.head.shard.start + random.choice(self._rows, count)
+        weights, flat = np.ones(count, np.float32), labels.ravel()
+        return Batch(number, images, weights, flat, self._rows, targets=flat)
+
+    def _reset(self) -> None:
+        self._restore()
+        self._step.hardware.seed(0)
+        self._centres.normal_(std=0.1)
+        self._step.scaler.scale.fill_(1)  # A scale that is too high would skip the step.
+
+    def _restore(self) -> None:
+        for tensor, saved in self._saved:
+            if saved is None:
+                tensor.zero_()
+            else:
+                tensor.copy_(saved)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _noise_like(tensor: Tensor) -> Tensor:
+    """Its values do not depend on the layout or the precision, which compiling may change."""
+    if not tensor.is_floating_point():
+        return tensor
+    noise = torch.empty_like(tensor).copy_(torch.randn(tensor.shape, device=tensor.device))
+    return noise.requires_grad_(tensor.requires_grad)
+
+
+def _sample(*tensors: Tensor | None) -> Tensor:
+    flat = [tensor.detach().flatten() for tensor in tensors if tensor is not None]
+    # An odd stride meets every channel.
+    stride = sum(map(len, flat)) // _SAMPLE | 1
+    return torch.cat([torch.empty(0), *(each[::stride].float().cpu() for each in flat)])
