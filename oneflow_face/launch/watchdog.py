@@ -19,12 +19,10 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError
 from oneflow_face.launch.verdict import STOPPED_EARLY, Verdict, overdue
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.member import CONNECTION_ADVICE, Member
 
 _PERIOD = 0.5
 _PACKAGE = Path(__file__).parents[1]
-# A rank whose main thread is in one of these files waits for another rank.
-_WAITING = ("ranks/group.py", "engines/torch/peers.py", "launch/watchdog.py")
 
 
 class Watchdog:
@@ -52,7 +50,8 @@ class Watchdog:
     def conclude(self, verdict: Verdict) -> NoReturn:
         """Hand in this rank's own verdict. The process ends with the job's."""
         self._own = verdict
-        self._thread.join()
+        with self._member.group.waiting("the end of the job"):
+            self._thread.join()
         self._end(verdict)
 
     def _watch(self) -> None:
@@ -79,14 +78,24 @@ class Watchdog:
                     pass
 
     def _report(self) -> dict[str, Any]:
-        member = self._member
+        member, verdict = self._member, self._own or self._overdue_trial()
         return {
             "beats": member.beats,
             "patient": member.patient,
+            "waits_for": member.group.waits_for,
             "stop": member.stop.is_set(),
             "place": _place(self._main),
-            "verdict": self._own and self._own.to_json(),
+            "verdict": verdict and verdict.to_json(),
         }
+
+    def _overdue_trial(self) -> Verdict | None:
+        trial, limit = self._member.trial, self._settings.connect_timeout
+        if trial is None or time.monotonic() - trial[1] < limit:
+            return None
+        cause = f"{trial[0]} did not finish within {limit:g} s (connect_timeout)"
+        return Verdict(
+            "lost", f"{self._group.names[self._group.rank]}: {cause}. {CONNECTION_ADVICE}"
+        )
 
     def _tell(self, message: dict[str, Any]) -> None:
         for rank in self._group.links:
@@ -139,7 +148,7 @@ class Watchdog:
         if not all(reports):
             return None
         everyone = dict(zip(self._group.names, reports, strict=True))
-        busy = {name: r for name, r in everyone.items() if not r["place"].startswith(_WAITING)}
+        busy = {name: r for name, r in everyone.items() if not r["waits_for"]}
         beats = [report["beats"] for report in reports]
         if beats != self._progress[0] or any(report["patient"] for report in busy.values()):
             self._progress = (beats, time.monotonic())
@@ -148,14 +157,14 @@ class Watchdog:
             return None
         blamed = "; ".join(f"{name} hangs in {report['place']}" for name, report in busy.items())
         cause = blamed or (
-            f"all ranks wait for each other, rank 0 in {reports[0]['place']}. Check that the "
-            "nodes can reach each other on every port"
+            f"all ranks wait for each other, rank 0 for {reports[0]['waits_for']} in "
+            f"{reports[0]['place']}. Check that the nodes can reach each other on every port"
         )
         return Verdict("lost", f"no progress for {limit:g} s (hang_timeout): {cause}.")
 
 
 def _place(thread: int) -> str:
-    """The innermost line of this package that a thread is in."""
+    """The innermost line of this package that a thread is in, for messages."""
     frame = sys._current_frames().get(thread)
     while frame is not None:
         path = Path(frame.f_code.co_filename)

@@ -7,7 +7,8 @@ before a framework is loaded, is the same for every engine, and knows which rank
 import json
 import socket
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from oneflow_face.errors import RankLostError
@@ -52,17 +53,29 @@ class Group:
         self.size = len(names)
         self.names = tuple(names)
         self.links = dict(links or {})
+        self.waits_for: str | None = None
+        """Set while this rank can do nothing until others act. The watchdog reads it."""
+
+    @contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        outer, self.waits_for = self.waits_for, self.waits_for or what
+        try:
+            yield
+        finally:
+            self.waits_for = outer
 
     def send(self, data: bytes, to: int) -> None:
         """Send to rank 0, or from rank 0 to any other."""
         try:
-            send_message(self.links[to], data)
+            with self.waiting(self.names[to]):
+                send_message(self.links[to], data)
         except OSError as error:
             raise RankLostError(f"lost {self.names[to]}: {error}") from error
 
     def receive(self, source: int) -> bytes:
         try:
-            return receive_message(self.links[source])
+            with self.waiting(self.names[source]):
+                return receive_message(self.links[source])
         except OSError as error:
             raise RankLostError(f"lost {self.names[source]}: {error}") from error
 

@@ -1,10 +1,20 @@
 """What a job is given on each rank."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
+from oneflow_face.errors import RankLostError
 from oneflow_face.ranks.group import Group
+
+CONNECTION_ADVICE = (
+    "Open every port between the nodes, and check NCCL_SOCKET_IFNAME (on CPUs, "
+    "GLOO_SOCKET_IFNAME). On GPUs, NCCL_DEBUG=INFO shows the route, and NCCL_P2P_DISABLE=1 or "
+    "NCCL_IB_DISABLE=1 avoids one that is broken."
+)
 
 
 @dataclass
@@ -33,6 +43,10 @@ class Member:
     """Those that this rank has logged, until the job passes them on. Only rank 0 prints any."""
     last_words: list[Callable[[str], None]] = field(default_factory=list)
     """Called with the cause, from another thread, just before a failed job's process ends."""
+    partial_result: dict[str, Any] = field(default_factory=dict)
+    """What the job has found so far. It goes with the verdict if the job fails."""
+    trial: tuple[str, float] | None = None
+    """What `trying` is at, and since when."""
 
     @property
     def rank(self) -> int:
@@ -44,3 +58,20 @@ class Member:
 
     def beat(self) -> None:
         self.beats += 1
+
+    @contextmanager
+    def trying(self, what: str) -> Iterator[None]:
+        """For a framework's first contact with the other ranks, which all enter together.
+
+        It cannot be interrupted, so the watchdog ends the job if it outlasts `connect_timeout`.
+        """
+        self.group.barrier()
+        self.trial = what, time.monotonic()
+        try:
+            with self.group.waiting(what):
+                yield
+        except RuntimeError as error:
+            cause = f"{self.group.names[self.rank]}: {what} failed: {str(error).rstrip('.')}."
+            raise RankLostError(f"{cause} {CONNECTION_ADVICE}") from error
+        finally:
+            self.trial = None

@@ -85,7 +85,29 @@ def _deadlock(member):
     member.group.receive(1 - member.rank)
 
 
+def _blocked_route(member):
+    member.patient = True
+    with member.trying("a trial all-reduce"):
+        threading.Event().wait()
+
+
+def _queued_collective(member):
+    """As over NCCL: the call returns, and the device never finishes it."""
+    import torch
+
+    from oneflow_face.engines.phases import Phases
+    from oneflow_face.engines.torch.peers import join
+
+    member.patient = True
+    peers = join(member, torch.device("cpu"), Phases())
+    peers._wait_for_device = threading.Event().wait
+    peers.start_sum(torch.ones(1))
+    threading.Event().wait()  # The compiler's next use of the device.
+
+
 _FAULTS = {
+    "route": _blocked_route,
+    "queued": _queued_collective,
     "kill": lambda member: os.kill(os.getpid(), signal.SIGKILL),
     "freeze": lambda member: os.kill(os.getpid(), signal.SIGSTOP),
     "exit": lambda member: os._exit(3),

@@ -54,6 +54,19 @@ def test_a_lost_rank_ends_the_job_by_name(count, fault, message):
 
 
 @pytest.mark.slow
+def test_a_trial_that_never_ends_is_named_with_its_remedy(count):
+    message = r"a trial all-reduce did not finish within 8 s \(connect_timeout\).*NCCL_DEBUG"
+    with pytest.raises(RankLostError, match=message):
+        count(("all", "route"), connect_timeout=8)
+
+
+@pytest.mark.slow
+def test_a_collective_that_a_device_never_finishes_is_not_taken_for_compiling(count):
+    with pytest.raises(RankLostError, match="wait for each other, rank 0 for a collective"):
+        count(("all", "queued"), hang_timeout=3)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "rank", "key"),
     [(2, 0, "rank_timeout"), (2, 1, "rank_timeout"), (1, 0, "hang_timeout")],

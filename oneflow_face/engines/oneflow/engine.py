@@ -1,7 +1,8 @@
 """The seam, on OneFlow."""
 
 import logging
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.batch import Batch
 from oneflow_face.data.shard import Shard
+from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
 from oneflow_face.engines.phases import Phases
@@ -31,14 +33,17 @@ class OneFlowEngine:
         if idle := idle_settings(settings):
             log.warning("With graph=False these have no effect: %s.", ", ".join(idle))
         start_oneflow(settings, member)
+        from oneflow_face.engines.oneflow.collectives import exchange
         from oneflow_face.engines.oneflow.step import Stepper
 
+        if member.size > 1:
+            try_collectives(member, partial(exchange, device))
         half = device == "cuda" and settings.graph and settings.precision != "fp32"
         self._group = member.group
         self._stepper = Stepper(settings, spec, shard, num_classes, device, half)
         self._backbone, self._head = self._stepper.backbone, self._stepper.head
         self._ledger = self._stepper.ledger
-        self.phases = Phases(self._stepper.settle)
+        self.phases = Phases(self._settle)
         precision, mode = "fp16" if half else "fp32", "nn.Graph" if settings.graph else "eager"
         self.description = f"OneFlow {VERSION}, {device}, {precision}, {mode}"
 
@@ -51,8 +56,13 @@ class OneFlowEngine:
         """Wait for slow ranks here. OneFlow would hold the GIL, and silence the watchdog."""
         self._group.barrier()
 
+    def _settle(self) -> None:
+        """A step is only queued, so this is where its collectives hold a rank up."""
+        with self._group.waiting("a collective") if self._group.size > 1 else nullcontext():
+            self._stepper.settle()
+
     def tally(self) -> Tally:
-        self._stepper.settle()
+        self._settle()
         return self._ledger.tally()
 
     def share_statistics(self) -> None:
@@ -60,23 +70,23 @@ class OneFlowEngine:
         self._stepper.share_statistics()
 
     def embed(self, images: np.ndarray) -> np.ndarray:
-        self._stepper.settle()
+        self._settle()
         return self._backbone.embed(images)
 
     def weights(self) -> Arrays:
-        self._stepper.settle()
+        self._settle()
         return self._backbone.weights()
 
     def load_weights(self, weights: Arrays) -> None:
-        self._stepper.settle()
+        self._settle()
         self._backbone.load_weights(weights)
 
     def optimiser_state(self) -> Arrays:
-        self._stepper.settle()
+        self._settle()
         return self._backbone.velocity() | self._ledger.state()
 
     def load_optimiser_state(self, state: Arrays) -> None:
-        self._stepper.settle()
+        self._settle()
         self._backbone.load_velocity(state)
         self._ledger.load_state(state)
 

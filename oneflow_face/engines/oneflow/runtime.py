@@ -11,7 +11,7 @@ from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.ranks.member import Member
 
 VERSION = "0.9.0"
-_REMEDY = """In a clone of oneflow-face, on every node, run
+INSTALL_ADVICE = """In a clone of oneflow-face, on every node, run
     ./run.sh setup-oneflow
 and start the job with ./run.sh. Or make an environment yourself:
     python3.10 -m venv .venv-oneflow && .venv-oneflow/bin/pip install ".[oneflow]"
@@ -29,12 +29,12 @@ def start_oneflow(settings: Settings, member: Member) -> None:
         reason = str(error).partition("\n")[0]
         raise UserError(
             f"engine=oneflow needs OneFlow {VERSION}, which {sys.executable} cannot import "
-            f"({type(error).__name__}: {reason}). {_REMEDY}"
+            f"({type(error).__name__}: {reason}). {INSTALL_ADVICE}"
         ) from error
     if not flow.__version__.startswith(VERSION):
         raise UserError(
             f"engine=oneflow needs OneFlow {VERSION}, and {sys.executable} has "
-            f"{flow.__version__}. {_REMEDY}"
+            f"{flow.__version__}. {INSTALL_ADVICE}"
         )
     if settings.num_threads:
         flow.set_num_threads(settings.num_threads)

@@ -1,16 +1,19 @@
 """Tensors between ranks: over NCCL on GPUs, and gloo on CPUs."""
 
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.phases import Phases
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.meeting import listen
@@ -32,10 +35,16 @@ class Peers:
     """
 
     def __init__(
-        self, group: dist.ProcessGroup | None = None, phases: Phases | None = None, size: int = 1
+        self,
+        group: dist.ProcessGroup | None = None,
+        phases: Phases | None = None,
+        size: int = 1,
+        member: Member | None = None,
+        wait_for_device: Callable[[], None] = lambda: None,
     ) -> None:
         self._group = group
         self._phases = phases or Phases()
+        self._member, self._wait_for_device = member or Member(), wait_for_device
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = size if group is None else dist.get_world_size(group)
         self.defer: Callable[[Callable[[], None]], None] | None = None
@@ -100,10 +109,25 @@ class Peers:
         if self._group is not None:
             self._run(partial(dist.broadcast, tensor, group=self._group, group_src=0))
 
+    def wait(self) -> None:
+        """Call this before reading from the device, whose queue another rank may hold up."""
+        with self._member.group.waiting("a collective"):
+            self._wait_for_device()
+
     def _run(self, collective: Callable[[], object]) -> None:
+        """NCCL only queues a collective, and the host blocks at some later use of the device.
+
+        While a rank is patient, that would look like compiling, which has no time limit. So it
+        then waits here, under the mark, unless its caller has set one.
+        """
+
         def run() -> None:
-            with self._phases("communication"):
+            member = self._member
+            unwatched = member.patient and not member.group.waits_for
+            with member.group.waiting("a collective"), self._phases("communication"):
                 collective()
+                if unwatched:
+                    self._wait_for_device()
 
         if self.defer:
             self.defer(run)
@@ -127,7 +151,7 @@ class _Gather(torch.autograd.Function):
 
 
 def join(member: Member, device: torch.device, phases: Phases) -> Peers:
-    """Form the job's process group.
+    """Form the job's process group, and try each collective.
 
     It meets at a store of its own. torchrun's would listen on every interface, and keeps the keys
     of an attempt that failed.
@@ -139,21 +163,46 @@ def join(member: Member, device: torch.device, phases: Phases) -> Peers:
     host, first = member.master_address, member.rank == 0
     listener: socket.socket | None = listen(host, member.engine_port) if first else None
     port = member.group.announce(listener.getsockname()[1] if listener else None)
-    store = dist.TCPStore(
-        host,
-        port,
-        member.size,
-        is_master=first,
-        timeout=_TIMEOUT,
-        master_listen_fd=listener.detach() if listener else None,
-    )
     cuda = device.type == "cuda"
-    dist.init_process_group(
-        "nccl" if cuda else "gloo",
-        store=store,
-        rank=member.rank,
-        world_size=member.size,
-        timeout=_TIMEOUT,
-        device_id=device if cuda else None,
-    )
-    return Peers(dist.group.WORLD, phases)
+    with member.trying("joining the process group"):
+        store = dist.TCPStore(
+            host,
+            port,
+            member.size,
+            is_master=first,
+            timeout=_TIMEOUT,
+            master_listen_fd=listener.detach() if listener else None,
+        )
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            store=store,
+            rank=member.rank,
+            world_size=member.size,
+            timeout=_TIMEOUT,
+            device_id=device if cuda else None,
+        )
+    wait = partial(torch.cuda.synchronize, device) if cuda else lambda: None
+    peers = Peers(dist.group.WORLD, phases, member=member, wait_for_device=wait)
+    try_collectives(member, partial(exchange, peers, device))
+    return peers
+
+
+def exchange(
+    peers: Peers, device: torch.device, name: str, own: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """One collective, as `collective_trial` asks for it."""
+    tensor = torch.from_numpy(own).to(device)
+    peers.wait()
+    started = time.perf_counter()
+    if name == "all-gather":
+        tensor = peers.concatenate(tensor)
+    elif name == "reduce-scatter":
+        tensor = peers.scatter_sum(tensor)
+    elif name == "broadcast":
+        peers.broadcast(tensor)
+    else:
+        peers.start_sum(tensor)
+        peers.finish_sums()
+    peers.wait()
+    seconds = time.perf_counter() - started
+    return tensor.cpu().numpy(), seconds

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from oneflow_face.engines.collective_trial import COLLECTIVES, try_collectives
+from oneflow_face.errors import RankLostError
+from tests.ranks.threads import on_ranks
+
+
+def run(spoil):
+    """Three ranks, whose collectives go over their sockets."""
+
+    def rank(member):
+        tried = []
+
+        def exchange(name, own):
+            assert member.group.waits_for == member.trial[0] == f"a trial {name}"
+            tried.append(name)
+            firsts = member.group.share(float(own[0]))
+            found = {
+                "all-reduce": np.full(len(own), sum(firsts)),
+                "all-gather": np.repeat(firsts, len(own)),
+                "reduce-scatter": np.full(len(own) // 3, sum(firsts)),
+                "broadcast": np.full(len(own), firsts[0]),
+            }
+            return spoil(name, found[name]), 0.0
+
+        try_collectives(member, exchange)
+        return set(tried), member.trial, member.group.waits_for
+
+    return on_ranks(3, rank)
+
+
+def test_every_collective_is_tried_under_the_mark_and_leaves_none():
+    assert run(lambda name, found: found) == [(set(COLLECTIVES), None, None)] * 3
+
+
+@pytest.mark.parametrize("broken", COLLECTIVES)
+def test_wrong_values_are_named(broken):
+    for rank, error in enumerate(run(lambda name, found: found + (name == broken))):
+        assert isinstance(error, RankLostError)
+        assert str(error).startswith(f"rank {rank}: a trial {broken} failed: it gave wrong values.")
