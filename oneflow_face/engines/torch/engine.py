@@ -64,6 +64,7 @@ class TorchEngine:
             log.warning(trial.WITHOUT_REPLAY, failure)
 
     def tally(self) -> Tally:
+        self._peers.wait()
         return self._step.scaler.tally()
 
     def share_statistics(self) -> None:
