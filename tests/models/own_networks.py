@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Plain(nn.Module):
@@ -69,3 +70,17 @@ def forgetful(**sizes):
 
 def without_arguments():
     return Staged(8, 16)
+
+
+class Recomputed(Staged):
+    """It runs its last layer under a checkpoint, and then once more outside."""
+
+    reentrant = False
+
+    def stages(self):
+        *first, last = self
+        return [*first, lambda x: checkpoint(last, x, use_reentrant=self.reentrant) + last(-x / 2)]
+
+
+class Reentrant(Recomputed):
+    reentrant = True

@@ -8,6 +8,7 @@ import gc
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 import torch
 
@@ -35,7 +36,7 @@ class Replay:
             self._key = key if self.on else None
         elif not self._pieces:
             try:
-                self._pieces = _Recording(self._peers).of(work)
+                self._pieces = _Recording(self._peers).of(work, self._stream)
             except Exception as error:
                 self.on, self._failure = False, f"failed to record ({first_line(error)})"
         for piece in self._pieces or [work]:
@@ -54,6 +55,11 @@ class Replay:
             self._pieces = []
             torch.cuda.empty_cache()
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """One for all recordings, as cuBLAS keeps a workspace for each stream for good."""
+        return torch.cuda.Stream()
+
 
 class _Recording:
     def __init__(self, peers: Peers) -> None:
@@ -61,13 +67,13 @@ class _Recording:
         self._pool = torch.cuda.graph_pool_handle()
         self._pieces: list[Work] = []
 
-    def of(self, work: Work) -> list[Work]:
+    def of(self, work: Work, stream: torch.cuda.Stream) -> list[Work]:
         """Nothing runs on the device, and nothing reaches another rank."""
         torch.cuda.synchronize()
         gc.collect()
         torch.cuda.empty_cache()
         with (
-            torch.cuda.stream(torch.cuda.Stream()),
+            torch.cuda.stream(stream),
             # A capture ends on the thread that began it, and backward has collectives in it.
             torch.autograd.set_multithreading_enabled(False),
             warnings.catch_warnings(),

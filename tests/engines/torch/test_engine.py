@@ -164,3 +164,11 @@ def test_more_ranks_than_gpus_is_refused():
     ranks = torch.cuda.device_count() + 1
     with pytest.raises(UserError, match="device_num_per_node"):
         open_hardware(Settings(device="cuda"), 0, ranks)
+
+
+def test_a_backbone_of_ones_own_may_use_a_reentrant_checkpoint():
+    plain, reentrant = (
+        Rig(network=f"tests.models.own_networks:{name}", net_blocks=None, nccl_fusion_max_ops=1)
+        for name in ("Recomputed", "Reentrant")
+    )
+    assert gap(reentrant.train().state(), plain.train().state(), "velocity") < 1e-5

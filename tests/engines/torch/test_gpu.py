@@ -30,13 +30,19 @@ def test_compiled_half_precision_tiles_stay_within_budget(dtype):
 
 
 @pytest.mark.parametrize(
-    "mode", [{}, {"graph": True}, {"graph": True, "cuda_graphs": True}], ids=str
+    ("mode", "path"),
+    [
+        ({}, "eager"),
+        ({"graph": True, "cuda_graphs": False}, "graph mode"),
+        ({"graph": True, "cuda_graphs": True}, "CUDA graphs"),
+    ],
 )
-def test_steps_match_the_cpus(mode):
+def test_steps_match_the_cpus(mode, path):
     cpu, gpu = (
         Rig(freeze_bn=True, **options).settle_statistics().train(4, Rates(1e-6, 1e-3))
         for options in ({}, {"on": "cuda", **mode})
     )
+    assert gpu.engine.description.endswith(path)
     assert gap(gpu.state(), cpu.state(), "velocity") < 1e-2
 
 

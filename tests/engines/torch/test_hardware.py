@@ -8,13 +8,14 @@ import torch
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.torch import engine
-from oneflow_face.engines.torch.hardware import Hardware, missing_for_graph_mode
+from oneflow_face.engines.torch import engine, hardware
+from oneflow_face.engines.torch.hardware import Hardware, missing_for_graph_mode, open_hardware
 from oneflow_face.engines.torch.peers import join
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.member import Member
-from oneflow_face.training.memory_check import check_memory
+from oneflow_face.training import memory_check
+from oneflow_face.training.memory_check import certain_plan, check_memory, with_backbone
 
 
 def refusals_of_two_ranks(work):
@@ -57,3 +58,34 @@ def test_every_rank_counts_the_missing_gpus_alike(monkeypatch, local_rank):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(UserError, match=r"4 rank.* torch sees 2"):
         check_memory(Settings(), 10, 10, Member(local_rank=local_rank, local_size=4))
+
+
+@pytest.mark.parametrize(
+    ("generation", "changes", "mode"),
+    [
+        (7, {"head_storage": "bf16"}, "graph mode, eager head"),
+        (7, {"precision": "bf16"}, "eager"),
+        (7, {"precision": "fp16"}, "graph mode"),
+        (8, {"precision": "bf16", "head_storage": "bf16"}, "graph mode"),
+    ],
+)
+def test_what_an_old_gpu_leaves_eager_is_said_and_planned(monkeypatch, generation, changes, mode):
+    settings = Settings(network="y1", image_size=32, **changes)
+    monkeypatch.setattr(hardware, "generation", lambda _device: generation)
+    monkeypatch.setattr(hardware, "missing_for_graph_mode", lambda _device: None)
+    assert str(open_hardware(settings, 0, 1)).endswith(f", {mode}")
+
+    def planned(generation, **more):
+        monkeypatch.setattr(memory_check, "gpu_generations", lambda: [generation])
+        on_gpu = settings.model_copy(update={"device": "cuda", **more})
+        return with_backbone(certain_plan(on_gpu, 10**6, 0)).device_parts()
+
+    eager, compiled = planned(8, graph=False), planned(8)
+    assert eager != compiled
+    tiles = {"head: tiles": eager["head: tiles"]} if "head" in mode else {}
+    assert planned(generation) == (eager if mode == "eager" else compiled | tiles)
+
+
+def test_without_a_compiler_the_plan_counts_an_eager_step(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not certain_plan(Settings(device="cpu"), 10, 0).compiles("backbone")

@@ -1,0 +1,174 @@
+"""The fast paths check themselves. Faults are planted in stand-ins for the compiler and the GPU."""
+
+import logging
+
+import pytest
+import torch
+
+from oneflow_face.engines.seam import Rates
+from oneflow_face.engines.torch import step, trial
+from oneflow_face.engines.torch.head import Head
+from tests.engines.torch import cuda_graphs
+from tests.engines.torch.engines import Rig, differing
+from tests.ranks.threads import on_ranks
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("oneflow_face"), "propagate", True)
+    caplog.set_level(logging.INFO, "oneflow_face")
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    cuda_graphs.pretend(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def eager():
+    return Rig().train(2).state()
+
+
+def miscompile(monkeypatch, name, wrong):
+    """A compiler that gets the function or the module of that name wrong."""
+
+    def compile(function, **_):
+        found = getattr(function, "__name__", type(function).__name__)
+        return (lambda *arguments: wrong(function, *arguments)) if found == name else function
+
+    monkeypatch.setattr(torch, "compile", compile)
+
+
+def broken(function, *arguments):
+    function(*arguments)
+    raise OSError("no space left\nand a long story")
+
+
+def wrong_backward(block, x):
+    y = block(x)
+    return 2 * y - y.detach()
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "said"),
+    [
+        ("Bottleneck", broken, "failed to compile (OSError: no space left)."),
+        ("update", broken, "failed to compile (OSError: no space left)."),
+        ("Bottleneck", lambda block, x: block(x) * 1.01, "on stage 2's output, by 1%"),
+        ("Bottleneck", wrong_backward, "on stage 2's input's gradient, by 100%"),
+        ("Bottleneck", lambda block, x: block(x) * torch.nan, "on stage 2's output"),
+        ("update", lambda *_: None, "on the head's"),
+        ("_committed", lambda _, votes, *rest: votes.all(), "on the loss"),
+    ],
+)
+def test_bad_compiled_code_gives_one_line_and_the_eager_result(
+    monkeypatch, warnings, eager, name, wrong, said
+):
+    miscompile(monkeypatch, name, wrong)
+    rig = Rig(graph=True).train(2)
+    (line,) = warnings()
+    assert said in line
+    assert rig.engine.description.endswith("eager")
+    assert not differing(rig.state(), eager)
+
+
+def test_a_fault_on_one_rank_sends_every_rank_the_same_way(gpu, monkeypatch):
+    def choose(member):
+        made = Rig().engine._step
+        made.hardware.graph = True
+        if member.rank == 1:
+            made.head._pack = None
+        trial.choose_path(made, member.group)
+        return str(made.hardware)
+
+    monkeypatch.setattr(trial._Trial, "_stages", lambda _self: {})
+    monkeypatch.setattr(trial._Trial, "_disagreement", lambda *_: None)
+    assert on_ranks(2, choose) == ["CPU, fp32, eager"] * 2
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"sample_rate": 0.5, "loss": "adaface", "optimizer": "adamw", "head_storage": "bf16"},
+        {"gradient_acc": 2, "sub_centres": 2, "clip_grad_norm": 1, "loss": "arcface"},
+    ],
+    ids=["sampled", "full"],
+)
+def test_replayed_steps_give_the_plain_steps_bits(gpu, warnings, caplog, recipe):
+    plain, replayed = (Rig(**recipe, graph=on, cuda_graphs=on) for on in (False, True))
+    assert "graph=False skips it" in caplog.text
+    assert replayed.engine.description.endswith("CUDA graphs")
+    assert not differing(replayed.state(), plain.state())
+    cuda_graphs.Graph.replays = 0
+    for batch in plain.batches(9):
+        rates = Rates(1e-3 / batch.step, 1e-2 / batch.step, batch.step / 9, batch.step <= 3)
+        for rig in (plain, replayed):
+            with cuda_graphs.Watched():
+                rig.engine.step(batch, rates)
+            if batch.step == 6:
+                rig.engine.embed(batch.images)
+    # The first step, and those after the thaw and the validation, run before they are recorded.
+    assert cuda_graphs.Graph.replays == 6
+    assert not differing(replayed.state(), plain.state())
+    assert replayed.engine.tally() == plain.engine.tally()
+    assert not warnings()
+
+
+def read_back(monkeypatch):
+    update = Head.update
+    monkeypatch.setattr(Head, "update", lambda *all: update(*all) if all[3] else None)
+
+
+def bake_in_the_rate(monkeypatch):
+    launch = step.Step._launch
+
+    def baked(self, inputs, frozen):
+        rate = torch.full((), float(inputs.head_lr.numpy()))
+        launch(self, inputs._replace(head_lr=rate), frozen)
+
+    monkeypatch.setattr(step.Step, "_launch", baked)
+
+
+@pytest.mark.parametrize(
+    ("plant", "said"), [(read_back, "failed to record"), (bake_in_the_rate, "disagrees")]
+)
+def test_a_bad_replay_gives_one_line_and_the_plain_result(
+    gpu, monkeypatch, warnings, eager, plant, said
+):
+    plant(monkeypatch)
+    rig = Rig(graph=True).train(2)
+    (line,) = warnings()
+    assert line.startswith(f"The replay of CUDA graphs {said}")
+    assert rig.engine.description.endswith("graph mode")
+    assert not differing(rig.state(), eager)
+
+
+@pytest.mark.parametrize(
+    ("changes", "replay_seconds", "kept"),
+    [
+        ({}, 0.5, True),
+        ({}, 2, False),
+        ({"cuda_graphs": True}, 2, True),
+        ({"cuda_graphs": False}, 0.5, False),
+        ({"activation_checkpointing": True}, 0.5, False),
+    ],
+)
+def test_auto_keeps_the_replay_only_if_it_is_faster(
+    gpu, monkeypatch, changes, replay_seconds, kept
+):
+    measure = trial._Trial.seconds
+
+    def seconds(self, replayed):
+        assert measure(self, replayed=replayed) > 0
+        return replay_seconds if replayed else 1
+
+    monkeypatch.setattr(trial, "_TIMED_STEPS", 1)
+    monkeypatch.setattr(trial._Trial, "seconds", seconds)
+    assert Rig(graph=True, **changes).engine.description.endswith("CUDA graphs") == kept
+
+
+def test_an_extra_tile_of_padding_changes_no_bit():
+    plain, padded = (Rig(sample_rate=0.5) for _ in range(2))
+    padded.engine._step._tiles = 2
+    assert not differing(padded.train().state(), plain.train().state())
