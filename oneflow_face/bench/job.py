@@ -1,6 +1,7 @@
 """A benchmark on one rank."""
 
 import logging
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from statistics import median
@@ -43,7 +44,11 @@ def bench(settings: Settings, member: Member, arguments: Mapping[str, Any]) -> R
         settings = _synthetic(request.as_seen_by_a_rank(settings))
         check_room(settings, request, member)
         with ExitStack() as stack:
-            figures = _measure(_open_subject(settings, request, member, stack), settings, clock)
+            started = time.perf_counter()
+            subject = _open_subject(settings, request, member, stack)
+            opening = time.perf_counter() - started  # An engine compiles as it opens.
+            figures = _measure(subject, settings, clock)
+            figures["warm_up_s"] += opening
     return {
         "part": part,
         "network": settings.network,
@@ -89,6 +94,8 @@ def _measure(subject: Subject, settings: Settings, clock: Clock) -> Result:
     turns = {"ours": turn_of(subject.step, subject.wait, subject.burst)}
     warm_up = clock.warm_up(turns["ours"])
     split = clock.split(subject.step, subject.phases)
+    if subject.burst > 1:  # On a GPU, where the split has dropped any CUDA graphs.
+        clock.warm_up(turns["ours"])
     peak_bytes = subject.peak_bytes()  # Before anything else is built in this process.
 
     rivals = {"floor": subject.open_floor}
