@@ -16,6 +16,7 @@ _COMMANDS = (
     "pairs",
     "inspect",
     "stage",
+    "doctor",
     "plan",
     "bench",
     "train",

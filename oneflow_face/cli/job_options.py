@@ -10,6 +10,7 @@ from oneflow_face.console import console
 from oneflow_face.launch.verdict import STOPPED_STATUS, StoppedError
 
 if TYPE_CHECKING:
+    from oneflow_face.launch.job import Review
     from oneflow_face.launch.orders import Order
 
 SETTINGS_FOLLOW = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -30,6 +31,7 @@ def launch(
     node_rank: int | None,
     dry_run: bool,
     as_json: bool,
+    review: "Review | None" = None,
 ) -> dict[str, Any]:
     from oneflow_face.launch import job
 
@@ -43,7 +45,7 @@ def launch(
         print_result(result, where + describe(result), as_json=as_json)
 
     try:
-        result = job.run_command(order, node_rank, show)
+        result = job.run_command(order, node_rank, show, review)
     except StoppedError as error:
         console.print(f"The job {error}")
         raise typer.Exit(STOPPED_STATUS) from None

@@ -98,7 +98,8 @@ class Attempt:
         if verdict is None or verdict.kind in ("lost", "stopped"):
             for rank, code in codes.items():
                 if rank not in said and code != -signal.SIGTERM:
-                    return Verdict("lost", f"{rank_name(self._settings, rank)} {_fate(code)}")
+                    cause = f"{rank_name(self._settings, rank)} {_fate(code)}"
+                    return Verdict("lost", cause, verdict.result if verdict else {})
         return verdict
 
 

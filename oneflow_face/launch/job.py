@@ -18,6 +18,8 @@ from oneflow_face.launch.signals import stop_requests
 from oneflow_face.launch.verdict import Verdict
 
 Result = dict[str, Any]
+Review = Callable[[Verdict], Verdict]
+"""Lets a command make a result of a failure."""
 
 
 def run_job(
@@ -27,30 +29,43 @@ def run_job(
 
     With `node_rank`, only that node's ranks are started, here.
     """
-    order = Order(function, settings, arguments)
-    _check_node_rank(settings, node_rank)
-    with stop_requests() as stop:
-        if settings.num_nodes > 1 and node_rank is None:
-            return ssh.run_nodes(order, stop).unwrap()
-        return run_node(order, node_rank or 0, stop).unwrap()
+    return _run(Order(function, settings, arguments), node_rank).unwrap()
 
 
-def run_command(order: Order, node_rank: int | None, show: Callable[[Result], None]) -> Result:
+def run_command(
+    order: Order,
+    node_rank: int | None,
+    show: Callable[[Result], None],
+    review: Review | None = None,
+) -> Result:
     """`run_job` for a command, which may itself be one rank of torchrun's or Slurm's launch."""
+    review = review or (lambda verdict: verdict)
     if node_rank is None and (place := outside_placement(order.settings)):
-        _be_rank(order, place, show)
-    result = run_job(order.function, order.settings, order.arguments, node_rank)
+        _be_rank(order, place, show, review)
+    result = review(_run(order, node_rank)).unwrap()
     show(result)
     return result
 
 
-def _be_rank(order: Order, place: Placement, show: Callable[[Result], None]) -> NoReturn:
-    def deliver(verdict: Verdict) -> None:
+def _run(order: Order, node_rank: int | None) -> Verdict:
+    _check_node_rank(order.settings, node_rank)
+    with stop_requests() as stop:
+        if order.settings.num_nodes > 1 and node_rank is None:
+            return ssh.run_nodes(order, stop)
+        return run_node(order, node_rank or 0, stop)
+
+
+def _be_rank(
+    order: Order, place: Placement, show: Callable[[Result], None], review: Review
+) -> NoReturn:
+    def deliver(verdict: Verdict) -> int:
+        reviewed = review(verdict)
+        if reviewed.kind == "done" and place.rank == 0:
+            show(reviewed.result)
         # The rank that was lost may be the one that speaks for this node.
-        if verdict.kind != "done" and (place.local_rank == 0 or verdict.kind == "lost"):
+        elif verdict.kind != "done" and (place.local_rank == 0 or verdict.kind == "lost"):
             console.print(f"error: {verdict.message}", style="red")
-        elif verdict.kind == "done" and place.rank == 0:
-            show(verdict.result)
+        return reviewed.status
 
     def orphaned() -> bool:
         return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != parent

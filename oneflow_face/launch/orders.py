@@ -14,7 +14,7 @@ CONTROL_OFFSET, ENGINE_OFFSET = 1, 2
 
 # Nodes that are started by hand may keep things in different places.
 _LOCAL_KEYS = {"output", "ofrecord_path", "val_dataset_dir", "stage_dir", "model_load_dir"}
-_LOCAL_KEYS |= {"sacred_dir", "worker_python", "remote_python", "decode_threads"}
+_LOCAL_KEYS |= {"sacred_dir", "worker_python", "remote_python", "decode_threads", "ssh_options"}
 
 
 @dataclass(frozen=True)

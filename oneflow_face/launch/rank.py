@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import NoReturn
@@ -49,11 +50,11 @@ class _WarningsKeeper(logging.Handler):
 def serve(
     order: Order,
     place: Placement,
-    deliver: Callable[[Verdict], None],
+    deliver: Callable[[Verdict], int],
     stop_asked: Callable[[], bool],
     launch_id: str = "",
 ) -> NoReturn:
-    """Be one rank of the job. `deliver` gets the verdict just before the process ends."""
+    """Be one rank of the job. `deliver` gets the verdict, and returns the exit status."""
     settings = order.settings
     show_messages(logging.INFO if place.rank == 0 else logging.ERROR)
     keep_freed_memory()
@@ -69,15 +70,17 @@ def serve(
     logger.addHandler(_WarningsKeeper(member))
 
     def end(verdict: Verdict) -> NoReturn:
+        status = verdict.status
         try:
             if verdict.kind != "done":
                 # In threads, as they may need a lock that the stuck main thread holds.
                 speakers = [in_thread(words, verdict.message) for words in member.last_words]
                 wait(speakers, _LAST_WORDS_SECONDS)
-            deliver(verdict)
+                verdict = replace(verdict, result=member.partial_result)
+            status = deliver(verdict)
             sys.stdout.flush()
         finally:
-            os._exit(verdict.status)
+            os._exit(status)
 
     with stop_requests() as signals:
 
@@ -141,11 +144,12 @@ def main(mailbox: Mailbox) -> NoReturn:
             return briefing.node_pid not in (os.getppid(), psutil.Process(os.getppid()).ppid())
         return True
 
-    def deliver(verdict: Verdict) -> None:
+    def deliver(verdict: Verdict) -> int:
         if orphaned():
             atomic.remove(mailbox.folder)
         with suppress(OSError):
             mailbox.hand_in(rank, verdict)
+        return verdict.status
 
     def stop_asked() -> bool:
         mailbox.pulse(rank)

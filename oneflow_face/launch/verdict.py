@@ -24,7 +24,10 @@ class Verdict:
     """Only `lost` is worth a restart."""
     message: str = ""
     result: dict[str, Any] = field(default_factory=dict)
-    """Rank 0's. A job that saved and left early says so with `"outcome": "stopped"`."""
+    """Rank 0's. A job that saved and left early says so with `"outcome": "stopped"`.
+
+    After a failure, it is whatever partial result the job had.
+    """
 
     @classmethod
     def of(cls, error: UserError | JobError) -> "Verdict":
@@ -42,6 +45,8 @@ class Verdict:
     def status(self) -> int:
         if "stopped" in (self.kind, self.result.get("outcome")):
             return STOPPED_STATUS
+        if not all(check["ok"] for check in self.result.get("checks", ())):
+            return 1
         return {"done": 0, "mistake": 2}.get(self.kind, 1)
 
     def unwrap(self) -> dict[str, Any]:

@@ -1,0 +1,86 @@
+"""The checks that need OneFlow. Importing it joins the job, so that is left to `connect`."""
+
+import math
+from contextlib import closing
+from functools import partial
+from importlib.util import find_spec
+
+from oneflow_face.config.settings import Settings
+from oneflow_face.data.loader import Loader
+from oneflow_face.engines.centres import initial_centres
+from oneflow_face.engines.collective_trial import Exchange
+from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION, start_oneflow
+from oneflow_face.engines.oneflow.support import choose_device
+from oneflow_face.engines.seam import Rates
+from oneflow_face.engines.select import held_shard, open_engine
+from oneflow_face.launch.doctor.host import Finding
+from oneflow_face.models.spec import spec_from_settings
+from oneflow_face.ranks.agreement import require_same
+from oneflow_face.ranks.member import Member
+from oneflow_face.training.inputs import open_supply
+
+_CLASSES_PER_RANK, _STEPS, _LR, _TOLERANCE = 50, 2, 1e-4, 0.02
+
+
+class OneFlowChecks:
+    step_needs_all_ranks = True
+
+    def __init__(self, settings: Settings, member: Member) -> None:
+        self._settings, self._member = settings, member
+        self.on_gpu = False
+
+    def build(self) -> Finding:
+        if find_spec("oneflow") is None:
+            return False, f"The ranks' interpreter has no OneFlow. {INSTALL_ADVICE}"
+        return True, "OneFlow is installed. The connection check imports it."
+
+    def device(self) -> Finding:
+        self._device = choose_device(self._settings, self._member.local_rank)
+        self.on_gpu = self._device == "cuda"
+        return True, "Its GPU." if self.on_gpu else "CPU."
+
+    def compilers(self) -> Finding:
+        return True, "OneFlow needs none."
+
+    def step(self) -> Finding:
+        eager = self._loss(graph=False)
+        graph = self._loss(graph=True) if self._settings.graph else eager
+        found = f"The loss of {_STEPS} small steps in fp32 is {eager:.4f} eagerly"
+        found += f", and {graph:.4f} with nn.Graph." if self._settings.graph else "."
+        if math.isclose(eager, graph, rel_tol=_TOLERANCE):
+            return True, found
+        remedy = "graph=False or engine=torch" if math.isfinite(eager) else "engine=torch"
+        return False, f"{found} Use {remedy}."
+
+    def connect(self) -> tuple[str, Exchange]:
+        advice = "Set device=cpu, or mend that node."
+        require_same(self._member.group, {"the device": self._device}, advice)
+        start_oneflow(self._settings, self._member)
+        from oneflow_face.engines.oneflow.collectives import exchange
+
+        return f"OneFlow {VERSION}", partial(exchange, self._device)
+
+    def _loss(self, graph: bool) -> float:
+        member, classes = self._member, _CLASSES_PER_RANK * self._member.size
+        kept = {"engine", "device", "num_nodes", "device_num_per_node", "node_ips", "num_threads"}
+        settings = Settings(
+            **self._settings.model_dump(include=kept),
+            network="y1",
+            net_blocks=(1, 1, 1, 1),
+            image_size=32,
+            embedding_size=16,
+            num_classes=classes,
+            batch_size=8,
+            precision="fp32",
+            graph=graph,
+        )
+        shard, spec = held_shard(settings, classes, member), spec_from_settings(settings)
+        with (
+            closing(open_engine(settings, spec, member, shard, classes)) as engine,
+            closing(Loader(settings, open_supply(settings, None), shard, member.rank)) as batches,
+        ):
+            for first, centres in initial_centres(shard, settings.embedding_size, settings.seed):
+                engine.load_rows(first, {"centres": centres})
+            for _ in range(_STEPS):
+                engine.step(next(batches), Rates(_LR, _LR))
+            return engine.tally().loss or math.nan

@@ -1,0 +1,56 @@
+"""The checks that need PyTorch."""
+
+from functools import partial
+
+import torch
+
+from oneflow_face.config.settings import Settings
+from oneflow_face.engines.collective_trial import Exchange
+from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.torch.builds import find_mismatch
+from oneflow_face.engines.torch.hardware import missing_for_graph_mode, open_hardware
+from oneflow_face.engines.torch.peers import exchange, join
+from oneflow_face.engines.torch.trial import try_small_step
+from oneflow_face.launch.doctor.host import Finding
+from oneflow_face.ranks.member import Member
+
+
+class TorchChecks:
+    step_needs_all_ranks = False
+
+    def __init__(self, settings: Settings, member: Member) -> None:
+        self._settings, self._member = settings, member
+        self.on_gpu = False
+
+    def build(self) -> Finding:
+        cuda = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        found = f"torch {torch.__version__}, built {cuda}."
+        if mismatch := find_mismatch(self._member.local_size):
+            return self._settings.device == "cpu", f"{found} For a GPU: {mismatch.message}"
+        return True, found
+
+    def device(self) -> Finding:
+        member = self._member
+        self._hardware = open_hardware(self._settings, member.local_rank, member.local_size)
+        self.on_gpu = self._hardware.device.type == "cuda"
+        return True, f"{self._hardware}."
+
+    def compilers(self) -> Finding:
+        if not self._settings.graph:
+            return True, "graph=False needs none."
+        if missing := missing_for_graph_mode(self._hardware.device):
+            return False, f"Graph mode needs {missing}. Provide that, or set graph=False."
+        tools = "Triton, a C compiler" if self.on_gpu else "A C++ compiler"
+        return True, f"{tools} and Python's headers are there."
+
+    def step(self) -> Finding:
+        ok, detail = try_small_step(self._settings, self._hardware)
+        if ok and not self._hardware.compiles:
+            return True, "A small eager step runs. Nothing is compiled."
+        return ok, detail
+
+    def connect(self) -> tuple[str, Exchange]:
+        device = self._hardware.device
+        peers = join(self._member, device, Phases())
+        nccl = self.on_gpu and ".".join(map(str, torch.cuda.nccl.version()))
+        return f"NCCL {nccl}" if nccl else "gloo", partial(exchange, peers, device)
