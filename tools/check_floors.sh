@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Install into .venv-floors the lowest version that pyproject.toml admits of every dependency, on the
-# lowest Python, and run the commands and the tests that lean on them. What those packages need in
-# turn is the newest that fits, as for a user. It downloads about 3 GB, most of it torch's.
+# Install into .venv-floors the lowest version that pyproject.toml admits of every dependency, on
+# the lowest Python, and run the commands and the tests that lean on them. What those packages need
+# in turn is the newest that fits, as for a user. It downloads about 3 GB, most of it torch's.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv-floors
@@ -12,8 +12,9 @@ cd "$root"
 export UV_PYTHON_DOWNLOADS=never
 
 create_environment() {
-    local python
-    for python in 3.10 "$(pyenv root 2>/dev/null)"/versions/3.10*/bin/python .venv-oneflow/bin/python; do
+    local python pyenv
+    pyenv=$(pyenv root 2>/dev/null) || true
+    for python in 3.10 "$pyenv"/versions/3.10*/bin/python .venv-oneflow/bin/python; do
         .venv/bin/uv venv --quiet --python "$python" "$venv" 2>/dev/null && return
     done
     echo "error: Python 3.10 was not found. Install it, or run ./run.sh setup-oneflow." >&2
@@ -53,7 +54,7 @@ cd "$work"
 run demo --folder . num_epoch=1
 run inspect 1/data
 run export 1/run model.onnx
-run eval model.onnx 1/unseen.bin
+run eval model.onnx 1/data/unseen.bin
 run embed 1/run 1/data embeddings.npy
 
 # Hypothesis's tests search our own parsers, and Pillow reads 16-bit PPM but writes it only from 11.
@@ -61,4 +62,6 @@ cd "$root"
 "$venv/bin/python" -m pytest --quiet --numprocesses=2 --dist=loadgroup --disable-warnings \
     -m "not slow and not hypothesis" -k "not (sixteen_bits and PPM)" \
     tests/{cli,config,data,evaluation,export,formats,training/reporters,test_api.py} \
-    tests/engines/torch/test_{builds,engine,head}.py
+    tests/engines/torch/test_{builds,head}.py
+# Only here does the check for an old driver meet a real CUDA build of torch.
+"$venv/bin/python" -m pytest --quiet -m slow tests/engines/torch/test_builds.py
