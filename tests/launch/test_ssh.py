@@ -99,3 +99,14 @@ def test_every_node_saves_and_exits_when_the_launcher_is_ended(nodes, stand_in, 
         launcher.ends_with({"terminate": 143, "kill": -9}[how])
         until(lambda: not any(map(alive, started)))
     assert (tmp_path / "saved-0").read_text() == (tmp_path / "saved-1").read_text()
+
+
+@pytest.mark.slow
+def test_doctor_checks_every_node_and_names_one_that_ssh_cannot_reach(program, stand_in, nodes):
+    words = [f"{key}={value}" for key, value in nodes.items()] + ["device=cpu", "graph=False"]
+    stand_in("ssh", f"{LAST_TWO}{LOG_IN}")
+    assert "2 ranks on 2 node(s)" in program("doctor", *words).stdout
+    stand_in("ssh", f'{LAST_TWO}[ "$host" = 127.0.0.2 ] && exit 255\n{LOG_IN}')
+    (check,) = json.loads(program("doctor", *words, "--json", status=1).stdout)["checks"]
+    assert (check["name"], check["ok"]) == ("launch", False)
+    assert "ssh to node 1" in check["detail"]
