@@ -86,9 +86,11 @@ def _converted(value: Any, annotation: Any) -> Any:
     if kind is bool and str in kinds:
         return False if unset else _BOOLEANS.get(str(value).lower(), _text(value))
     if kind is bool:
-        if (word := str(value).strip().lower()) not in _BOOLEANS:
-            raise ValueError("it should be true or false (or yes, no, 1, 0)")
-        return _BOOLEANS[word]
+        words = [word for each in kinds for word in get_args(each)]
+        if (word := str(_text(value)).strip().lower()) not in (*_BOOLEANS, *words):
+            others = "".join(f"{each}, " for each in words)
+            raise ValueError(f"it should be {others}true or false (or yes, no, 1, 0)")
+        return _BOOLEANS.get(word, word)
     return _text(value) if kind is str or get_origin(kind) is Literal else _number(value)
 
 

@@ -128,3 +128,17 @@ def test_a_key_that_this_job_has_no_use_for_is_named(word, caplog):
 def test_cuda_graphs_with_activation_checkpointing_is_refused():
     with pytest.raises(UserError, match="Turn one off"):
         load_settings("speed", ["cuda_graphs=1", "activation_checkpointing=1"])
+
+
+@pytest.mark.parametrize(
+    ("words", "value"),
+    [
+        ([], "auto"),
+        (["cuda_graphs=Auto", "activation_checkpointing=1"], "auto"),
+        (["--cuda_graphs", "auto"], "auto"),
+        (["--cuda_graphs"], True),
+        (["cuda_graphs=off"], False),
+    ],
+)
+def test_cuda_graphs_is_a_switch_or_auto(words, value):
+    assert load_settings("speed", words).cuda_graphs == value
