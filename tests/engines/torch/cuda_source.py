@@ -135,8 +135,8 @@ def head(classes, **changes):
     with torch.device("meta"):
         labels, one = torch.zeros(8 * 128, dtype=torch.int64), torch.ones(())
         samples = torch.ones(128, 512), torch.ones(128), labels
-        loss, _, pending = made.forward(*samples, made.upload_rows(np.arange(9)), one)
-        made.update(pending, one, loss.isfinite(), one.int())
+    loss, _, pending = made.forward(*samples, made.upload_rows(np.arange(9)), one)
+    made.update(pending, one, loss.isfinite(), one.int())
 
 
 def block(network):
@@ -185,4 +185,4 @@ if __name__ == "__main__":
     pretend_to_have_a_gpu()
     lower_all()
     kernels = [describe(kernel) for kernel in KERNELS]
-    print(json.dumps({"kernels": kernels, "largest_buffer": max(ALLOCATIONS)}))
+    print(json.dumps({"kernels": kernels, "graphs": len(TRACED), "largest": max(ALLOCATIONS)}))

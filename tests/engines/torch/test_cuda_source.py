@@ -32,7 +32,7 @@ def generate(case, *arguments, **changes):
     assert done.returncode == 0, done.stderr[-4000:]
     made = json.loads(done.stdout)
     assert all(min(kernel["cubin_bytes"]) > 0 for kernel in made["kernels"])
-    return made["kernels"], made["largest_buffer"]
+    return made
 
 
 def assert_tuning_copies_nothing(kernels):
@@ -49,7 +49,8 @@ def assert_tuning_copies_nothing(kernels):
 )
 def test_a_shard_past_2_to_the_31_values_is_addressed_in_64_bits_and_never_copied(changes):
     classes, each = 5_000_000, changes.get("sub_centres", 1)
-    kernels, largest_buffer = generate("head", classes, **changes)
+    made = generate("head", classes, **changes)
+    kernels = made["kernels"]
     on_shard = [
         k for k in kernels if re.search(rf"\b{(classes + 1) * each}\b.*\n.* \+ ", k["source"])
     ]
@@ -59,22 +60,20 @@ def test_a_shard_past_2_to_the_31_values_is_addressed_in_64_bits_and_never_copie
         narrow_products = set(re.findall(r"(%\S+) = arith\.muli .*i32\b", ttir))
         assert not narrow_products & set(re.findall(r"arith\.extsi (%\S+)", ttir))
         assert not re.search(r"tt\.addptr .*i32>? loc", ttir)
-    assert largest_buffer <= 1024 * 32768 * each
+    assert made["largest"] <= 1024 * 32768 * each
     assert_tuning_copies_nothing([k for k in kernels if k in on_shard])
 
 
 def test_a_small_head_compiles():
-    kernels, _ = generate("head", 64, loss="cosface")
-    assert_tuning_copies_nothing(kernels)
+    assert_tuning_copies_nothing(generate("head", 64, loss="cosface")["kernels"])
 
 
 def test_the_backbones_update_compiles():
-    kernels, _ = generate("optimiser")
-    assert_tuning_copies_nothing(kernels)
+    assert_tuning_copies_nothing(generate("optimiser")["kernels"])
 
 
 @pytest.mark.parametrize("network", ["r50", "mbf", "vit_t", "inception_v3"])
 def test_a_block_of_each_family_compiles_forward_and_backward(network):
-    kernels, _ = generate("block", network)
-    assert any("backward" in kernel["source"] for kernel in kernels)
-    assert any("backward" not in kernel["source"] for kernel in kernels)
+    made = generate("block", network)
+    assert made["graphs"] == 2
+    assert len(made["kernels"]) > 2
