@@ -67,7 +67,6 @@ def try_small_step(settings: Settings, hardware: Hardware) -> tuple[bool, str]:
     """Whether a small step, compiled for this rank alone, agrees with the eager one."""
     small = Settings(
         **_SMALL,  # type: ignore[arg-type]
-        net_blocks=(1, 1, 1, 1),
         batch_size=16,
         head_storage=settings.head_storage,
     )
@@ -85,8 +84,9 @@ def _replay_is_better(trial: "_Trial", step: Step, group: Group) -> bool:
         return False
     if step.settings.cuda_graphs is True:
         return True
-    seconds = group.share([trial.seconds(replayed=True), trial.seconds(replayed=False)])
-    replayed, plain = np.max(seconds, 0) * 1000
+    with group.waiting("a trial step"):
+        seconds = [trial.seconds(replayed=True), trial.seconds(replayed=False)]
+    replayed, plain = np.max(group.share(seconds), 0) * 1000
     log.info("A trial step takes %.1f ms with CUDA graphs and %.1f ms without.", replayed, plain)
     return bool(replayed < plain)
 
