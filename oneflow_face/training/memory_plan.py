@@ -143,7 +143,7 @@ class Plan:
         copies = self._overhead("head").tile_copies
         working = copies * 4 * rows * max(batch, settings.embedding_size)
         gathered = _GATHERED_COPIES * 4 * batch * settings.embedding_size
-        maxima_and_row_numbers = count * (4 * batch + 16 * rows)
+        maxima_and_row_numbers = count * (4 * batch + 8 * rows)
         return kept + joined + working + gathered + maxima_and_row_numbers
 
     def _weights(self, backbone: "Footprint") -> int:

@@ -36,7 +36,7 @@ class Pending:
     embeddings: Tensor
     targets: Tensor
     slopes: Slopes
-    bound: Tensor
+    grad_scale: Tensor
     max_logits: list[Tensor]
     kept: list[Tensor]
 
@@ -49,9 +49,9 @@ class Pending:
 
         batch, embeddings, targets = join([(p.batch, p.embeddings, p.targets) for p in passes])
         slopes = Slopes(*join([p.slopes for p in passes]))
-        bound = torch.stack([p.bound for p in passes]).sum()
+        scale = 1 / torch.stack([1 / p.grad_scale for p in passes]).sum()
         max_logits, kept = join([p.max_logits for p in passes]), join([p.kept for p in passes])
-        return cls(passes[0].tiles, batch, embeddings, targets, slopes, bound, max_logits, kept)
+        return cls(passes[0].tiles, batch, embeddings, targets, slopes, scale, max_logits, kept)
 
 
 class Head:
@@ -100,8 +100,9 @@ class Head:
         """The rows of `centres` for some classes of the shard: (tiles, rows of a tile)."""
         size, each = self.tiling.rows, self._margin.sub_centres
         padding = max(-len(classes) % size, at_least * size - len(classes))
-        padded = np.concatenate([classes, np.full(padding, len(self.shard))], dtype=np.int64)
-        return (padded[:, None] * each + np.arange(each)).reshape(-1, size * each)
+        padded = np.concatenate([classes, np.full(padding, len(self.shard))])
+        rows = padded[:, None] * each + np.arange(each)
+        return rows.astype(np.int32).reshape(-1, size * each)
 
     @cached_property
     def all_rows(self) -> Tensor:
@@ -133,17 +134,17 @@ class Head:
 
         shards = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
         shards = peers.concatenate(shards) if self._split else shards
-        loss, slopes, bound, gradient = self._combine(
+        loss, slopes, scale, gradient = self._combine(
             shards, batch, sums, targets.unit, margin_share, total_weight, margin, self.quality
         )
         own = peers.scatter_sum(gradient) if self._split else gradient.chunk(peers.size)[peers.rank]
-        pending = Pending(row_tiles, batch, unit, targets.rows, slopes, bound, max_logits, kept)
+        pending = Pending(row_tiles, batch, unit, targets.rows, slopes, scale, max_logits, kept)
         return loss, self._unpack_gradient(own, embeddings, margin), pending
 
     def update(self, pending: Pending, lr: Tensor, finite: Tensor, seed: Tensor) -> None:
         """`seed` decides the rounding of bf16 storage."""
         batch = pending.embeddings, pending.targets
-        step = *batch, pending.slopes, pending.bound, lr, finite, seed
+        step = *batch, pending.slopes, pending.grad_scale, lr, finite, seed
         for index, (rows, top) in enumerate(zip(pending.tiles, pending.max_logits, strict=True)):
             if index < len(pending.kept):
                 kept = pending.kept[index]

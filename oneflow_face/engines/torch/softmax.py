@@ -14,6 +14,7 @@ from oneflow_face.engines.torch.margin import Margin
 from oneflow_face.engines.torch.quality import Quality
 from oneflow_face.engines.torch.tiles import Slopes, Sums, directions, undo_directions
 
+_FP16_ROOM = 2.0**15
 _NO_LOGIT = -1e30  # Finite, so that a tile with nothing in it gives exp(-inf) and not exp(nan).
 
 
@@ -62,10 +63,10 @@ def combine(
     margin: Margin,
     quality: Quality,
 ) -> tuple[Tensor, Slopes, Tensor, Tensor]:
-    """The loss, its slopes, their bound, and this shard's part of the unit embeddings' gradient.
+    """The loss, its slopes, their scale, and this shard's part of the unit embeddings' gradient.
 
     `shards` (2 * shards, B) has each shard's logsumexp of the other classes, then its cosine of the
-    target. No sum of slopes times embeddings over the batch can pass the bound.
+    target. At that scale, no sum of slopes times embeddings over the batch can overflow fp16.
     """
     unit, norms, weights = batch[:, :-2], batch[:, -2], batch[:, -1]
     weights = weights / (weights.sum() if total_weight is None else total_weight).clamp_min(1)
@@ -79,7 +80,8 @@ def combine(
     largest = unit.abs().amax(1).clamp_min(1)
     bound = (torch.maximum(slopes.others, slopes.target.abs()) * largest).sum()
     gradient = sums.grad_acc * (others * (sums.max_logit - log_total).exp())[:, None]
-    return loss, slopes, bound, gradient + slopes.target[:, None] * target_unit
+    gradient = gradient + slopes.target[:, None] * target_unit
+    return loss, slopes, _FP16_ROOM / bound.clamp_min(1), gradient
 
 
 def unpack_gradient(gradient: Tensor, embeddings: Tensor, margin: Margin) -> Tensor:

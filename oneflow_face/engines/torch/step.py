@@ -99,7 +99,7 @@ class Step:
         self.replay.run(work, ([each.shape for each in inputs], frozen))
 
     def _upload(self, batch: Batch, rates: Rates) -> Inputs:
-        passes, rows = self.settings.gradient_acc, np.empty(0, np.int64)
+        passes, rows = self.settings.gradient_acc, np.empty(0, np.int32)
         if batch.rows is not None:
             # Many positives can need one more tile. It then stays, so that shapes settle.
             rows = self.head.tiled(batch.rows, at_least=self._tiles)

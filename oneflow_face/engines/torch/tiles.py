@@ -1,9 +1,9 @@
 """The maths of one tile of the head. One source is compiled for CPU and CUDA alike.
 
 B is the global batch, T the rows of a tile and D the width. `rows` (T,) index `centres`, and are
-padded with the spare last class. They are int64, as row * D can pass 2^31. `targets` (B,) is the
-row of each label's nearest centre, or negative in another shard. Comparisons are in int32, which
-is several times faster on CPUs. A target's logit is computed outside the tiles, in fp32.
+padded with the spare last class. `targets` (B,) is the row of each label's nearest centre, or
+negative in another shard. A target's logit is computed outside the tiles, in fp32. Both are int32,
+which CPUs compare several times faster, and `rows` are widened to index, as row * D can pass 2^31.
 """
 
 from typing import NamedTuple
@@ -15,8 +15,6 @@ from oneflow_face.engines.torch.margin import Margin
 from oneflow_face.engines.torch.optimisers import Optimiser, State
 from oneflow_face.engines.torch.product import product
 from oneflow_face.engines.torch.rounding import noise, round_to_bf16
-
-_FP16_ROOM = 2.0**15
 
 
 class Sums(NamedTuple):
@@ -59,9 +57,8 @@ def undo_directions(gradient: Tensor, unit: Tensor, inv_norm: Tensor, margin: Ma
 def _logits(
     embeddings: Tensor, targets: Tensor, centres: Tensor, rows: Tensor, margin: Margin
 ) -> tuple[Tensor, Tensor]:
-    unit = directions(centres[rows].float(), margin)[0].to(embeddings.dtype)
+    unit = directions(centres[rows.long()].float(), margin)[0].to(embeddings.dtype)
     cosines, each = product(embeddings, unit.T).float(), margin.sub_centres
-    rows = rows.int()
     left_out = (rows == targets[:, None]) | (rows >= len(centres) - each)
     if each > 1:
         left_out |= rows // each == targets[:, None] // each
@@ -107,7 +104,7 @@ def update(
     embeddings: Tensor,
     targets: Tensor,
     slopes: Slopes,
-    bound: Tensor,
+    grad_scale: Tensor,
     lr: Tensor,
     finite: Tensor,
     seed: Tensor,
@@ -116,16 +113,14 @@ def update(
 ) -> None:
     """Pass two: make the tile's gradient, and step its rows in place if the step is finite.
 
-    Slopes are scaled up for the matrix product as far as `bound` allows, so that small ones survive
-    in fp16.
+    `grad_scale` scales slopes up for the matrix product, so that small ones survive in fp16.
     """
-    grad_scale = _FP16_ROOM / bound.clamp_min(1)
     others = kept.float() * (slopes.others * (max_logit - slopes.log_total).exp())[:, None]
-    slope = torch.where(rows.int() == targets[:, None], slopes.target[:, None], others) * grad_scale
+    slope = torch.where(rows == targets[:, None], slopes.target[:, None], others) * grad_scale
     gradient = product(slope.to(embeddings.dtype).T, embeddings).float() / grad_scale
 
-    old = centres[rows].float()
-    old_state = {name: stored[rows].float() for name, stored in state.items()}
+    old = centres[rows.long()].float()
+    old_state = {name: stored[rows.long()].float() for name, stored in state.items()}
     gradient = undo_directions(gradient, *directions(old, margin), margin)
     new, new_state = optimiser.update(old, old_state, gradient, lr)
     _store(centres, rows, torch.where(finite, new, old), seed)
@@ -136,4 +131,4 @@ def update(
 def _store(stored: Tensor, rows: Tensor, values: Tensor, seed: Tensor) -> None:
     if stored.dtype == torch.bfloat16:
         values = round_to_bf16(values, noise(rows, stored.shape[1], seed))
-    stored[rows] = values
+    stored[rows.long()] = values
