@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
-from tests.engines.drivers import build_driver
+from tests.system.drivers import build_driver
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the GPUs are x86's")
 

@@ -98,7 +98,7 @@ device=cpu gpus=1 compiled=False
 if [[ " ${settings[*]} " != *" device=cpu "* ]]; then
     # Ask the driver: if it is torch that cannot use a GPU, `doctor` says why.
     device=cuda compiled=True
-    gpus=$(cd "$root" && "$python" -c 'from oneflow_face.engines.gpus import visible_gpus; print(len(visible_gpus()))') ||
+    gpus=$(cd "$root" && "$python" -c 'from oneflow_face.system.gpus import visible_gpus; print(len(visible_gpus()))') ||
         refuse "$python cannot import oneflow_face."
     ((gpus > 0)) || refuse "the driver shows no GPU, so nothing was run. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 fi

@@ -8,6 +8,7 @@ from oneflow_face.bench.request import Request
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.member import Member
+from oneflow_face.system.memory import host_memory, size_text
 from oneflow_face.training.memory_check import (
     REFUSAL,
     certain_plan,
@@ -16,7 +17,6 @@ from oneflow_face.training.memory_check import (
     with_backbone,
 )
 from oneflow_face.training.memory_plan import CHECKPOINT, Plan
-from oneflow_face.training.memory_room import host_memory, size_text
 
 _DENSE_COPIES = 4  # Of the shard: centres, momentum, gradient, and gradient with decay.
 _SAMPLED_COPIES = 4  # Of the rows in use, and of the logits.

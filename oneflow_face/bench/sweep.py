@@ -9,12 +9,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from oneflow_face import atomic
 from oneflow_face.bench.request import JOB, Request
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.launch.job import run_job
 from oneflow_face.launch.placement import outside_placement
+from oneflow_face.system import atomic
 from oneflow_face.training.memory_check import REFUSAL
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import sys
 import typer
 
 from oneflow_face import __version__
-from oneflow_face.console import console, show_messages
 from oneflow_face.errors import JobError, UserError
+from oneflow_face.system.console import console, show_messages
 
 # Files of `commands/`, in the order of a user's work, which is that of `--help`.
 _COMMANDS = (

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from oneflow_face.cli.output import print_result
-from oneflow_face.console import console
 from oneflow_face.launch.verdict import STOPPED_STATUS, StoppedError
+from oneflow_face.system.console import console
 
 if TYPE_CHECKING:
     from oneflow_face.launch.job import Review

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from oneflow_face.config.draft import Level
 from oneflow_face.config.python_file import MAX_BYTES
-from oneflow_face.config.text import read_text
 from oneflow_face.errors import UserError
+from oneflow_face.system.text import read_text
 
 FORMAT_VERSION = 1
 

@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from oneflow_face.config import presets
-from oneflow_face.config.text import decode_text, read_bytes
 from oneflow_face.errors import UserError
+from oneflow_face.system.text import decode_text, read_bytes
 
 MAX_BYTES = 1 << 20
 

@@ -10,8 +10,8 @@ from types import ModuleType
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.seeds import Purpose, bits, uniform
 from oneflow_face.errors import UserError
+from oneflow_face.seeds import Purpose, bits, uniform
 
 # The largest change either way, at aug_strength 1.
 _SHIFT = 16 / 224  # of the side, as when 224 pixels are cut from 256

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face import atomic
 from oneflow_face.data.packing.catalogue import Catalogue
 from oneflow_face.data.packing.destination import Destination, open_destination
 from oneflow_face.data.packing.options import Options
@@ -30,6 +29,7 @@ from oneflow_face.formats.dataset_folder import (
 )
 from oneflow_face.formats.dataset_tables import write_name_map, write_skipped
 from oneflow_face.formats.image_folder import Skipped
+from oneflow_face.system import atomic
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.data.seeds import Purpose, key, mix
+from oneflow_face.seeds import Purpose, key, mix
 
 _ROUNDS = 6
 WINDOW_RUNS = 256

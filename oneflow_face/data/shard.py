@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.data.seeds import Purpose, generator
+from oneflow_face.seeds import Purpose, generator
 
 
 @dataclass(frozen=True)

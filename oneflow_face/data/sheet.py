@@ -6,9 +6,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from oneflow_face import atomic
 from oneflow_face.data.decode import ImageError, decode, fit
 from oneflow_face.errors import UserError
+from oneflow_face.system import atomic
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _SIDE, _CAPTION, _GAP = 112, 16, 6

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 
-from oneflow_face import atomic
 from oneflow_face.data.dataset import Dataset, open_dataset
 from oneflow_face.data.index import part_stamps, write_index
-from oneflow_face.data.lock import locked
-from oneflow_face.data.progress import Advance, progress
 from oneflow_face.errors import UserError
 from oneflow_face.formats.dataset_folder import SPLITS
+from oneflow_face.system import atomic
+from oneflow_face.system.lock import locked
+from oneflow_face.system.progress import Advance, progress
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from oneflow_face.data.dataset import Dataset
 from oneflow_face.data.decode import ImageError, decode_into
-from oneflow_face.data.seeds import Purpose, bits, generator
+from oneflow_face.seeds import Purpose, bits, generator
 
 
 @dataclass(frozen=True)

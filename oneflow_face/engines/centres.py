@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from oneflow_face.data.seeds import Purpose, generator
 from oneflow_face.data.shard import Shard
+from oneflow_face.seeds import Purpose, generator
 
 _BLOCK = 4096
 CENTRE_STD = 0.01

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face import atomic
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.metrics import area_under
+from oneflow_face.system import atomic
 
 _FORMATS = ("png", "svg", "pdf")
 

@@ -9,14 +9,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from oneflow_face import atomic
 from oneflow_face.data.decode import ImageError
-from oneflow_face.data.progress import progress
 from oneflow_face.engines.inference import Model
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.features import unit
 from oneflow_face.export.destination import prepare
 from oneflow_face.export.images import Images
+from oneflow_face.system import atomic
+from oneflow_face.system.progress import progress
 
 log = logging.getLogger(__name__)
 

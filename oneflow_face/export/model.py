@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face import atomic
 from oneflow_face.engines.inference import model_from_weights
 from oneflow_face.engines.onnx_embedder import OnnxEmbedder, require_onnx
 from oneflow_face.errors import JobError, UserError
@@ -19,6 +18,7 @@ from oneflow_face.formats.networks import IRESNET, MOBILEFACENET, VIT, network_n
 from oneflow_face.formats.oneflow_folder import is_plain_oneflow_folder, write_oneflow_folder
 from oneflow_face.formats.torch_weights import write_torch_weights
 from oneflow_face.formats.weights import ModelSpec, Weights, save_model
+from oneflow_face.system import atomic
 
 Embed = Callable[[np.ndarray], np.ndarray]
 

@@ -14,9 +14,9 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 
-from oneflow_face import atomic
 from oneflow_face.errors import UserError
 from oneflow_face.formats.weights import ModelSpec
+from oneflow_face.system import atomic
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

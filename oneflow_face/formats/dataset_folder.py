@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from oneflow_face import atomic
 from oneflow_face.errors import UserError
+from oneflow_face.system import atomic
 
 MANIFEST = "dataset.json"
 NAME_MAP = "classes.csv"

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from oneflow_face.config.text import read_text
 from oneflow_face.errors import UserError
+from oneflow_face.system.text import read_text
 
 SPACES = " "
 

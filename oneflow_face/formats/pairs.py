@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face import atomic
 from oneflow_face.errors import UserError
 from oneflow_face.formats.ofrecord import encode_record, read_records
 from oneflow_face.formats.pickled_pairs import read_pickled_pairs
+from oneflow_face.system import atomic
 
 MAX_BIN_BYTES = 16 << 30
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.formats.safe_pickle import Allowed, read_pickle
+from oneflow_face.system.safe_pickle import Allowed, read_pickle
 
 
 def read_pickled_pairs(path: Path) -> tuple[list[bytes], np.ndarray]:

@@ -8,9 +8,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-from oneflow_face import atomic
 from oneflow_face.errors import UserError
 from oneflow_face.formats.labels import MAX_RECORD_BYTES
+from oneflow_face.system import atomic
 
 MAGIC = 0xCED7230A
 LENGTH_BITS = 29

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.config.text import read_text
 from oneflow_face.errors import UserError
 from oneflow_face.formats.lists import parse_number, read_rows
+from oneflow_face.system.text import read_text
 
 
 def read_offsets(path: Path) -> np.ndarray:

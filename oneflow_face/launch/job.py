@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.console import console
 from oneflow_face.errors import UserError
 from oneflow_face.launch import rank, ssh, torchrun
 from oneflow_face.launch.node import run_node
@@ -16,6 +15,7 @@ from oneflow_face.launch.orders import Order
 from oneflow_face.launch.placement import Placement, outside_placement
 from oneflow_face.launch.signals import stop_requests
 from oneflow_face.launch.verdict import Verdict
+from oneflow_face.system.console import console
 
 Result = dict[str, Any]
 Review = Callable[[Verdict], Verdict]

@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from oneflow_face import atomic
 from oneflow_face.launch.orders import Order
 from oneflow_face.launch.verdict import Verdict
+from oneflow_face.system import atomic
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from oneflow_face.background import in_thread
 from oneflow_face.config.settings import Settings
-from oneflow_face.console import show_messages
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.launch import torchrun
 from oneflow_face.launch.attempt import Attempt
@@ -23,6 +21,8 @@ from oneflow_face.launch.orders import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFS
 from oneflow_face.launch.roll_call import call_roll, tell_nodes
 from oneflow_face.launch.signals import StopRequests, stop_requests
 from oneflow_face.launch.verdict import Verdict
+from oneflow_face.system.background import in_thread
+from oneflow_face.system.console import show_messages
 
 log = logging.getLogger("oneflow_face.launch.node")
 

@@ -18,9 +18,6 @@ from typing import NoReturn
 
 import psutil
 
-from oneflow_face import atomic
-from oneflow_face.background import in_thread
-from oneflow_face.console import show_messages
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.mailbox import Mailbox
 from oneflow_face.launch.orders import Order, master_address, rank_name, shared_facts
@@ -32,6 +29,9 @@ from oneflow_face.launch.watchdog import Watchdog
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.meeting import Meeting
 from oneflow_face.ranks.member import Member
+from oneflow_face.system import atomic
+from oneflow_face.system.background import in_thread
+from oneflow_face.system.console import show_messages
 
 # When a rank dies, its peers' collectives fail too. They wait this long for the true cause.
 _BENEFIT_OF_DOUBT = 1.5

@@ -12,14 +12,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from oneflow_face.background import in_thread
 from oneflow_face.config.settings import Settings
-from oneflow_face.console import console
 from oneflow_face.errors import UserError
 from oneflow_face.launch.node import VERDICT_MARK
 from oneflow_face.launch.orders import Order, node_name
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests
 from oneflow_face.launch.verdict import ABANDONED, Verdict
+from oneflow_face.system.background import in_thread
+from oneflow_face.system.console import console
 
 _WIND_DOWN_SECONDS = 10.0
 

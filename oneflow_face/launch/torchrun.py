@@ -15,9 +15,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
-from oneflow_face.background import in_thread
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
+from oneflow_face.system.background import in_thread
 from oneflow_face.system.cpus import rank_cpus
 
 

@@ -1,1 +1,1 @@
-"""The host: what its kernel lets this process use."""
+"""The host: files, text, threads, the console, CPUs, memory and GPUs."""

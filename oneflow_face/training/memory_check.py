@@ -5,12 +5,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.gpus import gpu_generations, gpu_memory
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.member import Member
+from oneflow_face.system.gpus import gpu_generations, gpu_memory
+from oneflow_face.system.memory import host_memory, size_text
 from oneflow_face.training.memory_plan import HEAD, Plan
-from oneflow_face.training.memory_room import host_memory, size_text
 
 REFUSAL = "not enough memory"
 

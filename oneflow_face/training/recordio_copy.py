@@ -6,11 +6,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from oneflow_face import atomic
-from oneflow_face.data.cache import cache_path, is_writable
 from oneflow_face.data.convert import convert
-from oneflow_face.data.lock import locked
 from oneflow_face.data.parts import parts_folder
+from oneflow_face.system import atomic
+from oneflow_face.system.cache import cache_path, is_writable
+from oneflow_face.system.lock import locked
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from oneflow_face.launch.doctor import host
 from oneflow_face.launch.doctor.job import doctor
 from oneflow_face.launch.doctor.report import describe, merged, without_secrets
 from oneflow_face.ranks.member import Member
-from tests.engines.drivers import use_driver
 from tests.launch.running import PROGRAM, Background
 from tests.ranks.threads import free_port
+from tests.system.drivers import use_driver
 
 QUICK = ["device=cpu", "graph=False", "--json"]
 ON_TORCH = "oneflow_face.launch.doctor.on_torch"

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from oneflow_face.background import in_thread
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.ranks.group import send_message
 from oneflow_face.ranks.meeting import Meeting, listen
+from oneflow_face.system.background import in_thread
 from tests.launch.running import until
 from tests.ranks.threads import PATIENCE, free_port, together
 

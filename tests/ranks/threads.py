@@ -5,9 +5,9 @@ import socket
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 
-from oneflow_face.background import in_thread
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.member import Member
+from oneflow_face.system.background import in_thread
 
 PATIENCE = 300
 

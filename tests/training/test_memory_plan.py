@@ -7,7 +7,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.shard import Shard
-from oneflow_face.engines.gpus import gpu_memory
 from oneflow_face.engines.torch.footprint import footprint
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.peers import Peers
@@ -17,10 +16,11 @@ from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.build import build_backbone
 from oneflow_face.ranks.member import Member
 from oneflow_face.system.cgroups import memory_limits
+from oneflow_face.system.gpus import gpu_memory
+from oneflow_face.system.memory import parse_size
 from oneflow_face.training import memory_check
 from oneflow_face.training.memory_check import certain_plan, check_memory, with_backbone
 from oneflow_face.training.memory_plan import HEAD
-from oneflow_face.training.memory_room import parse_size
 
 GIB = 2**30
 SMALL = ["network=y1", "image_size=32", "graph=False", "device=cpu"]

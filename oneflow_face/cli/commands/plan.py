@@ -24,7 +24,7 @@ def command(
     from oneflow_face.bench.plan import describe, plan_job
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.training.memory_room import parse_size
+    from oneflow_face.system.memory import parse_size
 
     settings = load_settings(config, context.args)
     check_engine(settings)

@@ -4,7 +4,7 @@ import typer
 
 from oneflow_face.cli.job_options import SETTINGS_FOLLOW, Config, DryRun, NodeRank, launch
 from oneflow_face.cli.output import JsonFlag
-from oneflow_face.console import recorded_messages
+from oneflow_face.system.console import recorded_messages
 
 CONTEXT = SETTINGS_FOLLOW
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from oneflow_face.data.progress import progress
 from oneflow_face.data.sources.source import Source
 from oneflow_face.formats.image_file import ImageError
 from oneflow_face.formats.image_folder import Skipped
 from oneflow_face.system.cpus import rank_cpus
+from oneflow_face.system.progress import progress
 
 _ROWS_PER_TASK = 32
 

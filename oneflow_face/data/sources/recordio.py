@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.parts import OpenPart
-from oneflow_face.data.progress import progress
 from oneflow_face.data.sources.source import Source, pair_sets_in
 from oneflow_face.data.sources.spans import read_spans
 from oneflow_face.errors import UserError
@@ -15,6 +14,7 @@ from oneflow_face.formats.dataset_tables import read_name_map
 from oneflow_face.formats.recordio import EXACT_LABELS, read_sample
 from oneflow_face.formats.recordio_scan import Records, scan_records
 from oneflow_face.formats.recordio_sidecars import read_class_count, read_offsets
+from oneflow_face.system.progress import progress
 
 log = logging.getLogger(__name__)
 

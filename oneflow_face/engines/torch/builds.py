@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from oneflow_face.engines.gpus import Gpu, Version, driver_cuda, driver_failure, visible_gpus
 from oneflow_face.errors import UserError
+from oneflow_face.system.gpus import Gpu, Version, driver_cuda, driver_failure, visible_gpus
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneflow_face.data.seeds import Purpose, key
 from oneflow_face.data.shard import Shard
+from oneflow_face.seeds import Purpose, key
 
 
 def rounding_seed(seed: int, step: int, shard: Shard) -> np.ndarray:

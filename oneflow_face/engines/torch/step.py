@@ -12,7 +12,6 @@ from torch import Tensor
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.batch import Batch
-from oneflow_face.data.seeds import Purpose, key
 from oneflow_face.data.shard import Shard
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.seam import Rates
@@ -34,6 +33,7 @@ from oneflow_face.engines.torch.sync_bn import synchronise
 from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.initial import initial_weights
 from oneflow_face.models.own import OwnBackbone
+from oneflow_face.seeds import Purpose, key
 
 
 def build_head(settings: Settings, shard: Shard, hardware: Hardware, peers: Peers) -> Head:

@@ -7,11 +7,11 @@ from pathlib import Path
 from oneflow_face import __version__
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader import decode_threads
-from oneflow_face.engines.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus
 from oneflow_face.ranks.member import Member
 from oneflow_face.system.cpus import own_allowance, rank_cpus
+from oneflow_face.system.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus
+from oneflow_face.system.memory import host_memory, size_text
 from oneflow_face.training.memory_check import certain_plan, require_fit, room, with_backbone
-from oneflow_face.training.memory_room import host_memory, size_text
 
 Finding = tuple[bool, str]
 

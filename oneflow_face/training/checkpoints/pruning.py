@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from oneflow_face import atomic
 from oneflow_face.errors import UserError
 from oneflow_face.formats import checkpoint
 from oneflow_face.formats.checkpoint import Manifest
+from oneflow_face.system import atomic
 
 Targets = tuple[str, ...]
 

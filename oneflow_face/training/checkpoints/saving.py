@@ -13,8 +13,6 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from oneflow_face import atomic
-from oneflow_face.background import in_thread
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.shard import shard_of
 from oneflow_face.engines.seam import Engine
@@ -22,6 +20,8 @@ from oneflow_face.formats import checkpoint
 from oneflow_face.formats.checkpoint import FileRecord, Manifest
 from oneflow_face.formats.weights import ModelSpec, model_bytes
 from oneflow_face.ranks.member import Member
+from oneflow_face.system import atomic
+from oneflow_face.system.background import in_thread
 from oneflow_face.training.checkpoints.pruning import best_checkpoints, prune
 from oneflow_face.training.run_folder import ranks_that_see
 

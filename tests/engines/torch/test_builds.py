@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from oneflow_face.engines.gpus import Gpu
 from oneflow_face.engines.torch import builds
 from oneflow_face.engines.torch.hardware import choose_device
 from oneflow_face.errors import UserError
-from tests.engines.drivers import build_driver, use_driver
+from oneflow_face.system.gpus import Gpu
+from tests.system.drivers import build_driver, use_driver
 
 PYPI = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 

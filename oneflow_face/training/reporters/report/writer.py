@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping
 
-from oneflow_face import atomic
 from oneflow_face.evaluation.seam import Score
 from oneflow_face.evaluation.verification import VerificationScore
+from oneflow_face.system import atomic
 from oneflow_face.training.reporters import metrics
 from oneflow_face.training.reporters.report.history import History
 from oneflow_face.training.reporters.report.page import render

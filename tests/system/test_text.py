@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oneflow_face.config.text import decode_text, read_text
 from oneflow_face.errors import UserError
+from oneflow_face.system.text import decode_text, read_text
 
 TEXT = "José/1.jpg 0\n李/2.jpg 1\n"
 

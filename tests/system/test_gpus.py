@@ -1,7 +1,7 @@
 import pytest
 
-from oneflow_face.engines import gpus
-from tests.engines.drivers import use_driver
+from oneflow_face.system import gpus
+from tests.system.drivers import use_driver
 
 
 def test_the_driver_is_asked_about_each_gpu(tmp_path, monkeypatch):

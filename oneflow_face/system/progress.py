@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from oneflow_face.console import console
+from oneflow_face.system.console import console
 
 log = logging.getLogger(__name__)
 

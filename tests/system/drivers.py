@@ -50,4 +50,4 @@ def use_driver(monkeypatch, folder, *arguments, **options):
     """Only `engines.gpus` sees it, and only in this process."""
     driver = ctypes.CDLL(str(build_driver(folder, *arguments, **options)))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("oneflow_face.engines.gpus._driver", lambda: driver)
+    monkeypatch.setattr("oneflow_face.system.gpus._driver", lambda: driver)
