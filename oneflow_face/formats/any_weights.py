@@ -13,7 +13,6 @@ from oneflow_face.formats.checkpoint import (
     read_file,
     read_manifest,
 )
-from oneflow_face.formats.networks import OWN, network_named, same_layers
 from oneflow_face.formats.oneflow_folder import PICKLE_FILE, read_oneflow_folder
 from oneflow_face.formats.oneflow_snapshot import is_snapshot, read_snapshot
 from oneflow_face.formats.state_dict import find_backbone, identify
@@ -25,6 +24,7 @@ from oneflow_face.formats.weights import (
     parse_spec,
     read_safetensors,
 )
+from oneflow_face.models.registry import OWN, network_named, same_layers
 
 _KINDS = (
     "Give a run folder, a checkpoint, a model.safetensors, arcface_torch's model.pt, "

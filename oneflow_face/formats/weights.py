@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from oneflow_face.errors import UserError
-from oneflow_face.formats.networks import OWN, Network, network_named
+from oneflow_face.models.registry import OWN, Network, network_named
 from oneflow_face.system.atomic import replacing
 
 Weights = dict[str, np.ndarray]

@@ -3,8 +3,8 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from oneflow_face.formats.networks import network_named
 from oneflow_face.formats.weights import ModelSpec
+from oneflow_face.models.registry import network_named
 
 
 def build_backbone(spec: ModelSpec) -> Any:

@@ -2,7 +2,7 @@
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.formats.networks import network_named
+from oneflow_face.models.registry import network_named
 from oneflow_face.system.gpus import gpu_generations
 
 _GENERATIONS = range(6, 9)  # The wheel has code for sm_60 to sm_86, and no PTX.
