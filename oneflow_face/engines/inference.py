@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.formats.any_weights import read_weights_to_run
-from oneflow_face.formats.weights import ModelSpec, Weights
 from oneflow_face.models.spec import check_weights
+from oneflow_face.weights.model_file import ModelSpec, Weights
+from oneflow_face.weights.open import read_weights_to_run
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.shard import Shard, shard_of
 from oneflow_face.engines.seam import Engine
 from oneflow_face.errors import UserError
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.member import Member
+from oneflow_face.weights.model_file import ModelSpec
 
 
 def check_engine(settings: Settings) -> None:

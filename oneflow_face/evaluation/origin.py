@@ -9,9 +9,9 @@ import numpy as np
 
 from oneflow_face.data.shard import shard_of
 from oneflow_face.errors import UserError
-from oneflow_face.formats import checkpoint
-from oneflow_face.formats.bfloat16 import to_float32
-from oneflow_face.formats.weights import read_model
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.bfloat16 import to_float32
+from oneflow_face.weights.model_file import read_model
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,15 @@ from oneflow_face.engines.onnx_embedder import OnnxEmbedder, require_onnx
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.export.destination import prepare
 from oneflow_face.export.standard import with_prelu, with_usual_eps, with_usual_input
-from oneflow_face.formats.any_weights import read_weights_to_run
-from oneflow_face.formats.oneflow_folder import is_plain_oneflow_folder, write_oneflow_folder
-from oneflow_face.formats.torch_weights import write_torch_weights
-from oneflow_face.formats.weights import ModelSpec, Weights, save_model
 from oneflow_face.models.registry import IRESNET, MOBILEFACENET, VIT, network_named
 from oneflow_face.system import atomic
+from oneflow_face.weights.foreign.oneflow_folder import (
+    is_plain_oneflow_folder,
+    write_oneflow_folder,
+)
+from oneflow_face.weights.foreign.torch_weights import write_torch_weights
+from oneflow_face.weights.model_file import ModelSpec, Weights, save_model
+from oneflow_face.weights.open import read_weights_to_run
 
 Embed = Callable[[np.ndarray], np.ndarray]
 

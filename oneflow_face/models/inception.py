@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models import layers
+from oneflow_face.weights.model_file import ModelSpec
 
 Unit = Callable[..., nn.Module]
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models import layers
 from oneflow_face.models.registry import NETWORKS
+from oneflow_face.weights.model_file import ModelSpec
 
 
 class Chain(nn.Module):

@@ -6,7 +6,7 @@ import numpy as np
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.formats.weights import ModelSpec
+from oneflow_face.weights.model_file import ModelSpec
 
 _DROPOUT_OF_E = 0.4
 _NAMES_SHOWN = 5

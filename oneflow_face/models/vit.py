@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models import layers
 from oneflow_face.models.registry import NETWORKS, VIT_PATCH
+from oneflow_face.weights.model_file import ModelSpec
 
 Tokens = tuple[Tensor, Tensor | None]
 """The tokens (n, kept, width) and, when some are masked, the patch of each (n, kept, 1)."""

@@ -11,11 +11,11 @@ from oneflow_face.data.shard import Shard
 from oneflow_face.data.supply import Supply
 from oneflow_face.engines.centres import CENTRE_STD
 from oneflow_face.engines.seam import Engine
-from oneflow_face.formats.any_weights import read_weights
-from oneflow_face.formats.bfloat16 import to_float32
-from oneflow_face.formats.weights import ModelSpec, Weights
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.member import Member
+from oneflow_face.weights.bfloat16 import to_float32
+from oneflow_face.weights.model_file import ModelSpec, Weights
+from oneflow_face.weights.open import read_weights
 
 _IMAGES_PER_MEAN = 8
 _CLASSES_AT_ONCE = 4096

@@ -16,9 +16,6 @@ from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError
 from oneflow_face.evaluation.seam import Score
 from oneflow_face.evaluation.validation import validate
-from oneflow_face.formats.bfloat16 import to_float32
-from oneflow_face.formats.checkpoint import MODEL
-from oneflow_face.formats.weights import save_model
 from oneflow_face.ranks.member import Member
 from oneflow_face.training import summary
 from oneflow_face.training.checkpoints.resuming import tidy
@@ -34,6 +31,9 @@ from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.training.start import Start, find_checkpoints, start_job
 from oneflow_face.training.train_log import TrainLog
+from oneflow_face.weights.bfloat16 import to_float32
+from oneflow_face.weights.checkpoint import MODEL
+from oneflow_face.weights.model_file import save_model
 
 _CENTRES_AT_ONCE = 16384
 

@@ -9,7 +9,6 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.batch import Batch
 from oneflow_face.engines.seam import Engine
 from oneflow_face.evaluation.seam import Score
-from oneflow_face.formats.checkpoint import Manifest
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.meter import Meter
@@ -17,6 +16,7 @@ from oneflow_face.training.profiling import Profiler
 from oneflow_face.training.reporters.seam import Progress, Reporter
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.training.tallies import Tallies
+from oneflow_face.weights.checkpoint import Manifest
 
 
 @dataclass

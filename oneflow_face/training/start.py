@@ -11,12 +11,12 @@ from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.seam import Engine
 from oneflow_face.engines.select import open_engine
 from oneflow_face.errors import UserError
-from oneflow_face.formats.checkpoint import Manifest
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.member import Member
 from oneflow_face.training import fine_tuning
 from oneflow_face.training.checkpoints import loading, resuming
 from oneflow_face.training.run_folder import RunFolder
+from oneflow_face.weights.checkpoint import Manifest
 
 log = logging.getLogger(__name__)
 

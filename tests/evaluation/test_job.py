@@ -10,10 +10,10 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.decode import decode
 from oneflow_face.data.normalise import encode
 from oneflow_face.evaluation.origin import validation_of
-from oneflow_face.formats import checkpoint
 from oneflow_face.formats.ofrecord import encode_record
 from oneflow_face.formats.pairs import write_bin
-from oneflow_face.formats.weights import ModelSpec, save_model
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.model_file import ModelSpec, save_model
 from tests.models.trained import embed, trained_weights
 
 SPEC = ModelSpec("y1", embedding_size=16, net_blocks=(1, 1, 1, 1), image_size=16)

@@ -11,7 +11,7 @@ from oneflow_face.export.embeddings import Options, save_embeddings
 from oneflow_face.export.images import open_images
 from oneflow_face.formats.dataset_tables import write_name_map
 from oneflow_face.formats.ofrecord import encode_record
-from oneflow_face.formats.weights import ModelSpec, save_model
+from oneflow_face.weights.model_file import ModelSpec, save_model
 from tests.data.datasets import write_rec
 from tests.models.trained import distance, embed, images, trained_weights
 

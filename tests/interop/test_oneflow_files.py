@@ -6,14 +6,14 @@ import pytest
 from oneflow_face.data.dataset import open_dataset
 from oneflow_face.data.decode import decode_into
 from oneflow_face.engines.inference import open_model
-from oneflow_face.formats.any_weights import read_weights
-from oneflow_face.formats.oneflow_folder import write_oneflow_folder
+from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
+from oneflow_face.weights.open import read_weights
 
 pytestmark = pytest.mark.slow
 
 BUILD = """
         import numpy as np, oneflow as flow
-        from oneflow_face.formats.weights import ModelSpec
+        from oneflow_face.weights.model_file import ModelSpec
         with flow.mock_torch.enable():
             from oneflow_face.models.build import build_backbone
             model = build_backbone(ModelSpec(network="mbf", embedding_size=16))

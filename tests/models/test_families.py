@@ -6,10 +6,10 @@ import pytest
 from oneflow_face.config.load import load_settings
 from oneflow_face.engines.inference import open_model
 from oneflow_face.export.model import export_model
-from oneflow_face.formats.weights import read_model
 from oneflow_face.models.registry import NETWORKS, network_named
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.job import train
+from oneflow_face.weights.model_file import read_model
 from tests.models.trained import distance, images
 
 FAMILIES = [

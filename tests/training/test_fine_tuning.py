@@ -11,11 +11,12 @@ from oneflow_face.data.dataset import open_dataset
 from oneflow_face.data.decode import decode_into
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.errors import UserError
-from oneflow_face.formats import checkpoint, recordio
+from oneflow_face.formats import recordio
 from oneflow_face.formats.pairs import write_bin
-from oneflow_face.formats.weights import read_model
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.job import train
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.model_file import read_model
 
 TINY = {"network": "y1", "net_blocks": (1, 1, 1, 1), "image_size": 16, "embedding_size": 16}
 TINY |= {"batch_size": 8, "graph": False, "precision": "fp32", "device": "cpu", "log_every": 1}

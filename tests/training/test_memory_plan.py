@@ -12,7 +12,6 @@ from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.peers import Peers
 from oneflow_face.engines.torch.step import build_head
 from oneflow_face.errors import UserError
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.build import build_backbone
 from oneflow_face.ranks.member import Member
 from oneflow_face.system.cgroups import memory_limits
@@ -21,6 +20,7 @@ from oneflow_face.system.memory import parse_size
 from oneflow_face.training import memory_check
 from oneflow_face.training.memory_check import certain_plan, check_memory, with_backbone
 from oneflow_face.training.memory_plan import HEAD
+from oneflow_face.weights.model_file import ModelSpec
 
 GIB = 2**30
 SMALL = ["network=y1", "image_size=32", "graph=False", "device=cpu"]

@@ -20,9 +20,9 @@ from oneflow_face.data.shard import Shard
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.margin import COSINE_LIMIT, Margin
 from oneflow_face.engines.torch.peers import Peers
-from oneflow_face.formats.weights import INPUT_MEAN, ModelSpec
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.initial import initial_weights
+from oneflow_face.weights.model_file import INPUT_MEAN, ModelSpec
 
 _CLIP = 5.0
 

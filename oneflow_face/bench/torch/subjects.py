@@ -23,8 +23,8 @@ from oneflow_face.engines.torch.hardware import open_hardware
 from oneflow_face.engines.torch.peers import Peers, join
 from oneflow_face.engines.torch.rounding import rounding_seed
 from oneflow_face.engines.torch.step import build_head
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.ranks.member import Member
+from oneflow_face.weights.model_file import ModelSpec
 
 _GPU_BURST = 5
 

@@ -16,9 +16,9 @@ from oneflow_face.engines.oneflow.support import check_settings, choose_device, 
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.seam import Arrays, Rates, Tally
 from oneflow_face.errors import UserError
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.member import Member
+from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from oneflow_face.data.shard import Shard
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece, to_numpy
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
 from oneflow_face.engines.seam import Arrays
-from oneflow_face.formats.bfloat16 import to_float32
+from oneflow_face.weights.bfloat16 import to_float32
 
 _ABSENT = -1e9
 

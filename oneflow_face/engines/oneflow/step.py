@@ -16,7 +16,7 @@ from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, p
 from oneflow_face.engines.oneflow.ledger import Ledger
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
 from oneflow_face.engines.seam import Rates
-from oneflow_face.formats.weights import ModelSpec
+from oneflow_face.weights.model_file import ModelSpec
 
 
 class Stepper:

@@ -6,7 +6,7 @@ from oneflow_face.engines.seam import Arrays
 from oneflow_face.engines.torch.arrays import to_array
 from oneflow_face.engines.torch.backbone import Backbone
 from oneflow_face.engines.torch.hardware import Hardware, choose_device
-from oneflow_face.formats.weights import ModelSpec
+from oneflow_face.weights.model_file import ModelSpec
 
 
 class Embedder:

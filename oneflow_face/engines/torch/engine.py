@@ -19,10 +19,10 @@ from oneflow_face.engines.torch.hardware import Hardware, open_hardware
 from oneflow_face.engines.torch.peers import Peers, join
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.engines.torch.trace import trace
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.member import Member
+from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

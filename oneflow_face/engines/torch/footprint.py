@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.build import build_backbone
+from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

@@ -30,10 +30,10 @@ from oneflow_face.engines.torch.replay import Replay
 from oneflow_face.engines.torch.rounding import rounding_seed
 from oneflow_face.engines.torch.statistics import Statistics
 from oneflow_face.engines.torch.sync_bn import synchronise
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.initial import initial_weights
 from oneflow_face.models.own import OwnBackbone
 from oneflow_face.seeds import Purpose, key
+from oneflow_face.weights.model_file import ModelSpec
 
 
 def build_head(settings: Settings, shard: Shard, hardware: Hardware, peers: Peers) -> Head:

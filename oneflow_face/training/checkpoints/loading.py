@@ -9,9 +9,9 @@ import safetensors.numpy
 from oneflow_face.data.shard import Shard
 from oneflow_face.engines.seam import Engine
 from oneflow_face.errors import UserError
-from oneflow_face.formats import checkpoint
-from oneflow_face.formats.checkpoint import DamagedCheckpointError, Manifest
 from oneflow_face.ranks.member import Member
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
 
 
 def load(folder: Path, manifest: Manifest, engine: Engine, shard: Shard, member: Member) -> None:

@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from oneflow_face.errors import UserError
-from oneflow_face.formats import checkpoint
-from oneflow_face.formats.checkpoint import Manifest
 from oneflow_face.system import atomic
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.checkpoint import Manifest
 
 Targets = tuple[str, ...]
 

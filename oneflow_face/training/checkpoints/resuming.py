@@ -8,11 +8,11 @@ from pathlib import Path
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.supply import Supply
 from oneflow_face.errors import UserError
-from oneflow_face.formats import checkpoint
-from oneflow_face.formats.checkpoint import MODEL, DamagedCheckpointError, Manifest
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import RunFolder
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.checkpoint import MODEL, DamagedCheckpointError, Manifest
+from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

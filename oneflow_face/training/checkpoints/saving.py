@@ -16,14 +16,14 @@ import safetensors.numpy
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.shard import shard_of
 from oneflow_face.engines.seam import Engine
-from oneflow_face.formats import checkpoint
-from oneflow_face.formats.checkpoint import FileRecord, Manifest
-from oneflow_face.formats.weights import ModelSpec, model_bytes
 from oneflow_face.ranks.member import Member
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.training.checkpoints.pruning import best_checkpoints, prune
 from oneflow_face.training.run_folder import ranks_that_see
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.checkpoint import FileRecord, Manifest
+from oneflow_face.weights.model_file import ModelSpec, model_bytes
 
 log = logging.getLogger(__name__)
 

@@ -37,7 +37,7 @@ from oneflow_face.engines.torch.backbone import Backbone
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.peers import Peers
 from oneflow_face.engines.torch.step import Step, build_head
-from oneflow_face.formats.weights import ModelSpec
+from oneflow_face.weights.model_file import ModelSpec
 
 CUDA = torch.device("cuda", 0)
 A100 = SimpleNamespace(

@@ -9,11 +9,11 @@ import pytest
 
 from oneflow_face.errors import UserError
 from oneflow_face.export.model import export_model
-from oneflow_face.formats.any_weights import read_weights
-from oneflow_face.formats.oneflow_folder import write_oneflow_folder
-from oneflow_face.formats.weights import ModelSpec, save_model
-from tests.formats.old_networks import OldNetwork
+from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
+from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.weights.open import read_weights
 from tests.models.trained import distance, embed, images, scaled, trained_weights
+from tests.weights.foreign.old_networks import OldNetwork
 
 PIXELS = images(48, 2)
 
@@ -82,7 +82,7 @@ import json, sys
 from pathlib import Path
 import numpy as np
 from oneflow_face.errors import UserError
-from oneflow_face.formats.any_weights import read_weights
+from oneflow_face.weights.open import read_weights
 
 folder = Path(sys.argv[1])
 spec, _ = read_weights(folder / "ours")

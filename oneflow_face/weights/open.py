@@ -6,25 +6,25 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.formats.checkpoint import (
+from oneflow_face.models.registry import OWN, network_named, same_layers
+from oneflow_face.weights.checkpoint import (
     BACKBONE,
     MODEL,
     latest_checkpoint,
     read_file,
     read_manifest,
 )
-from oneflow_face.formats.oneflow_folder import PICKLE_FILE, read_oneflow_folder
-from oneflow_face.formats.oneflow_snapshot import is_snapshot, read_snapshot
-from oneflow_face.formats.state_dict import find_backbone, identify
-from oneflow_face.formats.torch_weights import read_torch_weights
-from oneflow_face.formats.weights import (
+from oneflow_face.weights.foreign.oneflow_folder import PICKLE_FILE, read_oneflow_folder
+from oneflow_face.weights.foreign.oneflow_snapshot import is_snapshot, read_snapshot
+from oneflow_face.weights.foreign.state_dict import find_backbone, identify
+from oneflow_face.weights.foreign.torch_weights import read_torch_weights
+from oneflow_face.weights.model_file import (
     METADATA_KEY,
     ModelSpec,
     Weights,
     parse_spec,
     read_safetensors,
 )
-from oneflow_face.models.registry import OWN, network_named, same_layers
 
 _KINDS = (
     "Give a run folder, a checkpoint, a model.safetensors, arcface_torch's model.pt, "

@@ -7,10 +7,10 @@ import torch
 
 from oneflow_face.engines.inference import open_model
 from oneflow_face.errors import UserError
-from oneflow_face.formats.any_weights import read_weights
-from oneflow_face.formats.state_dict import identify
-from oneflow_face.formats.weights import ModelSpec
 from oneflow_face.models.registry import NETWORKS
+from oneflow_face.weights.foreign.state_dict import identify
+from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.weights.open import read_weights
 from tests.models.trained import empty_backbone, trained_weights
 
 SPEC = ModelSpec("mbf", 24, image_size=32)

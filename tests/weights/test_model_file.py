@@ -6,9 +6,9 @@ import pytest
 import safetensors.numpy
 
 from oneflow_face.errors import UserError
-from oneflow_face.formats import checkpoint
-from oneflow_face.formats.any_weights import read_weights
-from oneflow_face.formats.weights import METADATA_KEY, ModelSpec, read_model, save_model
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.model_file import METADATA_KEY, ModelSpec, read_model, save_model
+from oneflow_face.weights.open import read_weights
 
 SPEC = ModelSpec("y1", 24, "E", (2, 1, 1, 3), 48, 0.3, 2e-5, 1e-4, 128.0, "relu")
 

@@ -1,0 +1,1 @@
+"""Trained weights on disk: model files, checkpoints and run folders."""
