@@ -4,21 +4,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.config import arcface_torch
 from oneflow_face.config.draft import Draft, Level
 from oneflow_face.config.flat_file import flat_levels, merged, mind_older_mobilefacenet
 from oneflow_face.config.json_file import saved_level
-from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
-from oneflow_face.config.presets import find_config
-from oneflow_face.config.python_file import PythonFile, run_file
-from oneflow_face.config.resolve import resolve
-from oneflow_face.config.settings import Settings
-from oneflow_face.config.table_file import (
+from oneflow_face.config.legacy import arcface_torch
+from oneflow_face.config.legacy.table_file import (
     TABLES,
     choose_rows,
     is_table_file,
     share_validation_batch,
 )
+from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
+from oneflow_face.config.presets import find_config
+from oneflow_face.config.python_file import PythonFile, run_file
+from oneflow_face.config.resolve import resolve
+from oneflow_face.config.settings import Settings
 from oneflow_face.config.values import typed_value
 
 

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from oneflow_face.config.draft import Draft
 from oneflow_face.config.idle import name_idle_keys
+from oneflow_face.config.legacy.older import translate
 from oneflow_face.config.losses import LOSS_KEYS, name_of, numbers_of
-from oneflow_face.config.older import translate
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 

@@ -1,8 +1,8 @@
 """Turning the keys of `OlderKeys` into settings."""
 
-from oneflow_face.config.arcface_torch import count_in_steps, replace_dali_aug
 from oneflow_face.config.draft import Draft
 from oneflow_face.config.keys import OLD_SETS
+from oneflow_face.config.legacy.arcface_torch import count_in_steps, replace_dali_aug
 from oneflow_face.config.losses import LOSS_KEYS
 from oneflow_face.errors import UserError
 

@@ -1,0 +1,1 @@
+"""The config dialects of oneflow_face and arcface_torch."""
