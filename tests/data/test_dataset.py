@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from oneflow_face.data import index
-from oneflow_face.data.convert import convert
 from oneflow_face.data.dataset import open_dataset
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.convert.convert import convert
 from tests.data.datasets import numbered, samples_in, write_parts, write_rec
 
 SAMPLES = numbered(40)

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image, ImageDraw
 
 from oneflow_face.data.align import TEMPLATE
-from oneflow_face.data.convert import convert
 from oneflow_face.errors import UserError
 from oneflow_face.formats.image_folder import scan_folder
+from oneflow_face.prepare.convert.convert import convert
 from tests.data.datasets import picture, samples_in, write_parts, write_people, write_rec
 
 PEOPLE = {"s2": 2, "s10": 1, "Zoë 李": 3}

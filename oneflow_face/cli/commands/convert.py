@@ -40,7 +40,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Pack one or more datasets as shuffled OFRecord parts, or unpack them again."""
-    from oneflow_face.data.convert import convert
+    from oneflow_face.prepare.convert.convert import convert
 
     facts = convert(
         sources,

@@ -42,7 +42,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Make a verification set with balanced folds, or change one's format."""
-    from oneflow_face.data.make_pairs import make_pairs
+    from oneflow_face.prepare.make_pairs import make_pairs
 
     report = make_pairs(
         source,

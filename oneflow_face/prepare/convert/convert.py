@@ -8,12 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.packing.catalogue import Catalogue
-from oneflow_face.data.packing.destination import Destination, open_destination
-from oneflow_face.data.packing.options import Options
-from oneflow_face.data.packing.pair_sets import copy_pair_sets, name_pair_sets, write_held_out
-from oneflow_face.data.packing.plan import Plan, make_plan
-from oneflow_face.data.packing.write_parts import write_parts
 from oneflow_face.data.parts import parts_folder
 from oneflow_face.data.sources.detect import open_source
 from oneflow_face.data.sources.files import with_landmarks
@@ -29,6 +23,12 @@ from oneflow_face.formats.dataset_folder import (
 )
 from oneflow_face.formats.dataset_tables import write_name_map, write_skipped
 from oneflow_face.formats.image_folder import Skipped
+from oneflow_face.prepare.convert.catalogue import Catalogue
+from oneflow_face.prepare.convert.destination import Destination, open_destination
+from oneflow_face.prepare.convert.options import Options
+from oneflow_face.prepare.convert.pair_sets import copy_pair_sets, name_pair_sets, write_held_out
+from oneflow_face.prepare.convert.plan import Plan, make_plan
+from oneflow_face.prepare.convert.write_parts import write_parts
 from oneflow_face.system import atomic
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,9 @@ def _normalised(sources: list[Source], work: Path, options: Options) -> tuple[li
     ready, changed = [], 0
     for number, source in enumerate(sources):
         if source.lengths is None or options.image_size:
-            from oneflow_face.data.sources.spool import spool  # Image libraries are slow to load.
+            from oneflow_face.prepare.convert.spool import (
+                spool,  # Image libraries are slow to load.
+            )
 
             size = options.image_size or DEFAULT_IMAGE_SIZE
             source, count = spool(source, size, work / f"spool-{number}")
@@ -166,7 +168,7 @@ def _write_splits(
                 folder / name, catalogue, rows, labels, count, options.suffix_length
             )
         else:
-            from oneflow_face.data.packing.write_back import write_folders, write_recordio
+            from oneflow_face.prepare.convert.write_back import write_folders, write_recordio
 
             (write_recordio if options.to == "rec" else write_folders)(folder, catalogue, plan)
     return facts

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.packing.catalogue import Catalogue
 from oneflow_face.data.sources.source import Source
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.convert.catalogue import Catalogue
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import pickle
 import numpy as np
 import pytest
 
-from oneflow_face.data import pair_sources
 from oneflow_face.data.decode import decode
-from oneflow_face.data.make_pairs import make_pairs
 from oneflow_face.data.normalise import encode
 from oneflow_face.errors import UserError
 from oneflow_face.formats.ofrecord import encode_record
 from oneflow_face.formats.pairs import read_pair_set
+from oneflow_face.prepare import pair_sources
+from oneflow_face.prepare.make_pairs import make_pairs
 from tests.data.datasets import write_rec
 
 

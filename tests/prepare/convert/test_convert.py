@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from oneflow_face.data.convert import convert
 from oneflow_face.data.dataset import open_dataset
-from oneflow_face.data.packing import write_parts as part_writer
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.convert import write_parts as part_writer
+from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.system.lock import locked
 from tests.data.datasets import files_in, numbered, samples_in, write_parts, write_rec
 

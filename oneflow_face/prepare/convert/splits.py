@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oneflow_face.data.packing.catalogue import Catalogue
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.convert.catalogue import Catalogue
 
 Shares = tuple[float, float, float]
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneflow_face.data.census import count_labels
-from oneflow_face.data.packing.catalogue import Catalogue
-from oneflow_face.data.packing.options import Options
-from oneflow_face.data.packing.splits import checked_shares, split_images, split_people
 from oneflow_face.errors import UserError
 from oneflow_face.formats.dataset_folder import SPLITS
 from oneflow_face.formats.image_folder import Skipped
+from oneflow_face.prepare.convert.catalogue import Catalogue
+from oneflow_face.prepare.convert.options import Options
+from oneflow_face.prepare.convert.splits import checked_shares, split_images, split_people
 
 log = logging.getLogger(__name__)
 

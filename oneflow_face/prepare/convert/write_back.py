@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.decode import ImageError, image_shape
-from oneflow_face.data.packing.catalogue import Catalogue
-from oneflow_face.data.packing.plan import Plan
-from oneflow_face.data.packing.write_parts import chunks
 from oneflow_face.formats import recordio
 from oneflow_face.formats.image_folder import natural_order
+from oneflow_face.prepare.convert.catalogue import Catalogue
+from oneflow_face.prepare.convert.plan import Plan
+from oneflow_face.prepare.convert.write_parts import chunks
 from oneflow_face.system.progress import progress
 
 _SUFFIXES = {b"\x89P": ".png", b"BM": ".bmp", b"RI": ".webp", b"P2": ".pgm", b"P5": ".pgm"}

@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from oneflow_face.data.normalise import encode
-from oneflow_face.data.sheet import write_sheet
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.sheet import write_sheet
 
 
 def test_a_sheet_shows_each_image_and_marks_the_unreadable(tmp_path):

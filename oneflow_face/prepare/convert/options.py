@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneflow_face.data.packing.splits import checked_shares
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.convert.splits import checked_shares
 
 _RANGES = {
     "num_parts": (1, 100_000),

@@ -1,1 +1,0 @@
-"""The steps of `convert`, from opened sources to a finished folder."""

@@ -1,0 +1,1 @@
+"""Packing datasets as OFRecord parts, and unpacking them."""
