@@ -13,11 +13,11 @@ import numpy as np
 from PIL import Image
 
 from oneflow_face.config.load import load_settings
+from oneflow_face.data.formats.dataset_folder import NAME_MAP
+from oneflow_face.data.formats.dataset_tables import read_name_map
 from oneflow_face.engines.inference import Model, open_model
 from oneflow_face.export.embeddings import Options, embed_batches
 from oneflow_face.export.images import AnyImage, Images, listed_images, open_images
-from oneflow_face.formats.dataset_folder import NAME_MAP
-from oneflow_face.formats.dataset_tables import read_name_map
 
 
 class FaceModel:

@@ -16,12 +16,12 @@ import time
 from pathlib import Path
 
 from oneflow_face.bench.pictures import draw_jpegs
-from oneflow_face.formats.recordio import write_dataset
+from oneflow_face.data.formats.recordio.records import write_dataset
 
 CLASSES = 100  # Fixed, so that start-up grows only with the records.
 TINY_SIDE, REAL_SIDE = 16, 112
 PROGRAM = (sys.executable, "-m", "oneflow_face")
-OPEN = "import sys; from oneflow_face.data.dataset import open_dataset; open_dataset(sys.argv[1])"
+OPEN = "import sys; from oneflow_face.data.datasets.dataset import open_dataset; open_dataset(sys.argv[1])"
 
 
 def timed(*command: object) -> dict[str, float]:

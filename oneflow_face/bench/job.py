@@ -15,8 +15,8 @@ from oneflow_face.bench.subject import Subject
 from oneflow_face.bench.timing import Clock, summarise, turn_of
 from oneflow_face.bench.whole_step import whole_step
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader import Loader
-from oneflow_face.data.shard import shard_of
+from oneflow_face.data.loader.loader import Loader
+from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.select import held_shard, open_engine
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.member import Member

@@ -18,10 +18,10 @@ from oneflow_face.bench.pictures import write_parts
 from oneflow_face.bench.subject import peak_host_bytes
 from oneflow_face.bench.timing import Clock, Turn, summarise
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.dataset import Dataset, open_dataset
-from oneflow_face.data.decode import ImageError, decode_into
-from oneflow_face.data.loader import Loader, batches_ahead, decode_threads
-from oneflow_face.data.supply import StoredImages, Supply
+from oneflow_face.data.datasets.dataset import Dataset, open_dataset
+from oneflow_face.data.images.decode import ImageError, decode_into
+from oneflow_face.data.loader.loader import Loader, batches_ahead, decode_threads
+from oneflow_face.data.loader.supply import StoredImages, Supply
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.member import Member

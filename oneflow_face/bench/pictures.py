@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from simplejpeg import encode_jpeg
 
-from oneflow_face.formats.ofrecord import encode_record
+from oneflow_face.data.formats.ofrecord.records import encode_record
 
 _PARTS, _IMAGES_PER_PART, _DISTINCT = 4, 1024, 128
 # Cells across the image, and the contrast of each: as in a photo, finer detail is fainter.

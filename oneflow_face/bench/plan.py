@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.parts import recordio_at
-from oneflow_face.data.sources.recordio import open_recordio
+from oneflow_face.data.datasets.parts import recordio_at
+from oneflow_face.data.datasets.recordio import open_recordio
 from oneflow_face.errors import UserError
 from oneflow_face.system.memory import size_text
 from oneflow_face.training.inputs import open_training_set

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.phases import Phases
 

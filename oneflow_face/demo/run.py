@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.config.load import load_settings
-from oneflow_face.data.pairing import draw_pairs
+from oneflow_face.data.datasets.pairing import draw_pairs
+from oneflow_face.data.formats.pairs import write_bin
+from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.engines.select import check_engine
-from oneflow_face.formats import recordio
-from oneflow_face.formats.pairs import write_bin
 from oneflow_face.launch.job import run_job
 from oneflow_face.prepare.convert.convert import convert
 

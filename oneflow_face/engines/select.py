@@ -1,7 +1,7 @@
 """The one place that knows which engines there are. A framework loads only once it is chosen."""
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.shard import Shard, shard_of
+from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.seam import Engine
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import spec_from_settings

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.dataset import Dataset, open_dataset
-from oneflow_face.data.decode import ImageError, decode_into
+from oneflow_face.data.datasets.dataset import Dataset, open_dataset
+from oneflow_face.data.formats.ijb import is_ijb
+from oneflow_face.data.formats.pairs import is_pair_set
+from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.features import (
     Extractor,
@@ -18,8 +20,6 @@ from oneflow_face.evaluation.features import (
     unit,
 )
 from oneflow_face.evaluation.seam import Subject
-from oneflow_face.formats.ijb import is_ijb
-from oneflow_face.formats.pairs import is_pair_set
 
 log = logging.getLogger(__name__)
 

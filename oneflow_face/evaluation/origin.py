@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.shard import shard_of
+from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.bfloat16 import to_float32

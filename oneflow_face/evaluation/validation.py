@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import is_labelled, open_labelled
 from oneflow_face.evaluation.ijb import open_ijb
 from oneflow_face.evaluation.seam import Centres, Embed, EvaluationSet, Score, Subject
 from oneflow_face.evaluation.verification import VerificationScore, open_verification
-from oneflow_face.formats.ijb import is_ijb
 from oneflow_face.ranks.member import Member
 
 __all__ = ["EvaluationSet", "Score", "VerificationScore", "open_validation", "validate"]

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.decode import ImageError, decode_into
-from oneflow_face.data.pairing import check_kinds, is_balanced
+from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
+from oneflow_face.data.formats.pairs import PairSet, read_pair_set
+from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics, operating_points
 from oneflow_face.evaluation.features import Extractor, Health, gather_arrays, unit
 from oneflow_face.evaluation.seam import Subject
-from oneflow_face.formats.pairs import PairSet, read_pair_set
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from oneflow_face.data.decode import ImageError
+from oneflow_face.data.images.decode import ImageError
 from oneflow_face.engines.inference import Model
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.features import unit

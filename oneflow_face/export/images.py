@@ -8,20 +8,20 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from oneflow_face.data.dataset import open_dataset
-from oneflow_face.data.decode import ImageError, decode_into, fit, pixels_of
-from oneflow_face.data.parts import parts_folder, recordio_at
-from oneflow_face.data.sources.ofrecord import as_source
-from oneflow_face.data.sources.recordio import open_recordio
-from oneflow_face.data.sources.source import Source
-from oneflow_face.errors import UserError
-from oneflow_face.formats.image_file import read_image_file
-from oneflow_face.formats.image_folder import (
+from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.ofrecord import as_source
+from oneflow_face.data.datasets.parts import parts_folder, recordio_at
+from oneflow_face.data.datasets.recordio import open_recordio
+from oneflow_face.data.datasets.source import Source
+from oneflow_face.data.formats.image_file import read_image_file
+from oneflow_face.data.formats.image_folder import (
     IMAGE_SUFFIXES,
     is_hidden,
     is_image_name,
     natural_order,
 )
+from oneflow_face.data.images.decode import ImageError, decode_into, fit, pixels_of
+from oneflow_face.errors import UserError
 
 AnyImage = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
 

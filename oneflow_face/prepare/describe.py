@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.census import count_labels
-from oneflow_face.data.decode import decode, image_shape
-from oneflow_face.data.sources.examine import examine
-from oneflow_face.data.sources.source import Source
-from oneflow_face.formats.image_folder import Skipped
-from oneflow_face.formats.pairs import PairSet
+from oneflow_face.data.datasets.census import count_labels
+from oneflow_face.data.datasets.examine import examine
+from oneflow_face.data.datasets.source import Source
+from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.formats.pairs import PairSet
+from oneflow_face.data.images.decode import decode, image_shape
 from oneflow_face.prepare.sheet import write_sheet
 
 _SAMPLED_IMAGES = 1000

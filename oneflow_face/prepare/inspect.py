@@ -4,9 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.data.sources.detect import open_source
+from oneflow_face.data.datasets.detect import open_source
+from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
 from oneflow_face.errors import UserError
-from oneflow_face.formats.pairs import is_pair_set, read_pair_set
 from oneflow_face.prepare.describe import describe_dataset, describe_pairs
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, PICKLE_FILE

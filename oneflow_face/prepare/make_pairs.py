@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneflow_face.data.pairing import check_kinds, deal_folds, is_balanced
+from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, is_balanced
+from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
 from oneflow_face.errors import UserError
-from oneflow_face.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
 from oneflow_face.prepare.pair_sources import Gathered, drawn_pairs, listed_pairs
 
 log = logging.getLogger(__name__)

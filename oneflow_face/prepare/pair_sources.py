@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from oneflow_face.data.decode import ImageError, decode, image_shape
-from oneflow_face.data.normalise import normalise
-from oneflow_face.data.pairing import draw_pairs
-from oneflow_face.data.sources.detect import open_source
+from oneflow_face.data.datasets.detect import open_source
+from oneflow_face.data.datasets.pairing import draw_pairs
+from oneflow_face.data.formats.image_file import read_image_file
+from oneflow_face.data.formats.lists.pair_list import read_pair_list
+from oneflow_face.data.images.decode import ImageError, decode, image_shape
+from oneflow_face.data.images.normalise import normalise
 from oneflow_face.errors import UserError
-from oneflow_face.formats.image_file import read_image_file
-from oneflow_face.formats.pair_list import read_pair_list
 from oneflow_face.system.progress import progress
 
 log = logging.getLogger(__name__)

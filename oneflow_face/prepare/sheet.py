@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from oneflow_face.data.decode import ImageError, decode, fit
+from oneflow_face.data.images.decode import ImageError, decode, fit
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 

@@ -7,8 +7,8 @@ import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.shard import Shard
-from oneflow_face.data.supply import Supply
+from oneflow_face.data.loader.shard import Shard
+from oneflow_face.data.loader.supply import Supply
 from oneflow_face.engines.centres import CENTRE_STD
 from oneflow_face.engines.seam import Engine
 from oneflow_face.ranks.group import Group

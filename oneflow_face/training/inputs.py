@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.dataset import Dataset, open_dataset
-from oneflow_face.data.parts import recordio_at
-from oneflow_face.data.shard import Shard
-from oneflow_face.data.supply import StoredImages, Supply, SyntheticImages
+from oneflow_face.data.datasets.dataset import Dataset, open_dataset
+from oneflow_face.data.datasets.parts import recordio_at
+from oneflow_face.data.loader.shard import Shard
+from oneflow_face.data.loader.supply import StoredImages, Supply, SyntheticImages
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.seam import EvaluationSet
@@ -80,7 +80,7 @@ def open_supply(settings: Settings, dataset: Dataset | None) -> Supply:
     dataset.check_labels(num_classes)
     _compare_counts(settings, dataset)
     if settings.stage_dir:
-        from oneflow_face.data.stage import stage
+        from oneflow_face.data.datasets.stage import stage
 
         names = settings.part_name_prefix, settings.part_name_suffix_length
         dataset = open_dataset(stage(dataset.parts[0].parent, settings.stage_dir, *names), *names)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
+from oneflow_face.data.loader.batch import Batch
 from oneflow_face.engines.seam import Engine
 from oneflow_face.evaluation.seam import Score
 from oneflow_face.ranks.member import Member

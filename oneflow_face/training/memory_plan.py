@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader import batches_ahead
-from oneflow_face.data.shard import Shard, shard_of
+from oneflow_face.data.loader.loader import batches_ahead
+from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.tiling import tiling_for
 from oneflow_face.training.checkpoints.saving import FILE_BYTES, row_bytes

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
+from oneflow_face.data.loader.batch import Batch
 from oneflow_face.ranks.member import Member
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from oneflow_face.data.parts import parts_folder
+from oneflow_face.data.datasets.parts import parts_folder
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.system import atomic
 from oneflow_face.system.cache import cache_path, is_writable

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from oneflow_face.config.json_file import FORMAT_VERSION
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP
 from oneflow_face.errors import UserError
-from oneflow_face.formats.dataset_folder import MANIFEST, NAME_MAP
 from oneflow_face.ranks.member import Member
 from oneflow_face.system import atomic
 from oneflow_face.weights.checkpoint import MODEL

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.shard import Shard
-from oneflow_face.data.supply import Supply
+from oneflow_face.data.loader.shard import Shard
+from oneflow_face.data.loader.supply import Supply
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.seam import Engine
 from oneflow_face.engines.select import open_engine

@@ -3,7 +3,7 @@
 import logging
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.training.inputs import Inputs
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.schedule import Schedule

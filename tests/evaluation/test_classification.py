@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.decode import decode
-from oneflow_face.data.normalise import encode
-from oneflow_face.data.shard import shard_of
+from oneflow_face.data.formats.ofrecord.records import encode_record
+from oneflow_face.data.images.decode import decode
+from oneflow_face.data.images.normalise import encode
+from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import classification
 from oneflow_face.evaluation.validation import open_validation, validate
-from oneflow_face.formats.ofrecord import encode_record
 
 RANDOM = np.random.default_rng(0)
 PROJECTION = RANDOM.normal(size=(16 * 16 * 3, 6)).astype(np.float32)

@@ -6,7 +6,7 @@ from PIL import Image
 from sklearn.metrics import auc, roc_curve
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.align import TEMPLATE, align
+from oneflow_face.data.images.align import TEMPLATE, align
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.validation import open_validation, validate
 from oneflow_face.ranks.member import Member

@@ -7,11 +7,11 @@ from PIL import Image
 
 from oneflow_face.cli.app import main
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.decode import decode
-from oneflow_face.data.normalise import encode
+from oneflow_face.data.formats.ofrecord.records import encode_record
+from oneflow_face.data.formats.pairs import write_bin
+from oneflow_face.data.images.decode import decode
+from oneflow_face.data.images.normalise import encode
 from oneflow_face.evaluation.origin import validation_of
-from oneflow_face.formats.ofrecord import encode_record
-from oneflow_face.formats.pairs import write_bin
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.model_file import ModelSpec, save_model
 from tests.models.trained import embed, trained_weights

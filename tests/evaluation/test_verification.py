@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.decode import decode
-from oneflow_face.data.normalise import encode
+from oneflow_face.data.formats.pairs import write_bin, write_records
+from oneflow_face.data.images.decode import decode
+from oneflow_face.data.images.normalise import encode
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.validation import open_validation, validate
-from oneflow_face.formats.pairs import write_bin, write_records
 from oneflow_face.ranks.member import Member
 
 SIZE = 16

@@ -4,8 +4,8 @@ import struct
 
 import pytest
 
-from oneflow_face.data.dataset import open_dataset
-from oneflow_face.formats.recordio import MAGIC, write_dataset
+from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.formats.recordio.records import MAGIC, write_dataset
 
 pytestmark = pytest.mark.slow
 

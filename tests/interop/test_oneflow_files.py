@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from oneflow_face.data.dataset import open_dataset
-from oneflow_face.data.decode import decode_into
+from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.images.decode import decode_into
 from oneflow_face.engines.inference import open_model
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.open import read_weights

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader import decode_threads
+from oneflow_face.data.loader.loader import decode_threads
 from oneflow_face.errors import UserError
 
 log = logging.getLogger("oneflow_face.test")

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from oneflow_face.data.formats.ofrecord.records import encode_record
+from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
-from oneflow_face.formats.ofrecord import encode_record
-from oneflow_face.formats.pairs import write_bin
 from oneflow_face.prepare.inspect import inspect
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.model_file import ModelSpec, save_model
-from tests.data.datasets import picture, write_parts, write_people, write_rec
+from tests.data.samples import picture, write_parts, write_people, write_rec
 
 
 @pytest.fixture

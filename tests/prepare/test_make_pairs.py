@@ -4,14 +4,14 @@ import pickle
 import numpy as np
 import pytest
 
-from oneflow_face.data.decode import decode
-from oneflow_face.data.normalise import encode
+from oneflow_face.data.formats.ofrecord.records import encode_record
+from oneflow_face.data.formats.pairs import read_pair_set
+from oneflow_face.data.images.decode import decode
+from oneflow_face.data.images.normalise import encode
 from oneflow_face.errors import UserError
-from oneflow_face.formats.ofrecord import encode_record
-from oneflow_face.formats.pairs import read_pair_set
 from oneflow_face.prepare import pair_sources
 from oneflow_face.prepare.make_pairs import make_pairs
-from tests.data.datasets import write_rec
+from tests.data.samples import write_rec
 
 
 def face(person, number, side=112):

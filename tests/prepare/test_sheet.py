@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from oneflow_face.data.normalise import encode
+from oneflow_face.data.images.normalise import encode
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.sheet import write_sheet
 

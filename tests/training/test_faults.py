@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.formats.pairs import write_bin
 from oneflow_face.launch.job import run_job
 from oneflow_face.training import job
 from oneflow_face.training.run_folder import RunFolder

@@ -6,12 +6,12 @@ import torch
 
 from oneflow_face import load_model
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.dataset import open_dataset
-from oneflow_face.data.decode import decode_into
+from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.formats.pairs import write_bin
+from oneflow_face.data.formats.recordio import records as recordio
+from oneflow_face.data.images.decode import decode_into
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.errors import UserError
-from oneflow_face.formats import recordio
-from oneflow_face.formats.pairs import write_bin
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.job import train

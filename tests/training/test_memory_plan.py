@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from oneflow_face.config.load import load_settings
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.torch.footprint import footprint
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.peers import Peers

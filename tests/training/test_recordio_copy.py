@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from oneflow_face.config.load import load_settings
+from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
-from oneflow_face.formats.pairs import write_bin
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.ranks.member import Member
 from oneflow_face.training import recordio_copy
 from oneflow_face.training.inputs import open_inputs, open_training_set
-from tests.data.datasets import files_in, numbered, picture, write_rec
+from tests.data.samples import files_in, numbered, picture, write_rec
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.supply import StoredImages
+from oneflow_face.data.loader.supply import StoredImages
 from oneflow_face.errors import UserError
 from oneflow_face.launch.job import run_job
 from oneflow_face.ranks.member import Member

@@ -6,8 +6,8 @@ import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.demo.faces import draw_face
-from oneflow_face.formats.ofrecord import encode_record
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.job import train
 

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from oneflow_face.bench.subject import Step, quick_centres
 from oneflow_face.bench.whole_step import LR
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.margin import COSINE_LIMIT, Margin
 from oneflow_face.engines.torch.peers import Peers

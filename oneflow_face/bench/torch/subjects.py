@@ -13,9 +13,9 @@ from oneflow_face.bench.subject import Step, Subject, quick_centres
 from oneflow_face.bench.torch import baseline, products
 from oneflow_face.bench.whole_step import LR, whole_step
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
-from oneflow_face.data.shard import Shard, sample_rows
-from oneflow_face.data.supply import Supply
+from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.shard import Shard, sample_rows
+from oneflow_face.data.loader.supply import Supply
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.engine import TorchEngine
 from oneflow_face.engines.torch.footprint import footprint

@@ -15,7 +15,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Copy a dataset's parts to a RAM disk, or reuse the copy there, and print its path."""
-    from oneflow_face.data.stage import stage
+    from oneflow_face.data.datasets.stage import stage
 
     copy = stage(dataset, stage_dir, prefix)
     print_result({"path": str(copy)}, str(copy), as_json=as_json)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings

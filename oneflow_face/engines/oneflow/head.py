@@ -7,8 +7,8 @@ import oneflow as flow
 from oneflow import nn
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece, to_numpy
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
 from oneflow_face.engines.seam import Arrays

@@ -7,8 +7,8 @@ import numpy as np
 import oneflow as flow
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.oneflow.backbone import Backbone
 from oneflow_face.engines.oneflow.gradients import GradientGraph, Gradients, Phase
 from oneflow_face.engines.oneflow.head import Head

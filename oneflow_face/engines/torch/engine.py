@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.seam import Arrays, Rates, Tally
 from oneflow_face.engines.torch import trial

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.tiling import Tiling
 from oneflow_face.engines.torch import softmax, tiles
 from oneflow_face.engines.torch.hardware import IN_PLACE, Hardware

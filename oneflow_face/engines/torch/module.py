@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from oneflow_face.data.shard import sample_rows, shard_of
+from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
 from oneflow_face.engines.torch.hardware import Hardware

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.torch.margin import Margin
 from oneflow_face.engines.torch.quality import Quality
 from oneflow_face.engines.torch.tiles import Slopes, Sums, directions, undo_directions

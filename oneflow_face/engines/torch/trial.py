@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.batch import Batch
-from oneflow_face.data.shard import Shard
+from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.graph_mode import PARTS, Part
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.seam import Rates

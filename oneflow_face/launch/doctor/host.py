@@ -6,7 +6,7 @@ from pathlib import Path
 
 from oneflow_face import __version__
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader import decode_threads
+from oneflow_face.data.loader.loader import decode_threads
 from oneflow_face.ranks.member import Member
 from oneflow_face.system.cpus import own_allowance, rank_cpus
 from oneflow_face.system.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus

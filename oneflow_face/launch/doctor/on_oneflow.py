@@ -6,7 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader import Loader
+from oneflow_face.data.loader.loader import Loader
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.collective_trial import Exchange
 from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION, start_oneflow

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from oneflow_face.data.census import count_labels, positions_in
-from oneflow_face.data.sources.source import Source
+from oneflow_face.data.datasets.census import count_labels, positions_in
+from oneflow_face.data.datasets.source import Source
 
 
 class Catalogue:

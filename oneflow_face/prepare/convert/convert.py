@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.parts import parts_folder
-from oneflow_face.data.sources.detect import open_source
-from oneflow_face.data.sources.files import with_landmarks
-from oneflow_face.data.sources.source import Source
-from oneflow_face.errors import UserError
-from oneflow_face.formats.dataset_folder import (
+from oneflow_face.data.datasets.detect import open_source
+from oneflow_face.data.datasets.files import with_landmarks
+from oneflow_face.data.datasets.parts import parts_folder
+from oneflow_face.data.datasets.source import Source
+from oneflow_face.data.formats.dataset_folder import (
     MANIFEST,
     NAME_MAP,
     SKIPPED,
@@ -21,8 +20,9 @@ from oneflow_face.formats.dataset_folder import (
     read_dataset_manifest,
     write_manifest,
 )
-from oneflow_face.formats.dataset_tables import write_name_map, write_skipped
-from oneflow_face.formats.image_folder import Skipped
+from oneflow_face.data.formats.dataset_tables import write_name_map, write_skipped
+from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.catalogue import Catalogue
 from oneflow_face.prepare.convert.destination import Destination, open_destination
 from oneflow_face.prepare.convert.options import Options

@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from oneflow_face.data.formats.dataset_folder import SUCCESS
 from oneflow_face.errors import UserError
-from oneflow_face.formats.dataset_folder import SUCCESS
 from oneflow_face.system import atomic
 from oneflow_face.system.lock import locked
 

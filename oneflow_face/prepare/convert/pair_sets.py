@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.sources.source import Source
+from oneflow_face.data.datasets.source import Source
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.catalogue import Catalogue
 
@@ -42,8 +42,8 @@ def copy_pair_sets(folder: Path, named: dict[str, Path]) -> None:
 def write_held_out(path: Path, catalogue: Catalogue, rows: np.ndarray, seed: int) -> int:
     """Write balanced pairs of the images at `rows`, and return how many."""
     # Imported here, so that a plain conversion does not wait for image libraries.
-    from oneflow_face.data.pairing import draw_pairs
-    from oneflow_face.formats.pairs import write_bin
+    from oneflow_face.data.datasets.pairing import draw_pairs
+    from oneflow_face.data.formats.pairs import write_bin
 
     try:
         first, second, same = draw_pairs(catalogue.people[rows], None, _FOLDS, seed)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.data.census import count_labels
+from oneflow_face.data.datasets.census import count_labels
+from oneflow_face.data.formats.dataset_folder import SPLITS
+from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
-from oneflow_face.formats.dataset_folder import SPLITS
-from oneflow_face.formats.image_folder import Skipped
 from oneflow_face.prepare.convert.catalogue import Catalogue
 from oneflow_face.prepare.convert.options import Options
 from oneflow_face.prepare.convert.splits import checked_shares, split_images, split_people

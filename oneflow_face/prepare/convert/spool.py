@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.normalise import normalise
-from oneflow_face.data.parts import OpenPart
-from oneflow_face.data.sources.examine import examine
-from oneflow_face.data.sources.source import Source
-from oneflow_face.data.sources.spans import read_spans
-from oneflow_face.formats.image_folder import Skipped
+from oneflow_face.data.datasets.examine import examine
+from oneflow_face.data.datasets.parts import OpenPart
+from oneflow_face.data.datasets.source import Source
+from oneflow_face.data.datasets.spans import read_spans
+from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.images.normalise import normalise
 
 
 def spool(source: Source, size: int, scratch: Path) -> tuple[Source, int]:

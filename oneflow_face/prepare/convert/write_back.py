@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.decode import ImageError, image_shape
-from oneflow_face.formats import recordio
-from oneflow_face.formats.image_folder import natural_order
+from oneflow_face.data.formats.image_folder import natural_order
+from oneflow_face.data.formats.recordio import records as recordio
+from oneflow_face.data.images.decode import ImageError, image_shape
 from oneflow_face.prepare.convert.catalogue import Catalogue
 from oneflow_face.prepare.convert.plan import Plan
 from oneflow_face.prepare.convert.write_parts import chunks

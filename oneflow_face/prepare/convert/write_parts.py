@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.index import make_index, write_index
-from oneflow_face.formats.dataset_folder import SUCCESS
-from oneflow_face.formats.ofrecord_frame import frame_samples
+from oneflow_face.data.datasets.index import make_index, write_index
+from oneflow_face.data.formats.dataset_folder import SUCCESS
+from oneflow_face.data.formats.ofrecord.frame import frame_samples
 from oneflow_face.prepare.convert.catalogue import Catalogue
 from oneflow_face.system.progress import Advance, progress
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.supply import Supply
+from oneflow_face.data.loader.supply import Supply
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import RunFolder

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader import Loader
-from oneflow_face.data.shard import shard_of
-from oneflow_face.data.supply import SyntheticImages
+from oneflow_face.data.loader.loader import Loader
+from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.data.loader.supply import SyntheticImages
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.seam import Rates

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from oneflow_face.data.shard import sample_rows, shard_of
+from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.tiling import Tiling
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.head import Head

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from oneflow_face.data.shard import sample_rows
+from oneflow_face.data.loader.shard import sample_rows
 from oneflow_face.engines.tiling import Tiling
 from oneflow_face.engines.torch.hardware import Hardware
 from oneflow_face.engines.torch.margin import Margin

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from oneflow_face.data.dataset import open_dataset
+from oneflow_face.data.datasets.dataset import open_dataset
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert import write_parts as part_writer
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.system.lock import locked
-from tests.data.datasets import files_in, numbered, samples_in, write_parts, write_rec
+from tests.data.samples import files_in, numbered, samples_in, write_parts, write_rec
 
 ROOT = Path(__file__).resolve().parents[2]
 SIX = sorted(numbered(6))

@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
+from oneflow_face.data.formats.pairs import read_pair_set
 from oneflow_face.errors import UserError
-from oneflow_face.formats.pairs import read_pair_set
 from oneflow_face.prepare.convert.convert import convert
-from tests.data.datasets import files_in, numbered, samples_in, write_rec
+from tests.data.samples import files_in, numbered, samples_in, write_rec
 
 SAMPLES = numbered(400, people=40)
 PERSON = {image: label for label, image in SAMPLES}

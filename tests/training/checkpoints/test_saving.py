@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.shard import shard_of
+from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.checkpoints import loading, saving

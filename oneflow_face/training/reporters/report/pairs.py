@@ -6,7 +6,7 @@ from html import escape
 import numpy as np
 import simplejpeg
 
-from oneflow_face.data.decode import decode_into
+from oneflow_face.data.images.decode import decode_into
 from oneflow_face.evaluation.verification import VerificationScore
 from oneflow_face.training.reporters.report.charts import Axis, Trace, axis_over, chart, percent
 

@@ -1,0 +1,1 @@
+"""Labelled images, addressed by row."""

@@ -1,0 +1,136 @@
+"""Copying a dataset's parts to a RAM disk, once for all the processes of a node."""
+
+import hashlib
+import logging
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from oneflow_face.data.datasets.dataset import Dataset, open_dataset
+from oneflow_face.data.datasets.index import part_stamps, write_index
+from oneflow_face.data.formats.dataset_folder import SPLITS
+from oneflow_face.errors import UserError
+from oneflow_face.system import atomic
+from oneflow_face.system.lock import locked
+from oneflow_face.system.progress import Advance, progress
+
+log = logging.getLogger(__name__)
+
+_BLOCK_BYTES = 4 << 20
+_INDEX_BYTES_PER_IMAGE = 16
+
+
+def stage(
+    dataset_path: str | Path,
+    stage_dir: str | Path,
+    prefix: str = "part-",
+    suffix_length: int | None = None,
+) -> Path:
+    """Return a verified copy of the dataset in `stage_dir`, making it unless it is there."""
+    dataset = open_dataset(dataset_path, prefix, suffix_length)
+    stage_dir = Path(stage_dir).expanduser()
+    if stage_dir.exists() and not stage_dir.is_dir():
+        raise UserError(f"{stage_dir} is a file. Give a folder on a RAM disk, such as /dev/shm.")
+    stage_dir.mkdir(parents=True, exist_ok=True)
+    copy = stage_dir / _name_of_copy(dataset)
+    with locked(stage_dir, lambda: log.info("Waiting for another copy into %s", stage_dir)):
+        if _is_current(copy, dataset):
+            log.info("Using the staged copy %s", copy)
+        else:
+            _make_copy(copy, dataset)
+        _link_the_rest(copy, dataset)
+    return copy
+
+
+def _name_of_copy(dataset: Dataset) -> str:
+    """One name for each user and set of parts, since a RAM disk is shared."""
+    first = dataset.parts[0].parent.resolve() / dataset.parts[0].name
+    digest = hashlib.sha256(b"%d %s" % (os.getuid(), os.fsencode(first))).hexdigest()
+    return f"{dataset.root.resolve().name[:50]}-{digest[:12]}"
+
+
+def _copied_parts(copy: Path, dataset: Dataset) -> list[Path]:
+    return [copy / SPLITS[0] / part.name for part in dataset.parts]
+
+
+def _is_current(copy: Path, dataset: Dataset) -> bool:
+    parts = _copied_parts(copy, dataset)
+    try:
+        listed = [path for path in parts[0].parent.iterdir() if not path.name.startswith(".")]
+        return len(listed) == len(parts) and part_stamps(parts) == part_stamps(dataset.parts)
+    except FileNotFoundError:
+        return False
+
+
+def _make_copy(copy: Path, dataset: Dataset) -> None:
+    # The name is fixed, so that the next attempt frees what a killed one left in memory.
+    partial = copy.with_name(f".{copy.name}.partial")
+    atomic.remove(partial)
+    atomic.remove(copy)
+    size = sum(part.stat().st_size for part in dataset.parts)
+    _check_space(copy.parent, size + _INDEX_BYTES_PER_IMAGE * len(dataset))
+    log.info("Staging %s MiB in %s", f"{size / 2**20:,.0f}", copy)
+    parts = _copied_parts(partial, dataset)
+    try:
+        parts[0].parent.mkdir(parents=True)
+        with progress("Staging", size) as advance:
+            for source, target in zip(dataset.parts, parts, strict=True):
+                _copy_verified(source, target, advance)
+        write_index(parts, dataset.index)
+        partial.rename(copy)
+    finally:
+        atomic.remove(partial)
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    free, advice = shutil.disk_usage(folder).free, "Free some, enlarge it"
+    # A RAM disk's size is only a cap: the memory behind it may already be in use.
+    if _is_in_memory(folder) and (available := psutil.virtual_memory().available) < free:
+        free, advice = available, "Free some memory"
+    if needed > free:
+        raise UserError(
+            f"Staging needs {needed / 2**20:,.1f} MiB, and {folder} has room for "
+            f"{free / 2**20:,.1f} MiB. {advice}, or leave the data where it is and set "
+            "shuffle_run=256."
+        )
+
+
+def _is_in_memory(folder: Path) -> bool:
+    kinds = {Path(disk.mountpoint): disk.fstype for disk in psutil.disk_partitions(all=True)}
+    mount = next(filter(kinds.__contains__, (folder.resolve(), *folder.resolve().parents)), None)
+    return mount is not None and kinds[mount] in ("tmpfs", "ramfs")
+
+
+def _copy_verified(source: Path, target: Path, advance: Advance) -> None:
+    facts, written, read_back = source.stat(), 0, 0
+    with target.open("wb") as file:
+        for block in _blocks(source):
+            written = zlib.crc32(block, written)
+            advance(file.write(block))
+    for block in _blocks(target):
+        read_back = zlib.crc32(block, read_back)
+    if read_back != written or target.stat().st_size != facts.st_size:
+        raise UserError(
+            f"The copy of {source} differs from it. Check that nothing is writing to the "
+            f"dataset, and that {target.parents[2]} is sound."
+        )
+    os.utime(target, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_BLOCK_BYTES):
+            yield block
+
+
+def _link_the_rest(copy: Path, dataset: Dataset) -> None:
+    """Link validation sets and the name map, so that the copy can stand for the dataset."""
+    parts = set(dataset.parts)
+    for entry in dataset.root.iterdir():
+        link = copy / entry.name
+        if not (entry in parts or entry.name.startswith(".") or os.path.lexists(link)):
+            link.symlink_to(entry.resolve())

@@ -1,0 +1,25 @@
+"""Reading one loose image file, within the size that a record may have."""
+
+import stat
+from pathlib import Path
+
+from oneflow_face.data.formats.labels import MAX_RECORD_BYTES
+from oneflow_face.errors import UserError
+
+
+class ImageError(UserError):
+    """An image that cannot be read. The caller knows where it came from, and adds that."""
+
+
+def read_image_file(path: Path) -> bytes:
+    try:
+        facts = path.stat()
+        if not stat.S_ISREG(facts.st_mode):
+            raise ImageError("not a regular file")
+        if facts.st_size > MAX_RECORD_BYTES:
+            raise ImageError(f"larger than the limit of {MAX_RECORD_BYTES:,} bytes")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise ImageError("no such file") from None
+    except (OSError, ValueError) as error:
+        raise ImageError(getattr(error, "strerror", str(error))) from None

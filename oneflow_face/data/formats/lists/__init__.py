@@ -1,0 +1,1 @@
+"""Text tables of images, labels, landmarks and pairs."""

@@ -1,0 +1,122 @@
+"""Text files that list pairs: LFW's `pairs.txt`, or two paths and a flag on each line."""
+
+import logging
+import math
+import os
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES, is_image_name
+from oneflow_face.data.formats.lists.table import SPACES, parse_number, read_table
+from oneflow_face.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_FLAGS = {"true": 1, "yes": 1, "same": 1, "false": 0, "no": 0, "different": 0}
+_FORMS = "A line is `path path 1|0`, or LFW's `name i j` or `name i name j`."
+
+
+@dataclass(frozen=True)
+class ListedPair:
+    line: int
+    first: Path
+    second: Path
+    same: bool
+
+
+def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
+    """The pairs in order, with their files found under `root`. None is ever left out."""
+    delimiter, rows = read_table(path)
+    pairs: list[ListedPair] = []
+    promised = None
+    for line, cells in rows:
+        where = f"{path}, line {line}"
+        if parsed := _parse(_joined(cells) if delimiter == SPACES else cells):
+            first, second = (_find(name, root, where) for name in parsed[:2])
+            pairs.append(ListedPair(line, first, second, parsed[2]))
+            continue
+        text = " ".join(cells)
+        counts = [_whole(word) for word in text.split()]
+        if not pairs and len(counts) <= 2 and None not in counts:
+            # LFW's first line: the folds, if there are several, and the matches in each.
+            promised = 2 * math.prod(filter(None, counts))
+        elif not pairs and _is_heading(cells):
+            log.info("%s: taking %r as a heading", where, text[:80])
+        else:
+            raise UserError(f"{where}: {text[:200]!r} is not a pair. {_FORMS}")
+    if not pairs:
+        raise UserError(f"{path} lists no pairs. {_FORMS}")
+    if promised not in (None, len(pairs)):
+        raise UserError(
+            f"{path} starts by promising {promised:,} pairs, but lists {len(pairs):,}. Fetch it "
+            "again, or remove that line if you changed the list."
+        )
+    return pairs
+
+
+def _parse(cells: list[str]) -> tuple[str, str, bool] | None:
+    """Two file names and whether they match. LFW's names come without their suffix."""
+    paths = [cell for cell in cells if is_image_name(cell)]
+    if paths:
+        # Columns of text are passed over, but a second number could be the flag too.
+        flags = [_FLAGS.get(cell.lower(), parse_number(cell)) for cell in cells]
+        flags = [flag for flag in flags if flag is not None]
+        if len(paths) != 2 or flags not in ([0], [1]):
+            return None
+        return paths[0], paths[1], flags == [1]
+    if len(cells) == 3:
+        cells = [cells[0], cells[1], cells[0], cells[2]]
+    if len(cells) != 4 or None in (numbers := (_whole(cells[1]), _whole(cells[3]))):
+        return None
+    first, second = (f"{name}/{name}_{i:04}" for name, i in zip(cells[0::2], numbers, strict=True))
+    return first, second, cells[0] == cells[2]
+
+
+def _joined(words: list[str]) -> list[str]:
+    """Put names with spaces together again: a path ends at its suffix, and a name at a number."""
+    if sum(map(is_image_name, words)) == 2:
+        flag_first = is_image_name(words[-1]) and len(words) > 2
+        return list(_up_to_suffixes([*words[1:], words[0]] if flag_first else words))
+    cells: list[str] = []
+    for is_name, run in groupby(words, lambda word: _whole(word) is None):
+        some = list(run)
+        cells += [" ".join(some)] if is_name else some
+    return cells
+
+
+def _up_to_suffixes(words: list[str]) -> Iterator[str]:
+    start = 0
+    for end, word in enumerate(words, start=1):
+        if is_image_name(word):
+            yield " ".join(words[start:end])
+            start = end
+    yield from words[start:]
+
+
+def _whole(cell: str) -> int | None:
+    number = parse_number(cell)
+    return int(number) if number is not None and 0 <= number < 1e15 and number % 1 == 0 else None
+
+
+def _is_heading(cells: list[str]) -> bool:
+    """A mistyped first pair still has an image's name, or a name and then a number."""
+    return not any(map(is_image_name, cells)) and not (len(cells) > 1 and cells[1].isdigit())
+
+
+def _find(name: str, root: Path, where: str) -> Path:
+    name = name.replace("\\", "/")
+    suffixes = [""] if is_image_name(name) else [*IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES)]
+    # macOS stores accents apart from their letters, and other systems do not.
+    spellings = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
+    # Names on disk are UTF-8, whatever the locale says.
+    names = (os.fsdecode((text + suffix).encode()) for text in spellings for suffix in suffixes)
+    for path in map(root.joinpath, names):
+        if path.is_file():
+            return path
+    raise UserError(
+        f"{where}: there is no image {root / (name + suffixes[0])}. Correct the line, or give "
+        "the images' folder with --images."
+    )

@@ -1,0 +1,1 @@
+"""OneFlow's OFRecord parts."""

@@ -1,0 +1,1 @@
+"""MXNet's RecordIO, as InsightFace lays a dataset out in it."""

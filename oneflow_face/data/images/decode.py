@@ -1,0 +1,129 @@
+"""Image files to pixels, by one rule: upright, 8-bit RGB, fitted into a black square."""
+
+import io
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+from simplejpeg import decode_jpeg, decode_jpeg_header
+
+from oneflow_face.data.formats.image_file import ImageError as ImageError
+
+MAX_PIXELS = 80_000_000
+
+_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP")
+_PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
+_JFIF = b"\xff\xd8\xff\xe0\x00\x10"
+# What libjpeg writes: JFIF, one or two tables, and a baseline frame's height and width.
+_USUAL_HEADER = re.compile(
+    rb"\xff\xd8\xff\xe0\x00\x10.{14}(?:\xff\xdb\x00\x43.{65}){1,2}\xff\xc0...(....)", re.DOTALL
+)
+
+# Pillow's limit lies above MAX_PIXELS, so its warning would only precede our error.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+# Damaged EXIF data only means that the image counts as upright.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
+
+Encoded = bytes | memoryview
+
+
+def decode_into(encoded: Encoded, out: np.ndarray) -> bool:
+    """Fill the uint8 square `out` (size, size, 3), and say whether the image had to be resized."""
+    try:
+        # The header first: simplejpeg 1.9 leaks 4 KB whenever it finds a buffer too small.
+        if _plain_jpeg_shape(encoded) == out.shape[:2]:
+            decode_jpeg(encoded, buffer=out)
+            return False
+    except ValueError:
+        pass  # Damaged: the general path tells how.
+    pixels = decode(encoded)
+    out[...] = fit(pixels, len(out))
+    return pixels.shape != out.shape
+
+
+def decode(encoded: Encoded) -> np.ndarray:
+    """The upright image at its own size, as uint8 RGB (height, width, 3)."""
+    with opened(encoded) as image:
+        if image.format == "JPEG" and image.mode != "CMYK" and orientation(image) == 1:
+            try:
+                return decode_jpeg(encoded)
+            except ValueError as error:
+                # Pillow forgives harmless flaws, but it would also paint missing rows grey.
+                if "premature end" in str(error).lower():
+                    raise ImageError("the JPEG is cut short") from error
+        return pixels_of(image)
+
+
+def pixels_of(image: Image.Image) -> np.ndarray:
+    """As `decode`, for an image that is open already. It is left as it is."""
+    upright = image if orientation(image) == 1 else ImageOps.exif_transpose(image)
+    return np.asarray(_as_rgb(upright))
+
+
+def fit(pixels: np.ndarray, size: int) -> np.ndarray:
+    """Scale the longer side to `size`, and centre the result on a black square."""
+    if pixels.shape[:2] == (size, size):
+        return pixels
+    scale = size / max(pixels.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
+    top, left = (size - height) // 2, (size - width) // 2
+    square = np.zeros((size, size, 3), np.uint8)
+    scaled = Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
+    square[top : top + height, left : left + width] = np.asarray(scaled)
+    return square
+
+
+def image_shape(encoded: Encoded) -> tuple[int, int]:
+    """The upright (height, width). It does not show that the rest of the file is sound."""
+    with opened(encoded) as image:
+        on_its_side = orientation(image) >= 5
+        return (image.width, image.height) if on_its_side else (image.height, image.width)
+
+
+@contextmanager
+def opened(encoded: Encoded) -> Iterator[Image.Image]:
+    """The image with only its header read. Pillow's failures in the block become `ImageError`."""
+    if not len(encoded):
+        raise ImageError("the image is empty")
+    too_large = f"the limit is {MAX_PIXELS:,} pixels, so scale it down first"
+    try:
+        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise ImageError(f"the image is {image.width}x{image.height}; {too_large}")
+        yield image
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"the image is too large; {too_large}") from error
+    except Image.UnidentifiedImageError as error:
+        raise ImageError("not a JPEG, PNG, PGM, PPM, BMP or WebP image") from error
+    except _PILLOW_ERRORS as error:
+        raise ImageError(f"the image is damaged ({error})") from error
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation, from 1 (upright) to 8."""
+    value = image.getexif().get(ExifTags.Base.Orientation)
+    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+
+
+def _plain_jpeg_shape(encoded: Encoded) -> tuple[int, ...] | None:
+    """(height, width) if JFIF comes straight before the tables, which rules out EXIF and CMYK."""
+    # The decoder would free the GIL for a microsecond, and then queue for it behind other threads.
+    if usual := _USUAL_HEADER.match(encoded):
+        return struct.unpack(">HH", usual[1])
+    if encoded[:6] == _JFIF and encoded[20:22] == b"\xff\xdb":
+        return decode_jpeg_header(encoded)[:2]
+    return None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit grey at 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        black = Image.new("RGBA", image.size, "black")
+        image = Image.alpha_composite(black, image.convert("RGBA"))
+    return image.convert("RGB")

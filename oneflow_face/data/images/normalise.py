@@ -1,0 +1,29 @@
+"""Any image file to one that a dataset can hold: upright RGB at the dataset's size."""
+
+import numpy as np
+from simplejpeg import encode_jpeg
+
+from oneflow_face.data.images.align import align
+from oneflow_face.data.images.decode import decode, fit, opened, orientation
+
+JPEG_QUALITY = 95
+
+
+def normalise(encoded: bytes, size: int, landmarks: np.ndarray | None = None) -> bytes:
+    """`encoded` itself if it is whole and already right, and otherwise a new JPEG."""
+    pixels = decode(encoded)
+    if landmarks is not None:
+        return encode(align(pixels, landmarks, size))
+    if pixels.shape == (size, size, 3) and _is_plain_rgb(encoded):
+        return encoded
+    return encode(fit(pixels, size))
+
+
+def encode(pixels: np.ndarray) -> bytes:
+    """uint8 RGB as a JPEG with colour at full resolution."""
+    return encode_jpeg(np.ascontiguousarray(pixels), quality=JPEG_QUALITY, colorsubsampling="444")
+
+
+def _is_plain_rgb(encoded: bytes) -> bool:
+    with opened(encoded) as image:
+        return image.mode == "RGB" and orientation(image) == 1 and "transparency" not in image.info

@@ -1,0 +1,1 @@
+"""Training batches: their order, sampled rows and augmentation."""

@@ -1,0 +1,90 @@
+"""Where a job's images come from: a dataset's parts, or noise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from oneflow_face.data.datasets.dataset import Dataset
+from oneflow_face.data.images.decode import ImageError, decode_into
+from oneflow_face.seeds import Purpose, bits, generator
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What went unusually in reading some images."""
+
+    problems: dict[int, str]
+    """By place among those images."""
+    resized: int = 0
+
+
+class Supply(Protocol):
+    fingerprint: str
+    num_classes: int
+
+    def __len__(self) -> int: ...
+
+    def labels(self, images: np.ndarray) -> np.ndarray: ...
+
+    def will_need(self, images: np.ndarray) -> None: ...
+
+    def read(self, images: Sequence[int], out: np.ndarray) -> Reading:
+        """Fill `out`. Several threads call this at once."""
+
+
+class StoredImages:
+    def __init__(self, dataset: Dataset, num_classes: int) -> None:
+        self.dataset = dataset
+        self.fingerprint = dataset.fingerprint
+        self.num_classes = num_classes
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def labels(self, images: np.ndarray) -> np.ndarray:
+        return self.dataset.labels[images].astype(np.int64)
+
+    def will_need(self, images: np.ndarray) -> None:
+        self.dataset.will_need(images)
+
+    def read(self, images: Sequence[int], out: np.ndarray) -> Reading:
+        problems, resized = {}, 0
+        for place, image in enumerate(images):
+            try:
+                resized += decode_into(self.dataset.image(image), out[place])
+            except ImageError as error:
+                # Without the folder, which differs between nodes, so that it is counted once.
+                where = self.dataset.locate(image).removeprefix(f"{self.dataset.parts[0].parent}/")
+                problems[place] = f"{where}: {error}"
+                out[place] = 128
+        return Reading(problems, resized)
+
+
+class SyntheticImages:
+    """Random pixels with labels spread over every class. Nothing is read or decoded."""
+
+    _DISTINCT = 251
+
+    def __init__(self, count: int, num_classes: int, image_size: int, seed: int) -> None:
+        self.fingerprint = f"synthetic-{count}-{num_classes}"
+        self.num_classes = num_classes
+        self._count = count
+        self._seed = seed
+        shape = (self._DISTINCT, image_size, image_size, 3)
+        self._pixels = generator(seed, Purpose.SYNTHETIC).integers(0, 256, shape, dtype=np.uint8)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def labels(self, images: np.ndarray) -> np.ndarray:
+        noise = bits(self._seed, Purpose.SYNTHETIC, images)
+        return (noise % np.uint64(self.num_classes)).astype(np.int64)
+
+    def will_need(self, images: np.ndarray) -> None:
+        """They are in memory already."""
+
+    def read(self, images: Sequence[int], out: np.ndarray) -> Reading:
+        out[:] = self._pixels[np.asarray(images) % self._DISTINCT]
+        return Reading({})

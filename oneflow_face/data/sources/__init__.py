@@ -1,1 +1,0 @@
-"""What `convert` and `inspect` read: each kind of dataset, behind one interface."""

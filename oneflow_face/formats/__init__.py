@@ -1,1 +1,0 @@
-"""Bytes in, records out: every file format that is read or written."""

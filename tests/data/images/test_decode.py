@@ -1,0 +1,192 @@
+import io
+import struct
+import subprocess
+import sys
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from oneflow_face.data.images.decode import ImageError, decode, decode_into, image_shape
+from oneflow_face.data.images.normalise import normalise
+
+
+def picture(height=112, width=112):
+    """Smooth, with no symmetry, and different in each channel."""
+    y, x = np.mgrid[:height, :width]
+    return np.dstack([x * 255 / width, y * 255 / height, 200 - x * 100 / width]).astype(np.uint8)
+
+
+def saved(image, kind, **options):
+    buffer = io.BytesIO()
+    image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def decoded(encoded, size=112):
+    out = np.full((size, size, 3), 77, np.uint8)
+    return out, decode_into(encoded, out)
+
+
+def gap(first, second):
+    return np.abs(first.astype(float) - second).mean()
+
+
+@pytest.mark.parametrize("wrap", [bytes, memoryview])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"comment": b"hello"}])
+def test_a_jpeg_gives_the_pixels_that_pillow_gives(wrap, options):
+    encoded = saved(picture(), "JPEG", **options)
+    out, resized = decoded(wrap(encoded))
+    assert not resized
+    assert gap(out, np.asarray(Image.open(io.BytesIO(encoded)))) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [
+        *[("JPEG", mode) for mode in ("RGB", "L", "CMYK")],
+        *[("PNG", mode) for mode in ("RGB", "L", "LA", "RGBA", "P")],
+        *[("PPM", "L"), ("PPM", "RGB"), ("BMP", "RGB"), ("BMP", "P"), ("WEBP", "RGBA")],
+    ],
+)
+def test_every_format_and_mode_becomes_rgb(kind, mode):
+    original = Image.fromarray(picture())
+    image = original.quantize() if mode == "P" else original.convert(mode)
+    expected = np.asarray(image.convert("RGB") if mode in ("L", "LA") else original)
+    assert gap(decoded(saved(image, kind))[0], expected) < 4
+    stored = Image.open(io.BytesIO(normalise(saved(image, kind), 112)))
+    assert stored.mode == "RGB"
+    assert gap(np.asarray(stored), expected) < 4
+
+
+@pytest.mark.parametrize("size", [16, 24, 32])
+def test_decoding_keeps_no_memory_whether_the_jpeg_is_larger_or_smaller(size):
+    script = f"""
+import sys, numpy, psutil
+from oneflow_face.data.images.decode import decode_into
+encoded, out = sys.stdin.buffer.read(), numpy.empty(({size}, {size}, 3), "uint8")
+for count in (100, 4000):
+    before = psutil.Process().memory_info().rss
+    for _ in range(count):
+        decode_into(encoded, out)
+print(psutil.Process().memory_info().rss - before)
+"""
+    # In a new process, which has no freed memory for a leak to hide in.
+    encoded = saved(picture(24, 24), "JPEG")
+    assert int(subprocess.check_output([sys.executable, "-c", script], input=encoded)) < 3 << 20
+
+
+@pytest.mark.parametrize("kind", ["PNG", "PPM"])
+def test_sixteen_bits_are_scaled_and_not_clipped(kind):
+    grey = picture()[..., 0]
+    encoded = saved(grey.astype(np.uint16) * 257, kind)
+    assert np.array_equal(decoded(encoded)[0], np.dstack([grey] * 3))
+
+
+def test_transparent_pixels_are_laid_over_black():
+    pixels = np.full((112, 112, 4), 200, np.uint8)
+    pixels[..., 3] = 255
+    pixels[0, :2, 3] = 0, 128
+    assert decoded(saved(pixels, "PNG"))[0][0, :3, 0].tolist() == [0, 100, 200]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("width", [112, 80])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+def test_exif_rotation_is_applied(kind, width, orientation, turns):
+    exif = Image.Exif()
+    exif[274] = orientation
+    upright = picture(112, width)
+    encoded = saved(np.rot90(upright, turns).copy(), kind, exif=exif)
+    expected = decoded(saved(upright, "PNG"))[0]
+    assert image_shape(encoded) == (112, width)
+    assert gap(decoded(encoded)[0], expected) < 3
+    assert gap(decode(normalise(encoded, 112)), expected) < 4
+
+
+def test_a_narrow_crop_is_padded_so_that_its_pixels_stay_as_they_are():
+    encoded = saved(picture(112, 96), "JPEG")
+    out, resized = decoded(encoded)
+    assert resized
+    assert np.array_equal(out[:, 8:104], decode(encoded))
+    assert not out[:, :8].any()
+    assert not out[:, 104:].any()
+
+
+@pytest.mark.parametrize(("side", "size"), [(250, 112), (112, 224), (20, 112)])
+def test_a_square_of_another_size_is_scaled(side, size):
+    out, resized = decoded(saved(picture(side, side), "JPEG", quality=95), size)
+    assert resized
+    assert gap(out, picture(size, size)) < 5
+
+
+def test_an_image_with_the_right_number_of_pixels_but_another_shape_is_resized():
+    out, resized = decoded(saved(picture(56, 224), "JPEG"))
+    assert resized
+    assert not out[:42].any()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_an_image_that_is_already_right_is_not_encoded_again(kind):
+    encoded = saved(picture(), kind)
+    assert normalise(encoded, 112) is encoded
+    assert image_shape(normalise(encoded, 64)) == (64, 64)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "PPM", "BMP", "WEBP"])
+@pytest.mark.parametrize("side", [112, 150])
+def test_half_an_image_is_an_error(kind, side):
+    encoded = saved(picture(side, side), kind)
+    with pytest.raises(ImageError):
+        decoded(encoded[: len(encoded) // 2])
+    with pytest.raises(ImageError):
+        normalise(encoded[: len(encoded) // 2], 112)
+
+
+@pytest.mark.parametrize("options", [{}, {"exif": b"Exif\0\0" + Image.Exif().tobytes()[6:]}])
+def test_half_a_jpeg_with_its_end_marker_put_back_is_an_error(options):
+    encoded = saved(picture(), "JPEG", quality=95, **options)
+    with pytest.raises(ImageError, match="cut short"):
+        decoded(encoded[: len(encoded) // 2] + b"\xff\xd9")
+
+
+def test_stray_bytes_before_the_end_marker_are_forgiven():
+    encoded = saved(picture(), "JPEG")
+    assert gap(decoded(encoded[:-2] + b"\1" * 40 + encoded[-2:])[0], decode(encoded)) < 0.1
+
+
+@pytest.mark.parametrize(("encoded", "reason"), [(b"", "empty"), (b"some text", "not a JPEG")])
+def test_what_is_no_image_says_so(encoded, reason):
+    with pytest.raises(ImageError, match=reason):
+        decoded(encoded)
+
+
+@pytest.mark.parametrize("side", [9000, 60000])
+def test_an_oversized_image_is_refused_from_its_header(side):
+    png = bytearray(saved(picture(), "PNG"))
+    png[16:24] = struct.pack(">II", side, side)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    jpeg = bytearray(saved(picture(), "JPEG"))
+    frame = jpeg.index(b"\xff\xc0")
+    jpeg[frame + 5 : frame + 9] = struct.pack(">HH", side, side)
+    for encoded in (png, jpeg):
+        with pytest.raises(ImageError, match="80,000,000 pixels"):
+            decoded(bytes(encoded))
+
+
+@given(
+    st.sampled_from(["JPEG", "PNG", "PPM", "BMP", "WEBP"]),
+    st.lists(st.tuples(st.integers(0, 700), st.integers(0, 255)), min_size=1, max_size=4),
+)
+def test_damage_gives_pixels_or_an_image_error(kind, changes):
+    encoded = bytearray(saved(picture(16, 16), kind))
+    for position, value in changes:
+        encoded[position % len(encoded)] = value
+    try:
+        assert image_shape(normalise(bytes(encoded), 16)) == (16, 16)
+    except ImageError:
+        return
