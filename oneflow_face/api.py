@@ -15,9 +15,9 @@ from PIL import Image
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.formats.dataset_folder import NAME_MAP
 from oneflow_face.data.formats.dataset_tables import read_name_map
-from oneflow_face.engines.inference import Model, open_model
-from oneflow_face.export.embeddings import Options, embed_batches
-from oneflow_face.export.images import AnyImage, Images, listed_images, open_images
+from oneflow_face.inference.embeddings import Options, embed_batches
+from oneflow_face.inference.images import AnyImage, Images, listed_images, open_images
+from oneflow_face.inference.model import Model, open_model
 
 
 class FaceModel:

@@ -12,14 +12,14 @@ from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.data.formats.pairs import is_pair_set
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import (
+from oneflow_face.evaluation.interface import Subject
+from oneflow_face.inference.features import (
     Extractor,
     Health,
     broadcast_array,
     gather_arrays,
     unit,
 )
-from oneflow_face.evaluation.seam import Subject
 
 log = logging.getLogger(__name__)
 

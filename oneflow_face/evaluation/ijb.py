@@ -17,8 +17,8 @@ from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics, operating_points
-from oneflow_face.evaluation.features import Extractor, Health, gather_arrays, unit
-from oneflow_face.evaluation.seam import Subject
+from oneflow_face.evaluation.interface import Subject
+from oneflow_face.inference.features import Extractor, Health, gather_arrays, unit
 
 DEFAULT_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _PAIRS_AT_ONCE = 256

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.inference import open_model
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.classification import is_labelled
 from oneflow_face.evaluation.ijb import IjbScore
@@ -21,6 +20,7 @@ from oneflow_face.evaluation.validation import (
     open_validation,
     validate,
 )
+from oneflow_face.inference.model import open_model
 from oneflow_face.ranks.member import Member
 from oneflow_face.system.progress import progress
 

@@ -9,7 +9,7 @@ from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import is_labelled, open_labelled
 from oneflow_face.evaluation.ijb import open_ijb
-from oneflow_face.evaluation.seam import Centres, Embed, EvaluationSet, Score, Subject
+from oneflow_face.evaluation.interface import Centres, Embed, EvaluationSet, Score, Subject
 from oneflow_face.evaluation.verification import VerificationScore, open_verification
 from oneflow_face.ranks.member import Member
 

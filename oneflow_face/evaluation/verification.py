@@ -16,8 +16,8 @@ from oneflow_face.data.formats.pairs import PairSet, read_pair_set
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics, operating_points
-from oneflow_face.evaluation.features import Extractor, Health, gather_arrays, unit
-from oneflow_face.evaluation.seam import Subject
+from oneflow_face.evaluation.interface import Subject
+from oneflow_face.inference.features import Extractor, Health, gather_arrays, unit
 
 log = logging.getLogger(__name__)
 

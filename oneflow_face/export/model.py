@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.engines.inference import model_from_weights
-from oneflow_face.engines.onnx_embedder import OnnxEmbedder, require_onnx
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.export.destination import prepare
 from oneflow_face.export.standard import with_prelu, with_usual_eps, with_usual_input
+from oneflow_face.inference.destination import prepare
+from oneflow_face.inference.model import model_from_weights
+from oneflow_face.inference.onnx_embedder import OnnxEmbedder, require_onnx
 from oneflow_face.models.registry import IRESNET, MOBILEFACENET, VIT, network_named
 from oneflow_face.system import atomic
 from oneflow_face.weights.foreign.oneflow_folder import (

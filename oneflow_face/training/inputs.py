@@ -13,7 +13,7 @@ from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.supply import StoredImages, Supply, SyntheticImages
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.seam import EvaluationSet
+from oneflow_face.evaluation.interface import EvaluationSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.member import Member

@@ -14,7 +14,7 @@ from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.seam import Engine
 from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError
-from oneflow_face.evaluation.seam import Score
+from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.validation import validate
 from oneflow_face.ranks.member import Member
 from oneflow_face.training import summary

@@ -5,7 +5,7 @@ import pytest
 
 from oneflow_face.data.datasets.dataset import open_dataset
 from oneflow_face.data.images.decode import decode_into
-from oneflow_face.engines.inference import open_model
+from oneflow_face.inference.model import open_model
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.open import read_weights
 

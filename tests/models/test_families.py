@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.load import load_settings
-from oneflow_face.engines.inference import open_model
 from oneflow_face.export.model import export_model
+from oneflow_face.inference.model import open_model
 from oneflow_face.models.registry import NETWORKS, network_named
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.job import train

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.inference import open_model
 from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import UserError
 from oneflow_face.export.model import export_model
+from oneflow_face.inference.model import open_model
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.initial import initial_weights
 from oneflow_face.weights.model_file import ModelSpec, save_model

@@ -28,9 +28,9 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a folder or a dataset into a .npy of embeddings and a list of names."""
-    from oneflow_face.engines.inference import open_model
-    from oneflow_face.export.embeddings import Options, save_embeddings
-    from oneflow_face.export.images import open_images
+    from oneflow_face.inference.embeddings import Options, save_embeddings
+    from oneflow_face.inference.images import open_images
+    from oneflow_face.inference.model import open_model
 
     result = save_embeddings(
         lambda: open_model(model, network=network, device=device),

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 
-from oneflow_face.evaluation.seam import Score
+from oneflow_face.evaluation.interface import Score
 from oneflow_face.training.reporters.loader_advice import LoaderAdvice
 from oneflow_face.training.reporters.metrics import MetricsFile
 from oneflow_face.training.reporters.report.writer import ReportWriter

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.evaluation.seam import Score
+from oneflow_face.evaluation.interface import Score
 from oneflow_face.training.reporters.seam import Outcome, Progress, Run
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.evaluation.seam import Score
+from oneflow_face.evaluation.interface import Score
 from oneflow_face.system import atomic
 from oneflow_face.training.reporters.seam import Outcome, Progress, Run
 

@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 import torch
 
-from oneflow_face.engines.inference import open_model
 from oneflow_face.errors import UserError
+from oneflow_face.inference.model import open_model
 from oneflow_face.models.registry import NETWORKS
 from oneflow_face.weights.foreign.state_dict import identify
 from oneflow_face.weights.model_file import ModelSpec

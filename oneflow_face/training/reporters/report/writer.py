@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from oneflow_face.evaluation.seam import Score
+from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.verification import VerificationScore
 from oneflow_face.system import atomic
 from oneflow_face.training.reporters import metrics

@@ -18,7 +18,7 @@ from typing import Any
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.seam import Score
+from oneflow_face.evaluation.interface import Score
 from oneflow_face.training.reporters import metrics
 from oneflow_face.training.reporters.redact import bare_host, public_settings
 from oneflow_face.training.reporters.seam import Outcome, Progress, Run

@@ -28,7 +28,7 @@ def open_model(
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(f"device {device!r} is not one of auto, cpu, cuda.")
     if path.suffix.lower() == ".onnx" and path.is_file():
-        from oneflow_face.engines.onnx_embedder import OnnxEmbedder
+        from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 
         if network is not None:
             raise UserError(f"{path} holds its own network. Leave out --network.")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from oneflow_face.engines.inference import open_model
 from oneflow_face.errors import UserError
+from oneflow_face.inference.model import open_model
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

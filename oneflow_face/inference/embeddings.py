@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from oneflow_face.data.images.decode import ImageError
-from oneflow_face.engines.inference import Model
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import unit
-from oneflow_face.export.destination import prepare
-from oneflow_face.export.images import Images
+from oneflow_face.inference.destination import prepare
+from oneflow_face.inference.features import unit
+from oneflow_face.inference.images import Images
+from oneflow_face.inference.model import Model
 from oneflow_face.system import atomic
 from oneflow_face.system.progress import progress
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.evaluation.seam import Subject
+from oneflow_face.evaluation.interface import Subject
 from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)

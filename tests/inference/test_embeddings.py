@@ -7,10 +7,10 @@ from PIL import Image
 
 from oneflow_face.data.formats.dataset_tables import write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
-from oneflow_face.engines.inference import Model
 from oneflow_face.errors import UserError
-from oneflow_face.export.embeddings import Options, save_embeddings
-from oneflow_face.export.images import open_images
+from oneflow_face.inference.embeddings import Options, save_embeddings
+from oneflow_face.inference.images import open_images
+from oneflow_face.inference.model import Model
 from oneflow_face.weights.model_file import ModelSpec, save_model
 from tests.data.samples import write_rec
 from tests.models.trained import distance, embed, images, trained_weights
