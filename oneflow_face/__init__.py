@@ -7,7 +7,7 @@ from oneflow_face.errors import JobError, UserError
 
 if TYPE_CHECKING:
     from oneflow_face.api import FaceModel, load_model, train
-    from oneflow_face.engines.torch.module import PartialFC
+    from oneflow_face.engines.torch.head.module import PartialFC
 
 __version__ = "0.1.0"
 __all__ = ["FaceModel", "JobError", "PartialFC", "UserError", "load_model", "train"]
@@ -17,7 +17,7 @@ _HOMES = {
     "FaceModel": "oneflow_face.api",
     "load_model": "oneflow_face.api",
     "train": "oneflow_face.api",
-    "PartialFC": "oneflow_face.engines.torch.module",
+    "PartialFC": "oneflow_face.engines.torch.head.module",
 }
 
 

@@ -6,7 +6,7 @@ from oneflow_face.bench.subject import Subject, quick_centres
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.seam import Engine, Rates
+from oneflow_face.engines.interface import Engine, Rates
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.meter import Meter
 

@@ -2,7 +2,7 @@
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.member import Member

@@ -43,7 +43,7 @@ def model_from_weights(
     """`origin` is named if the weights do not fit."""
     import torch
 
-    from oneflow_face.engines.torch.embedder import Embedder
+    from oneflow_face.engines.torch.backbone.embedder import Embedder
     from oneflow_face.models.build import build_backbone
 
     with torch.device("meta"):

@@ -10,7 +10,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.supply import Supply
 from oneflow_face.engines.centres import CENTRE_STD
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.member import Member
 from oneflow_face.weights.bfloat16 import to_float32

@@ -11,7 +11,7 @@ import numpy as np
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.ranks.member import Member
 from oneflow_face.training.checkpoints.saving import Saver

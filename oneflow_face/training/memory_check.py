@@ -54,7 +54,7 @@ def certain_plan(
     device: str = settings.device
     half, generations = settings.precision != "fp32", [] if device == "cpu" else gpu_generations()
     if _has_torch(settings):
-        from oneflow_face.engines.torch.hardware import (
+        from oneflow_face.engines.torch.device import (
             best_precision,
             choose_device,
             missing_for_graph_mode,
@@ -76,7 +76,7 @@ def with_backbone(plan: Plan) -> Plan:
     """The whole plan, if the engine is torch and the backbone's shapes can be traced."""
     if not _has_torch(plan.settings):
         return plan
-    from oneflow_face.engines.torch.footprint import footprint
+    from oneflow_face.engines.torch.backbone.footprint import footprint
 
     return replace(plan, backbone=footprint(spec_from_settings(plan.settings)))
 

@@ -12,7 +12,7 @@ from oneflow_face.engines.tiling import tiling_for
 from oneflow_face.training.checkpoints.saving import FILE_BYTES, row_bytes
 
 if TYPE_CHECKING:
-    from oneflow_face.engines.torch.footprint import Footprint
+    from oneflow_face.engines.torch.backbone.footprint import Footprint
 
 Parts = dict[str, int]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 
 
 class Profiler:

@@ -5,7 +5,7 @@ import math
 from bisect import bisect_left
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.seam import Rates
+from oneflow_face.engines.interface import Rates
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.supply import Supply
 from oneflow_face.engines.centres import initial_centres
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 from oneflow_face.engines.select import open_engine
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import spec_from_settings

@@ -1,6 +1,6 @@
 """The engine's tallies, read often enough to catch divergence, whatever `log_every` is."""
 
-from oneflow_face.engines.seam import Engine, Tally
+from oneflow_face.engines.interface import Engine, Tally
 from oneflow_face.errors import JobError
 
 MOST_SKIPPED_IN_A_ROW = 20

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 from oneflow_face.bench.torch.baseline import UsualHead
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.collectives import Peers
 
 CLASSES, WIDTH, BATCH = 23, 7, 6
 

@@ -96,7 +96,7 @@ def _queued_collective(member):
     import torch
 
     from oneflow_face.engines.phases import Phases
-    from oneflow_face.engines.torch.peers import join
+    from oneflow_face.engines.torch.collectives import join
 
     member.patient = True
     peers = join(member, torch.device("cpu"), Phases())

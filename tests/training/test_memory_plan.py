@@ -7,9 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.torch.footprint import footprint
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.backbone.footprint import footprint
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import build_head
 from oneflow_face.errors import UserError
 from oneflow_face.models.build import build_backbone

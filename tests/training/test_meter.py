@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.seam import Tally
+from oneflow_face.engines.interface import Tally
 from oneflow_face.training import meter
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.tallies import Tallies

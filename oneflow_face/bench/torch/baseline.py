@@ -17,9 +17,9 @@ from oneflow_face.bench.whole_step import LR
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.margin import COSINE_LIMIT, Margin
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import Hardware
+from oneflow_face.engines.torch.head.margin import COSINE_LIMIT, Margin
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.initial import initial_weights
 from oneflow_face.weights.model_file import INPUT_MEAN, ModelSpec

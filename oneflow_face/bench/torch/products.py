@@ -8,8 +8,8 @@ from torch import Tensor
 
 from oneflow_face.bench.subject import Step
 from oneflow_face.engines.tiling import tiling
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.product import product
+from oneflow_face.engines.torch.device import Hardware
+from oneflow_face.engines.torch.head.product import product
 
 _SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
 _SECONDS_PER_SIDE = 0.15

@@ -17,11 +17,11 @@ from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.data.loader.supply import Supply
 from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.torch.backbone.footprint import footprint
+from oneflow_face.engines.torch.collectives import Peers, join
+from oneflow_face.engines.torch.device import open_hardware
 from oneflow_face.engines.torch.engine import TorchEngine
-from oneflow_face.engines.torch.footprint import footprint
-from oneflow_face.engines.torch.hardware import open_hardware
-from oneflow_face.engines.torch.peers import Peers, join
-from oneflow_face.engines.torch.rounding import rounding_seed
+from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.step import build_head
 from oneflow_face.ranks.member import Member
 from oneflow_face.weights.model_file import ModelSpec

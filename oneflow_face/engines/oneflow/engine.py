@@ -11,10 +11,10 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.collective_trial import try_collectives
+from oneflow_face.engines.interface import Arrays, Rates, Tally
 from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.seam import Arrays, Rates, Tally
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.member import Member

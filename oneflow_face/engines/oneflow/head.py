@@ -9,9 +9,9 @@ from oneflow import nn
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
+from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece, to_numpy
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
-from oneflow_face.engines.seam import Arrays
 from oneflow_face.weights.bfloat16 import to_float32
 
 _ABSENT = -1e9

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from oneflow_face.engines.seam import Arrays, Tally
+from oneflow_face.engines.interface import Arrays, Tally
 
 _FIRST_SCALE = 2.0**12
 _LARGEST_SCALE = 2.0**24

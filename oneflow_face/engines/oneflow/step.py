@@ -9,13 +9,13 @@ import oneflow as flow
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
+from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.backbone import Backbone
 from oneflow_face.engines.oneflow.gradients import GradientGraph, Gradients, Phase
 from oneflow_face.engines.oneflow.head import Head
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece
 from oneflow_face.engines.oneflow.ledger import Ledger
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
-from oneflow_face.engines.seam import Rates
 from oneflow_face.weights.model_file import ModelSpec
 
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
+from oneflow_face.engines.interface import Arrays, Rates, Tally
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.seam import Arrays, Rates, Tally
 from oneflow_face.engines.torch import trial
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
-from oneflow_face.engines.torch.hardware import Hardware, open_hardware
-from oneflow_face.engines.torch.peers import Peers, join
+from oneflow_face.engines.torch.collectives import Peers, join
+from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.engines.torch.trace import trace
 from oneflow_face.ranks.agreement import require_same

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneflow_face.engines.torch.hardware import Hardware
+from oneflow_face.engines.torch.device import Hardware
 
 _ALIGNMENT = 64  # In bytes: compiled kernels load whole vectors.
 

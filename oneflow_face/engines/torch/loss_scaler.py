@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from oneflow_face.engines.seam import Tally
+from oneflow_face.engines.interface import Tally
 
 _FIRST_SCALE = 2.0**12
 _LARGEST_SCALE = 2.0**24

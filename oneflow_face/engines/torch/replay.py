@@ -12,7 +12,7 @@ from functools import cached_property
 
 import torch
 
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.collectives import Peers
 from oneflow_face.errors import first_line
 
 Work = Callable[[], None]

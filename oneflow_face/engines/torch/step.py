@@ -13,23 +13,23 @@ from torch import Tensor
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
+from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.seam import Rates
 from oneflow_face.engines.tiling import tiling_for
-from oneflow_face.engines.torch.backbone import Backbone
-from oneflow_face.engines.torch.buckets import Buckets
-from oneflow_face.engines.torch.flat import FlatParameters
-from oneflow_face.engines.torch.hardware import DTYPES, IN_PLACE, Hardware
-from oneflow_face.engines.torch.head import Head, Pending
+from oneflow_face.engines.torch.backbone.backbone import Backbone
+from oneflow_face.engines.torch.backbone.buckets import Buckets
+from oneflow_face.engines.torch.backbone.flat import FlatParameters
+from oneflow_face.engines.torch.backbone.statistics import Statistics
+from oneflow_face.engines.torch.backbone.sync_bn import synchronise
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import DTYPES, IN_PLACE, Hardware
+from oneflow_face.engines.torch.head.head import Head, Pending
+from oneflow_face.engines.torch.head.margin import Margin
+from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.inputs import InputBuffer, Inputs
 from oneflow_face.engines.torch.loss_scaler import LossScaler
-from oneflow_face.engines.torch.margin import Margin
 from oneflow_face.engines.torch.optimisers import optimiser_for
-from oneflow_face.engines.torch.peers import Peers
 from oneflow_face.engines.torch.replay import Replay
-from oneflow_face.engines.torch.rounding import rounding_seed
-from oneflow_face.engines.torch.statistics import Statistics
-from oneflow_face.engines.torch.sync_bn import synchronise
 from oneflow_face.models.initial import initial_weights
 from oneflow_face.models.own import OwnBackbone
 from oneflow_face.seeds import Purpose, key

@@ -22,10 +22,10 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.graph_mode import PARTS, Part
+from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.seam import Rates
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.errors import first_line
 from oneflow_face.models.spec import spec_from_settings

@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.numpy
 
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.member import Member
 from oneflow_face.weights import checkpoint

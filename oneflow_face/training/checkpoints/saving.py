@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
-from oneflow_face.engines.seam import Engine
+from oneflow_face.engines.interface import Engine
 from oneflow_face.ranks.member import Member
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread

@@ -1,7 +1,7 @@
 import math
 
+from oneflow_face.engines.interface import Tally
 from oneflow_face.engines.oneflow.ledger import Ledger
-from oneflow_face.engines.seam import Tally
 
 
 def test_a_run_of_skipped_steps_is_counted_across_readings():

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from oneflow_face.engines.torch.hardware import Hardware
+from oneflow_face.engines.torch.device import Hardware
 
 
 class Graph:

@@ -33,9 +33,9 @@ from triton.compiler import ASTSource
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.torch.backbone import Backbone
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.backbone.backbone import Backbone
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step, build_head
 from oneflow_face.weights.model_file import ModelSpec
 
@@ -142,7 +142,7 @@ def head(classes, **changes):
 def block(network):
     hardware = Hardware(torch.device("cpu"), torch.bfloat16, graph=True)
     spec = ModelSpec(network=network, image_size=299 if "inception" in network else 112)
-    with mock.patch("oneflow_face.engines.torch.backbone.speed_up"):
+    with mock.patch("oneflow_face.engines.torch.backbone.backbone.speed_up"):
         backbone = Backbone(spec, hardware)
     images = torch.zeros(2, spec.image_size, spec.image_size, 3, dtype=torch.uint8)
     # The CPU's own attention kernel has no CUDA form.

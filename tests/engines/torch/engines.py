@@ -10,11 +10,11 @@ from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.data.loader.supply import SyntheticImages
 from oneflow_face.engines.centres import initial_centres
+from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.seam import Rates
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import DTYPES, Hardware
 from oneflow_face.engines.torch.engine import TorchEngine
-from oneflow_face.engines.torch.hardware import DTYPES, Hardware
-from oneflow_face.engines.torch.peers import Peers
 from oneflow_face.models.spec import spec_from_settings
 
 CLASSES = 11

@@ -6,14 +6,14 @@ import torch
 import torch.distributed as dist
 
 from oneflow_face import PartialFC
+from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.seam import Rates
-from oneflow_face.engines.torch.hardware import choose_device
-from oneflow_face.engines.torch.margin import Margin
-from oneflow_face.engines.torch.peers import join
-from tests.engines.torch import heads
+from oneflow_face.engines.torch.collectives import join
+from oneflow_face.engines.torch.device import choose_device
+from oneflow_face.engines.torch.head.margin import Margin
 from tests.engines.torch.engines import Rig, gap
-from tests.engines.torch.reference import reference
+from tests.engines.torch.head import heads
+from tests.engines.torch.head.reference import reference
 
 
 def compare(settings, member, arguments):

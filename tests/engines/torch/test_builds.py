@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from oneflow_face.engines.torch import builds
-from oneflow_face.engines.torch.hardware import choose_device
+from oneflow_face.engines.torch.device import choose_device
 from oneflow_face.errors import UserError
 from oneflow_face.system.gpus import Gpu
 from tests.system.drivers import build_driver, use_driver

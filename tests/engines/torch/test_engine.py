@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.seam import Rates
-from oneflow_face.engines.torch.cpu_convolutions import speed_up
-from oneflow_face.engines.torch.hardware import open_hardware
-from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.interface import Rates
+from oneflow_face.engines.torch.backbone.cpu_convolutions import speed_up
+from oneflow_face.engines.torch.device import open_hardware
+from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.errors import UserError
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import spec_from_settings
 from tests.engines.torch.engines import CLASSES, RATES, Rig, differing, gap
-from tests.engines.torch.reference import reference_loss
+from tests.engines.torch.head.reference import reference_loss
 
 
 @pytest.mark.parametrize("clip", [None, 0.5])
@@ -60,7 +60,7 @@ def test_accumulated_passes_equal_the_larger_batch(recipe):
 
 def test_updating_in_chunks_changes_no_bit(monkeypatch):
     whole = Rig(optimizer="adamw").train()
-    monkeypatch.setattr("oneflow_face.engines.torch.flat._EAGER_CHUNK", 1 << 16)
+    monkeypatch.setattr("oneflow_face.engines.torch.backbone.flat._EAGER_CHUNK", 1 << 16)
     assert not differing(Rig(optimizer="adamw").train().state(), whole.state())
 
 
@@ -76,7 +76,7 @@ def test_a_step_that_is_not_finite_changes_nothing(monkeypatch, bad_step, optimi
     for index, batch in enumerate(rig.batches(3)):
         with monkeypatch.context() as patch:
             if index == bad_step:
-                patch.setattr("oneflow_face.engines.torch.backbone.INPUT_MEAN", math.inf)
+                patch.setattr("oneflow_face.engines.torch.backbone.backbone.INPUT_MEAN", math.inf)
             rig.engine.step(batch, RATES)
         if index != bad_step:
             clean.engine.step(batch, RATES)

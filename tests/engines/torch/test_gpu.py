@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from oneflow_face.engines.seam import Rates
-from oneflow_face.engines.torch.hardware import Hardware
+from oneflow_face.engines.interface import Rates
+from oneflow_face.engines.torch.device import Hardware
 from tests.engines.torch.engines import RATES, Rig, gap
-from tests.engines.torch.heads import MARGINS, errors
+from tests.engines.torch.head.heads import MARGINS, errors
 
 pytestmark = [
     pytest.mark.gpu,

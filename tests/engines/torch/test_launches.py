@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.collectives import Peers
 from tests.engines.torch.engines import RATES, Rig
 
 pytestmark = pytest.mark.slow

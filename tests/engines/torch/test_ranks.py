@@ -8,7 +8,7 @@ import torch
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.launch.job import run_job
-from tests.engines.torch.heads import MARGINS
+from tests.engines.torch.head.heads import MARGINS
 
 # Relative distance of the velocities, which magnify any difference, and of the weights.
 TOLERANCE = 1e-3

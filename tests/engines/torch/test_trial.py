@@ -5,9 +5,9 @@ import logging
 import pytest
 import torch
 
-from oneflow_face.engines.seam import Rates
+from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.torch import step, trial
-from oneflow_face.engines.torch.head import Head
+from oneflow_face.engines.torch.head.head import Head
 from tests.engines.torch import cuda_graphs
 from tests.engines.torch.engines import Rig, differing
 from tests.ranks.threads import on_ranks

@@ -8,9 +8,10 @@ import torch
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.torch import engine, hardware
-from oneflow_face.engines.torch.hardware import Hardware, missing_for_graph_mode, open_hardware
-from oneflow_face.engines.torch.peers import join
+from oneflow_face.engines.torch import device as hardware
+from oneflow_face.engines.torch import engine
+from oneflow_face.engines.torch.collectives import join
+from oneflow_face.engines.torch.device import Hardware, missing_for_graph_mode, open_hardware
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.member import Member

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.torch.margin import Margin
-from oneflow_face.engines.torch.quality import Quality
-from oneflow_face.engines.torch.tiles import Slopes, Sums, directions, undo_directions
+from oneflow_face.engines.torch.head.margin import Margin
+from oneflow_face.engines.torch.head.quality import Quality
+from oneflow_face.engines.torch.head.tiles import Slopes, Sums, directions, undo_directions
 
 _FP16_ROOM = 2.0**15
 _NO_LOGIT = -1e30  # Finite, so that a tile with nothing in it gives exp(-inf) and not exp(nan).

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.torch.device import Hardware
+from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.optimisers import AdamW
-from tests.engines.torch.heads import distance, errors, make_head, problem, rows_of, take_step
+from tests.engines.torch.head.heads import distance, errors, make_head, problem, rows_of, take_step
 
 pytestmark = pytest.mark.slow
 COMPILED = Hardware(torch.device("cpu"), graph=True)

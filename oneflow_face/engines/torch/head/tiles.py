@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.torch.head.margin import Margin
+from oneflow_face.engines.torch.head.product import product
+from oneflow_face.engines.torch.head.rounding import noise, round_to_bf16
 from oneflow_face.engines.torch.optimisers import Optimiser, State
-from oneflow_face.engines.torch.product import product
-from oneflow_face.engines.torch.rounding import noise, round_to_bf16
 
 
 class Sums(NamedTuple):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.head import Head, Pending
-from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import Hardware
+from oneflow_face.engines.torch.head.head import Head, Pending
+from oneflow_face.engines.torch.head.margin import Margin
+from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.optimisers import SGD
-from oneflow_face.engines.torch.peers import Peers
-from oneflow_face.engines.torch.rounding import rounding_seed
 
 
 class PartialFC(nn.Module):

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from oneflow_face.engines.torch.flat import FlatParameters, Slot
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.backbone.flat import FlatParameters, Slot
+from oneflow_face.engines.torch.collectives import Peers
 from oneflow_face.errors import UserError
 
 

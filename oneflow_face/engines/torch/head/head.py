@@ -14,13 +14,13 @@ from torch import Tensor
 
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.tiling import Tiling
-from oneflow_face.engines.torch import softmax, tiles
-from oneflow_face.engines.torch.hardware import IN_PLACE, Hardware
-from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import IN_PLACE, Hardware
+from oneflow_face.engines.torch.head import softmax, tiles
+from oneflow_face.engines.torch.head.margin import Margin
+from oneflow_face.engines.torch.head.quality import Quality
+from oneflow_face.engines.torch.head.tiles import Slopes, Sums
 from oneflow_face.engines.torch.optimisers import Optimiser, State
-from oneflow_face.engines.torch.peers import Peers
-from oneflow_face.engines.torch.quality import Quality
-from oneflow_face.engines.torch.tiles import Slopes, Sums
 
 # Rows come from the sampler, so the innermost loops need not check them.
 _TRUSTED_ROWS = {"assert_indirect_indexing": False}

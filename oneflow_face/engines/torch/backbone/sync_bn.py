@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.collectives import Peers
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from oneflow_face.engines.seam import Arrays
+from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.torch.arrays import to_array
-from oneflow_face.engines.torch.backbone import Backbone
-from oneflow_face.engines.torch.hardware import Hardware, choose_device
+from oneflow_face.engines.torch.backbone.backbone import Backbone
+from oneflow_face.engines.torch.device import Hardware, choose_device
 from oneflow_face.weights.model_file import ModelSpec
 
 

@@ -5,12 +5,12 @@ import torch
 
 from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.tiling import Tiling
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.head import Head
-from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.device import Hardware
+from oneflow_face.engines.torch.head.head import Head
+from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.optimisers import SGD
-from oneflow_face.engines.torch.peers import Peers
-from tests.engines.torch.reference import reference
+from tests.engines.torch.head.reference import reference
 
 MARGINS = {
     "softmax": Margin(s=1, m2=0, normalise=False),

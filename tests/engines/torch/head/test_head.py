@@ -7,11 +7,11 @@ import torch
 
 from oneflow_face.data.loader.shard import sample_rows
 from oneflow_face.engines.tiling import Tiling
-from oneflow_face.engines.torch.hardware import Hardware
-from oneflow_face.engines.torch.margin import Margin
+from oneflow_face.engines.torch.device import Hardware
+from oneflow_face.engines.torch.head.margin import Margin
+from oneflow_face.engines.torch.head.rounding import noise, round_to_bf16
 from oneflow_face.engines.torch.optimisers import SGD, AdamW
-from oneflow_face.engines.torch.rounding import noise, round_to_bf16
-from tests.engines.torch.heads import (
+from tests.engines.torch.head.heads import (
     MARGINS,
     distance,
     errors,
@@ -20,7 +20,7 @@ from tests.engines.torch.heads import (
     rows_of,
     take_step,
 )
-from tests.engines.torch.reference import reference, reference_loss
+from tests.engines.torch.head.reference import reference, reference_loss
 
 CPU = torch.device("cpu")
 

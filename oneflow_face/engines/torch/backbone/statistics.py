@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from oneflow_face.engines.torch.peers import Peers
+from oneflow_face.engines.torch.collectives import Peers
 
 
 class Statistics:

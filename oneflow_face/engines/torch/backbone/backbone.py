@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from oneflow_face.engines.seam import Arrays
+from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
-from oneflow_face.engines.torch.cpu_convolutions import speed_up
-from oneflow_face.engines.torch.hardware import Hardware
+from oneflow_face.engines.torch.backbone.cpu_convolutions import speed_up
+from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import check_weights
 from oneflow_face.weights.model_file import INPUT_MEAN, ModelSpec

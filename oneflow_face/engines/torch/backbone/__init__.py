@@ -1,0 +1,1 @@
+"""The data-parallel backbone on a device, and its gradient's way between ranks."""

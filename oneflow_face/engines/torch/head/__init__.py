@@ -1,0 +1,1 @@
+"""The class-sharded margin softmax with Partial FC sampling."""
