@@ -9,14 +9,14 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.member import Member
 from oneflow_face.system.memory import host_memory, size_text
-from oneflow_face.training.memory_check import (
+from oneflow_face.training.memory.check import (
     REFUSAL,
     certain_plan,
     require_fit,
     room,
     with_backbone,
 )
-from oneflow_face.training.memory_plan import CHECKPOINT, Plan
+from oneflow_face.training.memory.plan import CHECKPOINT, Plan
 
 _DENSE_COPIES = 4  # Of the shard: centres, momentum, gradient, and gradient with decay.
 _SAMPLED_COPIES = 4  # Of the rows in use, and of the logits.

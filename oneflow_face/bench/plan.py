@@ -10,8 +10,8 @@ from oneflow_face.data.datasets.recordio import open_recordio
 from oneflow_face.errors import UserError
 from oneflow_face.system.memory import size_text
 from oneflow_face.training.inputs import open_training_set
-from oneflow_face.training.memory_check import certain_plan, remedies, room, with_backbone
-from oneflow_face.training.memory_plan import CHECKPOINT, Parts
+from oneflow_face.training.memory.check import certain_plan, remedies, room, with_backbone
+from oneflow_face.training.memory.plan import CHECKPOINT, Parts
 
 Result = dict[str, Any]
 

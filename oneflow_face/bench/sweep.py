@@ -15,7 +15,7 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.launch.job import run_job
 from oneflow_face.launch.placement import outside_placement
 from oneflow_face.system import atomic
-from oneflow_face.training.memory_check import REFUSAL
+from oneflow_face.training.memory.check import REFUSAL
 
 log = logging.getLogger(__name__)
 

@@ -17,20 +17,20 @@ from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.validation import validate
 from oneflow_face.ranks.member import Member
-from oneflow_face.training import summary
 from oneflow_face.training.checkpoints.resuming import tidy
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.inputs import Inputs, open_inputs
 from oneflow_face.training.loop import Loop
-from oneflow_face.training.memory_check import check_memory
+from oneflow_face.training.memory.check import check_memory
 from oneflow_face.training.meter import Meter
-from oneflow_face.training.reporters.fanout import Fanout, open_reporters
-from oneflow_face.training.reporters.seam import Reporter, Run
-from oneflow_face.training.reporters.trackers.processes import check_trackers
+from oneflow_face.training.reporting import summary
+from oneflow_face.training.reporting.fanout import Fanout, open_reporters
+from oneflow_face.training.reporting.interface import Reporter, Run
+from oneflow_face.training.reporting.trackers.processes import check_trackers
+from oneflow_face.training.reporting.train_log import TrainLog
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.training.start import Start, find_checkpoints, start_job
-from oneflow_face.training.train_log import TrainLog
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import MODEL
 from oneflow_face.weights.model_file import save_model

@@ -13,7 +13,7 @@ from oneflow_face.ranks.member import Member
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.profiling import Profiler
-from oneflow_face.training.reporters.seam import Progress, Reporter
+from oneflow_face.training.reporting.interface import Progress, Reporter
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.training.tallies import Tallies
 from oneflow_face.weights.checkpoint import Manifest

@@ -11,7 +11,7 @@ from oneflow_face.ranks.member import Member
 from oneflow_face.system.cpus import own_allowance, rank_cpus
 from oneflow_face.system.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus
 from oneflow_face.system.memory import host_memory, size_text
-from oneflow_face.training.memory_check import certain_plan, require_fit, room, with_backbone
+from oneflow_face.training.memory.check import certain_plan, require_fit, room, with_backbone
 
 Finding = tuple[bool, str]
 

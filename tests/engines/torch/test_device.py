@@ -15,8 +15,8 @@ from oneflow_face.engines.torch.device import Hardware, missing_for_graph_mode, 
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.member import Member
-from oneflow_face.training import memory_check
-from oneflow_face.training.memory_check import certain_plan, check_memory, with_backbone
+from oneflow_face.training.memory import check as memory_check
+from oneflow_face.training.memory.check import certain_plan, check_memory, with_backbone
 
 
 def refusals_of_two_ranks(work):

@@ -10,7 +10,7 @@ from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.member import Member
 from oneflow_face.system.gpus import gpu_generations, gpu_memory
 from oneflow_face.system.memory import host_memory, size_text
-from oneflow_face.training.memory_plan import HEAD, Plan
+from oneflow_face.training.memory.plan import HEAD, Plan
 
 REFUSAL = "not enough memory"
 

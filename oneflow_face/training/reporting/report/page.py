@@ -10,10 +10,10 @@ from typing import Any
 
 import oneflow_face
 from oneflow_face.config.settings import Settings
-from oneflow_face.training.reporters.redact import public_settings
-from oneflow_face.training.reporters.report.charts import Trace, axis_over, chart, percent, short
-from oneflow_face.training.reporters.report.history import Curve, History
-from oneflow_face.training.reporters.seam import Run
+from oneflow_face.training.reporting.interface import Run
+from oneflow_face.training.reporting.redact import public_settings
+from oneflow_face.training.reporting.report.charts import Trace, axis_over, chart, percent, short
+from oneflow_face.training.reporting.report.history import Curve, History
 
 RELOAD_SECONDS = 30
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from oneflow_face.training.reporters.report import writer
-from oneflow_face.training.reporters.report.charts import axis_over
-from oneflow_face.training.reporters.report.history import MOST_POINTS, Curve
+from oneflow_face.training.reporting.report import writer
+from oneflow_face.training.reporting.report.charts import axis_over
+from oneflow_face.training.reporting.report.history import MOST_POINTS, Curve
 
 
 class Page(HTMLParser):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.evaluation.interface import Score
-from oneflow_face.training.reporters.seam import Outcome, Progress, Run
+from oneflow_face.training.reporting.interface import Outcome, Progress, Run
 
 log = logging.getLogger(__name__)
 

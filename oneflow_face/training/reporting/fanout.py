@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Mapping
 
 from oneflow_face.evaluation.interface import Score
-from oneflow_face.training.reporters.loader_advice import LoaderAdvice
-from oneflow_face.training.reporters.metrics import MetricsFile
-from oneflow_face.training.reporters.report.writer import ReportWriter
-from oneflow_face.training.reporters.seam import Outcome, Progress, Reporter, Run
-from oneflow_face.training.reporters.terminal import Terminal
-from oneflow_face.training.reporters.trackers.processes import Trackers, check_trackers
+from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
+from oneflow_face.training.reporting.loader_advice import LoaderAdvice
+from oneflow_face.training.reporting.metrics import MetricsFile
+from oneflow_face.training.reporting.report.writer import ReportWriter
+from oneflow_face.training.reporting.terminal import Terminal
+from oneflow_face.training.reporting.trackers.processes import Trackers, check_trackers
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.evaluation.verification import VerificationScore
 from oneflow_face.inference.features import Health
-from oneflow_face.training.reporters.fanout import open_reporters
-from oneflow_face.training.reporters.seam import Progress, Run
+from oneflow_face.training.reporting.fanout import open_reporters
+from oneflow_face.training.reporting.interface import Progress, Run
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oneflow_face.training.reporters.metrics import Line
+from oneflow_face.training.reporting.metrics import Line
 
 MOST_POINTS = 400
 

@@ -10,7 +10,7 @@ from sacred.host_info import get_host_info
 from sacred.observers import FileStorageObserver, MongoObserver
 
 import oneflow_face
-from oneflow_face.training.reporters.trackers.relay import Series
+from oneflow_face.training.reporting.trackers.relay import Series
 
 CONNECT_SECONDS = 3
 _PACKAGES = (

@@ -8,7 +8,7 @@ import simplejpeg
 
 from oneflow_face.data.images.decode import decode_into
 from oneflow_face.evaluation.verification import VerificationScore
-from oneflow_face.training.reporters.report.charts import Axis, Trace, axis_over, chart, percent
+from oneflow_face.training.reporting.report.charts import Axis, Trace, axis_over, chart, percent
 
 HARDEST = 3
 _ROC_POINTS = 200

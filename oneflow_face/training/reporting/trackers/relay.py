@@ -72,10 +72,10 @@ class Ending:
 
 def _open_tracker(orders: dict[str, Any]) -> Tracker:
     if orders["kind"] == "tensorboard":
-        from oneflow_face.training.reporters.trackers.events import EventFile
+        from oneflow_face.training.reporting.trackers.events import EventFile
 
         return EventFile(orders)
-    from oneflow_face.training.reporters.trackers.observers import FileRun, MongoRun
+    from oneflow_face.training.reporting.trackers.observers import FileRun, MongoRun
 
     return FileRun(orders) if orders["kind"] == "files" else MongoRun(orders)
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.system.console import console
-from oneflow_face.training.reporters.seam import Outcome, Progress, Run
+from oneflow_face.training.reporting.interface import Outcome, Progress, Run
 
 log = logging.getLogger(__name__)
 

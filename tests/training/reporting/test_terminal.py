@@ -4,7 +4,7 @@ import logging
 import pytest
 from rich.console import Console
 
-from oneflow_face.training.reporters import terminal
+from oneflow_face.training.reporting import terminal
 
 LINE = "step 20/100  epoch 0.40  loss 5.0000  lr 0.1  256 img/s  data wait 1%  0:00:40 left"
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.verification import VerificationScore
 from oneflow_face.system import atomic
-from oneflow_face.training.reporters import metrics
-from oneflow_face.training.reporters.report.history import History
-from oneflow_face.training.reporters.report.page import render
-from oneflow_face.training.reporters.report.pairs import pair_section
-from oneflow_face.training.reporters.seam import Outcome, Progress, Run
+from oneflow_face.training.reporting import metrics
+from oneflow_face.training.reporting.interface import Outcome, Progress, Run
+from oneflow_face.training.reporting.report.history import History
+from oneflow_face.training.reporting.report.page import render
+from oneflow_face.training.reporting.report.pairs import pair_section
 
 FILE_NAME = "report.html"
 LEAST_SECONDS_BETWEEN = 10.0

@@ -17,9 +17,9 @@ from oneflow_face.ranks.member import Member
 from oneflow_face.system.cgroups import memory_limits
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.memory import parse_size
-from oneflow_face.training import memory_check
-from oneflow_face.training.memory_check import certain_plan, check_memory, with_backbone
-from oneflow_face.training.memory_plan import HEAD
+from oneflow_face.training.memory import check as memory_check
+from oneflow_face.training.memory.check import certain_plan, check_memory, with_backbone
+from oneflow_face.training.memory.plan import HEAD
 from oneflow_face.weights.model_file import ModelSpec
 
 GIB = 2**30

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from oneflow_face.training.reporters.trackers.relay import Series
+from oneflow_face.training.reporting.trackers.relay import Series
 
 
 class EventFile:

@@ -9,7 +9,7 @@ from typing import Any
 
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.system import atomic
-from oneflow_face.training.reporters.seam import Outcome, Progress, Run
+from oneflow_face.training.reporting.interface import Outcome, Progress, Run
 
 FILE_NAME = "metrics.jsonl"
 VERSION = 1

@@ -19,10 +19,10 @@ from typing import Any
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import Score
-from oneflow_face.training.reporters import metrics
-from oneflow_face.training.reporters.redact import bare_host, public_settings
-from oneflow_face.training.reporters.seam import Outcome, Progress, Run
-from oneflow_face.training.reporters.trackers import relay
+from oneflow_face.training.reporting import metrics
+from oneflow_face.training.reporting.interface import Outcome, Progress, Run
+from oneflow_face.training.reporting.redact import bare_host, public_settings
+from oneflow_face.training.reporting.trackers import relay
 
 log = logging.getLogger(__name__)
 

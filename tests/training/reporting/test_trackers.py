@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from oneflow_face.errors import UserError
-from oneflow_face.training.reporters.redact import bare_host
-from oneflow_face.training.reporters.trackers import relay
+from oneflow_face.training.reporting.redact import bare_host
+from oneflow_face.training.reporting.trackers import relay
 
 
 def until(condition):
@@ -104,7 +104,7 @@ def test_tensorboard_reads_each_step_of_a_resumed_run_once(start, at, score, fol
 def test_no_tracker_imports_a_framework():
     pytest.importorskip("sacred")
     pytest.importorskip("tensorboard")
-    package = "oneflow_face.training.reporters"
+    package = "oneflow_face.training.reporting"
     code = f"import sys, {package}.fanout, {package}.trackers.events, {package}.trackers.observers"
     code += "; print({'torch', 'oneflow', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
@@ -137,8 +137,8 @@ def test_a_killed_trainer_is_recorded_as_failed(tmp_path):
     code = """
 import os, pathlib, time
 from oneflow_face.config.settings import Settings
-from oneflow_face.training.reporters.fanout import open_reporters
-from oneflow_face.training.reporters.seam import Progress, Run
+from oneflow_face.training.reporting.fanout import open_reporters
+from oneflow_face.training.reporting.interface import Progress, Run
 reporter = open_reporters(Run(Settings(sacred_dir="sacred"), pathlib.Path(), 0, 9, 9))
 while not os.path.exists("sacred"):
     time.sleep(0.05)

@@ -1,1 +1,0 @@
-"""Where progress and scores go: the terminal, files, the report page and trackers."""
