@@ -21,8 +21,8 @@ def command(
 ) -> None:
     """Check that a job will run here: GPUs, compilers, memory, collectives and a small step."""
     from oneflow_face.config.load import load_settings
+    from oneflow_face.doctor.report import describe, review
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.doctor.report import describe, review
     from oneflow_face.launch.orders import Order
 
     words = context.args
@@ -32,7 +32,7 @@ def command(
     check_engine(settings)
     # A failure is the answer, so nothing restarts. The tracker's address may hold a password.
     settings = settings.model_copy(update={"max_restarts": 0, "sacred_mongo_host": None})
-    order = Order("oneflow_face.launch.doctor.job:doctor", settings)
+    order = Order("oneflow_face.doctor.job:doctor", settings)
     result = launch(
         order, describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json, review=review
     )

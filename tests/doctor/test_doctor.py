@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.doctor import host
+from oneflow_face.doctor.job import doctor
+from oneflow_face.doctor.report import describe, merged, without_secrets
 from oneflow_face.engines.collective_trial import COLLECTIVES
-from oneflow_face.launch.doctor import host
-from oneflow_face.launch.doctor.job import doctor
-from oneflow_face.launch.doctor.report import describe, merged, without_secrets
 from oneflow_face.ranks.member import Member
 from tests.launch.running import PROGRAM, Background
 from tests.ranks.threads import free_port
 from tests.system.drivers import use_driver
 
 QUICK = ["device=cpu", "graph=False", "--json"]
-ON_TORCH = "oneflow_face.launch.doctor.on_torch"
+ON_TORCH = "oneflow_face.doctor.on_torch"
 
 
 def by_name(text):

@@ -7,13 +7,13 @@ from importlib.util import find_spec
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
+from oneflow_face.doctor.host import Finding
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.collective_trial import Exchange
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import choose_device
 from oneflow_face.engines.select import held_shard, open_engine
-from oneflow_face.launch.doctor.host import Finding
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.member import Member

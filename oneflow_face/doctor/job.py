@@ -12,11 +12,11 @@ from statistics import median
 from typing import Any, Protocol
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.doctor import host
+from oneflow_face.doctor.host import Finding
+from oneflow_face.doctor.report import merged, without_secrets
 from oneflow_face.engines.collective_trial import COLLECTIVES, Exchange, try_collective
 from oneflow_face.errors import UserError
-from oneflow_face.launch.doctor import host
-from oneflow_face.launch.doctor.host import Finding
-from oneflow_face.launch.doctor.report import merged, without_secrets
 from oneflow_face.ranks.member import Member
 
 log = logging.getLogger(__name__)
@@ -91,11 +91,11 @@ def doctor(settings: Settings, member: Member, arguments: Mapping[str, Any]) -> 
 
 def _engine_checks(settings: Settings, member: Member) -> EngineChecks:
     if settings.engine == "oneflow":
-        from oneflow_face.launch.doctor.on_oneflow import OneFlowChecks
+        from oneflow_face.doctor.on_oneflow import OneFlowChecks
 
         return OneFlowChecks(settings, member)
     try:
-        from oneflow_face.launch.doctor.on_torch import TorchChecks
+        from oneflow_face.doctor.on_torch import TorchChecks
     except ImportError as error:
         raise UserError(
             f"the ranks cannot import torch ({error}). Install it again, or check worker_python."

@@ -1,0 +1,1 @@
+"""Whether a job will run here."""

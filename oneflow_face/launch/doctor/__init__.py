@@ -1,1 +1,0 @@
-"""`doctor`: whether a job will run here, found by ranks that are started as `train`'s are."""
