@@ -15,7 +15,7 @@ from PIL import Image
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.formats.dataset_folder import NAME_MAP
 from oneflow_face.data.formats.dataset_tables import read_name_map
-from oneflow_face.inference.embeddings import Options, embed_batches
+from oneflow_face.inference.embeddings import EmbedOptions, embed_batches
 from oneflow_face.inference.images import AnyImage, Images, listed_images, open_images
 from oneflow_face.inference.model import Model, open_model
 
@@ -47,7 +47,7 @@ class FaceModel:
         An image is a path, a file's bytes, a PIL image or a uint8 RGB array (height, width, 3).
         `mirror` adds the mirror image's embedding, and `normalise` scales each row to length 1.
         """
-        options = Options(mirror, normalise, batch_size)
+        options = EmbedOptions(mirror, normalise, batch_size)
         if isinstance(images, np.ndarray) and images.ndim == 4:
             return self._embed(listed_images(images), options)
         if isinstance(images, str | os.PathLike | bytes | np.ndarray | Image.Image):
@@ -64,10 +64,10 @@ class FaceModel:
     ) -> tuple[np.ndarray, list[str]]:
         """The embeddings and names of a folder or a dataset, as the `embed` command gives them."""
         images = open_images(Path(source))
-        embeddings = self._embed(images, Options(mirror, normalise, batch_size))
+        embeddings = self._embed(images, EmbedOptions(mirror, normalise, batch_size))
         return embeddings, [images.name(index) for index in range(images.count)]
 
-    def _embed(self, images: Images, options: Options) -> np.ndarray:
+    def _embed(self, images: Images, options: EmbedOptions) -> np.ndarray:
         embeddings = np.empty((images.count, self.embedding_size), np.float32)
         for batch in embed_batches(self._model, images, options):
             embeddings[batch.indices] = batch.embeddings

@@ -61,7 +61,7 @@ run embed 1/run 1/data embeddings.npy
 cd "$root"
 "$venv/bin/python" -m pytest --quiet --numprocesses=2 --dist=loadgroup --disable-warnings \
     -m "not slow and not hypothesis" -k "not (sixteen_bits and PPM)" \
-    tests/{cli,config,data,evaluation,export,formats,training/reporters,test_api.py} \
-    tests/engines/torch/test_{builds,head}.py
+    tests/{cli,config,data,evaluation,export,inference,prepare,weights,training/reporting,test_api.py} \
+    tests/engines/torch/{test_builds,head/test_head}.py
 # Only here does the check for an old driver meet a real CUDA build of torch.
 "$venv/bin/python" -m pytest --quiet -m slow tests/engines/torch/test_builds.py

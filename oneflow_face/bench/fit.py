@@ -7,7 +7,7 @@ import psutil
 from oneflow_face.bench.request import Request
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.memory import host_memory, size_text
 from oneflow_face.training.memory.check import (
     REFUSAL,
@@ -16,17 +16,17 @@ from oneflow_face.training.memory.check import (
     room,
     with_backbone,
 )
-from oneflow_face.training.memory.plan import CHECKPOINT, Plan
+from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan
 
 _DENSE_COPIES = 4  # Of the shard: centres, momentum, gradient, and gradient with decay.
 _SAMPLED_COPIES = 4  # Of the rows in use, and of the logits.
 
 
-def check_room(settings: Settings, request: Request, member: Member) -> None:
+def check_room(settings: Settings, request: Request, context: RankContext) -> None:
     """Unlike `train`, it counts only the host memory that is free now."""
     if not settings.memory_check:
         return
-    place = member.local_rank, member.local_size
+    place = context.local_rank, context.local_size
     plan = with_backbone(certain_plan(settings, settings.num_classes or 0, 0, *place))
     if request.only == "head" and plan.backbone:
         plan = replace(plan, backbone=type(plan.backbone)())
@@ -34,7 +34,7 @@ def check_room(settings: Settings, request: Request, member: Member) -> None:
     if memory is None:
         return
     if plan.device == "cpu":
-        free = host_memory(free_only=True) // member.local_size
+        free = host_memory(free_only=True) // context.local_size
         memory = min(memory, free + psutil.Process().memory_info().rss)
     need = plan.total - plan.device_parts().get(CHECKPOINT, 0)
     if need > memory:
@@ -46,7 +46,7 @@ def check_room(settings: Settings, request: Request, member: Member) -> None:
         )
 
 
-def _baseline_bytes(plan: Plan) -> int:
+def _baseline_bytes(plan: MemoryPlan) -> int:
     settings, backbone = plan.settings, plan.backbone
     rows, width = plan.shard.budget(settings.sample_rate), settings.embedding_size
     values = _DENSE_COPIES * len(plan.shard) * width

@@ -11,7 +11,7 @@ from oneflow_face.bench.fit import check_room
 from oneflow_face.bench.loading import time_loading
 from oneflow_face.bench.plan import counts
 from oneflow_face.bench.request import Request
-from oneflow_face.bench.subject import Subject
+from oneflow_face.bench.subject import Workload
 from oneflow_face.bench.timing import Clock, summarise, turn_of
 from oneflow_face.bench.whole_step import whole_step
 from oneflow_face.config.settings import Settings
@@ -19,8 +19,8 @@ from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.select import held_shard, open_engine
 from oneflow_face.models.spec import spec_from_settings
-from oneflow_face.ranks.member import Member
-from oneflow_face.training.inputs import open_supply
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.training.inputs import open_training_data
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +33,19 @@ _LEFT_OUT = {
 }
 
 
-def bench(settings: Settings, member: Member, arguments: Mapping[str, Any]) -> Result:
+def bench(settings: Settings, context: RankContext, arguments: Mapping[str, Any]) -> Result:
     """`arguments` are the fields of a `Request`."""
     request = Request(**arguments)
     request.check(settings)  # torchrun or Slurm may have changed the number of ranks.
-    clock, part = Clock(request, member), request.only or "step"
+    clock, part = Clock(request, context), request.only or "step"
     if part == "data":
         figures = time_loading(settings, clock)
     else:
         settings = _synthetic(request.as_seen_by_a_rank(settings))
-        check_room(settings, request, member)
+        check_room(settings, request, context)
         with ExitStack() as stack:
             started = time.perf_counter()
-            subject = _open_subject(settings, request, member, stack)
+            subject = _open_subject(settings, request, context, stack)
             opening = time.perf_counter() - started  # An engine compiles as it opens.
             figures = _measure(subject, settings, clock)
             figures["warm_up_s"] += opening
@@ -68,28 +68,28 @@ def _synthetic(settings: Settings) -> Settings:
 
 
 def _open_subject(
-    settings: Settings, request: Request, member: Member, stack: ExitStack
-) -> Subject:
-    supply, spec = open_supply(settings, None), spec_from_settings(settings)
-    shard = held_shard(settings, supply.num_classes, member)
+    settings: Settings, request: Request, context: RankContext, stack: ExitStack
+) -> Workload:
+    training_data, spec = open_training_data(settings, None), spec_from_settings(settings)
+    shard = held_shard(settings, training_data.num_classes, context)
     if request.simulate_ranks and settings.model_parallel:
-        shard = shard_of(supply.num_classes, 0, request.simulate_ranks)
+        shard = shard_of(training_data.num_classes, 0, request.simulate_ranks)
 
     def batches() -> Loader:
-        return stack.enter_context(closing(Loader(settings, supply, shard, member.rank)))
+        return stack.enter_context(closing(Loader(settings, training_data, shard, context.rank)))
 
     if settings.engine != "torch":
-        engine = open_engine(settings, spec, member, shard, supply.num_classes)
-        return whole_step(settings, engine, shard, batches(), member)
+        engine = open_engine(settings, spec, context, shard, training_data.num_classes)
+        return whole_step(settings, engine, shard, batches(), context)
 
     from oneflow_face.bench.torch.subjects import Rig
 
-    rig = Rig(settings, member, shard)
-    return rig.head(supply) if request.only == "head" else rig.whole_step(spec, batches)
+    rig = Rig(settings, context, shard)
+    return rig.head(training_data) if request.only == "head" else rig.whole_step(spec, batches)
 
 
-def _measure(subject: Subject, settings: Settings, clock: Clock) -> Result:
-    member = clock.member
+def _measure(subject: Workload, settings: Settings, clock: Clock) -> Result:
+    context = clock.context
     log.info("Warming up: %s.", subject.description)
     turns = {"ours": turn_of(subject.step, subject.wait, subject.burst)}
     warm_up = clock.warm_up(turns["ours"])
@@ -115,7 +115,7 @@ def _measure(subject: Subject, settings: Settings, clock: Clock) -> Result:
         "steps_per_timing": subject.burst,
         "warm_up_s": warm_up,
         "split_ms": split,
-        "peak_memory_mb": max(member.group.share(peak_bytes)) / 2**20,
+        "peak_memory_mb": max(context.group.share(peak_bytes)) / 2**20,
         "memory": subject.memory,
     }
     if subject.flops and subject.peak_flops:

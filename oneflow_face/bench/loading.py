@@ -21,11 +21,11 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.dataset import Dataset, open_dataset
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.data.loader.loader import Loader, batches_ahead, decode_threads
-from oneflow_face.data.loader.supply import StoredImages, Supply
+from oneflow_face.data.loader.training_data import StoredImages, TrainingData
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.member import Member
-from oneflow_face.training.inputs import open_supply, open_training_set
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.training.inputs import open_training_data, open_training_set
 
 _IMAGES_PER_THREAD = 2048  # In one timing: enough to hide how a pool starts and drains.
 _SAMPLES = 512
@@ -36,22 +36,22 @@ _RAM_DISK = "/dev/shm"
 def time_loading(settings: Settings, clock: Clock) -> dict[str, Any]:
     threads = decode_threads(settings)
     batches = threads * max(_IMAGES_PER_THREAD // settings.rank_batch, 4)
-    with _images(settings) as (dataset, supply, source), ThreadPoolExecutor(threads) as pool:
+    with _images(settings) as (dataset, training_data, source), ThreadPoolExecutor(threads) as pool:
         samples = _samples(dataset, settings.image_size)
         turns = {
-            "loader": _loader_turn(settings, supply, clock.member, batches),
+            "loader": _loader_turn(settings, training_data, clock.context, batches),
             "bare": _bare_turn(settings, samples, pool, batches),
         }
         warm_up = sum(clock.warm_up(turn) for turn in turns.values())
         timings = clock.race(turns)
     return summarise(timings["loader"], settings.global_batch) | {
-        "num_classes": supply.num_classes,
+        "num_classes": training_data.num_classes,
         "source": source,
         "image_bytes": round(float(np.mean([len(sample) for sample in samples]))),
         "threads": threads,
         "steps_per_timing": batches,
         "warm_up_s": warm_up,
-        "peak_memory_mb": max(clock.member.group.share(peak_host_bytes())) / 2**20,
+        "peak_memory_mb": max(clock.context.group.share(peak_host_bytes())) / 2**20,
         "memory": "host",
         "bare_decode": summarise(timings["bare"], settings.global_batch),
         "bare_decode_share": median(timings["bare"]) / median(timings["loader"]),
@@ -59,9 +59,9 @@ def time_loading(settings: Settings, clock: Clock) -> dict[str, Any]:
 
 
 @contextmanager
-def _images(settings: Settings) -> Iterator[tuple[Dataset, Supply, str]]:
+def _images(settings: Settings) -> Iterator[tuple[Dataset, TrainingData, str]]:
     if settings.ofrecord_path and (dataset := open_training_set(settings)):
-        yield dataset, open_supply(settings, dataset), str(dataset.parts[0].parent)
+        yield dataset, open_training_data(settings, dataset), str(dataset.parts[0].parent)
         return
     parent = _RAM_DISK if os.access(_RAM_DISK, os.W_OK) else tempfile.gettempdir()
     classes = settings.num_classes or _DRAWN_CLASSES
@@ -83,16 +83,18 @@ def _samples(dataset: Dataset, side: int) -> list[bytes]:
     return samples
 
 
-def _loader_turn(settings: Settings, supply: Supply, member: Member, batches: int) -> Turn:
+def _loader_turn(
+    settings: Settings, training_data: TrainingData, context: RankContext, batches: int
+) -> Turn:
     """A new loader each turn, as one that waited would have worked ahead meanwhile."""
-    shard, ahead = held_shard(settings, supply.num_classes, member), batches_ahead(settings)
+    shard, ahead = held_shard(settings, training_data.num_classes, context), batches_ahead(settings)
     steps = itertools.count(0, batches + 2 * ahead)
 
     def turn() -> float:
         step = next(steps)
-        place = member.rank, step, step * settings.global_batch
+        place = context.rank, step, step * settings.global_batch
         started = time.perf_counter()
-        with closing(Loader(settings, supply, shard, *place)) as loader:
+        with closing(Loader(settings, training_data, shard, *place)) as loader:
             for _ in range(batches):
                 next(loader)
             return (time.perf_counter() - started) / batches

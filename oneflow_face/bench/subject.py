@@ -23,7 +23,7 @@ def peak_host_bytes() -> int:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     description: str
     step: Step
     wait: Step

@@ -11,7 +11,7 @@ import numpy as np
 from oneflow_face.bench.request import Request
 from oneflow_face.engines.phases import Phases
 from oneflow_face.launch.verdict import STOPPED_EARLY, StoppedError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 Turn = Callable[[], float]
 """Takes some steps, and returns the seconds of one."""
@@ -38,14 +38,14 @@ class Clock:
     """All ranks call its methods together. A timing is that of the slowest rank."""
 
     request: Request
-    member: Member
+    context: RankContext
 
     def warm_up(self, turn: Turn) -> float:
         """The seconds that it took, compilation included."""
-        self.member.patient, started = True, time.perf_counter()
+        self.context.expects_slow_work, started = True, time.perf_counter()
         for _ in range(self.request.warm_up):
             self._slowest(turn())
-        self.member.patient = False
+        self.context.expects_slow_work = False
         return time.perf_counter() - started
 
     def race(self, turns: Mapping[str, Turn]) -> dict[str, list[float]]:
@@ -77,8 +77,8 @@ class Clock:
         return count >= _FEWEST_TIMINGS and not in_time
 
     def _slowest(self, seconds: float) -> float:
-        everyones = self.member.group.share([seconds, self.member.stop.is_set()])
-        self.member.beat()
+        everyones = self.context.group.share([seconds, self.context.stop.is_set()])
+        self.context.beat()
         if any(stop for _, stop in everyones):
             raise StoppedError(STOPPED_EARLY.message)
         return max(seconds for seconds, _ in everyones)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from oneflow_face.bench.subject import Subject, quick_centres
+from oneflow_face.bench.subject import Workload, quick_centres
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.interface import Engine, Rates
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.meter import Meter
 
 # Low enough that noise does not diverge without a warm-up. The rate costs no time.
@@ -15,16 +15,16 @@ LR = 1e-3
 
 
 def whole_step(
-    settings: Settings, engine: Engine, shard: Shard, batches: Iterator[Batch], member: Member
-) -> Subject:
+    settings: Settings, engine: Engine, shard: Shard, batches: Iterator[Batch], context: RankContext
+) -> Workload:
     for first, centres in quick_centres(settings, shard):
         engine.load_rows(first, {"centres": centres})
-    meter, rates = Meter(settings, member), Rates(LR, LR)
+    meter, rates = Meter(settings, context), Rates(LR, LR)
 
     def step() -> None:
         with engine.phases("data"):
             batch = next(batches)
         engine.step(batch, rates)
-        meter.confer(batch)
+        meter.finish_step(batch)
 
-    return Subject(engine.description, step, engine.tally, engine.phases)
+    return Workload(engine.description, step, engine.read_stats, engine.phases)

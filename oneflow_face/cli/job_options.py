@@ -11,7 +11,7 @@ from oneflow_face.system.console import console
 
 if TYPE_CHECKING:
     from oneflow_face.launch.job import Review
-    from oneflow_face.launch.orders import Order
+    from oneflow_face.launch.orders import JobSpec
 
 SETTINGS_FOLLOW = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -25,7 +25,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands, and
 
 
 def launch(
-    order: "Order",
+    order: "JobSpec",
     describe: Callable[[dict[str, Any]], str],
     *,
     node_rank: int | None,

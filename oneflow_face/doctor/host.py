@@ -7,7 +7,7 @@ from pathlib import Path
 from oneflow_face import __version__
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import decode_threads
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.cpus import own_allowance, rank_cpus
 from oneflow_face.system.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus
 from oneflow_face.system.memory import host_memory, size_text
@@ -57,14 +57,14 @@ def cpus(settings: Settings, on_gpu: bool) -> Finding:
     return True, found
 
 
-def memory(settings: Settings, member: Member, on_gpu: bool) -> Finding:
-    host = host_memory() // member.local_size
+def memory(settings: Settings, context: RankContext, on_gpu: bool) -> Finding:
+    host = host_memory() // context.local_size
     found = f"{size_text(host)} of the node's for the rank"
-    if on_gpu and (gpu := gpu_memory(member.local_rank)):
+    if on_gpu and (gpu := gpu_memory(context.local_rank)):
         found += f", and {size_text(gpu)} on its GPU"
     if not settings.num_classes:
         return True, f"{found}. Give num_classes to learn whether the job fits."
-    place = member.local_rank, member.local_size
+    place = context.local_rank, context.local_size
     plan = with_backbone(
         certain_plan(settings, settings.num_classes, settings.num_image or 0, *place)
     )
@@ -79,10 +79,10 @@ def memory(settings: Settings, member: Member, on_gpu: bool) -> Finding:
     return True, found
 
 
-def shared_memory(member: Member, on_gpu: bool) -> Finding:
+def shared_memory(context: RankContext, on_gpu: bool) -> Finding:
     free = shutil.disk_usage(_SHM).free if _SHM.is_dir() else 0
-    found, wanted = f"{size_text(free)} free in /dev/shm.", _SHM_PER_GPU * member.local_size
-    if not on_gpu or member.local_size == 1:
+    found, wanted = f"{size_text(free)} free in /dev/shm.", _SHM_PER_GPU * context.local_size
+    if not on_gpu or context.local_size == 1:
         return True, f"{found} Only several GPUs on a node talk through it."
     if free < wanted:
         return False, (

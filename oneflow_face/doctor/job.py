@@ -17,7 +17,7 @@ from oneflow_face.doctor.host import Finding
 from oneflow_face.doctor.report import merged, without_secrets
 from oneflow_face.engines.collective_trial import COLLECTIVES, Exchange, try_collective
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +41,20 @@ class EngineChecks(Protocol):
         """Join the other ranks. Returns the library's name, and how to run a collective."""
 
 
-def doctor(settings: Settings, member: Member, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def doctor(
+    settings: Settings, context: RankContext, arguments: Mapping[str, Any]
+) -> dict[str, Any]:
     checks: list[dict[str, Any]] = []
-    member.patient = False  # A check that hangs is named after hang_timeout.
+    context.expects_slow_work = False  # A check that hangs is named after hang_timeout.
 
     def begin(name: str) -> None:
         log.info("Checking: %s.", name)
-        member.partial_result = {"checks": checks, "unfinished": name}
-        member.beat()
+        context.partial_result = {"checks": checks, "unfinished": name}
+        context.beat()
 
     def record(name: str, finding: Finding) -> bool:
         ok, detail = finding
-        checks.append(merged(name, member.group.share((ok, without_secrets(detail)))))
+        checks.append(merged(name, context.group.share((ok, without_secrets(detail)))))
         return checks[-1]["ok"]
 
     def alone(name: str, check: Callable[[], Finding]) -> bool:
@@ -62,45 +64,45 @@ def doctor(settings: Settings, member: Member, arguments: Mapping[str, Any]) -> 
     alone("versions", host.versions)
     alone("driver", partial(host.driver, settings))
     begin("build")
-    engine = _engine_checks(settings, member)
+    engine = _engine_checks(settings, context)
     built = record("build", _caught(engine.build))
     has_device = alone("device", engine.device)
     alone("cpus", partial(host.cpus, settings, engine.on_gpu))
-    alone("shared memory", partial(host.shared_memory, member, engine.on_gpu))
+    alone("shared memory", partial(host.shared_memory, context, engine.on_gpu))
     if not (built and has_device):
         rest = "Mend the above. Memory, compilers, a step and the collectives are not checked."
         checks.append({"name": "the rest", "ok": False, "detail": rest})
         return {"checks": checks}
-    alone("memory", partial(host.memory, settings, member, engine.on_gpu))
+    alone("memory", partial(host.memory, settings, context, engine.on_gpu))
     alone("compilers", engine.compilers)
     if not engine.step_needs_all_ranks:
         alone("step", engine.step)
 
     begin("connection")
     library, exchange = engine.connect()
-    found = f"{member.size} ranks on {settings.num_nodes} node(s), over {library}."
-    record("connection", (True, found if member.size > 1 else "One rank needs no collectives."))
-    for name in COLLECTIVES if member.size > 1 else ():
+    found = f"{context.size} ranks on {settings.num_nodes} node(s), over {library}."
+    record("connection", (True, found if context.size > 1 else "One rank needs no collectives."))
+    for name in COLLECTIVES if context.size > 1 else ():
         begin(name)
-        record(name, _bandwidth(member, exchange, name))
+        record(name, _bandwidth(context, exchange, name))
     if engine.step_needs_all_ranks:
         begin("step")
         record("step", engine.step())
     return {"checks": checks}
 
 
-def _engine_checks(settings: Settings, member: Member) -> EngineChecks:
+def _engine_checks(settings: Settings, context: RankContext) -> EngineChecks:
     if settings.engine == "oneflow":
         from oneflow_face.doctor.on_oneflow import OneFlowChecks
 
-        return OneFlowChecks(settings, member)
+        return OneFlowChecks(settings, context)
     try:
         from oneflow_face.doctor.on_torch import TorchChecks
     except ImportError as error:
         raise UserError(
             f"the ranks cannot import torch ({error}). Install it again, or check worker_python."
         ) from error
-    return TorchChecks(settings, member)
+    return TorchChecks(settings, context)
 
 
 def _caught(check: Callable[[], Finding]) -> Finding:
@@ -115,9 +117,9 @@ def _caught(check: Callable[[], Finding]) -> Finding:
         )
 
 
-def _bandwidth(member: Member, exchange: Exchange, name: str) -> Finding:
+def _bandwidth(context: RankContext, exchange: Exchange, name: str) -> Finding:
     """The vector's size over the slowest rank's time, which nccl-tests calls algbw."""
     size = _TIMED_MIB << 20
-    own = [try_collective(member, exchange, name, size) for _ in range(1 + _TIMINGS)][1:]
-    seconds = median(max(each) for each in zip(*member.group.share(own), strict=True))
+    own = [try_collective(context, exchange, name, size) for _ in range(1 + _TIMINGS)][1:]
+    seconds = median(max(each) for each in zip(*context.group.share(own), strict=True))
     return True, f"{size / seconds / 1e9:.3g} GB/s: {_TIMED_MIB} MiB in {1000 * seconds:.3g} ms."

@@ -16,8 +16,8 @@ from oneflow_face.engines.oneflow.support import choose_device
 from oneflow_face.engines.select import held_shard, open_engine
 from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.agreement import require_same
-from oneflow_face.ranks.member import Member
-from oneflow_face.training.inputs import open_supply
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.training.inputs import open_training_data
 
 _CLASSES_PER_RANK, _STEPS, _LR, _TOLERANCE = 50, 2, 1e-4, 0.02
 
@@ -25,8 +25,8 @@ _CLASSES_PER_RANK, _STEPS, _LR, _TOLERANCE = 50, 2, 1e-4, 0.02
 class OneFlowChecks:
     step_needs_all_ranks = True
 
-    def __init__(self, settings: Settings, member: Member) -> None:
-        self._settings, self._member = settings, member
+    def __init__(self, settings: Settings, context: RankContext) -> None:
+        self._settings, self._context = settings, context
         self.on_gpu = False
 
     def build(self) -> Finding:
@@ -35,7 +35,7 @@ class OneFlowChecks:
         return True, "OneFlow is installed. The connection check imports it."
 
     def device(self) -> Finding:
-        self._device = choose_device(self._settings, self._member.local_rank)
+        self._device = choose_device(self._settings, self._context.local_rank)
         self.on_gpu = self._device == "cuda"
         return True, "Its GPU." if self.on_gpu else "CPU."
 
@@ -54,14 +54,14 @@ class OneFlowChecks:
 
     def connect(self) -> tuple[str, Exchange]:
         advice = "Set device=cpu, or mend that node."
-        require_same(self._member.group, {"the device": self._device}, advice)
-        start_oneflow(self._settings, self._member)
+        require_same(self._context.group, {"the device": self._device}, advice)
+        start_oneflow(self._settings, self._context)
         from oneflow_face.engines.oneflow.collectives import exchange
 
         return f"OneFlow {VERSION}", partial(exchange, self._device)
 
     def _loss(self, graph: bool) -> float:
-        member, classes = self._member, _CLASSES_PER_RANK * self._member.size
+        context, classes = self._context, _CLASSES_PER_RANK * self._context.size
         kept = {"engine", "device", "num_nodes", "device_num_per_node", "node_ips", "num_threads"}
         settings = Settings(
             **self._settings.model_dump(include=kept),
@@ -74,13 +74,15 @@ class OneFlowChecks:
             precision="fp32",
             graph=graph,
         )
-        shard, spec = held_shard(settings, classes, member), spec_from_settings(settings)
+        shard, spec = held_shard(settings, classes, context), spec_from_settings(settings)
         with (
-            closing(open_engine(settings, spec, member, shard, classes)) as engine,
-            closing(Loader(settings, open_supply(settings, None), shard, member.rank)) as batches,
+            closing(open_engine(settings, spec, context, shard, classes)) as engine,
+            closing(
+                Loader(settings, open_training_data(settings, None), shard, context.rank)
+            ) as batches,
         ):
             for first, centres in initial_centres(shard, settings.embedding_size, settings.seed):
                 engine.load_rows(first, {"centres": centres})
             for _ in range(_STEPS):
                 engine.step(next(batches), Rates(_LR, _LR))
-            return engine.tally().loss or math.nan
+            return engine.read_stats().loss or math.nan

@@ -12,26 +12,26 @@ from oneflow_face.engines.torch.builds import find_mismatch
 from oneflow_face.engines.torch.collectives import exchange, join
 from oneflow_face.engines.torch.device import missing_for_graph_mode, open_hardware
 from oneflow_face.engines.torch.trial import try_small_step
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 
 class TorchChecks:
     step_needs_all_ranks = False
 
-    def __init__(self, settings: Settings, member: Member) -> None:
-        self._settings, self._member = settings, member
+    def __init__(self, settings: Settings, context: RankContext) -> None:
+        self._settings, self._context = settings, context
         self.on_gpu = False
 
     def build(self) -> Finding:
         cuda = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
         found = f"torch {torch.__version__}, built {cuda}."
-        if mismatch := find_mismatch(self._member.local_size):
+        if mismatch := find_mismatch(self._context.local_size):
             return self._settings.device == "cpu", f"{found} For a GPU: {mismatch.message}"
         return True, found
 
     def device(self) -> Finding:
-        member = self._member
-        self._hardware = open_hardware(self._settings, member.local_rank, member.local_size)
+        context = self._context
+        self._hardware = open_hardware(self._settings, context.local_rank, context.local_size)
         self.on_gpu = self._hardware.device.type == "cuda"
         return True, f"{self._hardware}."
 
@@ -51,6 +51,6 @@ class TorchChecks:
 
     def connect(self) -> tuple[str, Exchange]:
         device = self._hardware.device
-        peers = join(self._member, device, Phases())
+        collectives = join(self._context, device, Phases())
         nccl = self.on_gpu and ".".join(map(str, torch.cuda.nccl.version()))
-        return f"NCCL {nccl}" if nccl else "gloo", partial(exchange, peers, device)
+        return f"NCCL {nccl}" if nccl else "gloo", partial(exchange, collectives, device)

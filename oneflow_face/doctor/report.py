@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from oneflow_face.launch.verdict import Verdict
+from oneflow_face.launch.verdict import JobResult
 
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)
@@ -32,13 +32,13 @@ def without_secrets(text: str) -> str:
     return _URL_LOGIN.sub("(hidden)@", text)
 
 
-def review(verdict: Verdict) -> Verdict:
+def review(verdict: JobResult) -> JobResult:
     """A job that failed is one more failed check."""
     if verdict.kind in ("done", "stopped"):
         return verdict
     name, detail = verdict.result.get("unfinished", "launch"), without_secrets(verdict.message)
     checks = [*verdict.result.get("checks", ()), {"name": name, "ok": False, "detail": detail}]
-    return Verdict("done", result={"checks": checks})
+    return JobResult("done", result={"checks": checks})
 
 
 def describe(result: dict[str, Any]) -> str:

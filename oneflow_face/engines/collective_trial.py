@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "broadcast")
 # NCCL chooses its algorithm by size, and each algorithm has its own routes.
@@ -18,24 +18,24 @@ Exchange = Callable[[str, np.ndarray], tuple[np.ndarray, float]]
 """Runs the named collective on a rank's vector to its end. Returns the result and the seconds."""
 
 
-def try_collectives(member: Member, exchange: Exchange) -> None:
+def try_collectives(context: RankContext, exchange: Exchange) -> None:
     """All ranks call this together."""
     for size in _TRIAL_BYTES:
         for name in COLLECTIVES:
-            try_collective(member, exchange, name, size)
+            try_collective(context, exchange, name, size)
 
 
-def try_collective(member: Member, exchange: Exchange, name: str, size: int) -> float:
+def try_collective(context: RankContext, exchange: Exchange, name: str, size: int) -> float:
     """This rank's seconds for a whole vector of about `size` bytes."""
-    piece = max(size // 4 // member.size, 1)
-    whole, numbers = piece * member.size, np.arange(1, member.size + 1, dtype=np.float32)
-    own = np.full(piece if name == "all-gather" else whole, numbers[member.rank])
+    piece = max(size // 4 // context.size, 1)
+    whole, numbers = piece * context.size, np.arange(1, context.size + 1, dtype=np.float32)
+    own = np.full(piece if name == "all-gather" else whole, numbers[context.rank])
     if name == "all-gather":
         expected = numbers.repeat(piece)
     else:
         value = numbers[0] if name == "broadcast" else numbers.sum()
         expected = np.full(piece if name == "reduce-scatter" else whole, value)
-    with member.trying(f"a trial {name}"):
+    with context.trying(f"a trial {name}"):
         found, seconds = exchange(name, own)
         if found.shape != expected.shape or not np.allclose(found, expected):
             raise RuntimeError("it gave wrong values")

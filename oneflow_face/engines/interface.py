@@ -25,7 +25,7 @@ class Rates:
 
 
 @dataclass(frozen=True)
-class Tally:
+class StepStats:
     """What happened since the last reading. It is the same on every rank."""
 
     loss: float | None
@@ -55,7 +55,7 @@ class Engine(Protocol):
     def step(self, batch: Batch, rates: Rates) -> None:
         """Take one optimiser step, without waiting for the device."""
 
-    def tally(self) -> Tally:
+    def read_stats(self) -> StepStats:
         """Wait for the device, and start a new tally."""
 
     def share_statistics(self) -> None:

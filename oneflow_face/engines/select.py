@@ -5,7 +5,7 @@ from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.interface import Engine
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import spec_from_settings
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.weights.model_file import ModelSpec
 
 
@@ -18,27 +18,27 @@ def check_engine(settings: Settings) -> None:
         check_settings(settings)
 
 
-def held_shard(settings: Settings, num_classes: int, member: Member) -> Shard:
+def held_shard(settings: Settings, num_classes: int, context: RankContext) -> Shard:
     """The classes that a rank holds: its share of a split head, or all of a replicated one."""
     if not settings.model_parallel:
         return Shard(0, num_classes)
-    if num_classes < member.size:
+    if num_classes < context.size:
         raise UserError(
-            f"{num_classes} classes cannot be split over {member.size} ranks. "
+            f"{num_classes} classes cannot be split over {context.size} ranks. "
             "Use fewer ranks, or model_parallel=0."
         )
-    return shard_of(num_classes, member.rank, member.size)
+    return shard_of(num_classes, context.rank, context.size)
 
 
 def open_engine(
-    settings: Settings, spec: ModelSpec, member: Member, shard: Shard, num_classes: int
+    settings: Settings, spec: ModelSpec, context: RankContext, shard: Shard, num_classes: int
 ) -> Engine:
     """An engine with the seed's first backbone. The caller loads the rows of the head."""
     if settings.engine == "oneflow":
         from oneflow_face.engines.oneflow.engine import OneFlowEngine
 
-        return OneFlowEngine(settings, spec, member, shard, num_classes)
+        return OneFlowEngine(settings, spec, context, shard, num_classes)
 
     from oneflow_face.engines.torch.engine import TorchEngine
 
-    return TorchEngine.open(settings, spec, member, shard)
+    return TorchEngine.open(settings, spec, context, shard)

@@ -12,7 +12,7 @@ from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.data.formats.pairs import is_pair_set
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.interface import Subject
+from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.inference.features import (
     Extractor,
     Health,
@@ -67,8 +67,8 @@ class LabelledSet:
     def image_count(self) -> int:
         return len(self.dataset)
 
-    def score(self, subject: Subject) -> ClassificationScore | None:
-        group = subject.member.group
+    def score(self, subject: EvalModel) -> ClassificationScore | None:
+        group = subject.context.group
         extractor = Extractor(subject)
         unreadable: dict[int, str] = {}
 
@@ -123,14 +123,14 @@ def open_labelled(name: str, path: Path, num_classes: int | None) -> LabelledSet
     return LabelledSet(name, dataset)
 
 
-def _from_all_ranks(batches: list[np.ndarray], subject: Subject) -> np.ndarray:
-    group = subject.member.group
+def _from_all_ranks(batches: list[np.ndarray], subject: EvalModel) -> np.ndarray:
+    group = subject.context.group
     own = np.concatenate(batches) if batches else np.empty(0)
     pieces = [piece for piece in gather_arrays(group, own) if len(piece)]
     return broadcast_array(group, np.concatenate(pieces) if group.rank == 0 else own[:0])
 
 
-def _best_classes(features: np.ndarray, subject: Subject) -> tuple[np.ndarray, np.ndarray]:
+def _best_classes(features: np.ndarray, subject: EvalModel) -> tuple[np.ndarray, np.ndarray]:
     """The scores and ids (images, 5) of the best of this rank's classes, padded with id -1."""
     assert subject.centres is not None
     scores = np.full((len(features), _TOP), -np.inf, np.float32)
@@ -146,7 +146,7 @@ def _best_classes(features: np.ndarray, subject: Subject) -> tuple[np.ndarray, n
             earlier = np.take_along_axis(classes[rows], np.minimum(kept, _TOP - 1), axis=1)
             classes[rows] = np.where(kept < _TOP, earlier, first + start + kept - _TOP)
             scores[rows] = np.take_along_axis(merged, kept, axis=1)
-            subject.member.beat()
+            subject.context.beat()
     return scores, classes
 
 

@@ -17,7 +17,7 @@ from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics, operating_points
-from oneflow_face.evaluation.interface import Subject
+from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.inference.features import Extractor, Health, gather_arrays, unit
 
 DEFAULT_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
@@ -75,19 +75,19 @@ class IjbSet:
     def image_count(self) -> int:
         return len(self.protocol.names)
 
-    def score(self, subject: Subject) -> IjbScore | None:
+    def score(self, subject: EvalModel) -> IjbScore | None:
         extractor = Extractor(subject)
         faces = self._faces_of(subject)
         pooled = pool(self.protocol, faces, extractor.features(faces.tolist(), self._load))
         health = extractor.health()
-        gathered = gather_arrays(subject.member.group, pooled)
+        gathered = gather_arrays(subject.context.group, pooled)
         if not gathered:
             return None
         health.warn(self.name)
         templates = np.concatenate([piece for piece in gathered if len(piece)])
-        return score_templates(self.protocol, templates, self.fars, health, subject.member.beat)
+        return score_templates(self.protocol, templates, self.fars, health, subject.context.beat)
 
-    def _faces_of(self, subject: Subject) -> np.ndarray:
+    def _faces_of(self, subject: EvalModel) -> np.ndarray:
         """The faces, by template, of the templates that start in this rank's share of faces."""
         order = np.argsort(self.protocol.templates, kind="stable")
         templates = self.protocol.templates[order]

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 Embed = Callable[[np.ndarray], np.ndarray]
 """uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
@@ -15,11 +15,11 @@ Centres = Callable[[], Iterable[tuple[int, np.ndarray]]]
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvalModel:
     """One rank's hold on the model that is scored."""
 
     embed: Embed
-    member: Member
+    context: RankContext
     image_size: int
     batch_size: int
     centres: Centres | None = None
@@ -28,7 +28,7 @@ class Subject:
 
     def share(self, count: int) -> range:
         """This rank's run of `count` items."""
-        rank, size = self.member.rank, self.member.size
+        rank, size = self.context.rank, self.context.size
         return range(count * rank // size, count * (rank + 1) // size)
 
 
@@ -55,5 +55,5 @@ class EvaluationSet(Protocol):
     @property
     def image_count(self) -> int: ...
 
-    def score(self, subject: Subject) -> Score | None:
+    def score(self, subject: EvalModel) -> Score | None:
         """All ranks call this together. Rank 0 gets the score."""

@@ -21,13 +21,15 @@ from oneflow_face.evaluation.validation import (
     validate,
 )
 from oneflow_face.inference.model import open_model
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.progress import progress
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(settings: Settings, member: Member, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def evaluate(
+    settings: Settings, context: RankContext, arguments: Mapping[str, Any]
+) -> dict[str, Any]:
     """Score `arguments["model"]` on `val_targets`, or else on the sets of the model's run.
 
     The other arguments, all optional, are `network`, `fars` and `plot`.
@@ -50,9 +52,12 @@ def evaluate(settings: Settings, member: Member, arguments: Mapping[str, Any]) -
     if any(labelled):
         head = head_of(path)
         facts |= {"num_classes": head.manifest.num_classes, "loss": head.manifest.settings["loss"]}
-        centres = functools.partial(head.centres, member.rank, member.size)
+        centres = functools.partial(head.centres, context.rank, context.size)
     model = open_model(
-        path, network=arguments.get("network"), device=settings.device, local_rank=member.local_rank
+        path,
+        network=arguments.get("network"),
+        device=settings.device,
+        local_rank=context.local_rank,
     )
     settings = settings.model_copy(update={**facts, "image_size": model.image_size})
     sets = open_validation(settings, folder, arguments.get("fars"))
@@ -61,12 +66,12 @@ def evaluate(settings: Settings, member: Member, arguments: Mapping[str, Any]) -
     with progress("Embedding", 2 * sum(each.image_count for each in sets)) as advance:
 
         def embed(images: np.ndarray) -> np.ndarray:
-            if member.stop.is_set():
+            if context.stop.is_set():
                 raise JobError("stopped before every set was scored.")
-            advance(len(images) * member.size)
+            advance(len(images) * context.size)
             return model.embed(images)
 
-        scores = validate(sets, embed, member, settings, centres)
+        scores = validate(sets, embed, context, settings, centres)
 
     if scores and arguments.get("plot"):
         with_curve = VerificationScore | IjbScore

@@ -15,7 +15,7 @@ from oneflow_face.weights.model_file import read_model
 
 
 @dataclass(frozen=True)
-class Head:
+class SavedCentres:
     folder: Path
     manifest: checkpoint.Manifest
 
@@ -56,11 +56,11 @@ def _above_training_data(path: Path) -> Path:
     return path
 
 
-def head_of(model: Path) -> Head:
+def head_of(model: Path) -> SavedCentres:
     """The head that was saved together with the backbone that `model` stands for."""
     folder = model.parent if model.name in (checkpoint.MODEL, checkpoint.BACKBONE) else model
     if (folder / checkpoint.MANIFEST).is_file():
-        return Head(folder, checkpoint.read_manifest(folder))
+        return SavedCentres(folder, checkpoint.read_manifest(folder))
     latest = checkpoint.latest_checkpoint(folder) if folder.is_dir() else None
     if latest is None:
         raise UserError(
@@ -73,7 +73,7 @@ def head_of(model: Path) -> Head:
             f"{final} is from another step than the head in {latest}. For top-1 and top-5, give "
             "that checkpoint as the model."
         )
-    return Head(latest, checkpoint.read_manifest(latest))
+    return SavedCentres(latest, checkpoint.read_manifest(latest))
 
 
 def _equal(first: Path, second: Path) -> bool:

@@ -9,9 +9,9 @@ from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import is_labelled, open_labelled
 from oneflow_face.evaluation.ijb import open_ijb
-from oneflow_face.evaluation.interface import Centres, Embed, EvaluationSet, Score, Subject
+from oneflow_face.evaluation.interface import Centres, Embed, EvalModel, EvaluationSet, Score
 from oneflow_face.evaluation.verification import VerificationScore, open_verification
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 __all__ = ["EvaluationSet", "Score", "VerificationScore", "open_validation", "validate"]
 
@@ -28,14 +28,14 @@ def open_validation(
 def validate(
     sets: Sequence[EvaluationSet],
     embed: Embed,
-    member: Member,
+    context: RankContext,
     settings: Settings,
     centres: Centres | None = None,
 ) -> dict[str, Score]:
     """All ranks call this together. Rank 0 gets the scores by name; the others get none."""
     normalised = settings.loss != "softmax"
-    subject = Subject(
-        embed, member, settings.image_size, settings.val_batch_size, centres, normalised
+    subject = EvalModel(
+        embed, context, settings.image_size, settings.val_batch_size, centres, normalised
     )
     scores = {each.name: each.score(subject) for each in sets}
     return {name: score for name, score in scores.items() if score is not None}

@@ -16,7 +16,7 @@ from oneflow_face.data.formats.pairs import PairSet, read_pair_set
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics, operating_points
-from oneflow_face.evaluation.interface import Subject
+from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.inference.features import Extractor, Health, gather_arrays, unit
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class VerificationSet:
     def image_count(self) -> int:
         return len(self.pairs.images)
 
-    def score(self, subject: Subject) -> VerificationScore | None:
+    def score(self, subject: EvalModel) -> VerificationScore | None:
         share = subject.share(len(self.pairs.same))
         # Pair sets repeat their images, and each distinct one is embedded once.
         seen: dict[bytes, int] = {}
@@ -115,7 +115,7 @@ class VerificationSet:
             for one, other in places.reshape(-1, 2).tolist()
         ]
         health = extractor.health()
-        gathered = gather_arrays(subject.member.group, np.array(cosines))
+        gathered = gather_arrays(subject.context.group, np.array(cosines))
         if not gathered:
             return None
         health.warn(self.name)

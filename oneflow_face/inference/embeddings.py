@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Options:
+class EmbedOptions:
     mirror: bool = False
     """Add the embedding of the mirror image, as verification does."""
     normalise: bool = False
@@ -44,7 +44,7 @@ class Embedded:
     resized: int
 
 
-def embed_batches(model: Model, images: Images, options: Options) -> Iterator[Embedded]:
+def embed_batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Embedded]:
     """The readable images in order. One thread decodes the next batch meanwhile."""
     size, step = model.image_size, options.batch_size
     left_out = 0
@@ -85,7 +85,7 @@ def _leave_out(fault: str, count: int, limit: int) -> None:
         raise UserError(f"{fault}. Mend it, or leave it out.")
 
 
-def _embed(model: Model, pixels: np.ndarray, options: Options) -> np.ndarray:
+def _embed(model: Model, pixels: np.ndarray, options: EmbedOptions) -> np.ndarray:
     embeddings = model.embed(pixels)
     if options.mirror:
         embeddings = embeddings + model.embed(pixels[:, :, ::-1].copy())
@@ -97,7 +97,12 @@ def _embed(model: Model, pixels: np.ndarray, options: Options) -> np.ndarray:
 
 
 def save_embeddings(
-    open_model: Callable[[], Model], images: Images, out: Path, options: Options, *, overwrite: bool
+    open_model: Callable[[], Model],
+    images: Images,
+    out: Path,
+    options: EmbedOptions,
+    *,
+    overwrite: bool,
 ) -> dict[str, Any]:
     """Write `out`, and each row's name as a line of `<out>.names.txt`, in constant memory."""
     if out.suffix != ".npy":
@@ -129,7 +134,7 @@ def save_embeddings(
 
 
 def _write(
-    model: Model, images: Images, options: Options, array_file: BinaryIO, names_file: BinaryIO
+    model: Model, images: Images, options: EmbedOptions, array_file: BinaryIO, names_file: BinaryIO
 ) -> tuple[int, int]:
     rows = resized = 0
     _write_header(array_file, rows, model.embedding_size)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.evaluation.interface import Subject
+from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Health:
 class Extractor:
     """Embeds one rank's images batch by batch, and keeps the sums that `Health` needs."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: EvalModel) -> None:
         self._subject = subject
         self._count = self._not_finite = 0
         self._lengths = self._squares = 0.0
@@ -72,13 +72,13 @@ class Extractor:
                 self._count += int(counts.sum())
                 self._directions = self._directions + counts @ directions
                 self._squares += float(counts @ np.square(directions).sum(axis=1))
-                self._subject.member.beat()
+                self._subject.context.beat()
                 yield features
 
     def health(self) -> Health:
         """Over the images of all ranks, which call this together."""
         sums = [self._count, self._not_finite, self._lengths, self._squares]
-        shared = self._subject.member.group.share([sums, self._directions.tolist()])
+        shared = self._subject.context.group.share([sums, self._directions.tolist()])
         count, not_finite, lengths, squares = np.sum([sums for sums, _ in shared], axis=0)
         mean = sum(np.array(directions) for _, directions in shared) / count
         variance = max(squares / count - np.square(mean).sum(), 0)

@@ -11,17 +11,17 @@ import psutil
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.launch.mailbox import Mailbox
+from oneflow_face.launch.node_group import hear_nodes
 from oneflow_face.launch.orders import rank_name
-from oneflow_face.launch.roll_call import hear_nodes
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests
-from oneflow_face.launch.verdict import ABANDONED, STOPPED_EARLY, Verdict, overdue
+from oneflow_face.launch.verdict import ABANDONED, STOPPED_EARLY, JobResult, overdue
 from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 7.0
 """How long ranks get to exit once the job has a verdict."""
-_NO_WORD = Verdict("failed", "the ranks exited without doing the job. Check worker_python.")
+_NO_WORD = JobResult("failed", "the ranks exited without doing the job. Check worker_python.")
 
 
 class Attempt:
@@ -29,11 +29,11 @@ class Attempt:
         self, settings: Settings, mailbox: Mailbox, nodes: Group, stop: StopRequests
     ) -> None:
         self._settings, self._mailbox, self._nodes, self._stop = settings, mailbox, nodes, stop
-        self._heard: Verdict | None = None
+        self._heard: JobResult | None = None
         self._stopping_since = self._ending_since = math.inf
         self._pulse: tuple[int | None, float] = None, math.inf
 
-    def see_through(self, agent: "Future[dict[int, int]]") -> Verdict:
+    def see_through(self, agent: "Future[dict[int, int]]") -> JobResult:
         """`agent` comes to hold the exit codes of the ranks that failed, by local rank."""
         imposed = None
         while not imposed and time.monotonic() < self._ending_since + _EXIT_SECONDS:
@@ -44,7 +44,7 @@ class Attempt:
                 imposed = self._out_of_patience()
         killed = self._kill_ranks(agent)
         if agent.done() and agent.exception():
-            return Verdict("failed", f"torchrun could not start the ranks: {agent.exception()}")
+            return JobResult("failed", f"torchrun could not start the ranks: {agent.exception()}")
         first = self._nodes.rank * self._settings.device_num_per_node
         failed = agent.result() if agent.done() else {}
         codes = {first + rank: code for rank, code in failed.items() if first + rank not in killed}
@@ -64,7 +64,7 @@ class Attempt:
         if (pulse := self._mailbox.last_pulse()) != self._pulse[0]:
             self._pulse = pulse, now
 
-    def _out_of_patience(self) -> Verdict | None:
+    def _out_of_patience(self) -> JobResult | None:
         """The ranks watch each other. This is for when none of them can."""
         settings, now = self._settings, time.monotonic()
         if self._stop.insisted:
@@ -74,7 +74,7 @@ class Attempt:
         if now > self._pulse[1] + settings.hang_timeout + _EXIT_SECONDS:
             names = ", ".join(rank_name(settings, rank) for rank in sorted(self._mailbox.pids()))
             silence = f"{settings.hang_timeout:g} s (hang_timeout)"
-            return Verdict("lost", f"nothing heard from {names} for {silence}.")
+            return JobResult("lost", f"nothing heard from {names} for {silence}.")
         return None
 
     def _kill_ranks(self, agent: "Future[dict[int, int]]") -> set[int]:
@@ -90,7 +90,7 @@ class Attempt:
             wait([agent], POLL_SECONDS)
         return killed
 
-    def _verdict(self, codes: dict[int, int]) -> Verdict | None:
+    def _verdict(self, codes: dict[int, int]) -> JobResult | None:
         """When one rank dies, torchrun sends the others SIGTERM. So a stop is the weakest cause."""
         said = self._mailbox.verdicts()
         told = [verdict for verdict in (*said.values(), self._heard) if verdict]
@@ -99,7 +99,7 @@ class Attempt:
             for rank, code in codes.items():
                 if rank not in said and code != -signal.SIGTERM:
                     cause = f"{rank_name(self._settings, rank)} {_fate(code)}"
-                    return Verdict("lost", cause, verdict.result if verdict else {})
+                    return JobResult("lost", cause, verdict.result if verdict else {})
         return verdict
 
 

@@ -11,29 +11,29 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.launch import rank, ssh, torchrun
 from oneflow_face.launch.node import run_node
-from oneflow_face.launch.orders import Order
+from oneflow_face.launch.orders import JobSpec
 from oneflow_face.launch.placement import Placement, outside_placement
 from oneflow_face.launch.signals import stop_requests
-from oneflow_face.launch.verdict import Verdict
+from oneflow_face.launch.verdict import JobResult
 from oneflow_face.system.console import console
 
 Result = dict[str, Any]
-Review = Callable[[Verdict], Verdict]
+Review = Callable[[JobResult], JobResult]
 """Lets a command make a result of a failure."""
 
 
 def run_job(
     function: str, settings: Settings, arguments: Result, node_rank: int | None = None
 ) -> Result:
-    """Have every rank call `module:function(settings, member, arguments)`. Returns rank 0's result.
+    """Have every rank call `module:function(settings, context, arguments)`. Returns rank 0's result.
 
     With `node_rank`, only that node's ranks are started, here.
     """
-    return _run(Order(function, settings, arguments), node_rank).unwrap()
+    return _run(JobSpec(function, settings, arguments), node_rank).unwrap()
 
 
 def run_command(
-    order: Order,
+    order: JobSpec,
     node_rank: int | None,
     show: Callable[[Result], None],
     review: Review | None = None,
@@ -47,7 +47,7 @@ def run_command(
     return result
 
 
-def _run(order: Order, node_rank: int | None) -> Verdict:
+def _run(order: JobSpec, node_rank: int | None) -> JobResult:
     _check_node_rank(order.settings, node_rank)
     with stop_requests() as stop:
         if order.settings.num_nodes > 1 and node_rank is None:
@@ -56,9 +56,9 @@ def _run(order: Order, node_rank: int | None) -> Verdict:
 
 
 def _be_rank(
-    order: Order, place: Placement, show: Callable[[Result], None], review: Review
+    order: JobSpec, place: Placement, show: Callable[[Result], None], review: Review
 ) -> NoReturn:
-    def deliver(verdict: Verdict) -> int:
+    def deliver(verdict: JobResult) -> int:
         reviewed = review(verdict)
         if reviewed.kind == "done" and place.rank == 0:
             show(reviewed.result)
@@ -79,7 +79,7 @@ def _be_rank(
     rank.serve(replace(order, settings=place.fitted(order.settings)), place, deliver, orphaned)
 
 
-def dry_run(order: Order, node_rank: int | None) -> list[str]:
+def dry_run(order: JobSpec, node_rank: int | None) -> list[str]:
     """The commands that would run, as lines of shell. Nothing is contacted."""
     settings, lines = order.settings, []
     _check_node_rank(settings, node_rank)

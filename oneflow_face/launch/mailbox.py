@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from oneflow_face.launch.orders import Order
-from oneflow_face.launch.verdict import Verdict
+from oneflow_face.launch.orders import JobSpec
+from oneflow_face.launch.verdict import JobResult
 from oneflow_face.system import atomic
 
 
 @dataclass(frozen=True)
-class Briefing:
+class NodeInfo:
     """What a rank needs to know besides the order."""
 
     node: int
@@ -26,15 +26,15 @@ class Briefing:
 class Mailbox:
     folder: Path
 
-    def leave_order(self, order: Order, briefing: Briefing) -> None:
+    def leave_order(self, order: JobSpec, node_info: NodeInfo) -> None:
         (self.folder / "order.json").write_text(order.to_json())
-        (self.folder / "briefing.json").write_text(json.dumps(asdict(briefing)))
+        (self.folder / "briefing.json").write_text(json.dumps(asdict(node_info)))
 
-    def order(self) -> Order:
-        return Order.from_json((self.folder / "order.json").read_text())
+    def order(self) -> JobSpec:
+        return JobSpec.from_json((self.folder / "order.json").read_text())
 
-    def briefing(self) -> Briefing:
-        return Briefing(**json.loads((self.folder / "briefing.json").read_text()))
+    def node_info(self) -> NodeInfo:
+        return NodeInfo(**json.loads((self.folder / "briefing.json").read_text()))
 
     def ask_to_stop(self) -> None:
         (self.folder / "stop").touch()
@@ -54,10 +54,10 @@ class Mailbox:
     def last_pulse(self) -> int | None:
         return max((path.stat().st_mtime_ns for path in self.folder.glob("pulse-*")), default=None)
 
-    def hand_in(self, rank: int, verdict: Verdict) -> None:
+    def hand_in(self, rank: int, verdict: JobResult) -> None:
         atomic.write_text(self.folder / f"verdict-{rank}", verdict.to_json(), durable=False)
 
-    def verdicts(self) -> dict[int, Verdict]:
+    def verdicts(self) -> dict[int, JobResult]:
         """In rank order."""
         paths = {int(path.name.split("-")[1]): path for path in self.folder.glob("verdict-*")}
-        return {rank: Verdict.from_json(paths[rank].read_text()) for rank in sorted(paths)}
+        return {rank: JobResult.from_json(paths[rank].read_text()) for rank in sorted(paths)}

@@ -16,11 +16,11 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.launch import torchrun
 from oneflow_face.launch.attempt import Attempt
-from oneflow_face.launch.mailbox import Briefing, Mailbox
-from oneflow_face.launch.orders import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, Order
-from oneflow_face.launch.roll_call import call_roll, tell_nodes
+from oneflow_face.launch.mailbox import Mailbox, NodeInfo
+from oneflow_face.launch.node_group import join_nodes, tell_nodes
+from oneflow_face.launch.orders import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, JobSpec
 from oneflow_face.launch.signals import StopRequests, stop_requests
-from oneflow_face.launch.verdict import Verdict
+from oneflow_face.launch.verdict import JobResult
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
 
@@ -29,27 +29,27 @@ log = logging.getLogger("oneflow_face.launch.node")
 VERDICT_MARK = "oneflow-face verdict: "
 
 
-def run_node(order: Order, node: int, stop: StopRequests) -> Verdict:
+def run_node(order: JobSpec, node: int, stop: StopRequests) -> JobResult:
     most, launch_id = order.settings.max_restarts, os.urandom(8).hex()
     for restarts in range(most + 1):
         try:
             verdict = _attempt(order, node, launch_id, stop)
         except (UserError, JobError) as error:
-            return Verdict.of(error)
+            return JobResult.of(error)
         if verdict.kind != "lost" or stop.asked or restarts == most:
             break
         log.warning("%s Restart %d of %d.", verdict.message, restarts + 1, most)
     return verdict
 
 
-def _attempt(order: Order, node: int, launch_id: str, stop: StopRequests) -> Verdict:
+def _attempt(order: JobSpec, node: int, launch_id: str, stop: StopRequests) -> JobResult:
     settings = order.settings
     torchrun.check_python(settings, node)
     with ExitStack() as stack:
-        nodes = stack.enter_context(closing(call_roll(settings, node, stop)))
+        nodes = stack.enter_context(closing(join_nodes(settings, node, stop)))
         folder = tempfile.TemporaryDirectory(prefix="oneflow-face-", ignore_cleanup_errors=True)
         mailbox = Mailbox(Path(stack.enter_context(folder)))
-        mailbox.leave_order(order, Briefing(node, os.getpid(), launch_id, *_ports(settings, stack)))
+        mailbox.leave_order(order, NodeInfo(node, os.getpid(), launch_id, *_ports(settings, stack)))
         agent = stack.enter_context(torchrun.agent(settings, mailbox.folder))
         verdict = Attempt(settings, mailbox, nodes, stop).see_through(agent)
         tell_nodes(nodes, verdict)
@@ -80,9 +80,9 @@ def main(node: int, order_json: str) -> NoReturn:
 
         in_thread(follow_launcher)
         try:
-            verdict = run_node(Order.from_json(order_json, f"node {node}"), node, stop)
+            verdict = run_node(JobSpec.from_json(order_json, f"node {node}"), node, stop)
         except UserError as error:
-            verdict = Verdict.of(error)
+            verdict = JobResult.of(error)
     with suppress(OSError):
         print(VERDICT_MARK + verdict.to_json(), flush=True)
     os._exit(verdict.status)

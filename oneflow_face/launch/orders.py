@@ -18,8 +18,8 @@ _LOCAL_KEYS |= {"sacred_dir", "worker_python", "remote_python", "decode_threads"
 
 
 @dataclass(frozen=True)
-class Order:
-    """A job: every rank calls `function(settings, member, arguments)`."""
+class JobSpec:
+    """A job: every rank calls `function(settings, context, arguments)`."""
 
     function: str
     settings: Settings
@@ -31,7 +31,7 @@ class Order:
         return json.dumps({"version": __version__, **fields})
 
     @classmethod
-    def from_json(cls, text: str, here: str = "this node") -> "Order":
+    def from_json(cls, text: str, here: str = "this node") -> "JobSpec":
         fields = json.loads(text)
         if fields["version"] != __version__:
             raise UserError(

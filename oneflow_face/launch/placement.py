@@ -15,7 +15,7 @@ import psutil
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.orders import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET
-from oneflow_face.ranks.meeting import Meeting
+from oneflow_face.ranks.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)
 
@@ -146,8 +146,8 @@ def _ask_ranks(
     host = f"{socket.gethostname()} {addresses}"
     port = _master_port(settings, env, one_node=False) + CONTROL_OFFSET
     names = [f"rank {number}" for number in range(size)]
-    meeting = Meeting("processes", env["MASTER_ADDR"], port, names, settings.connect_timeout)
-    with closing(meeting.attend(rank)[0]) as group:
+    rendezvous = Rendezvous("processes", env["MASTER_ADDR"], port, names, settings.connect_timeout)
+    with closing(rendezvous.join(rank)[0]) as group:
         hosts, local_ranks = group.share(host), group.share(told)
     if None in local_ranks:
         local_ranks = [hosts[:number].count(own) for number, own in enumerate(hosts)]

@@ -20,15 +20,15 @@ import psutil
 
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.mailbox import Mailbox
-from oneflow_face.launch.orders import Order, master_address, rank_name, shared_facts
+from oneflow_face.launch.orders import JobSpec, master_address, rank_name, shared_facts
 from oneflow_face.launch.placement import Placement
 from oneflow_face.launch.process import choose_interface, keep_freed_memory, share_cpus
 from oneflow_face.launch.signals import stop_requests, unless_stopped
-from oneflow_face.launch.verdict import Verdict
+from oneflow_face.launch.verdict import JobResult
 from oneflow_face.launch.watchdog import Watchdog
 from oneflow_face.ranks.agreement import require_same
-from oneflow_face.ranks.meeting import Meeting
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.rendezvous import Rendezvous
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
@@ -39,18 +39,18 @@ _LAST_WORDS_SECONDS = 5.0
 
 
 class _WarningsKeeper(logging.Handler):
-    def __init__(self, member: Member) -> None:
+    def __init__(self, context: RankContext) -> None:
         super().__init__(logging.WARNING)
-        self._member = member
+        self._context = context
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._member.warnings.append(record.getMessage())
+        self._context.warnings.append(record.getMessage())
 
 
 def serve(
-    order: Order,
+    order: JobSpec,
     place: Placement,
-    deliver: Callable[[Verdict], int],
+    deliver: Callable[[JobResult], int],
     stop_asked: Callable[[], bool],
     launch_id: str = "",
 ) -> NoReturn:
@@ -58,7 +58,7 @@ def serve(
     settings = order.settings
     show_messages(logging.INFO if place.rank == 0 else logging.ERROR)
     keep_freed_memory()
-    member = Member(
+    context = RankContext(
         local_rank=place.local_rank,
         local_size=place.local_size,
         master_address=place.address,
@@ -67,16 +67,16 @@ def serve(
     )
     logger = logging.getLogger("oneflow_face")
     logger.setLevel(logging.INFO)
-    logger.addHandler(_WarningsKeeper(member))
+    logger.addHandler(_WarningsKeeper(context))
 
-    def end(verdict: Verdict) -> NoReturn:
+    def end(verdict: JobResult) -> NoReturn:
         status = verdict.status
         try:
             if verdict.kind != "done":
                 # In threads, as they may need a lock that the stuck main thread holds.
-                speakers = [in_thread(words, verdict.message) for words in member.last_words]
+                speakers = [in_thread(words, verdict.message) for words in context.failure_hooks]
                 wait(speakers, _LAST_WORDS_SECONDS)
-                verdict = replace(verdict, result=member.partial_result)
+                verdict = replace(verdict, result=context.partial_result)
             status = deliver(verdict)
             sys.stdout.flush()
         finally:
@@ -89,62 +89,64 @@ def serve(
 
         names = [rank_name(settings, rank) for rank in range(place.size)]
         timeout = settings.connect_timeout
-        meeting = Meeting("ranks", place.address, place.control_port, names, timeout, channels=3)
+        rendezvous = Rendezvous(
+            "ranks", place.address, place.control_port, names, timeout, channels=3
+        )
         try:
-            groups = unless_stopped(must_stop, lambda: meeting.attend(place.rank))
+            groups = unless_stopped(must_stop, lambda: rendezvous.join(place.rank))
         except (UserError, JobError) as error:
-            end(Verdict.of(error))
-        member.group, member.background, alarms = groups
-        watchdog = Watchdog(alarms, member, settings, must_stop, end)
-        watchdog.conclude(_work(order, member))
+            end(JobResult.of(error))
+        context.group, context.background, alarms = groups
+        watchdog = Watchdog(alarms, context, settings, must_stop, end)
+        watchdog.conclude(_work(order, context))
 
 
-def _work(order: Order, member: Member) -> Verdict:
-    settings, name = order.settings, member.group.names[member.rank]
+def _work(order: JobSpec, context: RankContext) -> JobResult:
+    settings, name = order.settings, context.group.names[context.rank]
     try:
-        require_same(member.group, shared_facts(settings), "Start every node alike.")
-        share_cpus(member.group)
-        if links := list(member.group.links.values()):
+        require_same(context.group, shared_facts(settings), "Start every node alike.")
+        share_cpus(context.group)
+        if links := list(context.group.links.values()):
             # Rank 0's last link is to the last node, so this is where other nodes reach it.
             own = links[-1].getsockname()[0]
-            member.master_address = member.group.announce(own)
-            listed = settings.node_ips[member.rank // member.local_size]
-            choose_interface(*[listed] * (settings.num_nodes > 1), own, member.master_address)
-        result = resolve_name(order.function)(settings, member, order.arguments)
+            context.master_address = context.group.announce(own)
+            listed = settings.node_ips[context.rank // context.local_size]
+            choose_interface(*[listed] * (settings.num_nodes > 1), own, context.master_address)
+        result = resolve_name(order.function)(settings, context, order.arguments)
         # Through JSON here, where a value that cannot travel is reported as a crash.
-        return Verdict.from_json(Verdict("done", result=result or {}).to_json())
+        return JobResult.from_json(JobResult("done", result=result or {}).to_json())
     except RankLostError as error:
         time.sleep(_BENEFIT_OF_DOUBT)
-        return Verdict.of(error)
+        return JobResult.of(error)
     except JobError as error:
-        return Verdict.of(error)
+        return JobResult.of(error)
     except (UserError, OSError) as error:
-        if member.rank == 0:
-            return Verdict("mistake", str(error))
+        if context.rank == 0:
+            return JobResult("mistake", str(error))
         time.sleep(_BENEFIT_OF_DOUBT)  # If all ranks make the mistake, rank 0 tells it.
-        return Verdict("mistake", f"{name}: {error}")
+        return JobResult("mistake", f"{name}: {error}")
     except Exception as error:
-        time.sleep(_BENEFIT_OF_DOUBT if member.size > 1 else 0)
-        return Verdict("lost", f"{name} crashed: {error}\n{traceback.format_exc()}")
+        time.sleep(_BENEFIT_OF_DOUBT if context.size > 1 else 0)
+        return JobResult("lost", f"{name} crashed: {error}\n{traceback.format_exc()}")
 
 
 def main(mailbox: Mailbox) -> NoReturn:
     os.dup2(2, 1)  # stdout belongs to the launcher's result.
-    order, briefing = mailbox.order(), mailbox.briefing()
+    order, node_info = mailbox.order(), mailbox.node_info()
     settings, local_rank = order.settings, int(os.environ["LOCAL_RANK"])
-    rank = briefing.node * settings.device_num_per_node + local_rank
+    rank = node_info.node * settings.device_num_per_node + local_rank
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.world_size))
     counts = settings.world_size, local_rank, settings.device_num_per_node
-    ports = briefing.control_port, briefing.engine_port
+    ports = node_info.control_port, node_info.engine_port
     place = Placement(rank, *counts, master_address(settings), *ports)
 
     def orphaned() -> bool:
         with suppress(psutil.Error):
             # `worker_python` may be a script that stays between the node and the rank.
-            return briefing.node_pid not in (os.getppid(), psutil.Process(os.getppid()).ppid())
+            return node_info.node_pid not in (os.getppid(), psutil.Process(os.getppid()).ppid())
         return True
 
-    def deliver(verdict: Verdict) -> int:
+    def deliver(verdict: JobResult) -> int:
         if orphaned():
             atomic.remove(mailbox.folder)
         with suppress(OSError):
@@ -155,7 +157,7 @@ def main(mailbox: Mailbox) -> NoReturn:
         mailbox.pulse(rank)
         return mailbox.stop_asked() or orphaned()
 
-    serve(order, place, deliver, stop_asked, briefing.launch_id)
+    serve(order, place, deliver, stop_asked, node_info.launch_id)
 
 
 if __name__ == "__main__":

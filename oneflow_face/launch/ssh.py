@@ -15,9 +15,9 @@ from typing import IO
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.node import VERDICT_MARK
-from oneflow_face.launch.orders import Order, node_name
+from oneflow_face.launch.orders import JobSpec, node_name
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests
-from oneflow_face.launch.verdict import ABANDONED, Verdict
+from oneflow_face.launch.verdict import ABANDONED, JobResult
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import console
 
@@ -28,7 +28,7 @@ def remote_python(settings: Settings) -> str:
     return settings.remote_python or sys.executable
 
 
-def ssh_command(order: Order, node: int) -> list[str]:
+def ssh_command(order: JobSpec, node: int) -> list[str]:
     settings = order.settings
     # ssh keeps the first value it is given for an option, so the user's come first.
     words = ["ssh"]
@@ -59,9 +59,9 @@ def ssh_command(order: Order, node: int) -> list[str]:
 
 
 class _Connection:
-    def __init__(self, order: Order, node: int) -> None:
+    def __init__(self, order: JobSpec, node: int) -> None:
         self._settings, self._node = order.settings, node
-        self._said: Verdict | None = None
+        self._said: JobResult | None = None
         self._last_lines: deque[str] = deque(maxlen=3)
         self._requests = 0
         pipe = subprocess.PIPE
@@ -83,7 +83,7 @@ class _Connection:
         for raw in stream:
             line = raw.decode(errors="replace").rstrip()
             if VERDICT_MARK in line:
-                self._said = Verdict.from_json(line.partition(VERDICT_MARK)[2])
+                self._said = JobResult.from_json(line.partition(VERDICT_MARK)[2])
             else:
                 self._last_lines.append(line)
                 with suppress(OSError, SystemExit):
@@ -104,7 +104,7 @@ class _Connection:
         if self.process.stdin:
             self.process.stdin.close()
 
-    def verdict(self) -> Verdict | None:
+    def verdict(self) -> JobResult | None:
         if self.process.poll() is None:
             return None
         wait(self._relays[:1], _WIND_DOWN_SECONDS)
@@ -118,13 +118,13 @@ class _Connection:
         else:
             cause = f"{name} ended with status {status}"
             advice = "Check that remote_python exists there, and has oneflow-face installed."
-        return Verdict("failed", f"{cause}: {' '.join(self._last_lines)} {advice}")
+        return JobResult("failed", f"{cause}: {' '.join(self._last_lines)} {advice}")
 
 
-def run_nodes(order: Order, stop: StopRequests) -> Verdict:
+def run_nodes(order: JobSpec, stop: StopRequests) -> JobResult:
     """The job's result if any node has it, or else the first failure."""
     connections: list[_Connection] = []
-    verdicts: dict[int, Verdict] = {}  # In the order of their arrival.
+    verdicts: dict[int, JobResult] = {}  # In the order of their arrival.
     deadline = float("inf")
     try:
         for node in range(order.settings.num_nodes):

@@ -19,7 +19,7 @@ _ERRORS = {"mistake": UserError, "lost": RankLostError, "stopped": StoppedError,
 
 
 @dataclass(frozen=True)
-class Verdict:
+class JobResult:
     kind: Literal["done", "mistake", "lost", "stopped", "failed"]
     """Only `lost` is worth a restart."""
     message: str = ""
@@ -30,12 +30,12 @@ class Verdict:
     """
 
     @classmethod
-    def of(cls, error: UserError | JobError) -> "Verdict":
+    def of(cls, error: UserError | JobError) -> "JobResult":
         kind: Any = next(kind for kind, type_ in _ERRORS.items() if isinstance(error, type_))
         return cls(kind, str(error))
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "Verdict":
+    def from_json(cls, text: str | bytes) -> "JobResult":
         return cls(**json.loads(text))
 
     def to_json(self) -> str:
@@ -56,12 +56,12 @@ class Verdict:
         return self.result
 
 
-STOPPED_EARLY = Verdict("stopped", "stopped, with nothing to save.")
-ABANDONED = Verdict("stopped", "stopped without saving. Earlier checkpoints are intact.")
+STOPPED_EARLY = JobResult("stopped", "stopped, with nothing to save.")
+ABANDONED = JobResult("stopped", "stopped without saving. Earlier checkpoints are intact.")
 
 
-def overdue(grace_period: float) -> Verdict:
-    return Verdict(
+def overdue(grace_period: float) -> JobResult:
+    return JobResult(
         "failed",
         f"the job did not save and stop within {grace_period:g} s (grace_period). "
         "Its earlier checkpoints are intact.",

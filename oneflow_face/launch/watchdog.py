@@ -17,9 +17,9 @@ from typing import Any, NoReturn
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError
-from oneflow_face.launch.verdict import STOPPED_EARLY, Verdict, overdue
+from oneflow_face.launch.verdict import STOPPED_EARLY, JobResult, overdue
+from oneflow_face.ranks.context import CONNECTION_ADVICE, RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import CONNECTION_ADVICE, Member
 
 _PERIOD = 0.5
 _PACKAGE = Path(__file__).parents[1]
@@ -29,15 +29,15 @@ class Watchdog:
     def __init__(
         self,
         group: Group,
-        member: Member,
+        context: RankContext,
         settings: Settings,
         stop_asked: Callable[[], bool],
-        end: Callable[[Verdict], NoReturn],
+        end: Callable[[JobResult], NoReturn],
     ) -> None:
-        self._group, self._member, self._settings = group, member, settings
+        self._group, self._context, self._settings = group, context, settings
         self._stop_asked, self._end = stop_asked, end
         self._main = threading.get_ident()
-        self._own: Verdict | None = None
+        self._own: JobResult | None = None
         self._reports: dict[int, dict[str, Any]] = {}
         self._heard = dict.fromkeys(group.links, time.monotonic())
         self._progress: tuple[list[int], float] = ([], time.monotonic())
@@ -47,10 +47,10 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
-    def conclude(self, verdict: Verdict) -> NoReturn:
+    def conclude(self, verdict: JobResult) -> NoReturn:
         """Hand in this rank's own verdict. The process ends with the job's."""
         self._own = verdict
-        with self._member.group.waiting("the end of the job"):
+        with self._context.group.waiting("the end of the job"):
             self._thread.join()
         self._end(verdict)
 
@@ -58,7 +58,7 @@ class Watchdog:
         verdict, spoken = None, 0.0
         while verdict is None:
             if self._stop_asked():
-                self._member.stop.set()
+                self._context.stop.set()
             if time.monotonic() - spoken > (_PERIOD / 10 if self._own else _PERIOD):
                 spoken = time.monotonic()
                 self._reports[self._group.rank] = self._report()
@@ -78,22 +78,22 @@ class Watchdog:
                     pass
 
     def _report(self) -> dict[str, Any]:
-        member, verdict = self._member, self._own or self._overdue_trial()
+        context, verdict = self._context, self._own or self._overdue_trial()
         return {
-            "beats": member.beats,
-            "patient": member.patient,
-            "waits_for": member.group.waits_for,
-            "stop": member.stop.is_set(),
+            "beats": context.beats,
+            "patient": context.expects_slow_work,
+            "waits_for": context.group.waits_for,
+            "stop": context.stop.is_set(),
             "place": _place(self._main),
             "verdict": verdict and verdict.to_json(),
         }
 
-    def _overdue_trial(self) -> Verdict | None:
-        trial, limit = self._member.trial, self._settings.connect_timeout
+    def _overdue_trial(self) -> JobResult | None:
+        trial, limit = self._context.trial, self._settings.connect_timeout
         if trial is None or time.monotonic() - trial[1] < limit:
             return None
         cause = f"{trial[0]} did not finish within {limit:g} s (connect_timeout)"
-        return Verdict(
+        return JobResult(
             "lost", f"{self._group.names[self._group.rank]}: {cause}. {CONNECTION_ADVICE}"
         )
 
@@ -102,7 +102,7 @@ class Watchdog:
             with suppress(RankLostError):  # Listening finds out, and says so.
                 self._group.send(json.dumps(message).encode(), rank)
 
-    def _listen(self) -> Verdict | None:
+    def _listen(self) -> JobResult | None:
         group, limit = self._group, self._settings.rank_timeout
         ranks = {link.fileno(): rank for rank, link in group.links.items()}
         poll = select.poll()
@@ -113,38 +113,38 @@ class Watchdog:
             try:
                 self._reports[rank] = json.loads(group.receive(rank))
             except RankLostError:
-                return Verdict("lost", f"{group.names[rank]} died.")
+                return JobResult("lost", f"{group.names[rank]} died.")
             self._heard[rank] = time.monotonic()
             if final := self._reports[rank].get("final"):
-                return Verdict.from_json(final)
+                return JobResult.from_json(final)
         silent = [rank for rank, heard in self._heard.items() if time.monotonic() - heard > limit]
         if silent:
             names = ", ".join(group.names[rank] for rank in silent)
-            return Verdict("lost", f"nothing heard from {names} for {limit:g} s (rank_timeout).")
+            return JobResult("lost", f"nothing heard from {names} for {limit:g} s (rank_timeout).")
         return None
 
-    def _judge(self) -> Verdict | None:
+    def _judge(self) -> JobResult | None:
         if self._group.rank != 0:
             return None
         reports = [self._reports.get(rank, {}) for rank in range(self._group.size)]
-        verdicts = [Verdict.from_json(r["verdict"]) for r in reports if r.get("verdict")]
+        verdicts = [JobResult.from_json(r["verdict"]) for r in reports if r.get("verdict")]
         failure = next((verdict for verdict in verdicts if verdict.kind != "done"), None)
         if failure or len(verdicts) == len(reports):
             return failure or verdicts[0]
         return self._stop(reports) or self._hang(reports)
 
-    def _stop(self, reports: list[dict[str, Any]]) -> Verdict | None:
+    def _stop(self, reports: list[dict[str, Any]]) -> JobResult | None:
         if not any(report.get("stop") for report in reports):
             return None
         self._stopping_since = self._stopping_since or time.monotonic()
         waited = time.monotonic() - self._stopping_since
         # torchrun also sends SIGTERM when a rank has died, and that news may be on its way.
-        if not self._member.has_progress and waited > _PERIOD:
+        if not self._context.has_progress and waited > _PERIOD:
             return STOPPED_EARLY
         grace_period = self._settings.grace_period
         return overdue(grace_period) if waited > grace_period else None
 
-    def _hang(self, reports: list[dict[str, Any]]) -> Verdict | None:
+    def _hang(self, reports: list[dict[str, Any]]) -> JobResult | None:
         if not all(reports):
             return None
         everyone = dict(zip(self._group.names, reports, strict=True))
@@ -160,7 +160,7 @@ class Watchdog:
             f"all ranks wait for each other, rank 0 for {reports[0]['waits_for']} in "
             f"{reports[0]['place']}. Check that the nodes can reach each other on every port"
         )
-        return Verdict("lost", f"no progress for {limit:g} s (hang_timeout): {cause}.")
+        return JobResult("lost", f"no progress for {limit:g} s (hang_timeout): {cause}.")
 
 
 def _place(thread: int) -> str:

@@ -8,11 +8,11 @@ import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.data.loader.supply import Supply
+from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.engines.centres import CENTRE_STD
 from oneflow_face.engines.interface import Engine
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import Member
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.model_file import ModelSpec, Weights
 from oneflow_face.weights.open import read_weights
@@ -39,14 +39,18 @@ def share_weights(path: str, network: str, group: Group) -> tuple[ModelSpec, Wei
 
 
 def centre_on_means(
-    settings: Settings, supply: Supply, engine: Engine, shard: Shard, member: Member
+    settings: Settings,
+    training_data: TrainingData,
+    engine: Engine,
+    shard: Shard,
+    context: RankContext,
 ) -> None:
     """Point each centre at the mean embedding of a few of its class's images.
 
     It keeps the length of a random centre, which sets how fast it moves. A class with no image
     keeps its random centre, as do sub-centres after the first.
     """
-    labels = supply.labels(np.arange(len(supply)))
+    labels = training_data.labels(np.arange(len(training_data)))
     images = np.flatnonzero((labels >= shard.start) & (labels < shard.stop))
     images = images[np.argsort(labels[images], kind="stable")]
     labels = labels[images]
@@ -59,11 +63,11 @@ def centre_on_means(
         for start in range(first, end, settings.val_batch_size):
             batch = slice(start, min(start + settings.val_batch_size, end))
             pixels = np.empty((batch.stop - start, side, side, 3), np.uint8)
-            unreadable = supply.read(images[batch].tolist(), pixels).problems
+            unreadable = training_data.read(images[batch].tolist(), pixels).problems
             embeddings = _unit(engine.embed(pixels))
             embeddings[list(unreadable)] = 0
             np.add.at(sums, labels[batch] - piece.start, embeddings)
-            member.beat()
+            context.beat()
         means = _unit(sums) * np.float32(CENTRE_STD * width**0.5)
         centres, seen = to_float32(engine.rows(piece.start, piece.stop)["centres"]), sums.any(1)
         centres[seen, :width] = means[seen]

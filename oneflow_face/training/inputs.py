@@ -10,13 +10,13 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.dataset import Dataset, open_dataset
 from oneflow_face.data.datasets.parts import recordio_at
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.data.loader.supply import StoredImages, Supply, SyntheticImages
+from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages, TrainingData
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvaluationSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.ranks.agreement import require_same
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.recordio_copy import converted
 
 log = logging.getLogger(__name__)
@@ -26,27 +26,27 @@ _SYNTHETIC_EPOCH_STEPS = 1000
 
 @dataclass(frozen=True)
 class Inputs:
-    supply: Supply
+    training_data: TrainingData
     shard: Shard
     sets: list[EvaluationSet]
     names_file: Path | None
 
 
-def open_inputs(settings: Settings, member: Member) -> Inputs:
+def open_inputs(settings: Settings, context: RankContext) -> Inputs:
     dataset = open_training_set(settings)
-    supply = open_supply(settings, dataset)
-    if len(supply) < settings.global_batch:
+    training_data = open_training_data(settings, dataset)
+    if len(training_data) < settings.global_batch:
         raise UserError(
-            f"the dataset has {len(supply)} images, fewer than one global batch of "
+            f"the dataset has {len(training_data)} images, fewer than one global batch of "
             f"{settings.global_batch}. Lower batch_size or the number of ranks."
         )
-    shard = held_shard(settings, supply.num_classes, member)
-    counted = settings.model_copy(update={"num_classes": supply.num_classes})
+    shard = held_shard(settings, training_data.num_classes, context)
+    counted = settings.model_copy(update={"num_classes": training_data.num_classes})
     sets = open_validation(counted, _home(settings, dataset) if dataset else None)
-    facts = {"the dataset's fingerprint": supply.fingerprint, "its size": len(supply)}
+    facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
-    require_same(member.group, facts, "Copy the same data to every node.")
-    return Inputs(supply, shard, sets, dataset.names_file if dataset else None)
+    require_same(context.group, facts, "Copy the same data to every node.")
+    return Inputs(training_data, shard, sets, dataset.names_file if dataset else None)
 
 
 def open_training_set(settings: Settings) -> Dataset | None:
@@ -70,7 +70,7 @@ def _home(settings: Settings, dataset: Dataset) -> Path:
     return rec.parent if rec else dataset.root
 
 
-def open_supply(settings: Settings, dataset: Dataset | None) -> Supply:
+def open_training_data(settings: Settings, dataset: Dataset | None) -> TrainingData:
     if dataset is None:
         if settings.num_classes is None:
             raise UserError("synthetic data needs num_classes, as in num_classes=100000.")

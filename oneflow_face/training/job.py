@@ -16,7 +16,7 @@ from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.validation import validate
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.resuming import tidy
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.inputs import Inputs, open_inputs
@@ -38,57 +38,59 @@ from oneflow_face.weights.model_file import save_model
 _CENTRES_AT_ONCE = 16384
 
 
-def train(settings: Settings, member: Member, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Among the `arguments`, `notes` are earlier messages for the run's log, and `baseline` asks
     for validation before the first step, which fine-tuning always gets.
     """
     with ExitStack() as stack:
         log_file = TrainLog(arguments.get("notes", ()))
-        if member.rank == 0:
+        if context.rank == 0:
             stack.enter_context(log_file.attached())
-        inputs = _checked_inputs(settings, member)
-        loop = _set_up(settings, member, inputs, log_file, stack)
+        inputs = _checked_inputs(settings, context)
+        loop = _set_up(settings, context, inputs, log_file, stack)
         if loop.start.step == 0 and (settings.model_load_dir or arguments.get("baseline")):
             loop.validate(0)
         baseline = _summaries(loop.scores)
-        place = member.rank, loop.start.step, loop.start.position
-        with closing(Loader(settings, inputs.supply, inputs.shard, *place)) as batches:
+        place = context.rank, loop.start.step, loop.start.position
+        with closing(Loader(settings, inputs.training_data, inputs.shard, *place)) as batches:
             step = loop.run(batches)
         return _finish(loop, step) | {"baseline": baseline}
 
 
-def _checked_inputs(settings: Settings, member: Member) -> Inputs:
+def _checked_inputs(settings: Settings, context: RankContext) -> Inputs:
     """Refuse what can be refused before the run folder is touched or the head allocated."""
     check_engine(settings)
-    inputs = open_inputs(settings, member)
-    check_memory(settings, inputs.supply.num_classes, len(inputs.supply), member)
-    if member.rank == 0:
+    inputs = open_inputs(settings, context)
+    check_memory(settings, inputs.training_data.num_classes, len(inputs.training_data), context)
+    if context.rank == 0:
         check_trackers(settings)
     return inputs
 
 
 def _set_up(
-    settings: Settings, member: Member, inputs: Inputs, log_file: TrainLog, stack: ExitStack
+    settings: Settings, context: RankContext, inputs: Inputs, log_file: TrainLog, stack: ExitStack
 ) -> Loop:
     folder, run = Path(settings.output or ".").expanduser(), None
-    if member.rank == 0:
-        run = stack.enter_context(closing(RunFolder(folder, member.launch_id)))
-    checkpoints = find_checkpoints(settings, run, member)
-    start = start_job(settings, inputs.supply, inputs.shard, member, checkpoints)
-    schedule = Schedule(settings, len(inputs.supply), start.state.step, start.state.position)
+    if context.rank == 0:
+        run = stack.enter_context(closing(RunFolder(folder, context.launch_id)))
+    checkpoints = find_checkpoints(settings, run, context)
+    start = start_job(settings, inputs.training_data, inputs.shard, context, checkpoints)
+    schedule = Schedule(settings, len(inputs.training_data), start.state.step, start.state.position)
     reporter: Reporter = Fanout({})
     if run:
         reporter = _begin_run(settings, run, inputs, start, schedule, log_file)
-        member.last_words += [log_file.failure, lambda _cause: reporter.close("failed")]
+        context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
     return Loop(
         settings=settings,
-        member=member,
+        context=context,
         schedule=schedule,
         engine=start.engine,
-        meter=Meter(settings, member, start.state.bad_images),
-        saver=stack.enter_context(closing(Saver(settings, start.engine, member, folder))),
+        meter=Meter(settings, context, start.state.bad_images),
+        saver=stack.enter_context(closing(Saver(settings, start.engine, context, folder))),
         reporter=reporter,
-        score_sets=partial(_score, inputs, start.engine, member, settings) if inputs.sets else None,
+        score_sets=partial(_score, inputs, start.engine, context, settings)
+        if inputs.sets
+        else None,
         start=start.state,
     )
 
@@ -115,7 +117,7 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
     folder, failure = loop.saver.folder, loop.saver.wait()
     if loop.meter.failure:
         raise JobError(loop.meter.failure)
-    if loop.member.rank == 0:
+    if loop.context.rank == 0:
         try:
             save_model(folder / MODEL, loop.start.model, loop.engine.weights())
         except OSError as error:
@@ -123,11 +125,11 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
                 f"{folder / MODEL} could not be written: {error}. Put that right, and add "
                 "resume=True to go on from the last whole checkpoint."
             ) from None
-    loop.member.group.barrier()
+    loop.context.group.barrier()
     if failure:
         raise JobError(f"the model is saved, but not the last checkpoint. {failure}")
     summary.log_images(loop.meter, loop.settings.image_size)
-    loop.member.patient = True
+    loop.context.expects_slow_work = True
     loop.reporter.close("stopped" if step < loop.schedule.total_steps else "finished")
     loop.engine.close()
     return {
@@ -141,13 +143,15 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
     }
 
 
-def _score(inputs: Inputs, engine: Engine, member: Member, settings: Settings) -> dict[str, Score]:
+def _score(
+    inputs: Inputs, engine: Engine, context: RankContext, settings: Settings
+) -> dict[str, Score]:
     def centres() -> Iterator[tuple[int, np.ndarray]]:
-        share = shard_of(inputs.supply.num_classes, member.rank, member.size)
+        share = shard_of(inputs.training_data.num_classes, context.rank, context.size)
         for piece in share.pieces(_CENTRES_AT_ONCE):
             yield piece.start, to_float32(engine.rows(piece.start, piece.stop)["centres"])
 
-    return validate(inputs.sets, engine.embed, member, settings, centres)
+    return validate(inputs.sets, engine.embed, context, settings, centres)
 
 
 def _summaries(scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:

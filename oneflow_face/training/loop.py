@@ -9,20 +9,20 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.engines.interface import Engine
 from oneflow_face.evaluation.interface import Score
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.profiling import Profiler
 from oneflow_face.training.reporting.interface import Progress, Reporter
 from oneflow_face.training.schedule import Schedule
-from oneflow_face.training.tallies import Tallies
+from oneflow_face.training.step_stats import StatsReader
 from oneflow_face.weights.checkpoint import Manifest
 
 
 @dataclass
 class Loop:
     settings: Settings
-    member: Member
+    context: RankContext
     schedule: Schedule
     engine: Engine
     meter: Meter
@@ -35,9 +35,9 @@ class Loop:
     """The latest, on rank 0."""
 
     def __post_init__(self) -> None:
-        self._tallies = Tallies(self.engine, self.start.step)
+        self._stats = StatsReader(self.engine, self.start.step)
         steps = self.schedule.profiled_steps()
-        self._profiler = Profiler(self.engine, steps, self.saver.folder, self.member.rank)
+        self._profiler = Profiler(self.engine, steps, self.saver.folder, self.context.rank)
 
     def run(self, batches: Iterator[Batch]) -> int:
         """Train to the last step, or until asked to stop. Returns the step that was saved last."""
@@ -51,7 +51,7 @@ class Loop:
                 stopping = self._take_step(step, batches)
                 saving = stopping or schedule.falls_on(step, schedule.checkpoint_every)
                 validating = not stopping and self._validates_at(step)
-                logging = step % self.settings.log_every == 0 or self._tallies.diverged(step)
+                logging = step % self.settings.log_every == 0 or self._stats.diverged(step)
                 if logging or saving or validating:
                     self._report(step)
                     if saving:  # First, so that nothing that ends a long validation loses work.
@@ -69,24 +69,26 @@ class Loop:
         self.scores = self.score_sets()
         self.reporter.validation(step, self.scores)
         headlines = [score.headline for score in self.scores.values()]
-        return self.member.group.announce(fmean(headlines) if headlines else None)
+        return self.context.group.announce(fmean(headlines) if headlines else None)
 
     def _take_step(self, step: int, batches: Iterator[Batch]) -> bool:
         """True if the job has been asked to stop."""
-        self.member.patient = step == self.start.step + 1 or self.schedule.changes_graph(step)
+        self.context.expects_slow_work = step == self.start.step + 1 or self.schedule.changes_graph(
+            step
+        )
         with self._profiler.around(step):
             with self.meter.waiting_for_data(), self.engine.phases("data"):
                 batch = next(batches)
             self.engine.step(batch, self.schedule.rates(step))
-        stopping = self.meter.confer(batch)
-        self.member.has_progress = True
+        stopping = self.meter.finish_step(batch)
+        self.context.has_progress = True
         return stopping
 
     def _report(self, step: int) -> None:
-        tally, (speed, wait) = self._tallies.take(step), self.meter.speed()
+        stats, (speed, wait) = self._stats.take(step), self.meter.speed()
         epoch, lr = self.schedule.epoch(step), self.schedule.rates(step).lr
-        self.reporter.progress(Progress(step, epoch, tally.loss, lr, speed, wait, tally.skipped))
-        self._tallies.check(step)
+        self.reporter.progress(Progress(step, epoch, stats.loss, lr, speed, wait, stats.skipped))
+        self._stats.check(step)
 
     def _save(self, step: int) -> None:
         position = self.start.position + (step - self.start.step) * self.settings.global_batch

@@ -7,14 +7,16 @@ from contextlib import contextmanager
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 log = logging.getLogger(__name__)
 
 
 class Meter:
-    def __init__(self, settings: Settings, member: Member, bad_images: Iterable[str] = ()) -> None:
-        self._settings, self._member = settings, member
+    def __init__(
+        self, settings: Settings, context: RankContext, bad_images: Iterable[str] = ()
+    ) -> None:
+        self._settings, self._context = settings, context
         self.bad_images = dict.fromkeys(bad_images)
         """One message for each unreadable image, in the order in which they were met."""
         self.failure: str | None = None
@@ -33,17 +35,17 @@ class Meter:
         yield
         self._own_wait = time.perf_counter() - started
 
-    def confer(self, batch: Batch) -> bool:
+    def finish_step(self, batch: Batch) -> bool:
         """All ranks call this after each step. True, on all, if the job must save and stop."""
-        member = self._member
-        said = [member.warnings.pop(0) for _ in range(len(member.warnings))]
-        own = member.stop.is_set(), self._own_wait, batch.resized, batch.problems, said
-        stops, waits, resized, problems, warnings = zip(*member.group.share(own), strict=True)
-        member.beat()
+        context = self._context
+        said = [context.warnings.pop(0) for _ in range(len(context.warnings))]
+        own = context.stop.is_set(), self._own_wait, batch.resized, batch.problems, said
+        stops, waits, resized, problems, warnings = zip(*context.group.share(own), strict=True)
+        context.beat()
         self._steps += 1
         self._waited += max(waits)
         self.resized += sum(resized)
-        if member.rank == 0:
+        if context.rank == 0:
             self._pass_on(warnings)
         for problem in (problem for theirs in problems for problem in theirs):
             self._count_bad_image(problem)
@@ -57,7 +59,7 @@ class Meter:
     def _pass_on(self, warnings: Sequence[list[str]]) -> None:
         """Log what only other ranks have warned of, once."""
         seen = set(warnings[0])
-        for name, theirs in zip(self._member.group.names, warnings, strict=True):
+        for name, theirs in zip(self._context.group.names, warnings, strict=True):
             for warning in theirs:
                 if warning not in seen:
                     seen.add(warning)

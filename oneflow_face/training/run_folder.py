@@ -12,7 +12,7 @@ from oneflow_face.config.json_file import FORMAT_VERSION
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.weights.checkpoint import MODEL
 
@@ -79,14 +79,14 @@ class RunFolder:
         self._lock.close()
 
 
-def ranks_that_see(folder: Path, member: Member) -> list[bool]:
+def ranks_that_see(folder: Path, context: RankContext) -> list[bool]:
     """Which ranks find rank 0's run folder at their own `folder`, as on a shared disk."""
-    probe = folder / member.group.announce(f".probe-{os.urandom(8).hex()}")
+    probe = folder / context.group.announce(f".probe-{os.urandom(8).hex()}")
     try:
-        if member.rank == 0:
+        if context.rank == 0:
             probe.touch()
-        member.group.barrier()
-        return member.group.share(os.access(probe, os.F_OK) and os.access(folder, os.W_OK))
+        context.group.barrier()
+        return context.group.share(os.access(probe, os.F_OK) and os.access(folder, os.W_OK))
     finally:
-        if member.rank == 0:
+        if context.rank == 0:
             probe.unlink(missing_ok=True)

@@ -8,12 +8,12 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 from oneflow_face.bench.torch.baseline import UsualHead
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 
 CLASSES, WIDTH, BATCH = 23, 7, 6
 
 
-class ThreadPeers(Peers):
+class ThreadPeers(Collectives):
     def __init__(self, rank, table, barrier):
         super().__init__()
         self.rank, self.size, self.table, self.barrier = rank, len(table), table, barrier
@@ -58,7 +58,7 @@ def test_the_baselines_head_gives_the_gradients_of_plain_arcface(ranks):
 
 def test_sampling_keeps_the_positives_and_still_gives_a_dense_gradient():
     settings = Settings(embedding_size=WIDTH, sample_rate=0.1, loss_s=2)
-    head, labels = UsualHead(settings, Shard(0, 200), Peers()), torch.tensor([3, 199, 3])
+    head, labels = UsualHead(settings, Shard(0, 200), Collectives()), torch.tensor([3, 199, 3])
     head(torch.randn(3, WIDTH), labels).backward()
     used = head.centres.grad.any(1)
     assert used.shape == (200,)

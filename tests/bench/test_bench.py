@@ -11,7 +11,7 @@ from oneflow_face.bench.request import Request
 from oneflow_face.config.load import load_settings
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.verdict import StoppedError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 TINY = ["network=y1", "net_blocks=1,1,1,1", "image_size=16", "embedding_size=16", "batch_size=4"]
 TINY += ["num_classes=101", "graph=False", "precision=fp32", "device=cpu"]
@@ -23,7 +23,7 @@ def tiny(*words):
 
 
 def run(*words, **request):
-    return bench(tiny(*words), Member(), {"steps": 2, "warm_up": 1, **request})
+    return bench(tiny(*words), RankContext(), {"steps": 2, "warm_up": 1, **request})
 
 
 def test_the_whole_step_is_timed_in_parts_and_beside_the_baseline():
@@ -70,10 +70,10 @@ def test_drawn_jpegs_are_as_large_as_face_crops():
 
 
 def test_a_stop_request_ends_the_benchmark():
-    member = Member()
-    member.stop.set()
+    context = RankContext()
+    context.stop.set()
     with pytest.raises(JobError, match="stopped"):
-        bench(tiny(), member, {"only": "head"})
+        bench(tiny(), context, {"only": "head"})
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_on_a_gpu_its_own_memory_is_reported():
 
 
 def test_a_benchmark_that_is_asked_to_stop_ends_as_stopped_and_not_as_failed():
-    member = Member()
-    member.stop.set()
+    context = RankContext()
+    context.stop.set()
     with pytest.raises(StoppedError):
-        bench(tiny(), member, {"only": "head"})
+        bench(tiny(), context, {"only": "head"})

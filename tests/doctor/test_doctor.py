@@ -11,7 +11,7 @@ from oneflow_face.doctor import host
 from oneflow_face.doctor.job import doctor
 from oneflow_face.doctor.report import describe, merged, without_secrets
 from oneflow_face.engines.collective_trial import COLLECTIVES
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from tests.launch.running import PROGRAM, Background
 from tests.ranks.threads import free_port
 from tests.system.drivers import use_driver
@@ -35,7 +35,7 @@ def failures(checks):
 def here(monkeypatch):
     """The checks of one rank in this process, without the step."""
     monkeypatch.setattr(f"{ON_TORCH}.try_small_step", lambda *_: (True, "Left out."))
-    return lambda **settings: by_name(json.dumps(doctor(Settings(**settings), Member(), {})))
+    return lambda **settings: by_name(json.dumps(doctor(Settings(**settings), RankContext(), {})))
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_one_cpu_and_dockers_shared_memory_are_too_little_only_for_gpus(monkeypa
     monkeypatch.setattr(host.shutil, "disk_usage", lambda _: SimpleNamespace(free=64 << 20))
     for on_gpu in (False, True):
         cpus = host.cpus(Settings(), on_gpu)
-        shm = host.shared_memory(Member(local_size=8), on_gpu)
+        shm = host.shared_memory(RankContext(local_size=8), on_gpu)
         assert (cpus[0], shm[0]) == (not on_gpu, not on_gpu)
     assert "--cpus-per-task" in cpus[1]
     assert "1.0 GiB or more: --shm-size" in shm[1]

@@ -9,13 +9,13 @@ from tests.ranks.threads import on_ranks
 def run(spoil):
     """Three ranks, whose collectives go over their sockets."""
 
-    def rank(member):
+    def rank(context):
         tried = []
 
         def exchange(name, own):
-            assert member.group.waits_for == member.trial[0] == f"a trial {name}"
+            assert context.group.waits_for == context.trial[0] == f"a trial {name}"
             tried.append(name)
-            firsts = member.group.share(float(own[0]))
+            firsts = context.group.share(float(own[0]))
             found = {
                 "all-reduce": np.full(len(own), sum(firsts)),
                 "all-gather": np.repeat(firsts, len(own)),
@@ -24,8 +24,8 @@ def run(spoil):
             }
             return spoil(name, found[name]), 0.0
 
-        try_collectives(member, exchange)
-        return set(tried), member.trial, member.group.waits_for
+        try_collectives(context, exchange)
+        return set(tried), context.trial, context.group.waits_for
 
     return on_ranks(3, rank)
 

@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import Member
 
 
 @pytest.fixture
 def on_ranks():
-    """Call `work(member)` on so many ranks, as threads, and give their results in rank order."""
+    """Call `work(context)` on so many ranks, as threads, and give their results in rank order."""
 
     def run(size, work):
         names = [f"rank {rank}" for rank in range(size)]
@@ -20,7 +20,7 @@ def on_ranks():
 
         def one(group):
             try:
-                return work(Member(group=group))
+                return work(RankContext(group=group))
             finally:
                 group.close()
 

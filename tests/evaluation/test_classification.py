@@ -38,10 +38,10 @@ def scorer(folder, loss="arcface", embed=embed):
     settings = Settings(val_targets=("val",), image_size=16, val_batch_size=4, loss=loss)
     sets = open_validation(settings, folder)
 
-    def work(member):
-        pieces = list(shard_of(len(CENTRES), member.rank, member.size).pieces(7))
+    def work(context):
+        pieces = list(shard_of(len(CENTRES), context.rank, context.size).pieces(7))
         blocks = [(piece.start, CENTRES[piece.start : piece.stop]) for piece in pieces]
-        return validate(sets, embed, member, settings, lambda: blocks)
+        return validate(sets, embed, context, settings, lambda: blocks)
 
     return work
 

@@ -9,7 +9,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.images.align import TEMPLATE, align
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.validation import open_validation, validate
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 SIZE = 32
 FARS = (1e-4, 1e-2, 0.03, 0.1)
@@ -66,14 +66,14 @@ def plain_reference(folder):
     return roc_curve([int(flag) for _, _, flag in pairs], scores)[:2]
 
 
-def score(folder, member):
+def score(folder, context):
     settings = Settings(val_targets=(str(folder),), image_size=SIZE, val_batch_size=11)
-    return validate(open_validation(settings, None, FARS), embed, member, settings).get("IJBC")
+    return validate(open_validation(settings, None, FARS), embed, context, settings).get("IJBC")
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_the_curve_and_the_table_match_a_plain_reference(folder, on_ranks, ranks):
-    found = on_ranks(ranks, lambda member: score(folder, member))[0]
+    found = on_ranks(ranks, lambda context: score(folder, context))[0]
     far, tar = plain_reference(folder)
     assert 0.6 < auc(far, tar) < 0.999
     assert np.array_equal(found.roc(), (far, tar))
@@ -87,10 +87,10 @@ def test_the_curve_and_the_table_match_a_plain_reference(folder, on_ranks, ranks
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_meta_files_saved_on_windows_score_the_same(folder, encoding):
-    clean = score(folder, Member()).details()
+    clean = score(folder, RankContext()).details()
     for path in (folder / "meta").iterdir():
         path.write_bytes(path.read_text().replace("\n", "\r\n\r\n").encode(encoding))
-    assert score(folder, Member()).details() == clean
+    assert score(folder, RankContext()).details() == clean
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_wrong_line_is_refused_at_the_start(folder, name, line, reason):
 def test_a_missing_image_is_refused_at_the_start_and_a_broken_one_is_named(folder):
     (folder / "loose_crop" / "7.jpg").write_bytes(b"broken")
     with pytest.raises(UserError, match=r"7\.jpg, in row 8"):
-        score(folder, Member())
+        score(folder, RankContext())
     (folder / "loose_crop" / "7.jpg").unlink()
     with pytest.raises(UserError, match=r"7\.jpg is named in the meta files"):
         open_validation(Settings(val_targets=("IJBC",)), folder.parent)

@@ -10,7 +10,7 @@ from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.validation import open_validation, validate
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 SIZE = 16
 PROJECTION = np.random.default_rng(0).normal(size=(SIZE * SIZE * 3, 24)).astype(np.float32)
@@ -32,9 +32,11 @@ def settings_for(*targets, **more):
     return Settings(val_targets=targets, image_size=SIZE, **{"val_batch_size": 7, **more})
 
 
-def score(folder, embed=embed, member=None, **more):
+def score(folder, embed=embed, context=None, **more):
     settings = settings_for("faces", **more)
-    return validate(open_validation(settings, folder), embed, member or Member(), settings, None)
+    return validate(
+        open_validation(settings, folder), embed, context or RankContext(), settings, None
+    )
 
 
 @pytest.mark.parametrize(("ranks", "count"), [(1, 23), (2, 23), (3, 23), (4, 3)])
@@ -43,7 +45,7 @@ def test_any_number_of_ranks_gives_the_cosines_of_image_plus_mirror(
 ):
     images, same = made_up(count)
     write_bin(tmp_path / "faces.bin", images, same)
-    results = on_ranks(ranks, lambda member: score(tmp_path, member=member, nrof_folds=3))
+    results = on_ranks(ranks, lambda context: score(tmp_path, context=context, nrof_folds=3))
 
     pixels = np.stack([decode(image) for image in images])
     plain, mirrored = embed(pixels), embed(pixels[:, :, ::-1])
@@ -68,7 +70,7 @@ def test_a_far_that_the_set_is_too_small_for_gets_a_note_and_no_number(tmp_path)
     write_bin(tmp_path / "faces.bin", *made_up(600))
     settings = settings_for("faces", val_batch_size=64)
     sets = open_validation(settings, tmp_path, fars=[1e-4, 1e-2])
-    details = validate(sets, embed, Member(), settings)["faces"].details()
+    details = validate(sets, embed, RankContext(), settings)["faces"].details()
     assert details["operating_points"]["0.0001"]["tar"] is None
     assert "300 non-matching" in details["operating_points"]["0.0001"]["note"]
     assert "tar_at_far_0.0001" not in details
@@ -90,10 +92,10 @@ def test_a_constant_backbone_scores_a_half_and_is_warned_of(
 
 def test_a_healthy_set_and_model_get_no_warning(tmp_path, warnings_logged):
     write_bin(tmp_path / "faces.bin", *made_up(20))
-    member = Member()
-    score(tmp_path, member=member, val_batch_size=10)
+    context = RankContext()
+    score(tmp_path, context=context, val_batch_size=10)
     assert not warnings_logged()
-    assert member.beats == 4
+    assert context.beats == 4
 
 
 def test_other_sizes_and_lopsided_folds_are_warned_of(tmp_path, warnings_logged):
@@ -136,7 +138,7 @@ def test_memory_grows_with_the_encoded_bytes_and_not_with_the_pixels(tmp_path):
         write_bin(tmp_path / "faces.bin", images, np.arange(count) % 2 == 0)
         tracemalloc.start()
         sets = open_validation(settings, tmp_path)
-        validate(sets, lambda batch: batch[:, 0, 0].astype(np.float32), Member(), settings)
+        validate(sets, lambda batch: batch[:, 0, 0].astype(np.float32), RankContext(), settings)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most

@@ -8,7 +8,7 @@ from PIL import Image
 from oneflow_face.data.formats.dataset_tables import write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.errors import UserError
-from oneflow_face.inference.embeddings import Options, save_embeddings
+from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
 from oneflow_face.inference.images import open_images
 from oneflow_face.inference.model import Model
 from oneflow_face.weights.model_file import ModelSpec, save_model
@@ -39,7 +39,7 @@ def faces(tmp_path):
 
 
 def run(source, out, overwrite=False, **options):
-    options = Options(batch_size=2, **options)
+    options = EmbedOptions(batch_size=2, **options)
     result = save_embeddings(lambda: CORNER, open_images(source), out, options, overwrite=overwrite)
     return result, np.load(out), out.with_suffix(".names.txt").read_text("utf-8").splitlines()
 

@@ -31,88 +31,88 @@ def ranks_in(folder, count):
     return None
 
 
-def describe(settings, member, arguments):
+def describe(settings, context, arguments):
     print("a stray print")
     variables = {name: os.environ.get(name) for name in arguments.get("variables", ())}
-    ranks = member.group.share([member.rank, member.local_rank, member.local_size])
+    ranks = context.group.share([context.rank, context.local_rank, context.local_size])
     return {"ranks": ranks, "variables": variables, "settings": settings.model_dump(mode="json")}
 
 
-def cpus(settings, member, arguments):
-    return {"ranks": member.group.share([decode_threads(settings), os.environ["OMP_NUM_THREADS"]])}
+def cpus(settings, context, arguments):
+    return {"ranks": context.group.share([decode_threads(settings), os.environ["OMP_NUM_THREADS"]])}
 
 
-def count(settings, member, arguments):
+def count(settings, context, arguments):
     """Take steps until asked to stop. Each attempt meets the next of `faults` at step 5."""
     folder, faults = Path(settings.output), arguments.get("faults", [])
-    attempt = member.group.announce(len(list(folder.glob("attempt-*"))))
+    attempt = context.group.announce(len(list(folder.glob("attempt-*"))))
     step, stopping = 0, False
-    if member.rank == 0:
-        (folder / f"attempt-{attempt}").write_text(member.launch_id)
-    member.patient, member.has_progress = False, arguments.get("has_progress", True)
+    if context.rank == 0:
+        (folder / f"attempt-{attempt}").write_text(context.launch_id)
+    context.expects_slow_work, context.has_progress = False, arguments.get("has_progress", True)
     while not stopping and step != arguments.get("steps"):
         step += 1
-        if step == 5 and attempt < len(faults) and faults[attempt][0] in (member.rank, "all"):
-            _FAULTS[faults[attempt][1]](member)
+        if step == 5 and attempt < len(faults) and faults[attempt][0] in (context.rank, "all"):
+            _FAULTS[faults[attempt][1]](context)
         time.sleep(0.01)
-        stopping = any(member.group.share(member.stop.is_set())) and not arguments.get("deaf")
-        member.beat()
+        stopping = any(context.group.share(context.stop.is_set())) and not arguments.get("deaf")
+        context.beat()
         if step == 1:
-            (folder / f"new-{member.rank}").write_text(str(os.getpid()))
-            (folder / f"new-{member.rank}").rename(folder / f"pid-{member.rank}")
+            (folder / f"new-{context.rank}").write_text(str(os.getpid()))
+            (folder / f"new-{context.rank}").rename(folder / f"pid-{context.rank}")
     log.info("Saving step %d.", step)
-    (folder / f"saved-{member.rank}").write_text(str(step))
+    (folder / f"saved-{context.rank}").write_text(str(step))
     return {"outcome": "stopped" if stopping else "finished", "attempt": attempt}
 
 
-def _mistake(member):
+def _mistake(context):
     raise UserError("the file is missing.")
 
 
-def _slow(member):
+def _slow(context):
     for _ in range(60):
         time.sleep(0.1)
-        member.beat()
+        context.beat()
 
 
-def _compile(member):
-    member.patient = True
+def _compile(context):
+    context.expects_slow_work = True
     time.sleep(6)
 
 
-def _deadlock(member):
-    member.patient = True
-    member.group.receive(1 - member.rank)
+def _deadlock(context):
+    context.expects_slow_work = True
+    context.group.receive(1 - context.rank)
 
 
-def _blocked_route(member):
-    member.patient = True
-    with member.trying("a trial all-reduce"):
+def _blocked_route(context):
+    context.expects_slow_work = True
+    with context.trying("a trial all-reduce"):
         threading.Event().wait()
 
 
-def _queued_collective(member):
+def _queued_collective(context):
     """As over NCCL: the call returns, and the device never finishes it."""
     import torch
 
     from oneflow_face.engines.phases import Phases
     from oneflow_face.engines.torch.collectives import join
 
-    member.patient = True
-    peers = join(member, torch.device("cpu"), Phases())
-    peers._wait_for_device = threading.Event().wait
-    peers.start_sum(torch.ones(1))
+    context.expects_slow_work = True
+    collectives = join(context, torch.device("cpu"), Phases())
+    collectives._wait_for_device = threading.Event().wait
+    collectives.start_sum(torch.ones(1))
     threading.Event().wait()  # The compiler's next use of the device.
 
 
 _FAULTS = {
     "route": _blocked_route,
     "queued": _queued_collective,
-    "kill": lambda member: os.kill(os.getpid(), signal.SIGKILL),
-    "freeze": lambda member: os.kill(os.getpid(), signal.SIGSTOP),
-    "exit": lambda member: os._exit(3),
-    "crash": lambda member: 1 / 0,
-    "stick": lambda member: threading.Event().wait(),
+    "kill": lambda context: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda context: os.kill(os.getpid(), signal.SIGSTOP),
+    "exit": lambda context: os._exit(3),
+    "crash": lambda context: 1 / 0,
+    "stick": lambda context: threading.Event().wait(),
     "mistake": _mistake,
     "slow": _slow,
     "compile": _compile,
@@ -124,11 +124,11 @@ def _launch(function, settings, arguments, node_rank):
 
     from oneflow_face.cli.app import app, main
     from oneflow_face.cli.job_options import launch
-    from oneflow_face.launch.orders import Order
+    from oneflow_face.launch.orders import JobSpec
 
     @app.command("job")
     def _job():
-        order = Order(function, Settings(**settings), arguments)
+        order = JobSpec(function, Settings(**settings), arguments)
         launch(order, json.dumps, node_rank=node_rank, dry_run=False, as_json=False)
 
     main(["job"])

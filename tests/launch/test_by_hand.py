@@ -7,7 +7,7 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.launch.job import run_job
-from oneflow_face.ranks.meeting import listen
+from oneflow_face.ranks.rendezvous import listen
 from tests.ranks.threads import free_port, together
 
 
@@ -51,9 +51,9 @@ def test_both_nodes_restart_whichever_loses_a_rank(settings):
 
 
 def test_a_node_hears_of_a_rank_that_never_started_on_another(settings, stand_in):
-    patient = settings.model_copy(update={"connect_timeout": 10_000})
+    expects_slow_work = settings.model_copy(update={"connect_timeout": 10_000})
     python = str(stand_in("failing", "exit 7"))
-    for error in on_both("count", patient, {}, worker_python=python):
+    for error in on_both("count", expects_slow_work, {}, worker_python=python):
         assert isinstance(error, RankLostError)
         assert str(error) == "rank 1 on node 1 (127.0.0.2) exited with status 7."
 

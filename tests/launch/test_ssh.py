@@ -12,7 +12,7 @@ from oneflow_face import __version__
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.launch.job import run_job
-from oneflow_face.launch.orders import Order
+from oneflow_face.launch.orders import JobSpec
 from tests.launch import jobs
 from tests.launch.running import Background, alive, until
 from tests.ranks.threads import free_port
@@ -51,7 +51,7 @@ def test_a_dry_run_prints_commands_that_a_shell_runs_as_they_are(program, stand_
         assert "HostKey" not in line
         *seen, order, _ = subprocess.check_output(line, shell=True, text=True).split("\0")
         assert seen == [str(folder), "a b;c", "", "-m", "oneflow_face.launch.node", str(node)]
-        assert Order.from_json(order).settings.output == output
+        assert JobSpec.from_json(order).settings.output == output
 
 
 def test_the_result_comes_back_and_the_logs_carry_their_node(nodes, stand_in, monkeypatch, capfd):
@@ -84,9 +84,9 @@ def test_a_node_without_the_interpreter_is_named(nodes, stand_in):
 
 
 def test_another_version_is_refused():
-    order = json.loads(Order("module:function", Settings()).to_json()) | {"version": "0.0.0"}
+    order = json.loads(JobSpec("module:function", Settings()).to_json()) | {"version": "0.0.0"}
     with pytest.raises(UserError, match=f"{__version__} on node 1 and 0.0.0 where"):
-        Order.from_json(json.dumps(order), "node 1")
+        JobSpec.from_json(json.dumps(order), "node 1")
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])

@@ -7,7 +7,7 @@ from oneflow_face.config.load import load_settings
 from oneflow_face.export.model import export_model
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.registry import NETWORKS, network_named
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.weights.model_file import read_model
 from tests.models.trained import distance, images
@@ -35,7 +35,7 @@ JOB = {
 
 
 def trained(folder, family, **more):
-    train(load_settings("base", JOB | family | more | {"output": str(folder)}), Member(), {})
+    train(load_settings("base", JOB | family | more | {"output": str(folder)}), RankContext(), {})
     return read_model(folder / "model.safetensors")[1]
 
 

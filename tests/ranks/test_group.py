@@ -10,8 +10,8 @@ from tests.ranks.threads import groups, on_ranks
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_every_exchange_keeps_rank_order(size):
-    def exchange(member):
-        group, rank = member.group, member.rank
+    def exchange(context):
+        group, rank = context.group, context.rank
         gathered = group.gather(bytes([rank]) * (rank << 20))
         return [len(data) >> 20 for data in gathered], group.announce(rank + 7), group.share(rank)
 
@@ -36,8 +36,8 @@ def test_a_huge_length_is_refused_unread():
 
 
 def test_every_rank_learns_who_differs_and_in_what():
-    def compare(member):
-        require_same(member.group, {"lr": 0.1, "seed": member.rank // 2}, "Mend it.")
+    def compare(context):
+        require_same(context.group, {"lr": 0.1, "seed": context.rank // 2}, "Mend it.")
 
     for error in on_ranks(3, compare):
         assert isinstance(error, UserError)

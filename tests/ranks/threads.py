@@ -5,8 +5,8 @@ import socket
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import Member
 from oneflow_face.system.background import in_thread
 
 PATIENCE = 300
@@ -37,10 +37,10 @@ def together(function, *each):
 
 
 def on_ranks(size, function):
-    members = [Member(*pair) for pair in zip(groups(size), groups(size), strict=True)]
+    contexts = [RankContext(*pair) for pair in zip(groups(size), groups(size), strict=True)]
     try:
-        return together(function, members)
+        return together(function, contexts)
     finally:
-        for member in members:
-            member.group.close()
-            member.background.close()
+        for context in contexts:
+            context.group.close()
+            context.background.close()

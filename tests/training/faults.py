@@ -39,18 +39,18 @@ def overflowing(steps):
         yield
 
 
-def overflow_on_rank_1(settings, member, arguments):
-    with overflowing(arguments["steps"] if member.rank == 1 else ()):
-        return train(settings, member, {})
+def overflow_on_rank_1(settings, context, arguments):
+    with overflowing(arguments["steps"] if context.rank == 1 else ()):
+        return train(settings, context, {})
 
 
-def sigterm_on_last_rank(settings, member, arguments):
+def sigterm_on_last_rank(settings, context, arguments):
     """The step goes on only once the rank has noticed."""
 
     def signal(batch):
-        if batch.step == arguments["step"] and member.rank == member.size - 1:
+        if batch.step == arguments["step"] and context.rank == context.size - 1:
             os.kill(os.getpid(), SIGTERM)
-            member.stop.wait()
+            context.stop.wait()
 
     with before_each_step(signal):
-        return train(settings, member, {})
+        return train(settings, context, {})

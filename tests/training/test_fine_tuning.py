@@ -13,7 +13,7 @@ from oneflow_face.data.images.decode import decode_into
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.model_file import read_model
@@ -23,7 +23,7 @@ TINY |= {"batch_size": 8, "graph": False, "precision": "fp32", "device": "cpu", 
 
 
 def run(output, **changes):
-    train(Settings(**TINY | {"output": str(output), "total_steps": 2} | changes), Member(), {})
+    train(Settings(**TINY | {"output": str(output), "total_steps": 2} | changes), RankContext(), {})
     return output
 
 

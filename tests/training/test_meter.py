@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import pytest
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.interface import Tally
+from oneflow_face.engines.interface import StepStats
 from oneflow_face.training import meter
 from oneflow_face.training.meter import Meter
-from oneflow_face.training.tallies import Tallies
+from oneflow_face.training.step_stats import StatsReader
 from tests.ranks.threads import on_ranks
 
 
@@ -14,19 +14,23 @@ def test_what_only_other_ranks_warn_of_is_logged_once_by_name(monkeypatch):
     said = []
     monkeypatch.setattr(meter.log, "warning", lambda text, *values: said.append(text % values))
 
-    def step(member):
-        member.warnings += ["everywhere", *["no cache here"] * member.rank]
-        own = Meter(Settings(), member)
-        return [own.confer(SimpleNamespace(resized=0, problems=())) for _ in range(2)]
+    def step(context):
+        context.warnings += ["everywhere", *["no cache here"] * context.rank]
+        own = Meter(Settings(), context)
+        return [own.finish_step(SimpleNamespace(resized=0, problems=())) for _ in range(2)]
 
     assert on_ranks(3, step) == [[False, False]] * 3
     assert said == ["rank 1: no cache here"]
 
 
 def test_readings_between_log_lines_add_up_to_the_mean():
-    readings = [Tally(2.0, 5, 5), Tally(4.0, 0, 0), Tally(8.0, 1, 1)]  # Of 20, 15 and 6 steps.
-    tallies = Tallies(SimpleNamespace(tally=lambda: readings.pop(0)), 0)
-    assert not any(tallies.diverged(step) for step in range(1, 42))
-    tally = tallies.take(41)
-    assert tally.loss == pytest.approx((15 * 2 + 15 * 4 + 5 * 8) / 35)
-    assert tally.skipped == 6
+    readings = [
+        StepStats(2.0, 5, 5),
+        StepStats(4.0, 0, 0),
+        StepStats(8.0, 1, 1),
+    ]  # Of 20, 15 and 6 steps.
+    step_stats = StatsReader(SimpleNamespace(stats=lambda: readings.pop(0)), 0)
+    assert not any(step_stats.diverged(step) for step in range(1, 42))
+    stats = step_stats.take(41)
+    assert stats.loss == pytest.approx((15 * 2 + 15 * 4 + 5 * 8) / 35)
+    assert stats.skipped == 6

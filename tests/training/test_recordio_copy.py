@@ -7,7 +7,7 @@ from oneflow_face.config.load import load_settings
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training import recordio_copy
 from oneflow_face.training.inputs import open_inputs, open_training_set
 from tests.data.samples import files_in, numbered, picture, write_rec
@@ -84,9 +84,9 @@ def test_a_damaged_source_leaves_nothing_behind(faces):
 
 def test_a_saved_run_finds_its_data_and_a_set_that_came_later(faces, conversions, tmp_path):
     settings = load_settings("base", ["rec=faces", "batch_size=4", f"stage_dir={tmp_path}/ram"])
-    first = open_inputs(settings, Member())
+    first = open_inputs(settings, RankContext())
     (tmp_path / "config.json").write_text(json.dumps(settings.model_dump(mode="json")))
     write_bin(faces / "later.bin", [picture(at) for at in range(40)], [True, False] * 10)
-    second = open_inputs(load_settings("config.json", ["val_targets=later"]), Member())
-    assert second.supply.fingerprint == first.supply.fingerprint
+    second = open_inputs(load_settings("config.json", ["val_targets=later"]), RankContext())
+    assert second.training_data.fingerprint == first.training_data.fingerprint
     assert ([each.name for each in second.sets], len(conversions)) == (["later"], 1)

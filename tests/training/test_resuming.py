@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.supply import StoredImages
+from oneflow_face.data.loader.training_data import StoredImages
 from oneflow_face.errors import UserError
 from oneflow_face.launch.job import run_job
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.training.run_folder import RunFolder
 from tests.conftest import ROOT
@@ -64,10 +64,10 @@ def test_on_another_rank_count_the_epoch_goes_on(on_three_ranks, tmp_path, monke
     )
     # Seven steps of 12 are one epoch of 58 images and 26 more. One step of 84 takes the same.
     first = {"output": str(tmp_path / "first"), "batch_size": 84 // 2, "max_steps": 2}
-    train(Settings(**settings | first), Member(), {})
+    train(Settings(**settings | first), RankContext(), {})
     taken, seen = seen[58:84], []
     rest = {"output": str(tmp_path / "rest"), "resume": str(stopped), "max_steps": 15}
-    train(Settings(**settings | rest), Member(), {})
+    train(Settings(**settings | rest), RankContext(), {})
 
     assert sorted(taken + seen[:32]) == list(range(58))
     assert "device_num_per_node 3 -> 1" in (tmp_path / "rest" / "train.log").read_text()

@@ -8,7 +8,7 @@ import safetensors.numpy
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.demo.faces import draw_face
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 
 TINY = {
@@ -26,7 +26,7 @@ SYNTHETIC = TINY | {"use_synthetic_data": True, "num_classes": 11, "num_image": 
 
 
 def train_here(output, **settings):
-    return train(Settings(**SYNTHETIC | settings, output=str(output)), Member(), {})
+    return train(Settings(**SYNTHETIC | settings, output=str(output)), RankContext(), {})
 
 
 def words(settings):

@@ -17,7 +17,7 @@ from oneflow_face.bench.whole_step import LR
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.margin import COSINE_LIMIT, Margin
 from oneflow_face.models.build import build_backbone
@@ -30,9 +30,9 @@ _CLIP = 5.0
 class UsualHead(nn.Module):
     """A shard of a Partial FC head. The ranks' losses add up to the global batch's mean."""
 
-    def __init__(self, settings: Settings, shard: Shard, peers: Peers) -> None:
+    def __init__(self, settings: Settings, shard: Shard, collectives: Collectives) -> None:
         super().__init__()
-        self._shard, self._peers = shard, peers
+        self._shard, self._collectives = shard, collectives
         self._margin, self._sample_rate = Margin.from_settings(settings), settings.sample_rate
         centres = torch.empty(len(shard), settings.embedding_size)
         for first, block in quick_centres(settings, shard):
@@ -40,9 +40,9 @@ class UsualHead(nn.Module):
         self.centres = nn.Parameter(centres)
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        peers, margin = self._peers, self._margin
-        embeddings = peers.gather_with_gradient(embeddings).flatten(0, 1)
-        labels = peers.gather(labels).flatten() - self._shard.start
+        collectives, margin = self._collectives, self._margin
+        embeddings = collectives.gather_with_gradient(embeddings).flatten(0, 1)
+        labels = collectives.gather(labels).flatten() - self._shard.start
         here = torch.where((labels >= 0) & (labels < len(self._shard)))[0]
         centres, targets = self._sample(labels[here])
         if margin.normalise:
@@ -54,7 +54,7 @@ class UsualHead(nn.Module):
         else:
             logits = linear(embeddings, centres)
             target = logits[here, targets]
-        log_total = peers.gather_with_gradient(logits.logsumexp(1)).logsumexp(0)
+        log_total = collectives.gather_with_gradient(logits.logsumexp(1)).logsumexp(0)
         return (log_total[here] - target).sum() / len(labels)
 
     def _sample(self, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,11 +71,11 @@ def head_step(
     settings: Settings,
     shard: Shard,
     hardware: Hardware,
-    peers: Peers,
+    collectives: Collectives,
     inputs: Iterator[tuple[Tensor, Tensor]],
 ) -> Step:
     """`inputs` are this rank's embeddings and labels."""
-    head = _head(settings, shard, hardware, peers)
+    head = _head(settings, shard, hardware, collectives)
     optimiser = _optimiser(settings, head)
 
     def step() -> None:
@@ -92,11 +92,11 @@ def whole_step(
     spec: ModelSpec,
     shard: Shard,
     hardware: Hardware,
-    peers: Peers,
+    collectives: Collectives,
     batches: Iterator[Batch],
 ) -> Step:
-    backbone = _backbone(settings, spec, hardware, peers)
-    head = _head(settings, shard, hardware, peers)
+    backbone = _backbone(settings, spec, hardware, collectives)
+    head = _head(settings, shard, hardware, collectives)
     optimiser = _optimiser(settings, backbone, head)
     cuda = hardware.device.type == "cuda"
     scaler = torch.amp.GradScaler("cuda", enabled=cuda)
@@ -104,12 +104,12 @@ def whole_step(
     def step() -> None:
         batch = next(batches)
         images = hardware.upload(batch.images).permute(0, 3, 1, 2).contiguous()
-        labels = hardware.upload(batch.labels).chunk(peers.size)[peers.rank]
+        labels = hardware.upload(batch.labels).chunk(collectives.size)[collectives.rank]
         with torch.autocast(hardware.device.type, torch.float16, enabled=cuda):
             embeddings = backbone((images - INPUT_MEAN) / spec.input_std)
         if settings.model_parallel:
             # DDP takes the mean over ranks of what is a sum here.
-            embeddings.register_hook(lambda gradient: gradient * peers.size)
+            embeddings.register_hook(lambda gradient: gradient * collectives.size)
         scaler.scale(head(embeddings.float(), labels)).backward()
         scaler.unscale_(optimiser)
         nn.utils.clip_grad_norm_(backbone.parameters(), settings.clip_grad_norm or _CLIP)
@@ -120,24 +120,30 @@ def whole_step(
     return step
 
 
-def _backbone(settings: Settings, spec: ModelSpec, hardware: Hardware, peers: Peers) -> nn.Module:
+def _backbone(
+    settings: Settings, spec: ModelSpec, hardware: Hardware, collectives: Collectives
+) -> nn.Module:
     backbone = build_backbone(spec)
     weights = initial_weights(backbone, spec, settings.seed)
     backbone.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
     for module in backbone.modules():
         if settings.freeze_bn and isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
-    return _replicated(backbone.to(hardware.device), settings, peers)
+    return _replicated(backbone.to(hardware.device), settings, collectives)
 
 
-def _head(settings: Settings, shard: Shard, hardware: Hardware, peers: Peers) -> nn.Module:
+def _head(
+    settings: Settings, shard: Shard, hardware: Hardware, collectives: Collectives
+) -> nn.Module:
     if settings.model_parallel:
-        return UsualHead(settings, shard, peers).to(hardware.device)
-    return _replicated(UsualHead(settings, shard, Peers()).to(hardware.device), settings, peers)
+        return UsualHead(settings, shard, collectives).to(hardware.device)
+    return _replicated(
+        UsualHead(settings, shard, Collectives()).to(hardware.device), settings, collectives
+    )
 
 
-def _replicated(module: nn.Module, settings: Settings, peers: Peers) -> nn.Module:
-    if peers.size == 1:
+def _replicated(module: nn.Module, settings: Settings, collectives: Collectives) -> nn.Module:
+    if collectives.size == 1:
         return module
     cap = max(round(settings.nccl_fusion_threshold_mb), 1)
     with warnings.catch_warnings():

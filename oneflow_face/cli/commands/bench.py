@@ -52,7 +52,7 @@ def command(
     from oneflow_face.bench.request import JOB, Request
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.orders import Order
+    from oneflow_face.launch.orders import JobSpec
 
     settings = load_settings(config, context.args)
     check_engine(settings)
@@ -61,7 +61,7 @@ def command(
     if sweep is None:
         if heads or out or overwrite:
             raise UserError("--heads, --out and --overwrite need --sweep, as in --sweep 100k,1M.")
-        order = Order(JOB, settings, asdict(request))
+        order = JobSpec(JOB, settings, asdict(request))
         launch(order, describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json)
         return
     if only == Part.data or node_rank is not None or dry_run:

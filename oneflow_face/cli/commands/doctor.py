@@ -23,7 +23,7 @@ def command(
     from oneflow_face.config.load import load_settings
     from oneflow_face.doctor.report import describe, review
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.orders import Order
+    from oneflow_face.launch.orders import JobSpec
 
     words = context.args
     if config.startswith("-") or ("=" in config and not Path(config).exists()):
@@ -32,7 +32,7 @@ def command(
     check_engine(settings)
     # A failure is the answer, so nothing restarts. The tracker's address may hold a password.
     settings = settings.model_copy(update={"max_restarts": 0, "sacred_mongo_host": None})
-    order = Order("oneflow_face.doctor.job:doctor", settings)
+    order = JobSpec("oneflow_face.doctor.job:doctor", settings)
     result = launch(
         order, describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json, review=review
     )

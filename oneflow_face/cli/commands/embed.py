@@ -28,7 +28,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a folder or a dataset into a .npy of embeddings and a list of names."""
-    from oneflow_face.inference.embeddings import Options, save_embeddings
+    from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
     from oneflow_face.inference.images import open_images
     from oneflow_face.inference.model import open_model
 
@@ -36,7 +36,7 @@ def command(
         lambda: open_model(model, network=network, device=device),
         open_images(source),
         out,
-        Options(mirror, normalise, batch_size, max_bad_images),
+        EmbedOptions(mirror, normalise, batch_size, max_bad_images),
         overwrite=overwrite,
     )
     text = "Wrote {images:,} embeddings of {embedding_size} values to {path}, and names to {names}."

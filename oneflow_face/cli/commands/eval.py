@@ -50,7 +50,7 @@ def command(
     from oneflow_face.evaluation.job import evaluate
     from oneflow_face.evaluation.plot import check_plot_path
     from oneflow_face.launch.process import keep_freed_memory
-    from oneflow_face.ranks.member import Member
+    from oneflow_face.ranks.context import RankContext
 
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(f"--device is {device!r}. Use auto, cpu or cuda.")
@@ -69,7 +69,7 @@ def command(
     arguments = {"model": str(model), "network": network, "fars": fars, "plot": plot and str(plot)}
     if devices == 1:
         keep_freed_memory()
-        result = evaluate(settings, Member(), arguments)
+        result = evaluate(settings, RankContext(), arguments)
     else:
         from oneflow_face.launch.job import run_job
 

@@ -19,12 +19,12 @@ def command(
     """Train a model. Settings follow the config as key=value or --key value."""
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.orders import Order
+    from oneflow_face.launch.orders import JobSpec
 
     with recorded_messages() as notes:
         settings = load_settings(config, context.args)
     check_engine(settings)
-    order = Order("oneflow_face.training.job:train", settings, {"notes": notes})
+    order = JobSpec("oneflow_face.training.job:train", settings, {"notes": notes})
     launch(order, _describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json)
 
 

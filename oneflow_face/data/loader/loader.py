@@ -12,9 +12,9 @@ import numpy as np
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.augment import Augmentation
 from oneflow_face.data.loader.batch import Batch
-from oneflow_face.data.loader.order import Order
+from oneflow_face.data.loader.order import SampleOrder
 from oneflow_face.data.loader.shard import Shard, sample_rows
-from oneflow_face.data.loader.supply import Supply
+from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.system.cpus import rank_cpus
 
 # The shuffle holds the GIL for a millisecond a call, and hardly longer for this many positions.
@@ -39,17 +39,19 @@ class Loader:
     def __init__(
         self,
         settings: Settings,
-        supply: Supply,
+        training_data: TrainingData,
         shard: Shard,
         rank: int,
         step: int = 0,
         position: int = 0,
     ) -> None:
         self._settings = settings
-        self._supply = supply
+        self._training_data = training_data
         self._shard = shard
         self._mine = slice(rank * settings.rank_batch, (rank + 1) * settings.rank_batch)
-        self._order = Order(len(supply), settings.seed, settings.shuffle, settings.shuffle_run)
+        self._order = SampleOrder(
+            len(training_data), settings.seed, settings.shuffle, settings.shuffle_run
+        )
         self._augmentation = Augmentation(settings)
         self._threads = ThreadPoolExecutor(decode_threads(settings), "decode")
         self._requests = self._request_from(step, position)
@@ -81,13 +83,13 @@ class Loader:
     def _make(self, step: int, position: int, ordered: Future[np.ndarray], first: int) -> Batch:
         settings, mine = self._settings, self._mine
         everyones = ordered.result()[first : first + settings.global_batch]
-        self._supply.will_need(everyones[mine])
-        labels = self._supply.labels(everyones)
+        self._training_data.will_need(everyones[mine])
+        labels = self._training_data.labels(everyones)
         rows, targets = sample_rows(self._shard, labels, settings.sample_rate, settings.seed, step)
 
         side = settings.image_size
         images = np.empty((settings.rank_batch, side, side, 3), np.uint8)
-        reading = self._supply.read(everyones[mine].tolist(), images)
+        reading = self._training_data.read(everyones[mine].tolist(), images)
         weights = np.ones(settings.rank_batch, np.float32)
         weights[list(reading.problems)] = 0
         self._augmentation.apply(images, position + np.arange(mine.start, mine.stop))

@@ -34,7 +34,7 @@ def permute(values: np.ndarray, count: int, secret: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleOrder:
     count: int
     seed: int
     shuffle: bool = True

@@ -11,13 +11,13 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.collective_trial import try_collectives
-from oneflow_face.engines.interface import Arrays, Rates, Tally
+from oneflow_face.engines.interface import Arrays, Rates, StepStats
 from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
 from oneflow_face.engines.phases import Phases
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.agreement import require_same
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -25,24 +25,29 @@ log = logging.getLogger(__name__)
 
 class OneFlowEngine:
     def __init__(
-        self, settings: Settings, spec: ModelSpec, member: Member, shard: Shard, num_classes: int
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        context: RankContext,
+        shard: Shard,
+        num_classes: int,
     ) -> None:
         check_settings(settings)
-        device = choose_device(settings, member.local_rank)
-        require_same(member.group, {"the device": device}, "Set device=cpu, or mend that node.")
+        device = choose_device(settings, context.local_rank)
+        require_same(context.group, {"the device": device}, "Set device=cpu, or mend that node.")
         if idle := idle_settings(settings):
             log.warning("With graph=False these have no effect: %s.", ", ".join(idle))
-        start_oneflow(settings, member)
+        start_oneflow(settings, context)
         from oneflow_face.engines.oneflow.collectives import exchange
         from oneflow_face.engines.oneflow.step import Stepper
 
-        if member.size > 1:
-            try_collectives(member, partial(exchange, device))
+        if context.size > 1:
+            try_collectives(context, partial(exchange, device))
         half = device == "cuda" and settings.graph and settings.precision != "fp32"
-        self._group = member.group
+        self._group = context.group
         self._stepper = Stepper(settings, spec, shard, num_classes, device, half)
         self._backbone, self._head = self._stepper.backbone, self._stepper.head
-        self._ledger = self._stepper.ledger
+        self._scaler = self._stepper.scaler
         self.phases = Phases(self._settle)
         precision, mode = "fp16" if half else "fp32", "nn.Graph" if settings.graph else "eager"
         self.description = f"OneFlow {VERSION}, {device}, {precision}, {mode}"
@@ -61,9 +66,9 @@ class OneFlowEngine:
         with self._group.waiting("a collective") if self._group.size > 1 else nullcontext():
             self._stepper.settle()
 
-    def tally(self) -> Tally:
+    def read_stats(self) -> StepStats:
         self._settle()
-        return self._ledger.tally()
+        return self._scaler.read_stats()
 
     def share_statistics(self) -> None:
         self._meet()
@@ -83,12 +88,12 @@ class OneFlowEngine:
 
     def optimiser_state(self) -> Arrays:
         self._settle()
-        return self._backbone.velocity() | self._ledger.state()
+        return self._backbone.velocity() | self._scaler.state()
 
     def load_optimiser_state(self, state: Arrays) -> None:
         self._settle()
         self._backbone.load_velocity(state)
-        self._ledger.load_state(state)
+        self._scaler.load_state(state)
 
     def rows(self, start: int, stop: int) -> Arrays:
         return self._head.rows(start, stop)

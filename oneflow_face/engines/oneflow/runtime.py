@@ -8,7 +8,7 @@ import time
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 VERSION = "0.9.0"
 INSTALL_ADVICE = """In a clone of oneflow-face, on every node, run
@@ -18,9 +18,9 @@ and start the job with ./run.sh. Or make an environment yourself:
 and add worker_python=$PWD/.venv-oneflow/bin/python to the settings."""
 
 
-def start_oneflow(settings: Settings, member: Member) -> None:
+def start_oneflow(settings: Settings, context: RankContext) -> None:
     """All ranks call this together."""
-    _prepare_rendezvous(member, settings.connect_timeout)
+    _prepare_rendezvous(context, settings.connect_timeout)
     # Fatal errors only: below that, OneFlow calls the absence of a GPU an error.
     os.environ.setdefault("GLOG_minloglevel", "3")
     try:
@@ -42,21 +42,21 @@ def start_oneflow(settings: Settings, member: Member) -> None:
     flow.boxing.nccl.set_fusion_max_ops_num(settings.nccl_fusion_max_ops)
 
 
-def _prepare_rendezvous(member: Member, timeout: float) -> None:
+def _prepare_rendezvous(context: RankContext, timeout: float) -> None:
     """torchrun's agent holds the MASTER_PORT that it set, so OneFlow gets another."""
     if "oneflow" in sys.modules:
         return
-    port = member.group.announce(member.engine_port or _free_port())
-    address = socket.gethostbyname(member.master_address)  # OneFlow takes only IPv4 digits.
+    port = context.group.announce(context.engine_port or _free_port())
+    address = socket.gethostbyname(context.master_address)  # OneFlow takes only IPv4 digits.
     os.environ.update(
         MASTER_ADDR=address,
         MASTER_PORT=str(port),
-        WORLD_SIZE=str(member.size),
-        RANK=str(member.rank),
+        WORLD_SIZE=str(context.size),
+        RANK=str(context.rank),
     )
     # OneFlow tells nodes apart by address, and derives the local rank that fits its own count.
     os.environ.pop("LOCAL_RANK", None)
-    if member.rank != 0:
+    if context.rank != 0:
         _await_listener(address, port, timeout)
 
 

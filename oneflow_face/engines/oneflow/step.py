@@ -14,7 +14,7 @@ from oneflow_face.engines.oneflow.backbone import Backbone
 from oneflow_face.engines.oneflow.gradients import GradientGraph, Gradients, Phase
 from oneflow_face.engines.oneflow.head import Head
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece
-from oneflow_face.engines.oneflow.ledger import Ledger
+from oneflow_face.engines.oneflow.scaler import LossScaler
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
 from oneflow_face.weights.model_file import ModelSpec
 
@@ -35,7 +35,7 @@ class Stepper:
         self._layout = Layout(device)
         self.backbone = Backbone(settings, spec, self._layout)
         self.head = Head(settings, self._layout, shard, num_classes)
-        self.ledger = Ledger(half)
+        self.scaler = LossScaler(half)
         self._sgd = Sgd(settings)
         self._compiled: dict[Phase, Callable[..., dict[str, Any]]] = {}
         self._pending: tuple[flow.Tensor, flow.Tensor, flow.Tensor, Phase] | None = None
@@ -47,7 +47,7 @@ class Stepper:
         labels, mask = self.head.prepare(batch)
         self.backbone.draw_dropout(batch.step)
         self.settle()
-        numbers = self._layout.join(np.array([self.ledger.scale, rates.margin], "f4"), BROADCAST)
+        numbers = self._layout.join(np.array([self.scaler.scale, rates.margin], "f4"), BROADCAST)
 
         statistics = self.backbone.statistics()
         found = self._gradients(phase)(images, weights, labels, mask, numbers)
@@ -70,9 +70,9 @@ class Stepper:
         (loss, skip, statistics, phase), self._pending = self._pending, None
         if skip.numpy().item():
             self.backbone.load_statistics(statistics)
-            self.ledger.skipped(loss.numpy().item())
+            self.scaler.skipped(loss.numpy().item())
         else:
-            self.ledger.applied(loss.numpy().item())
+            self.scaler.applied(loss.numpy().item())
             if not phase.frozen:
                 self.backbone.count_batch()
 

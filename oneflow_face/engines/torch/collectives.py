@@ -16,8 +16,8 @@ from torch import Tensor
 from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.phases import Phases
 from oneflow_face.ranks.agreement import require_same
-from oneflow_face.ranks.meeting import listen
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.rendezvous import listen
 
 # The watchdog notices a lost or hung rank long before this, and can name it.
 _TIMEOUT = timedelta(hours=12)
@@ -27,7 +27,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-class Peers:
+class Collectives:
     """The ranks of a process group.
 
     Without a group, each of the other `size - 1` ranks seems to send what this one does. Shapes,
@@ -39,12 +39,12 @@ class Peers:
         group: dist.ProcessGroup | None = None,
         phases: Phases | None = None,
         size: int = 1,
-        member: Member | None = None,
+        context: RankContext | None = None,
         wait_for_device: Callable[[], None] = lambda: None,
     ) -> None:
         self._group = group
         self._phases = phases or Phases()
-        self._member, self._wait_for_device = member or Member(), wait_for_device
+        self._context, self._wait_for_device = context or RankContext(), wait_for_device
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = size if group is None else dist.get_world_size(group)
         self.defer: Callable[[Callable[[], None]], None] | None = None
@@ -111,7 +111,7 @@ class Peers:
 
     def wait(self) -> None:
         """Call this before reading from the device, whose queue another rank may hold up."""
-        with self._member.group.waiting("a collective"):
+        with self._context.group.waiting("a collective"):
             self._wait_for_device()
 
     def _run(self, collective: Callable[[], object]) -> None:
@@ -122,9 +122,9 @@ class Peers:
         """
 
         def run() -> None:
-            member = self._member
-            unwatched = member.patient and not member.group.waits_for
-            with member.group.waiting("a collective"), self._phases("communication"):
+            context = self._context
+            unwatched = context.expects_slow_work and not context.group.waits_for
+            with context.group.waiting("a collective"), self._phases("communication"):
                 collective()
                 if unwatched:
                     self._wait_for_device()
@@ -141,34 +141,34 @@ class Peers:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, peers: Peers) -> Tensor:
-        context.peers = peers
-        return peers.gather(tensor).clone()
+    def forward(context: Any, tensor: Tensor, collectives: Collectives) -> Tensor:
+        context.collectives = collectives
+        return collectives.gather(tensor).clone()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return context.peers.scatter_sum(gradients[0].contiguous())[0], None
+        return context.collectives.scatter_sum(gradients[0].contiguous())[0], None
 
 
-def join(member: Member, device: torch.device, phases: Phases) -> Peers:
+def join(context: RankContext, device: torch.device, phases: Phases) -> Collectives:
     """Form the job's process group, and try each collective.
 
     It meets at a store of its own. torchrun's would listen on every interface, and keeps the keys
     of an attempt that failed.
     """
-    if member.size == 1:
-        return Peers(phases=phases)
+    if context.size == 1:
+        return Collectives(phases=phases)
     advice = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES on both, or set device=cpu."
-    require_same(member.group, {"the device": device.type}, advice)
-    host, first = member.master_address, member.rank == 0
-    listener: socket.socket | None = listen(host, member.engine_port) if first else None
-    port = member.group.announce(listener.getsockname()[1] if listener else None)
+    require_same(context.group, {"the device": device.type}, advice)
+    host, first = context.master_address, context.rank == 0
+    listener: socket.socket | None = listen(host, context.engine_port) if first else None
+    port = context.group.announce(listener.getsockname()[1] if listener else None)
     cuda = device.type == "cuda"
-    with member.trying("joining the process group"):
+    with context.trying("joining the process group"):
         store = dist.TCPStore(
             host,
             port,
-            member.size,
+            context.size,
             is_master=first,
             timeout=_TIMEOUT,
             master_listen_fd=listener.detach() if listener else None,
@@ -176,33 +176,33 @@ def join(member: Member, device: torch.device, phases: Phases) -> Peers:
         dist.init_process_group(
             "nccl" if cuda else "gloo",
             store=store,
-            rank=member.rank,
-            world_size=member.size,
+            rank=context.rank,
+            world_size=context.size,
             timeout=_TIMEOUT,
             device_id=device if cuda else None,
         )
     wait = partial(torch.cuda.synchronize, device) if cuda else lambda: None
-    peers = Peers(dist.group.WORLD, phases, member=member, wait_for_device=wait)
-    try_collectives(member, partial(exchange, peers, device))
-    return peers
+    collectives = Collectives(dist.group.WORLD, phases, context=context, wait_for_device=wait)
+    try_collectives(context, partial(exchange, collectives, device))
+    return collectives
 
 
 def exchange(
-    peers: Peers, device: torch.device, name: str, own: np.ndarray
+    collectives: Collectives, device: torch.device, name: str, own: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """One collective, as `collective_trial` asks for it."""
     tensor = torch.from_numpy(own).to(device)
-    peers.wait()
+    collectives.wait()
     started = time.perf_counter()
     if name == "all-gather":
-        tensor = peers.concatenate(tensor)
+        tensor = collectives.concatenate(tensor)
     elif name == "reduce-scatter":
-        tensor = peers.scatter_sum(tensor)
+        tensor = collectives.scatter_sum(tensor)
     elif name == "broadcast":
-        peers.broadcast(tensor)
+        collectives.broadcast(tensor)
     else:
-        peers.start_sum(tensor)
-        peers.finish_sums()
-    peers.wait()
+        collectives.start_sum(tensor)
+        collectives.finish_sums()
+    collectives.wait()
     seconds = time.perf_counter() - started
     return tensor.cpu().numpy(), seconds

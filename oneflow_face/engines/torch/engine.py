@@ -11,17 +11,17 @@ from torch import Tensor
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.interface import Arrays, Rates, Tally
+from oneflow_face.engines.interface import Arrays, Rates, StepStats
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch import trial
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
-from oneflow_face.engines.torch.collectives import Peers, join
+from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.engines.torch.trace import trace
 from oneflow_face.ranks.agreement import require_same
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import Member
 from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -34,13 +34,13 @@ class TorchEngine:
         spec: ModelSpec,
         shard: Shard,
         hardware: Hardware,
-        peers: Peers,
+        collectives: Collectives,
         phases: Phases,
         group: Group | None = None,
     ) -> None:
         self.phases = phases
-        self._hardware, self._peers = hardware, peers
-        self._step = step = Step(settings, spec, shard, hardware, peers, phases)
+        self._hardware, self._collectives = hardware, collectives
+        self._step = step = Step(settings, spec, shard, hardware, collectives, phases)
         self._backbone, self._head = step.backbone, step.head
         trial.choose_path(step, group or Group())
         graphs = ", CUDA graphs" if step.replay.on else ""
@@ -48,27 +48,27 @@ class TorchEngine:
 
     @classmethod
     def open(
-        cls, settings: Settings, spec: ModelSpec, member: Member, shard: Shard
+        cls, settings: Settings, spec: ModelSpec, context: RankContext, shard: Shard
     ) -> "TorchEngine":
-        hardware = open_hardware(settings, member.local_rank, member.local_size)
+        hardware = open_hardware(settings, context.local_rank, context.local_size)
         phases = Phases(hardware.wait)
-        peers = join(member, hardware.device, phases)
+        collectives = join(context, hardware.device, phases)
         # Only fp16 scales its gradients, so they cannot be added to those of another precision.
         scaled = {"the use of fp16": hardware.dtype == torch.float16}
-        require_same(member.group, scaled, "For GPUs of mixed ages, set precision=fp16.")
-        return cls(settings, spec, shard, hardware, peers, phases, member.group)
+        require_same(context.group, scaled, "For GPUs of mixed ages, set precision=fp16.")
+        return cls(settings, spec, shard, hardware, collectives, phases, context.group)
 
     def step(self, batch: Batch, rates: Rates) -> None:
         self._step(batch, rates)
         if failure := self._step.replay.take_failure():
             log.warning(trial.WITHOUT_REPLAY, failure)
 
-    def tally(self) -> Tally:
-        self._peers.wait()
-        return self._step.scaler.tally()
+    def read_stats(self) -> StepStats:
+        self._collectives.wait()
+        return self._step.scaler.read_stats()
 
     def share_statistics(self) -> None:
-        self._step.statistics.share(self._peers)
+        self._step.statistics.share(self._collectives)
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         self._step.replay.release()
@@ -105,4 +105,4 @@ class TorchEngine:
         return trace(path, self.phases, cuda=self._hardware.device.type == "cuda")
 
     def close(self) -> None:
-        self._peers.close()
+        self._collectives.close()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from oneflow_face.engines.interface import Tally
+from oneflow_face.engines.interface import StepStats
 
 _FIRST_SCALE = 2.0**12
 _LARGEST_SCALE = 2.0**24
@@ -36,12 +36,12 @@ class LossScaler:
         self._longest.clamp_min_(self._bad_in_a_row)
         self._sums.add_(torch.stack([torch.where(finite, loss, 0), finite, ~finite]))
 
-    def tally(self) -> Tally:
+    def read_stats(self) -> StepStats:
         loss, applied, skipped = self._sums.tolist()
-        tally = Tally(loss / applied if applied else None, int(skipped), int(self._longest))
+        stats = StepStats(loss / applied if applied else None, int(skipped), int(self._longest))
         self._sums.zero_()
         self._longest.zero_()
-        return tally
+        return stats
 
     def tensors(self) -> list[Tensor]:
         return [self.scale, self._good_in_a_row, self._bad_in_a_row, self._longest, self._sums]

@@ -12,17 +12,17 @@ from functools import cached_property
 
 import torch
 
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.errors import first_line
 
 Work = Callable[[], None]
 
 
 class Replay:
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, collectives: Collectives) -> None:
         self.on = False
         self._failure: str | None = None
-        self._peers = peers
+        self._collectives = collectives
         self._key: object = None
         self._pieces: list[Work] = []
 
@@ -36,7 +36,7 @@ class Replay:
             self._key = key if self.on else None
         elif not self._pieces:
             try:
-                self._pieces = _Recording(self._peers).of(work, self._stream)
+                self._pieces = _Recording(self._collectives).of(work, self._stream)
             except Exception as error:
                 self.on, self._failure = False, f"failed to record ({first_line(error)})"
         for piece in self._pieces or [work]:
@@ -62,8 +62,8 @@ class Replay:
 
 
 class _Recording:
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
         self._pool = torch.cuda.graph_pool_handle()
         self._pieces: list[Work] = []
 
@@ -79,7 +79,7 @@ class _Recording:
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            self._peers.defer = self._pause_for
+            self._collectives.defer = self._pause_for
             try:
                 self._begin()
                 work()
@@ -88,7 +88,7 @@ class _Recording:
                 self._abandon()
                 raise
             finally:
-                self._peers.defer = None
+                self._collectives.defer = None
         return self._pieces
 
     def _begin(self) -> None:

@@ -21,7 +21,7 @@ from oneflow_face.engines.torch.backbone.buckets import Buckets
 from oneflow_face.engines.torch.backbone.flat import FlatParameters
 from oneflow_face.engines.torch.backbone.statistics import Statistics
 from oneflow_face.engines.torch.backbone.sync_bn import synchronise
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import DTYPES, IN_PLACE, Hardware
 from oneflow_face.engines.torch.head.head import Head, Pending
 from oneflow_face.engines.torch.head.margin import Margin
@@ -36,8 +36,10 @@ from oneflow_face.seeds import Purpose, key
 from oneflow_face.weights.model_file import ModelSpec
 
 
-def build_head(settings: Settings, shard: Shard, hardware: Hardware, peers: Peers) -> Head:
-    sizes = peers.size, hardware.device.type, hardware.dtype.itemsize
+def build_head(
+    settings: Settings, shard: Shard, hardware: Hardware, collectives: Collectives
+) -> Head:
+    sizes = collectives.size, hardware.device.type, hardware.dtype.itemsize
     return Head(
         shard,
         settings.embedding_size,
@@ -45,7 +47,7 @@ def build_head(settings: Settings, shard: Shard, hardware: Hardware, peers: Peer
         optimiser=optimiser_for(settings),
         tiling=tiling_for(settings, shard, *sizes),
         hardware=hardware,
-        peers=peers,
+        collectives=collectives,
         split=settings.model_parallel,
         storage=DTYPES[settings.head_storage],
         adaface_h=settings.adaface_h,
@@ -59,10 +61,15 @@ class Step:
         spec: ModelSpec,
         shard: Shard,
         hardware: Hardware,
-        peers: Peers,
+        collectives: Collectives,
         phases: Phases,
     ) -> None:
-        self.settings, self.hardware, self.peers, self.phases = settings, hardware, peers, phases
+        self.settings, self.hardware, self.collectives, self.phases = (
+            settings,
+            hardware,
+            collectives,
+            phases,
+        )
         self.backbone = Backbone(
             spec,
             hardware,
@@ -72,26 +79,28 @@ class Step:
         module = self.backbone.module
         self.backbone.load_weights(initial_weights(module, spec, settings.seed))
         self.statistics = Statistics(module)
-        if settings.sync_bn and peers.size > 1:
-            synchronise(module, peers)
+        if settings.sync_bn and collectives.size > 1:
+            synchronise(module, collectives)
         self.flat = FlatParameters(module, optimiser_for(settings), settings.clip_grad_norm)
         self.buckets = Buckets(
             self.flat,
-            peers,
+            collectives,
             settings.nccl_fusion_threshold_mb,
             settings.nccl_fusion_max_ops,
             DTYPES[settings.allreduce_precision],
             reentrant=isinstance(module, OwnBackbone),
         )
-        self.head = build_head(settings, shard, hardware, peers)
+        self.head = build_head(settings, shard, hardware, collectives)
         self.scaler = LossScaler(hardware.device, scaled=hardware.dtype == torch.float16)
-        self.replay = Replay(peers)
+        self.replay = Replay(collectives)
         self._buffer, self._tiles = InputBuffer(hardware), 0
         self._assess = hardware.compile("optimiser", self._assessed)
         self._commit = hardware.compile("optimiser", self._committed, **IN_PLACE)
 
     def __call__(self, batch: Batch, rates: Rates) -> None:
-        self.hardware.seed(key(self.settings.seed, Purpose.DROPOUT, batch.step, self.peers.rank))
+        self.hardware.seed(
+            key(self.settings.seed, Purpose.DROPOUT, batch.step, self.collectives.rank)
+        )
         inputs, frozen = self._upload(batch, rates), rates.backbone_frozen
         work = partial(self._launch, inputs, frozen)
         if self.phases.timed:  # A replay has no phases.
@@ -104,7 +113,7 @@ class Step:
             # Many positives can need one more tile. It then stays, so that shapes settle.
             rows = self.head.tiled(batch.rows, at_least=self._tiles)
             self._tiles = len(rows)
-        labels = batch.labels.reshape(self.peers.size, passes, -1).swapaxes(0, 1)
+        labels = batch.labels.reshape(self.collectives.size, passes, -1).swapaxes(0, 1)
         return self._buffer.fill(
             batch.images.reshape(passes, -1, *batch.images.shape[1:]),
             batch.weights.reshape(passes, -1),
@@ -122,7 +131,7 @@ class Step:
                 self.buckets.finish()
             now = self.statistics.copy()
             norm, finite = self._assess(loss, gradient, now)
-            votes, lr = self.peers.concatenate(finite), None if frozen else inputs.lr
+            votes, lr = self.collectives.concatenate(finite), None if frozen else inputs.lr
             finite = self._commit(votes, loss, norm, lr, before, now)
             self.statistics.load_kept()
         with self.phases("head"):
@@ -132,7 +141,7 @@ class Step:
         """Every forward and backward pass of a step. They share one draw of rows."""
         passes = self.settings.gradient_acc
         rows = inputs.rows if len(inputs.rows) else self.head.all_rows
-        total = self.peers.gather(inputs.weights.sum()).sum() if passes > 1 else None
+        total = self.collectives.gather(inputs.weights.sum()).sum() if passes > 1 else None
         forward = self.backbone.embed if frozen else self.backbone.train_forward
         results = []
         for index in range(passes):

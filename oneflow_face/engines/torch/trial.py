@@ -24,7 +24,7 @@ from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.graph_mode import PARTS, Part
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.errors import first_line
@@ -70,7 +70,7 @@ def try_small_step(settings: Settings, hardware: Hardware) -> tuple[bool, str]:
         batch_size=16,
         head_storage=settings.head_storage,
     )
-    step = Step(small, spec_from_settings(small), Shard(0, 1000), hardware, Peers(), Phases())
+    step = Step(small, spec_from_settings(small), Shard(0, 1000), hardware, Collectives(), Phases())
     with _Trial(step).leaving_no_trace() as trial:
         problem = trial.compiled_problem()
     if problem:
@@ -136,7 +136,7 @@ class _Trial:
     def compiled_problem(self) -> str | None:
         """The backbone is compared stage by stage, as rounding errors grow from layer to layer."""
         try:
-            with self._step.peers.alone():
+            with self._step.collectives.alone():
                 return self._compare(self._stages, PARTS) or self._compare(
                     partial(self._whole_step, 1), PARTS - {"backbone"}
                 )
@@ -220,17 +220,17 @@ class _Trial:
         step = self._step
         self._reset()
         step(self._batch(number), Rates(0.01 * number, 0.02 * number, margin=1 / number))
-        loss = torch.tensor(step.scaler.tally().loss or 0.0)
+        loss = torch.tensor(step.scaler.read_stats().loss or 0.0)
         named = {name: _sample(tensor) for name, tensor in self._compared.items()}
         statistics = _sample(*step.statistics.copy())
         return {"the loss": loss, **named, "the statistics": statistics}
 
     def _batch(self, number: int) -> Batch:
-        settings, peers = self._step.settings, self._step.peers
-        random, count = np.random.default_rng([number, peers.rank]), settings.rank_batch
+        settings, collectives = self._step.settings, self._step.collectives
+        random, count = np.random.default_rng([number, collectives.rank]), settings.rank_batch
         images = random.integers(256, size=(count, *[settings.image_size] * 2, 3), dtype=np.uint8)
-        labels = np.full((peers.size, count), -1)
-        labels[peers.rank] = self._step.head.shard.start + random.choice(self._rows, count)
+        labels = np.full((collectives.size, count), -1)
+        labels[collectives.rank] = self._step.head.shard.start + random.choice(self._rows, count)
         weights, flat = np.ones(count, np.float32), labels.ravel()
         return Batch(number, images, weights, flat, self._rows, targets=flat)
 

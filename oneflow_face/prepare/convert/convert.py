@@ -25,9 +25,9 @@ from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.catalogue import Catalogue
 from oneflow_face.prepare.convert.destination import Destination, open_destination
-from oneflow_face.prepare.convert.options import Options
+from oneflow_face.prepare.convert.options import ConvertOptions
 from oneflow_face.prepare.convert.pair_sets import copy_pair_sets, name_pair_sets, write_held_out
-from oneflow_face.prepare.convert.plan import Plan, make_plan
+from oneflow_face.prepare.convert.plan import SplitPlan, make_plan
 from oneflow_face.prepare.convert.write_parts import write_parts
 from oneflow_face.system import atomic
 
@@ -40,8 +40,8 @@ _SKIPPED_SHOWN = 10
 
 
 def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[str, Any]:
-    """Write the sources as one dataset and return its facts. `choices` are fields of `Options`."""
-    options, paths = Options(**choices), [Path(source) for source in sources]
+    """Write the sources as one dataset and return its facts. `choices` are fields of `ConvertOptions`."""
+    options, paths = ConvertOptions(**choices), [Path(source) for source in sources]
     with open_destination(Path(destination)) as target:
         replaced = _check_destination(target, paths, options)
         opened = _open_sources(paths, target.folder, options)
@@ -72,7 +72,9 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
     return {"destination": str(destination), **facts}
 
 
-def _check_destination(target: Destination, paths: Sequence[Path], options: Options) -> set[str]:
+def _check_destination(
+    target: Destination, paths: Sequence[Path], options: ConvertOptions
+) -> set[str]:
     """Refuse before any long work, and return the entries that the new dataset replaces."""
     if options.to == "folders":
         if target.entries():
@@ -92,12 +94,14 @@ def _check_destination(target: Destination, paths: Sequence[Path], options: Opti
     return names
 
 
-def _held_out(options: Options) -> list[str]:
+def _held_out(options: ConvertOptions) -> list[str]:
     suffix = ".bin" if options.split_by == "identity" else ""
     return [name + suffix for name in SPLITS[1:]] if options.split is not None else []
 
 
-def _open_sources(paths: Sequence[Path], destination: Path, options: Options) -> list[Source]:
+def _open_sources(
+    paths: Sequence[Path], destination: Path, options: ConvertOptions
+) -> list[Source]:
     if not paths:
         raise UserError("Give at least one source, and then the folder to write.")
     if len({path.resolve() for path in paths}) < len(paths):
@@ -123,7 +127,9 @@ def _open_sources(paths: Sequence[Path], destination: Path, options: Options) ->
     return sources
 
 
-def _normalised(sources: list[Source], work: Path, options: Options) -> tuple[list[Source], int]:
+def _normalised(
+    sources: list[Source], work: Path, options: ConvertOptions
+) -> tuple[list[Source], int]:
     """Loose files are always normalised, and packed images only if a size is asked for."""
     ready, changed = [], 0
     for number, source in enumerate(sources):
@@ -139,7 +145,7 @@ def _normalised(sources: list[Source], work: Path, options: Options) -> tuple[li
     return ready, changed
 
 
-def _check_space(folder: Path, catalogue: Catalogue, plan: Plan) -> None:
+def _check_space(folder: Path, catalogue: Catalogue, plan: SplitPlan) -> None:
     needed = int(catalogue.lengths[plan.rows["train"]].sum(dtype=np.int64))
     usage = shutil.disk_usage(folder)
     if usage.total and needed > usage.free:
@@ -150,7 +156,7 @@ def _check_space(folder: Path, catalogue: Catalogue, plan: Plan) -> None:
 
 
 def _write_splits(
-    folder: Path, catalogue: Catalogue, plan: Plan, options: Options
+    folder: Path, catalogue: Catalogue, plan: SplitPlan, options: ConvertOptions
 ) -> dict[str, dict[str, int]]:
     facts = {name: {"images": len(rows)} for name, rows in plan.rows.items()}
     # Held-out sets come first: they are small, and they can turn out to be too small.
@@ -174,7 +180,9 @@ def _write_splits(
     return facts
 
 
-def _write_tables(folder: Path, catalogue: Catalogue, plan: Plan, facts: dict[str, Any]) -> None:
+def _write_tables(
+    folder: Path, catalogue: Catalogue, plan: SplitPlan, facts: dict[str, Any]
+) -> None:
     if plan.renumbered or catalogue.sources[0].names:
         columns = plan.labels[plan.people].tolist(), plan.images.tolist()
         people = zip(catalogue.identify(plan.people), *columns, strict=True)

@@ -19,7 +19,7 @@ _ONLY_FOR_PARTS = ("num_parts", "suffix_length", "shuffle", "split_by")
 
 
 @dataclass(frozen=True)
-class Options:
+class ConvertOptions:
     to: str = "ofrecord"
     num_parts: int | None = None
     suffix_length: int = 5
@@ -47,7 +47,7 @@ class Options:
         elif self.split_by != "identity":
             raise UserError("--split-by needs shares too. Add --split 0.9,0.05,0.05 or the like.")
         for name in _ONLY_FOR_PARTS:
-            if self.to != "ofrecord" and getattr(self, name) != getattr(Options, name):
+            if self.to != "ofrecord" and getattr(self, name) != getattr(ConvertOptions, name):
                 raise UserError(f"{_flag(name)} is for OFRecord. Drop it, or drop --to {self.to}.")
 
 

@@ -10,14 +10,14 @@ from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.catalogue import Catalogue
-from oneflow_face.prepare.convert.options import Options
+from oneflow_face.prepare.convert.options import ConvertOptions
 from oneflow_face.prepare.convert.splits import checked_shares, split_images, split_people
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class SplitPlan:
     rows: dict[str, np.ndarray]
     """The catalogue's rows in each split."""
     people: np.ndarray
@@ -30,7 +30,7 @@ class Plan:
     skipped: list[Skipped]
 
 
-def make_plan(catalogue: Catalogue, options: Options) -> Plan:
+def make_plan(catalogue: Catalogue, options: ConvertOptions) -> SplitPlan:
     rows, skipped = _usable_rows(catalogue, options.min_images)
     splits = {"train": rows}
     if options.split is not None:
@@ -55,7 +55,7 @@ def make_plan(catalogue: Catalogue, options: Options) -> Plan:
             "Add --renumber to close the gaps.",
             *(rows_needed - 1, len(people), rows_needed - len(people)),
         )
-    return Plan(splits, people, images, labels, renumbered, skipped)
+    return SplitPlan(splits, people, images, labels, renumbered, skipped)
 
 
 def _usable_rows(catalogue: Catalogue, min_images: int) -> tuple[np.ndarray, list[Skipped]]:

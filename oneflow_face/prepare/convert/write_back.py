@@ -12,7 +12,7 @@ from oneflow_face.data.formats.image_folder import natural_order
 from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.data.images.decode import ImageError, image_shape
 from oneflow_face.prepare.convert.catalogue import Catalogue
-from oneflow_face.prepare.convert.plan import Plan
+from oneflow_face.prepare.convert.plan import SplitPlan
 from oneflow_face.prepare.convert.write_parts import chunks
 from oneflow_face.system.progress import progress
 
@@ -23,7 +23,7 @@ _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|^_(?=_MACOSX$)|^@(?=eaDir$)')
 _NAME_BYTES = 200
 
 
-def write_recordio(folder: Path, catalogue: Catalogue, plan: Plan) -> None:
+def write_recordio(folder: Path, catalogue: Catalogue, plan: SplitPlan) -> None:
     try:
         shape = image_shape(catalogue.read(plan.rows["train"][:1])[0])
     except ImageError:
@@ -31,7 +31,7 @@ def write_recordio(folder: Path, catalogue: Catalogue, plan: Plan) -> None:
     recordio.write_dataset(folder, _by_label(catalogue, plan), shape)
 
 
-def write_folders(folder: Path, catalogue: Catalogue, plan: Plan) -> None:
+def write_folders(folder: Path, catalogue: Catalogue, plan: SplitPlan) -> None:
     groups = groupby(_by_label(catalogue, plan), itemgetter(0))
     for name, (_, samples) in zip(_folder_names(catalogue, plan), groups, strict=True):
         (folder / name).mkdir()
@@ -39,7 +39,7 @@ def write_folders(folder: Path, catalogue: Catalogue, plan: Plan) -> None:
             (folder / name / f"{number:04}{_SUFFIXES.get(image[:2], '.jpg')}").write_bytes(image)
 
 
-def _by_label(catalogue: Catalogue, plan: Plan) -> Iterator[tuple[int, bytes]]:
+def _by_label(catalogue: Catalogue, plan: SplitPlan) -> Iterator[tuple[int, bytes]]:
     rows = plan.rows["train"]
     rows = rows[np.argsort(catalogue.people[rows], kind="stable")]
     with progress("Writing train", len(rows)) as advance:
@@ -49,7 +49,7 @@ def _by_label(catalogue: Catalogue, plan: Plan) -> Iterator[tuple[int, bytes]]:
             advance(len(labels))
 
 
-def _folder_names(catalogue: Catalogue, plan: Plan) -> list[str]:
+def _folder_names(catalogue: Catalogue, plan: SplitPlan) -> list[str]:
     """People's own names if reading them back gives the same order; else the label goes first."""
     names = [
         _UNSAFE.sub("_", name).encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")

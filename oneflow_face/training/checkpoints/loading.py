@@ -9,17 +9,19 @@ import safetensors.numpy
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.interface import Engine
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
 
 
-def load(folder: Path, manifest: Manifest, engine: Engine, shard: Shard, member: Member) -> None:
+def load(
+    folder: Path, manifest: Manifest, engine: Engine, shard: Shard, context: RankContext
+) -> None:
     """All ranks call this together, and all raise if any file is damaged.
 
     A rank that finds the same checkpoint at `folder` reads it. Rank 0 sends the others their files.
     """
-    group = member.group
+    group = context.group
     try:
         names = (name for _, _, name in manifest.head_files(shard.start, shard.stop))
         sees = checkpoint.read_manifest(folder) == manifest
@@ -31,7 +33,7 @@ def load(folder: Path, manifest: Manifest, engine: Engine, shard: Shard, member:
 
     def read(name: str) -> bytes:
         """Empty once anything is damaged, so that the exchange still runs to its end."""
-        member.beat()
+        context.beat()
         try:
             return b"" if problems else checkpoint.read_file(folder, manifest, name)
         except (DamagedCheckpointError, OSError) as error:

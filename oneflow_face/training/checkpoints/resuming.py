@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.supply import Supply
+from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import RunFolder
@@ -92,12 +92,14 @@ def load_latest(
     raise UserError(f"there is no whole checkpoint to resume from: {problem}.")
 
 
-def check_fit(settings: Settings, spec: ModelSpec, supply: Supply, manifest: Manifest) -> None:
+def check_fit(
+    settings: Settings, spec: ModelSpec, training_data: TrainingData, manifest: Manifest
+) -> None:
     """Refuse what cannot work."""
     pairs = {key: (getattr(manifest.model, key), getattr(spec, key)) for key in _ARCHITECTURE}
     for key in ("optimizer", "sub_centres"):
         pairs[key] = manifest.settings.get(key, getattr(settings, key)), getattr(settings, key)
-    pairs["num_classes"] = manifest.num_classes, supply.num_classes
+    pairs["num_classes"] = manifest.num_classes, training_data.num_classes
     for key, (saved, asked) in pairs.items():
         if saved != asked:
             raise UserError(
@@ -106,7 +108,7 @@ def check_fit(settings: Settings, spec: ModelSpec, supply: Supply, manifest: Man
             )
 
 
-def list_changes(settings: Settings, supply: Supply, manifest: Manifest) -> None:
+def list_changes(settings: Settings, training_data: TrainingData, manifest: Manifest) -> None:
     now = settings.model_dump(mode="json", exclude=_NOT_WORTH_LISTING)
     changes = [
         f"{key} {manifest.settings[key]!r} -> {value!r}"
@@ -116,7 +118,7 @@ def list_changes(settings: Settings, supply: Supply, manifest: Manifest) -> None
     if changes:
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
         log.info("The schedule is worked out from the new settings.")
-    if manifest.fingerprint != supply.fingerprint:
+    if manifest.fingerprint != training_data.fingerprint:
         log.warning("The dataset has changed since the checkpoint, and so has the epoch's order.")
 
 

@@ -16,7 +16,7 @@ import safetensors.numpy
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.interface import Engine
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.training.checkpoints.pruning import best_checkpoints, prune
@@ -42,21 +42,23 @@ def row_bytes(settings: Settings) -> int:
 class Saver:
     """All ranks make one, and call its methods together."""
 
-    def __init__(self, settings: Settings, engine: Engine, member: Member, folder: Path) -> None:
-        self.settings, self.engine, self.member, self.folder = settings, engine, member, folder
-        self.sees_folder = ranks_that_see(folder, member)
+    def __init__(
+        self, settings: Settings, engine: Engine, context: RankContext, folder: Path
+    ) -> None:
+        self.settings, self.engine, self.context, self.folder = settings, engine, context, folder
+        self.sees_folder = ranks_that_see(folder, context)
         _, best = best_checkpoints(folder).get(settings.val_targets, (None, None))
-        self._best: float | None = member.group.announce(best)
+        self._best: float | None = context.group.announce(best)
         self._writing: Future[str | None] | None = None
-        member.last_words.append(lambda _cause: self.close())
+        context.failure_hooks.append(lambda _cause: self.close())
 
     def is_best(self, score: float | None) -> bool:
         return score is not None and (self._best is None or score > self._best)
 
     def save(self, manifest: Manifest) -> None:
         self.wait()
-        share = shard_of(manifest.num_classes, self.member.rank, self.member.size)
-        backbone = self._backbone_pieces(manifest.model) if self.member.rank == 0 else []
+        share = shard_of(manifest.num_classes, self.context.rank, self.context.size)
+        backbone = self._backbone_pieces(manifest.model) if self.context.rank == 0 else []
         size = len(share) * row_bytes(self.settings) + sum(len(data) for _, data in backbone)
 
         def pieces() -> Iterator[Piece]:
@@ -77,7 +79,7 @@ class Saver:
         """Add its validation score to the checkpoint of `step`, if there is one."""
         self.wait()
         folder, rated = checkpoint.folder_for(self.folder, step), False
-        if self.member.rank == 0 and score is not None and folder.is_dir():
+        if self.context.rank == 0 and score is not None and folder.is_dir():
             try:
                 manifest = checkpoint.read_manifest(folder)
                 settings = manifest.settings | {"val_targets": self.settings.val_targets}
@@ -88,7 +90,7 @@ class Saver:
                 rated = True
             except OSError as error:
                 log.warning("The score could not be added to %s: %s.", folder, error)
-        if self.member.group.announce(rated) and self.is_best(score):
+        if self.context.group.announce(rated) and self.is_best(score):
             self._best = score
 
     def wait(self) -> str | None:
@@ -106,9 +108,9 @@ class Saver:
         ]
 
     def _write(self, manifest: Manifest, pieces: Iterable[Piece]) -> str | None:
-        group = self.member.background
+        group = self.context.background
         final = checkpoint.folder_for(self.folder, manifest.step)
-        draft = _Draft(final.with_name(f"{final.name}.partial"), self.member.beat)
+        draft = _Draft(final.with_name(f"{final.name}.partial"), self.context.beat)
         if group.rank == 0:
             draft.create()
         group.barrier()

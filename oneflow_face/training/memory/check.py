@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import spec_from_settings
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.gpus import gpu_generations, gpu_memory
 from oneflow_face.system.memory import host_memory, size_text
-from oneflow_face.training.memory.plan import HEAD, Plan
+from oneflow_face.training.memory.plan import HEAD, MemoryPlan
 
 REFUSAL = "not enough memory"
 
@@ -21,19 +21,19 @@ _AMPLE_FRAMEWORK = 3 << 30
 _AMPLE_WEIGHTS, _AMPLE_ACTIVATIONS = 2 << 20, 64 << 10
 
 
-def check_memory(settings: Settings, num_classes: int, images: int, member: Member) -> None:
+def check_memory(settings: Settings, num_classes: int, images: int, context: RankContext) -> None:
     """Refuse a job that does not fit this rank's device, unless `memory_check` is off."""
     if not settings.memory_check:
         return
-    plan = certain_plan(settings, num_classes, images, member.local_rank, member.local_size)
-    memory = room(plan, member.local_rank, member.local_size)
+    plan = certain_plan(settings, num_classes, images, context.local_rank, context.local_size)
+    memory = room(plan, context.local_rank, context.local_size)
     ample = settings.image_size**2 * (_AMPLE_WEIGHTS + _AMPLE_ACTIVATIONS * settings.batch_size)
     # Sizing the backbone loads torch's compiler, which takes a second.
     if memory is not None and plan.total + _AMPLE_FRAMEWORK + ample > memory:
         require_fit(with_backbone(plan), memory)
 
 
-def require_fit(plan: Plan, memory: int) -> None:
+def require_fit(plan: MemoryPlan, memory: int) -> None:
     if plan.total <= memory:
         return
     where = "its GPU has" if plan.device == "cuda" else "its share of the node's memory is"
@@ -49,7 +49,7 @@ def require_fit(plan: Plan, memory: int) -> None:
 
 def certain_plan(
     settings: Settings, num_classes: int, images: int, local_rank: int = 0, local_size: int = 1
-) -> Plan:
+) -> MemoryPlan:
     """A plan without the backbone. With `device=cuda` it needs no GPU."""
     device: str = settings.device
     half, generations = settings.precision != "fp32", [] if device == "cpu" else gpu_generations()
@@ -69,10 +69,10 @@ def certain_plan(
     elif device == "auto":
         device = "cuda" if gpu_memory(local_rank) else "cpu"
     generation = min(generations, default=None) if device == "cuda" else None
-    return Plan(settings, num_classes, images, device, 2 if half else 4, None, generation)
+    return MemoryPlan(settings, num_classes, images, device, 2 if half else 4, None, generation)
 
 
-def with_backbone(plan: Plan) -> Plan:
+def with_backbone(plan: MemoryPlan) -> MemoryPlan:
     """The whole plan, if the engine is torch and the backbone's shapes can be traced."""
     if not _has_torch(plan.settings):
         return plan
@@ -81,14 +81,14 @@ def with_backbone(plan: Plan) -> Plan:
     return replace(plan, backbone=footprint(spec_from_settings(plan.settings)))
 
 
-def room(plan: Plan, local_rank: int, local_size: int) -> int | None:
+def room(plan: MemoryPlan, local_rank: int, local_size: int) -> int | None:
     """A rank's memory on this node. None if the plan is for a GPU that is not here."""
     if plan.device == "cuda":
         return gpu_memory(local_rank)
     return host_memory() // local_size
 
 
-def remedies(plan: Plan, memory: int) -> Iterator[str]:
+def remedies(plan: MemoryPlan, memory: int) -> Iterator[str]:
     """One line for each change that saves much, with what a rank needs after it."""
     for changes in _candidates(plan.settings):
         if (total := plan.changed(**changes).total) < plan.total * (1 - _WORTH_NAMING):

@@ -46,7 +46,7 @@ _OVERHEADS = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     """For rank 0, which has the largest shard."""
 
     settings: Settings
@@ -122,7 +122,7 @@ class Plan:
                 too_many = middle
         return fitting if fitting > 1 else 0
 
-    def changed(self, **changes: object) -> "Plan":
+    def changed(self, **changes: object) -> "MemoryPlan":
         return replace(self, settings=self.settings.model_copy(update=changes))
 
     def compiles(self, part: Part) -> bool:

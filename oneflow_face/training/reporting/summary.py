@@ -12,11 +12,11 @@ log = logging.getLogger(__name__)
 
 
 def log_job(settings: Settings, inputs: Inputs, schedule: Schedule, engine: str) -> None:
-    supply, shard = inputs.supply, inputs.shard
+    training_data, shard = inputs.training_data, inputs.shard
     source = "synthetic" if settings.use_synthetic_data else settings.ofrecord_path
     steps = schedule.total_steps
     for line in (
-        f"Data: {len(supply):,} images of {supply.num_classes:,} classes ({source}).",
+        f"Data: {len(training_data):,} images of {training_data.num_classes:,} classes ({source}).",
         f"Model: {settings.network}, width {settings.embedding_size}, {_loss(settings)}.",
         f"Head: {_head(settings, shard)}.",
         f"Engine: {engine}, on {settings.world_size} rank(s).",

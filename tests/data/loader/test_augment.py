@@ -12,7 +12,7 @@ from oneflow_face.data.loader import augment_pixels
 from oneflow_face.data.loader.augment import Augmentation
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
-from oneflow_face.data.loader.supply import SyntheticImages
+from oneflow_face.data.loader.training_data import SyntheticImages
 from oneflow_face.errors import UserError
 
 EVERYTHING = {
@@ -35,10 +35,10 @@ def augmented(image, count=64, **fields):
 def stream(ranks, steps, position=0, **fields):
     """The images of some steps, in the order of their positions."""
     settings = Settings(device_num_per_node=ranks, image_size=16, **EVERYTHING | fields)
-    supply, shares = SyntheticImages(20, 9, 16, 0), []
+    training_data, shares = SyntheticImages(20, 9, 16, 0), []
     for rank in range(ranks):
         shard = shard_of(9, rank, ranks)
-        with closing(Loader(settings, supply, shard, rank, position=position)) as loader:
+        with closing(Loader(settings, training_data, shard, rank, position=position)) as loader:
             shares.append([next(loader).images for _ in range(steps)])
     return np.stack(shares, 1).reshape(-1, 16, 16, 3)
 

@@ -17,8 +17,8 @@ from oneflow_face.data.loader.shard import sample_rows
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.select import held_shard, open_engine
 from oneflow_face.models.spec import spec_from_settings
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import Member
 
 CLASSES = 101
 STEPS = 5
@@ -51,33 +51,33 @@ def state_of(engine, shard):
     return engine.weights() | engine.optimiser_state() | engine.rows(shard.start, shard.stop)
 
 
-def run(case, member):
-    settings = Settings(**case["settings"], device_num_per_node=member.size)
-    shard = held_shard(settings, CLASSES, member)
+def run(case, context):
+    settings = Settings(**case["settings"], device_num_per_node=context.size)
+    shard = held_shard(settings, CLASSES, context)
     spec = spec_from_settings(settings)
-    engine = open_engine(settings, spec, member, shard, CLASSES)
+    engine = open_engine(settings, spec, context, shard, CLASSES)
     engine.load_weights({key: soften(array) for key, array in engine.weights().items()})
     centres = np.random.default_rng(0).normal(0, 0.1, (CLASSES, spec.embedding_size))
     engine.load_rows(shard.start, {"centres": centres[shard.start : shard.stop].astype("f4")})
-    states, tallies, rows = [state_of(engine, shard)], [], []
+    states, step_stats, rows = [state_of(engine, shard)], [], []
     for step in range(1, STEPS + 1):
-        batch = make_batch(settings, case, shard, member.rank, step)
+        batch = make_batch(settings, case, shard, context.rank, step)
         engine.step(batch, make_rates(settings, case, step))
         states.append(state_of(engine, shard))
-        tallies.append(engine.tally())
+        step_stats.append(engine.read_stats())
         rows.append(batch.rows)
     engine.share_statistics()
     embeddings = engine.embed(make_batch(settings, case, shard, 0, 0).images[:3])
     engine.close()
-    return {"states": states, "tallies": tallies, "rows": rows, "embeddings": embeddings}
+    return {"states": states, "tallies": step_stats, "rows": rows, "embeddings": embeddings}
 
 
 def main(folder, rank, size, descriptors):
     links = {int(peer): socket.socket(fileno=number) for peer, number in descriptors.items()}
     group = Group(rank, [f"rank {r}" for r in range(size)], links)
-    member = Member(group, local_rank=rank, local_size=size)
+    context = RankContext(group, local_rank=rank, local_size=size)
     cases = json.loads(Path(folder, "cases.json").read_text())
-    results = {name: run(case, member) for name, case in cases.items()}
+    results = {name: run(case, context) for name, case in cases.items()}
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(results))
 
 

@@ -94,7 +94,7 @@ def test_only_sampled_rows_change(results, name):
 def test_a_step_that_is_not_finite_on_one_rank_changes_nothing_on_any(results, name):
     for rank in results("oneflow", 2):
         np.testing.assert_equal(rank[name]["states"][3], rank[name]["states"][2])
-        assert [tally.skipped for tally in rank[name]["tallies"]] == [0, 0, 1, 0, 0]
+        assert [stats.skipped for stats in rank[name]["tallies"]] == [0, 0, 1, 0, 0]
 
 
 def test_statistics_are_each_ranks_own_until_shared(results):
@@ -107,7 +107,7 @@ def test_statistics_are_each_ranks_own_until_shared(results):
 
 def test_dropout_depends_only_on_seed_step_and_rank(results):
     losses = {
-        name: [tally.loss for tally in result["tallies"]]
+        name: [stats.loss for stats in result["tallies"]]
         for name, result in results("oneflow", 2)[0].items()
     }
     assert losses["dropout"] == pytest.approx(losses["eager dropout"], rel=LOSS_TOLERANCE)

@@ -5,7 +5,7 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.oneflow import runtime, support
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_missing_oneflow_gives_the_command_that_fixes_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "oneflow", None)
     monkeypatch.setenv("GLOG_minloglevel", "3")
     with pytest.raises(UserError, match=r"\./run\.sh setup-oneflow"):
-        runtime.start_oneflow(Settings(), Member())
+        runtime.start_oneflow(Settings(), RankContext())
 
 
 def test_switches_that_need_a_graph_are_named_without_one():

@@ -34,7 +34,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.backbone.backbone import Backbone
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step, build_head
 from oneflow_face.weights.model_file import ModelSpec
@@ -130,7 +130,7 @@ def head(classes, **changes):
     """On the meta device, which holds a shard of any size."""
     settings = Settings(sample_rate=0.01, **changes)
     hardware = Hardware(torch.device("meta"), torch.bfloat16, graph=True)
-    made = build_head(settings, Shard(0, classes), hardware, Peers(size=8))
+    made = build_head(settings, Shard(0, classes), hardware, Collectives(size=8))
     made.tiling = type(made.tiling)(rows=min(classes, 32768), kept=0)
     with torch.device("meta"):
         labels, one = torch.zeros(8 * 128, dtype=torch.int64), torch.ones(())
@@ -154,7 +154,7 @@ def block(network):
 def optimiser():
     settings = Settings(optimizer="adamw", clip_grad_norm=5)
     hardware = Hardware(torch.device("cpu"), torch.float16, graph=True)
-    step = Step(settings, ModelSpec(network="y1"), Shard(0, 9), hardware, Peers(), Phases())
+    step = Step(settings, ModelSpec(network="y1"), Shard(0, 9), hardware, Collectives(), Phases())
     one, now = torch.ones(()), step.statistics.copy()
     norm, votes = step._assess(one, torch.ones(128, 512), now)
     step._commit(votes, one, norm, one.clone(), step.statistics.keep(), now)

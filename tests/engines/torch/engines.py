@@ -8,11 +8,11 @@ import torch
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
-from oneflow_face.data.loader.supply import SyntheticImages
+from oneflow_face.data.loader.training_data import SyntheticImages
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import DTYPES, Hardware
 from oneflow_face.engines.torch.engine import TorchEngine
 from oneflow_face.models.spec import spec_from_settings
@@ -36,23 +36,23 @@ RATES = Rates(lr=1e-3, head_lr=1e-3)
 class Rig:
     """An engine, and batches whose global size is 12 on any number of ranks."""
 
-    def __init__(self, peers=None, on="cpu", **changes):
-        peers = peers or Peers()
-        batch = 12 // peers.size // changes.get("gradient_acc", 1)
-        counts = {"batch_size": batch, "device_num_per_node": peers.size}
+    def __init__(self, collectives=None, on="cpu", **changes):
+        collectives = collectives or Collectives()
+        batch = 12 // collectives.size // changes.get("gradient_acc", 1)
+        counts = {"batch_size": batch, "device_num_per_node": collectives.size}
         self.settings = settings = Settings(**TINY | counts | changes)
-        place = (peers.rank, peers.size) if settings.model_parallel else (0, 1)
-        self.shard, self.rank = shard_of(CLASSES, *place), peers.rank
+        place = (collectives.rank, collectives.size) if settings.model_parallel else (0, 1)
+        self.shard, self.rank = shard_of(CLASSES, *place), collectives.rank
         hardware = Hardware(torch.device(on), DTYPES[settings.precision], settings.graph)
         spec = spec_from_settings(settings)
-        self.engine = TorchEngine(settings, spec, self.shard, hardware, peers, Phases())
+        self.engine = TorchEngine(settings, spec, self.shard, hardware, collectives, Phases())
         width = settings.embedding_size * settings.sub_centres
         for first, block in initial_centres(self.shard, width, 0):
             self.engine.load_rows(first, {"centres": block * 30})
 
     def batches(self, count):
-        supply = SyntheticImages(1000, CLASSES, self.settings.image_size, 0)
-        with closing(Loader(self.settings, supply, self.shard, self.rank)) as loader:
+        training_data = SyntheticImages(1000, CLASSES, self.settings.image_size, 0)
+        with closing(Loader(self.settings, training_data, self.shard, self.rank)) as loader:
             return [next(loader) for _ in range(count)]
 
     def settle_statistics(self):

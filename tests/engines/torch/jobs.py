@@ -16,55 +16,56 @@ from tests.engines.torch.head import heads
 from tests.engines.torch.head.reference import reference
 
 
-def compare(settings, member, arguments):
+def compare(settings, context, arguments):
     """The worst figure of any rank, for each case."""
-    device = choose_device(settings.device, member.local_rank, member.local_size)
-    peers = join(member, device, Phases())
+    device = choose_device(settings.device, context.local_rank, context.local_size)
+    collectives = join(context, device, Phases())
     found = {
-        name: _against_one_rank(peers, str(device), **recipe)
+        name: _against_one_rank(collectives, str(device), **recipe)
         for name, recipe in arguments["layouts"].items()
     }
     if arguments.get("heads"):
         for name in heads.MARGINS:
             found[name] = max(
-                *heads.errors(name, peers=peers), *heads.errors(name, 0.3, peers=peers)
+                *heads.errors(name, collectives=collectives),
+                *heads.errors(name, 0.3, collectives=collectives),
             )
-        found["module"] = _module_error(peers)
-    worst = {name: max(member.group.share(value)) for name, value in found.items()}
-    return worst | {"all-reduces": _all_reduces(peers) if arguments.get("heads") else None}
+        found["module"] = _module_error(collectives)
+    worst = {name: max(context.group.share(value)) for name, value in found.items()}
+    return worst | {"all-reduces": _all_reduces(collectives) if arguments.get("heads") else None}
 
 
-def _against_one_rank(peers, device, **recipe):
+def _against_one_rank(collectives, device, **recipe):
     """How far three steps' velocities and weights are from those of one eager rank."""
     plain = {"freeze_bn": not recipe.get("sync_bn"), "image_size": 32}
     rates = Rates(1e-6, 1e-3)
     one = Rig(**plain).settle_statistics().train(3, rates).state()
-    rig = Rig(peers, device, **plain | recipe).settle_statistics().train(3, rates)
+    rig = Rig(collectives, device, **plain | recipe).settle_statistics().train(3, rates)
     for name in ("centres", "velocity"):
         one[name] = one[name][rig.shard.start : rig.shard.stop]
     return max(gap(rig.state(), one, prefix) for prefix in ("velocity", "centres", "layers"))
 
 
-def _module_error(peers):
+def _module_error(collectives):
     embeddings, centres, labels = heads.problem(Margin())
-    head = PartialFC(507, 123, 12 // peers.size, momentum=0, weight_decay=0)
+    head = PartialFC(507, 123, 12 // collectives.size, momentum=0, weight_decay=0)
     mine = slice(head.classes.start, head.classes.stop)
     head.centres.copy_(centres[mine])
-    own = embeddings.chunk(peers.size)[peers.rank].requires_grad_()
-    head(own, labels.chunk(peers.size)[peers.rank]).backward()
+    own = embeddings.chunk(collectives.size)[collectives.rank].requires_grad_()
+    head(own, labels.chunk(collectives.size)[collectives.rank]).backward()
     head.step(1.0)
     _, of_embeddings, of_centres = reference(embeddings, centres, labels, Margin())
     # DDP will divide by the number of ranks.
-    expected = of_embeddings.chunk(peers.size)[peers.rank] * peers.size
+    expected = of_embeddings.chunk(collectives.size)[collectives.rank] * collectives.size
     return max(heads.distance(own.grad, expected), heads.distance(head.velocity, of_centres[mine]))
 
 
-def _all_reduces(peers):
+def _all_reduces(collectives):
     """For each pair of bounds and each of two steps: (bytes, tensors, during backward) per call."""
     found = {}
     for megabytes, ops in ((0.1, 1000), (16, 7)):
         bounds = {"nccl_fusion_threshold_mb": megabytes, "nccl_fusion_max_ops": ops}
-        rig = Rig(peers, **bounds, gradient_acc=2)
+        rig = Rig(collectives, **bounds, gradient_acc=2)
         flat = rig.engine._step.flat
         gradients = [slot.view(flat.gradient) for slot in flat.slots]
         steps = found[f"{megabytes} {ops}"] = []

@@ -13,8 +13,8 @@ from oneflow_face.engines.torch import engine
 from oneflow_face.engines.torch.collectives import join
 from oneflow_face.engines.torch.device import Hardware, missing_for_graph_mode, open_hardware
 from oneflow_face.errors import UserError
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.member import Member
 from oneflow_face.training.memory import check as memory_check
 from oneflow_face.training.memory.check import certain_plan, check_memory, with_backbone
 
@@ -23,7 +23,7 @@ def refusals_of_two_ranks(work):
     names, (first, second) = ["rank 0", "rank 1"], socketpair()
     groups = Group(0, names, {1: first}), Group(1, names, {0: second})
     with first, second, ThreadPoolExecutor(2) as pool:
-        errors = [pool.submit(work, Member(group, local_rank=group.rank)) for group in groups]
+        errors = [pool.submit(work, RankContext(group, local_rank=group.rank)) for group in groups]
         errors = [future.exception() for future in errors]
     assert all(isinstance(error, UserError) for error in errors), errors
     return {str(error).partition(". ")[0] for error in errors}
@@ -31,7 +31,7 @@ def refusals_of_two_ranks(work):
 
 def test_a_node_that_finds_no_gpu_is_named_before_gloo_waits_for_nccl():
     devices = torch.device("cuda"), torch.device("cpu")
-    said = refusals_of_two_ranks(lambda member: join(member, devices[member.rank], Phases()))
+    said = refusals_of_two_ranks(lambda context: join(context, devices[context.rank], Phases()))
     assert said == {"rank 1 differs: the device is 'cpu' there and 'cuda' on rank 0"}
 
 
@@ -40,7 +40,7 @@ def test_gradients_with_a_loss_scale_are_never_added_to_those_without(monkeypatc
     monkeypatch.setattr(engine, "open_hardware", lambda _settings, rank, _size: found[rank])
     monkeypatch.setattr(engine, "join", lambda *_: None)
     said = refusals_of_two_ranks(
-        lambda member: engine.TorchEngine.open(Settings(), None, member, None)
+        lambda context: engine.TorchEngine.open(Settings(), None, context, None)
     )
     assert said == {"rank 1 differs: the use of fp16 is True there and False on rank 0"}
 
@@ -58,7 +58,7 @@ def test_every_rank_counts_the_missing_gpus_alike(monkeypatch, local_rank):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(UserError, match=r"4 rank.* torch sees 2"):
-        check_memory(Settings(), 10, 10, Member(local_rank=local_rank, local_size=4))
+        check_memory(Settings(), 10, 10, RankContext(local_rank=local_rank, local_size=4))
 
 
 @pytest.mark.parametrize(

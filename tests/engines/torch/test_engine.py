@@ -36,7 +36,7 @@ def test_steps_match_plain_float64_autograd_and_torchs_sgd(clip):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), clip or math.inf)
         sgd.step()
-        assert rig.engine.tally().loss == pytest.approx(loss.item(), rel=1e-4)
+        assert rig.engine.read_stats().loss == pytest.approx(loss.item(), rel=1e-4)
     tensors = {f"velocity.{name}": p for name, p in trained.items()} | {"velocity": centres}
     expected = {name: 1e-5 * sgd.state[p]["momentum_buffer"].numpy() for name, p in tensors.items()}
     assert gap(rig.state(), expected, "velocity") < 1e-2
@@ -53,7 +53,7 @@ def test_accumulated_passes_equal_the_larger_batch(recipe):
         Rig(freeze_bn=True, gradient_acc=passes, **recipe).settle_statistics().train(3, rates)
         for passes in (1, 4)
     )
-    assert four.engine.tally().loss == pytest.approx(one.engine.tally().loss, rel=1e-4)
+    assert four.engine.read_stats().loss == pytest.approx(one.engine.read_stats().loss, rel=1e-4)
     assert gap(four.state(), one.state(), "velocity") < 1e-2
     assert gap(four.state(), one.state(), "centres") < 1e-5
 
@@ -81,8 +81,8 @@ def test_a_step_that_is_not_finite_changes_nothing(monkeypatch, bad_step, optimi
         if index != bad_step:
             clean.engine.step(batch, RATES)
     assert not differing(rig.state(), clean.state())
-    assert rig.engine.tally() == dataclasses.replace(
-        clean.engine.tally(), skipped=1, skipped_in_a_row=1
+    assert rig.engine.read_stats() == dataclasses.replace(
+        clean.engine.read_stats(), skipped=1, skipped_in_a_row=1
     )
 
 
@@ -96,8 +96,8 @@ def test_the_loss_scale_backs_off_without_counting_and_then_grows(monkeypatch):
         scales.append(float(rig.engine.optimiser_state()["torch.loss_scale"]))
         if len(scales) == 1:
             assert differing(rig.state(), start) == {"torch.loss_scale"}
-    tally = rig.engine.tally()
-    assert (tally.skipped, tally.skipped_in_a_row) == (24 - math.log2(min(scales)), 0)
+    stats = rig.engine.read_stats()
+    assert (stats.skipped, stats.skipped_in_a_row) == (24 - math.log2(min(scales)), 0)
     assert scales[-4:] == [min(scales)] * 3 + [2 * min(scales)]
     assert all(np.isfinite(array).all() for array in rig.state().values())
 
@@ -116,7 +116,7 @@ def test_a_step_reads_nothing_back_and_mixes_no_devices():
     recipe = {"sample_rate": 0.5, "clip_grad_norm": 5, "loss": "adaface", "sub_centres": 2}
     rig = Rig(on="meta", gradient_acc=2, optimizer="adamw", **recipe).train(2)
     with pytest.raises((NotImplementedError, RuntimeError), match="meta"):
-        rig.engine.tally()
+        rig.engine.read_stats()
 
 
 def test_bf16_rows_cross_the_seam_as_their_bits_and_load_into_either_storage():

@@ -54,4 +54,4 @@ def test_a_step_never_waits_for_the_device(precision):
         rig.train(12, RATES)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert np.isfinite(rig.engine.tally().loss)
+    assert np.isfinite(rig.engine.read_stats().loss)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from tests.engines.torch.engines import RATES, Rig
 
 pytestmark = pytest.mark.slow
@@ -17,7 +17,7 @@ REGION = "## Call CompiledFxGraph"
 @pytest.fixture
 def two_ranks():
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    yield Peers(dist.group.WORLD)
+    yield Collectives(dist.group.WORLD)
     dist.destroy_process_group()
 
 

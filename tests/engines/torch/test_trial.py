@@ -74,12 +74,12 @@ def test_bad_compiled_code_gives_one_line_and_the_eager_result(
 
 
 def test_a_fault_on_one_rank_sends_every_rank_the_same_way(gpu, monkeypatch):
-    def choose(member):
+    def choose(context):
         made = Rig().engine._step
         made.hardware.graph = True
-        if member.rank == 1:
+        if context.rank == 1:
             made.head._pack = None
-        trial.choose_path(made, member.group)
+        trial.choose_path(made, context.group)
         return str(made.hardware)
 
     monkeypatch.setattr(trial._Trial, "_stages", lambda _self: {})
@@ -111,7 +111,7 @@ def test_replayed_steps_give_the_plain_steps_bits(gpu, warnings, caplog, recipe)
     # The first step, and those after the thaw and the validation, run before they are recorded.
     assert cuda_graphs.Graph.replays == 6
     assert not differing(replayed.state(), plain.state())
-    assert replayed.engine.tally() == plain.engine.tally()
+    assert replayed.engine.read_stats() == plain.engine.read_stats()
     assert not warnings()
 
 

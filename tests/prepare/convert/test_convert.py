@@ -14,7 +14,7 @@ from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.system.lock import locked
 from tests.data.samples import files_in, numbered, samples_in, write_parts, write_rec
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 SIX = sorted(numbered(6))
 
 

@@ -9,7 +9,7 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import loading, saving
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.weights import checkpoint
@@ -31,8 +31,8 @@ STATE = Manifest(
 
 
 class HeldArrays:
-    def __init__(self, member, fill=1):
-        self.shard = shard_of(CLASSES, member.rank, member.size)
+    def __init__(self, context, fill=1):
+        self.shard = shard_of(CLASSES, context.rank, context.size)
         self.head = {"centres": CENTRES * fill, "velocity": CENTRES * -fill}
         self.backbone, self.optimiser = {"w": np.full(3, fill)}, {"velocity.w": np.full(3, -fill)}
 
@@ -63,19 +63,19 @@ def two_rows_a_file(monkeypatch):
     monkeypatch.setattr(saving, "FILE_BYTES", 2 * 2 * WIDTH * 4)
 
 
-def saver_for(folder, member, engine=None, **settings):
+def saver_for(folder, context, engine=None, **settings):
     settings = Settings(embedding_size=WIDTH, **settings)
-    return Saver(settings, engine or HeldArrays(member), member, folder)
+    return Saver(settings, engine or HeldArrays(context), context, folder)
 
 
-def seen_by(member, run, shared):
+def seen_by(context, run, shared):
     """Without a shared disk, only ranks 0 and 1 are on the run folder's node."""
-    return run if shared or member.rank < 2 else run / "on another node"
+    return run if shared or context.rank < 2 else run / "on another node"
 
 
 def save(run, size, shared=True, step=1, **settings):
-    def work(member):
-        saver = saver_for(seen_by(member, run, shared), member, **settings)
+    def work(context):
+        saver = saver_for(seen_by(context, run, shared), context, **settings)
         saver.save(STATE.model_copy(update={"step": step}))
         return saver.wait()
 
@@ -85,12 +85,12 @@ def save(run, size, shared=True, step=1, **settings):
 def load(run, size, shared):
     manifest = checkpoint.read_manifest(checkpoint.folder_for(run, 1))
 
-    def work(member):
+    def work(context):
         engine, folder = (
-            HeldArrays(member, 0),
-            checkpoint.folder_for(seen_by(member, run, shared), 1),
+            HeldArrays(context, 0),
+            checkpoint.folder_for(seen_by(context, run, shared), 1),
         )
-        loading.load(folder, manifest, engine, engine.shard, member)
+        loading.load(folder, manifest, engine, engine.shard, context)
         return engine
 
     return on_ranks(size, work)
@@ -124,8 +124,8 @@ def test_training_goes_on_beside_a_save_and_does_not_change_it(tmp_path, monkeyp
     monkeypatch.setattr(
         Path, "write_bytes", lambda *given: trained.wait(PATIENCE) and write(*given)
     )
-    engine = HeldArrays(Member())
-    saver = saver_for(tmp_path, Member(), engine)
+    engine = HeldArrays(RankContext())
+    saver = saver_for(tmp_path, RankContext(), engine)
     saver.save(STATE)
     assert saved_steps(tmp_path) == []
     engine.head["centres"] += 1
@@ -135,10 +135,10 @@ def test_training_goes_on_beside_a_save_and_does_not_change_it(tmp_path, monkeyp
 
 
 def test_past_the_budget_a_file_is_written_before_the_next_is_read(tmp_path):
-    engine, written = HeldArrays(Member()), []
+    engine, written = HeldArrays(RankContext()), []
     rows = engine.rows
     engine.rows = lambda *span: written.append(len(list(tmp_path.rglob("head-*")))) or rows(*span)
-    saver_for(tmp_path, Member(), engine, checkpoint_memory_mb=0).save(STATE)
+    saver_for(tmp_path, RankContext(), engine, checkpoint_memory_mb=0).save(STATE)
     assert written == [0, 1, 2, 3, 4, 5]
     assert saved_steps(tmp_path) == [1]
 
@@ -162,7 +162,7 @@ def test_a_failed_save_is_told_to_all_and_prunes_nothing(tmp_path, monkeypatch, 
 
 def test_the_latest_are_kept_and_the_best_of_each_choice_of_sets(tmp_path):
     def run(scores, targets):
-        saver = saver_for(tmp_path, Member(), keep_checkpoints=2, val_targets=targets)
+        saver = saver_for(tmp_path, RankContext(), keep_checkpoints=2, val_targets=targets)
         for step, score in scores.items():
             saver.save(STATE.model_copy(update={"step": step}))
             saver.rate(step, score)

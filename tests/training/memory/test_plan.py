@@ -8,12 +8,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.torch.backbone.footprint import footprint
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import build_head
 from oneflow_face.errors import UserError
 from oneflow_face.models.build import build_backbone
-from oneflow_face.ranks.member import Member
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.cgroups import memory_limits
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.memory import parse_size
@@ -36,7 +36,9 @@ def plan_of(classes, *words):
 
 @pytest.mark.parametrize("words", [[], ["head_storage=bf16"], ["optimizer=adamw", "sub_centres=3"]])
 def test_the_heads_part_is_what_a_real_head_allocates(words):
-    head = build_head(settings_of(*words), Shard(0, 507), Hardware(torch.device("cpu")), Peers())
+    head = build_head(
+        settings_of(*words), Shard(0, 507), Hardware(torch.device("cpu")), Collectives()
+    )
     allocated = sum(tensor.nbytes for tensor in [head.centres, *head.state.values()])
     assert plan_of(507, *words).device_parts()[HEAD] == pytest.approx(allocated, rel=0.001)
 
@@ -86,23 +88,23 @@ def test_the_most_classes_fit_and_one_more_does_not():
 def test_the_ranks_of_a_node_share_its_memory_and_the_refusal_names_what_helps(monkeypatch):
     monkeypatch.setattr(memory_check, "host_memory", lambda: 8 * GIB)
     settings = settings_of("model_parallel=0", "device_num_per_node=2")
-    check_memory(settings, 10**6, 0, Member(local_size=1))
+    check_memory(settings, 10**6, 0, RankContext(local_size=1))
     with pytest.raises(UserError, match=r"(?s)model_parallel=True.*head_storage=bf16.*3 ranks"):
-        check_memory(settings, 10**6, 0, Member(local_size=2))
-    check_memory(settings_of("memory_check=False"), 10**9, 0, Member())
+        check_memory(settings, 10**6, 0, RankContext(local_size=2))
+    check_memory(settings_of("memory_check=False"), 10**9, 0, RankContext())
 
 
 def test_a_gpu_is_judged_by_its_own_memory(monkeypatch):
     monkeypatch.setattr(memory_check, "gpu_memory", lambda index: 16 * GIB)
-    check_memory(settings_of("device=cuda"), 3 * 10**6, 0, Member(local_size=8))
+    check_memory(settings_of("device=cuda"), 3 * 10**6, 0, RankContext(local_size=8))
     with pytest.raises(UserError, match=r"38\.1 GiB is for its 10,000,000 .* GPU has 16\.0 GiB"):
-        check_memory(settings_of("device=cuda"), 10**7, 0, Member())
+        check_memory(settings_of("device=cuda"), 10**7, 0, RankContext())
 
 
 def test_on_oneflow_only_the_certain_state_counts():
     assert plan_of(1000, "engine=oneflow").backbone is None
     with pytest.raises(UserError, match="needs over") as refusal:
-        check_memory(settings_of("engine=oneflow"), 2 * 10**9, 0, Member())
+        check_memory(settings_of("engine=oneflow"), 2 * 10**9, 0, RankContext())
     assert "bf16" not in str(refusal.value)
 
 

@@ -121,7 +121,7 @@ def test_oneflow_runs_what_we_export_and_we_read_what_it_saves(tmp_path, oneflow
     export_model(tmp_path, tmp_path / "ours", file_format="oneflow")
     np.save(tmp_path / "x.npy", scaled(PIXELS).contiguous().numpy())
     command = [oneflow_python, "-c", IN_ONEFLOW, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
     assert done.returncode == 0, done.stderr
     assert "needs PyTorch" in json.loads(done.stdout.splitlines()[-1])
     assert distance(np.load(tmp_path / "embeddings.npy"), embed(spec, weights, PIXELS)) < 1e-4

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oneflow_face.engines.torch.backbone.flat import FlatParameters, Slot
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.errors import UserError
 
 
@@ -37,15 +37,15 @@ class Buckets:
     def __init__(
         self,
         flat: FlatParameters,
-        peers: Peers,
+        collectives: Collectives,
         threshold_mb: float,
         max_ops: int,
         wire: torch.dtype = torch.float32,
         reentrant: bool = False,
     ) -> None:
         groups = group_slots(flat.slots, threshold_mb * 2**20 / wire.itemsize, max_ops)
-        self._peers, self._reentrant = peers, reentrant
-        self._wire = wire if peers.size > 1 else torch.float32
+        self._collectives, self._reentrant = collectives, reentrant
+        self._wire = wire if collectives.size > 1 else torch.float32
         self._parameters = [slot.parameter for slot in flat.slots]
         self._slices = [flat.gradient[group[0].start : group[-1].stop] for group in groups]
         self._sizes = [len(group) for group in groups]
@@ -77,7 +77,7 @@ class Buckets:
 
     def finish(self) -> None:
         """Wait until the gradient is the sum over the ranks."""
-        self._peers.finish_sums()
+        self._collectives.finish_sums()
         for gradient, sent in zip(self._slices, self._sent, strict=True):
             if sent is not gradient:
                 gradient.copy_(sent)
@@ -87,7 +87,7 @@ class Buckets:
         if not self._arrived or gradient is None:
             return None
         if bucket < self._added:  # Only a reentrant backward brings a parameter twice.
-            if self._reduce and self._peers.size > 1:
+            if self._reduce and self._collectives.size > 1:
                 raise UserError(
                     "the network uses a parameter both inside and outside a reentrant checkpoint, "
                     "so its gradient cannot be summed over the ranks. Pass use_reentrant=False."
@@ -112,4 +112,4 @@ class Buckets:
             arrived.clear()
         if self._reduce:
             self._sent.append(total if self._wire == total.dtype else total.to(self._wire))
-            self._peers.start_sum(self._sent[-1])
+            self._collectives.start_sum(self._sent[-1])

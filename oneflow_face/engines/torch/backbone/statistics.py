@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 
 
 class Statistics:
@@ -31,10 +31,10 @@ class Statistics:
     def load_kept(self) -> None:
         self._load(self._kept_pieces)
 
-    def share(self, peers: Peers) -> None:
+    def share(self, collectives: Collectives) -> None:
         """Take rank 0's."""
         for kept in self.keep():
-            peers.broadcast(kept)
+            collectives.broadcast(kept)
         self.load_kept()
 
     def _pieces(self, copies: list[Tensor]) -> list[tuple[Tensor, ...]]:

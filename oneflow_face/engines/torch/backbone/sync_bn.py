@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 
 
-def synchronise(backbone: nn.Module, peers: Peers) -> None:
-    gather = torch.compiler.disable(peers.gather_with_gradient)
+def synchronise(backbone: nn.Module, collectives: Collectives) -> None:
+    gather = torch.compiler.disable(collectives.gather_with_gradient)
     for module in backbone.modules():
         if isinstance(module, BatchNorm):
             module.forward = partial(_forward, module, gather)  # type: ignore[method-assign]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.tiling import Tiling
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import IN_PLACE, Hardware
 from oneflow_face.engines.torch.head import softmax, tiles
 from oneflow_face.engines.torch.head.margin import Margin
@@ -69,14 +69,14 @@ class Head:
         optimiser: Optimiser,
         tiling: Tiling,
         hardware: Hardware,
-        peers: Peers,
+        collectives: Collectives,
         split: bool = True,
         storage: torch.dtype = torch.float32,
         adaface_h: float = 0.0,
     ) -> None:
         self.shard, self.tiling = shard, tiling
         self._margin, self._optimiser = margin, optimiser
-        self._hardware, self._peers, self._split = hardware, peers, split
+        self._hardware, self._collectives, self._split = hardware, collectives, split
         # A class's centres are neighbouring rows. A spare last class pads tiles, and stays zero.
         rows = (len(shard) + 1) * margin.sub_centres
         self.centres = torch.zeros(rows, width, dtype=storage, device=hardware.device)
@@ -126,18 +126,22 @@ class Head:
         `embeddings` and `weights` are this rank's; `labels` are every rank's. `total_weight` is
         that of the whole step, if this is one pass of several.
         """
-        margin, peers, dtype = self._margin, self._peers, self._hardware.dtype
-        batch = peers.concatenate(self._pack(embeddings, weights, margin))
+        margin, collectives, dtype = self._margin, self._collectives, self._hardware.dtype
+        batch = collectives.concatenate(self._pack(embeddings, weights, margin))
         unit, targets, sums = self._begin(batch, labels, self.centres, self.shard, margin, dtype)
         row_tiles = rows.unbind()
         sums, max_logits, kept = self._first_pass(sums, unit, targets.rows, row_tiles)
 
         shards = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
-        shards = peers.concatenate(shards) if self._split else shards
+        shards = collectives.concatenate(shards) if self._split else shards
         loss, slopes, scale, gradient = self._combine(
             shards, batch, sums, targets.unit, margin_share, total_weight, margin, self.quality
         )
-        own = peers.scatter_sum(gradient) if self._split else gradient.chunk(peers.size)[peers.rank]
+        own = (
+            collectives.scatter_sum(gradient)
+            if self._split
+            else gradient.chunk(collectives.size)[collectives.rank]
+        )
         pending = Pending(row_tiles, batch, unit, targets.rows, slopes, scale, max_logits, kept)
         return loss, self._unpack_gradient(own, embeddings, margin), pending
 

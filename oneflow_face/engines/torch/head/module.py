@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.head import Head, Pending
 from oneflow_face.engines.torch.head.margin import Margin
@@ -49,15 +49,15 @@ class PartialFC(nn.Module):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self._peers = Peers(dist.group.WORLD if dist.is_initialized() else None)
-        if num_classes < self._peers.size or not 0 < sample_rate <= 1:
+        self._collectives = Collectives(dist.group.WORLD if dist.is_initialized() else None)
+        if num_classes < self._collectives.size or not 0 < sample_rate <= 1:
             raise ValueError("each rank needs a class, and sample_rate must be in (0, 1]")
         self._hardware = Hardware(torch.device(device), dtype, graph)
         self._num_classes, self._sample_rate, self._seed = num_classes, sample_rate, seed
-        shard = shard_of(num_classes, self._peers.rank, self._peers.size)
+        shard = shard_of(num_classes, self._collectives.rank, self._collectives.size)
         self.classes = range(shard.start, shard.stop)
         """The class ids of the rows of `centres`."""
-        sizes = shard.budget(sample_rate), batch_size * self._peers.size, embedding_size
+        sizes = shard.budget(sample_rate), batch_size * self._collectives.size, embedding_size
         self._head = Head(
             shard,
             embedding_size,
@@ -65,7 +65,7 @@ class PartialFC(nn.Module):
             optimiser=SGD(momentum, weight_decay),
             tiling=tiling(*sizes, self._hardware.device.type, dtype.itemsize),
             hardware=self._hardware,
-            peers=self._peers,
+            collectives=self._collectives,
             storage=storage,
         )
         self.centres: Tensor = nn.Buffer(self._head.centres[:-1])
@@ -81,7 +81,7 @@ class PartialFC(nn.Module):
             raise RuntimeError("a PartialFC cannot be moved or cast; give device= when making it")
         if self._pending and torch.is_grad_enabled():
             raise RuntimeError("call step(lr) after each forward pass that is trained on")
-        labels = self._peers.gather(labels.to(embeddings.device, torch.int64)).flatten()
+        labels = self._collectives.gather(labels.to(embeddings.device, torch.int64)).flatten()
         on_host = labels.cpu().numpy()
         if on_host.min() < 0 or on_host.max() >= self._num_classes:
             raise ValueError(f"labels must be from 0 to {self._num_classes - 1}")
@@ -93,7 +93,7 @@ class PartialFC(nn.Module):
             loss, gradient, pending = self._head.forward(*samples, ones[0])
         if torch.is_grad_enabled():
             self._pending = pending, loss.isfinite()
-        return _KnownGradient.apply(embeddings, loss, gradient * self._peers.size)
+        return _KnownGradient.apply(embeddings, loss, gradient * self._collectives.size)
 
     @torch.no_grad()
     def step(self, lr: float) -> None:

@@ -5,7 +5,7 @@ import torch
 
 from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.tiling import Tiling
-from oneflow_face.engines.torch.collectives import Peers
+from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.head import Head
 from oneflow_face.engines.torch.head.margin import Margin
@@ -29,14 +29,22 @@ BARE_GRADIENT = SGD(momentum=0, weight_decay=0)
 TILING = Tiling(rows=64, kept=2)
 
 
-def make_head(centres, margin, *, hardware=CPU, optimiser=BARE_GRADIENT, peers=None, **options):
-    peers = peers or Peers()
+def make_head(
+    centres, margin, *, hardware=CPU, optimiser=BARE_GRADIENT, collectives=None, **options
+):
+    collectives = collectives or Collectives()
     split = options.get("split", True)
-    shard = shard_of(len(centres), *((peers.rank, peers.size) if split else (0, 1)))
+    shard = shard_of(len(centres), *((collectives.rank, collectives.size) if split else (0, 1)))
     options = {"tiling": TILING, "adaface_h": 0.333} | options
     width = centres.shape[1] // margin.sub_centres
     head = Head(
-        shard, width, margin=margin, optimiser=optimiser, hardware=hardware, peers=peers, **options
+        shard,
+        width,
+        margin=margin,
+        optimiser=optimiser,
+        hardware=hardware,
+        collectives=collectives,
+        **options,
     )
     rows_of(head)["centres"].copy_(centres[shard.start : shard.stop])
     return head
@@ -74,18 +82,20 @@ def distance(found, expected, whole=None):
     return float((found.cpu().double() - expected).norm() / size)
 
 
-def errors(name, rate=1.0, *, peers=None, **options):
+def errors(name, rate=1.0, *, collectives=None, **options):
     """This rank's relative errors in the loss and both gradients."""
-    margin, peers = MARGINS[name], peers or Peers()
+    margin, collectives = MARGINS[name], collectives or Collectives()
     embeddings, centres, labels = problem(margin)
     weights = torch.ones(len(labels)).index_fill(0, torch.tensor(5), 0)
-    head = make_head(centres, margin, peers=peers, **options)
+    head = make_head(centres, margin, collectives=collectives, **options)
     head.quality.statistics.copy_(torch.tensor([25.0, 4.0]))
     quality = ((embeddings.double().norm(dim=1) - 25) / 4.001 * 0.333).clamp(-1, 1)
 
     classes = None
     if rate < 1:
-        shards = [shard_of(len(centres), rank, peers.size) for rank in range(peers.size)]
+        shards = [
+            shard_of(len(centres), rank, collectives.size) for rank in range(collectives.size)
+        ]
         drawn = [s.start + sample_rows(s, labels.numpy(), rate, 0, 1)[0] for s in shards]
         classes = np.concatenate(drawn)
     expected = reference(
@@ -93,7 +103,7 @@ def errors(name, rate=1.0, *, peers=None, **options):
     )
 
     def mine(tensor):
-        return tensor.chunk(peers.size)[peers.rank]
+        return tensor.chunk(collectives.size)[collectives.rank]
 
     rows, _ = sample_rows(head.shard, labels.numpy(), rate, 0, 1)
     loss, gradient = take_step(head, mine(embeddings), labels, rows=rows, weights=mine(weights))

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from oneflow_face.engines.interface import Arrays, Tally
+from oneflow_face.engines.interface import Arrays, StepStats
 
 _FIRST_SCALE = 2.0**12
 _LARGEST_SCALE = 2.0**24
 _GROWTH_PERIOD = 2000
 
 
-class Ledger:
+class LossScaler:
     def __init__(self, half: bool) -> None:
         self._half = half
         self.scale = _FIRST_SCALE if half else 1.0
@@ -41,11 +41,11 @@ class Ledger:
             self._in_a_row += 1
             self._longest = max(self._longest, self._in_a_row)
 
-    def tally(self) -> Tally:
+    def read_stats(self) -> StepStats:
         loss = self._total / self._applied if self._applied else None
-        tally = Tally(loss, self._skipped, self._longest)
+        stats = StepStats(loss, self._skipped, self._longest)
         self._start_tally()
-        return tally
+        return stats
 
     def state(self) -> Arrays:
         if not self._half:

@@ -16,7 +16,7 @@ _RETRY_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     purpose: str
     """Keeps apart meetings that use one port in turn."""
     address: str
@@ -27,7 +27,7 @@ class Meeting:
     channels: int = 1
     """Groups to form, each with its own sockets."""
 
-    def attend(self, rank: int) -> list[Group]:
+    def join(self, rank: int) -> list[Group]:
         if len(self.names) == 1:
             return [Group(0, self.names) for _ in range(self.channels)]
         deadline = time.monotonic() + self.timeout

@@ -18,8 +18,8 @@ CONNECTION_ADVICE = (
 
 
 @dataclass
-class Member:
-    """One rank's place in a job. `Member()` is the only rank of a job of one."""
+class RankContext:
+    """One rank's place in a job. `RankContext()` is the only rank of a job of one."""
 
     group: Group = field(default_factory=Group)
     background: Group = field(default_factory=Group)
@@ -35,13 +35,13 @@ class Member:
     """Set by a job once it has work to save. Until then, a request to stop ends it at once."""
     beats: int = 0
     """Units of work finished. If it stands still on all ranks, the job hangs."""
-    patient: bool = True
+    expects_slow_work: bool = True
     """On while slow work of unknown length is expected, such as indexing or compiling."""
     launch_id: str = ""
     """The same on rank 0 for every restart of one launch."""
     warnings: list[str] = field(default_factory=list)
     """Those that this rank has logged, until the job passes them on. Only rank 0 prints any."""
-    last_words: list[Callable[[str], None]] = field(default_factory=list)
+    failure_hooks: list[Callable[[str], None]] = field(default_factory=list)
     """Called with the cause, from another thread, just before a failed job's process ends."""
     partial_result: dict[str, Any] = field(default_factory=dict)
     """What the job has found so far. It goes with the verdict if the job fails."""

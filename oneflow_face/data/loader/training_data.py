@@ -20,7 +20,7 @@ class Reading:
     resized: int = 0
 
 
-class Supply(Protocol):
+class TrainingData(Protocol):
     fingerprint: str
     num_classes: int
 

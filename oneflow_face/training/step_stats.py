@@ -1,12 +1,12 @@
 """The engine's tallies, read often enough to catch divergence, whatever `log_every` is."""
 
-from oneflow_face.engines.interface import Engine, Tally
+from oneflow_face.engines.interface import Engine, StepStats
 from oneflow_face.errors import JobError
 
 MOST_SKIPPED_IN_A_ROW = 20
 
 
-class Tallies:
+class StatsReader:
     """A reading waits for the device. One is due at the first step that could hit the limit."""
 
     def __init__(self, engine: Engine, step: int) -> None:
@@ -20,14 +20,14 @@ class Tallies:
             self._read(step)
         return self._in_a_row >= MOST_SKIPPED_IN_A_ROW
 
-    def take(self, step: int) -> Tally:
+    def take(self, step: int) -> StepStats:
         """What happened since the last one that was taken."""
         if step > self._read_at:
             self._read(step)
         loss = self._loss_sum / self._applied if self._applied else None
-        tally = Tally(loss, self._skipped, self._in_a_row)
+        stats = StepStats(loss, self._skipped, self._in_a_row)
         self._loss_sum, self._applied, self._skipped = 0.0, 0, 0
-        return tally
+        return stats
 
     def check(self, step: int) -> None:
         if self.diverged(step):
@@ -39,10 +39,10 @@ class Tallies:
             )
 
     def _read(self, step: int) -> None:
-        tally = self._engine.tally()
-        applied = step - self._read_at - tally.skipped
-        self._loss_sum += (tally.loss or 0) * applied
+        stats = self._engine.read_stats()
+        applied = step - self._read_at - stats.skipped
+        self._loss_sum += (stats.loss or 0) * applied
         self._applied += applied
-        self._skipped += tally.skipped
-        self._in_a_row = tally.skipped_in_a_row
+        self._skipped += stats.skipped
+        self._in_a_row = stats.skipped_in_a_row
         self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW - self._in_a_row
