@@ -7,7 +7,8 @@ from PIL import Image
 
 import oneflow_face
 from oneflow_face.data.formats.dataset_tables import write_name_map
-from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.models.spec import ModelSpec
+from oneflow_face.weights.model_file import save_model
 from tests.models.trained import distance, embed, images, trained_weights
 
 SPEC = ModelSpec("y1", 8, net_blocks=(1, 1, 1, 1), image_size=16)

@@ -14,11 +14,11 @@ from oneflow_face.bench.request import Request
 from oneflow_face.bench.subject import Workload
 from oneflow_face.bench.timing import Clock, summarise, turn_of
 from oneflow_face.bench.whole_step import whole_step
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.select import held_shard, open_engine
-from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.inputs import open_training_data
 

@@ -5,6 +5,7 @@ from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.doctor.host import Finding
@@ -14,7 +15,6 @@ from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import choose_device
 from oneflow_face.engines.select import held_shard, open_engine
-from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.inputs import open_training_data

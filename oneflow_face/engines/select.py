@@ -1,12 +1,12 @@
 """The one place that knows which engines there are. A framework loads only once it is chosen."""
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.interface import Engine
 from oneflow_face.errors import UserError
-from oneflow_face.models.spec import spec_from_settings
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.weights.model_file import ModelSpec
 
 
 def check_engine(settings: Settings) -> None:

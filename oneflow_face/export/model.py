@@ -14,13 +14,14 @@ from oneflow_face.inference.destination import prepare
 from oneflow_face.inference.model import model_from_weights
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder, require_onnx
 from oneflow_face.models.registry import IRESNET, MOBILEFACENET, VIT, network_named
+from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.system import atomic
 from oneflow_face.weights.foreign.oneflow_folder import (
     is_plain_oneflow_folder,
     write_oneflow_folder,
 )
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
-from oneflow_face.weights.model_file import ModelSpec, Weights, save_model
+from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import read_weights_to_run
 
 Embed = Callable[[np.ndarray], np.ndarray]

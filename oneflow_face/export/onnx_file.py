@@ -16,7 +16,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.export.folding import simplify
 from oneflow_face.export.standard import with_usual_input
 from oneflow_face.models.build import build_backbone
-from oneflow_face.weights.model_file import INPUT_MEAN, ModelSpec, Weights
+from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 
 INPUT, OUTPUT = "data", "embedding"
 METADATA_VERSION = 1

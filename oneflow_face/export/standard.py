@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from oneflow_face.models.registry import IRESNET, NETWORKS
-from oneflow_face.weights.model_file import INPUT_MEAN, ModelSpec, Weights
+from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 
 
 def with_usual_input(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.models.spec import check_weights
-from oneflow_face.weights.model_file import ModelSpec, Weights
+from oneflow_face.models.spec import ModelSpec, Weights, check_weights
 from oneflow_face.weights.open import read_weights_to_run
 
 

@@ -25,7 +25,7 @@ Review = Callable[[JobResult], JobResult]
 def run_job(
     function: str, settings: Settings, arguments: Result, node_rank: int | None = None
 ) -> Result:
-    """Have every rank call `module:function(settings, context, arguments)`. Returns rank 0's result.
+    """Have every rank call `function(settings, context, arguments)`. Returns rank 0's result.
 
     With `node_rank`, only that node's ranks are started, here.
     """

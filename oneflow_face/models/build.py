@@ -4,7 +4,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from oneflow_face.models.registry import network_named
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 
 def build_backbone(spec: ModelSpec) -> Any:

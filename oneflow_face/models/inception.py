@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from oneflow_face.models import layers
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 Unit = Callable[..., nn.Module]
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from oneflow_face.models.registry import IRESNET, NETWORKS, OWN, VIT, network_named
-from oneflow_face.weights.model_file import ModelSpec, Weights
+from oneflow_face.models.spec import ModelSpec, Weights
 
 
 def initial_weights(backbone: nn.Module, spec: ModelSpec, seed: int) -> Weights:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from oneflow_face.models import layers
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 
 class Block(nn.Module):

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:

@@ -10,7 +10,7 @@ from torch import nn
 
 from oneflow_face.models import layers
 from oneflow_face.models.registry import NETWORKS
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 
 class Chain(nn.Module):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from oneflow_face.errors import UserError
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 _TRIAL_BATCH = 3
 

@@ -1,27 +1,76 @@
-"""From settings to a ModelSpec, and whether weights fit it. No framework is imported."""
+"""What a backbone is, and whether weights fit it. No framework is imported."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.registry import OWN, Network, network_named
 
-_DROPOUT_OF_E = 0.4
+Weights = dict[str, np.ndarray]
+
 _NAMES_SHOWN = 5
+INPUT_MEAN = 127.5
+FC_TYPES = ("E", "FC", "GDC")
+MAX_BLOCKS = 1000
 
 
-def spec_from_settings(settings: Settings) -> ModelSpec:
-    usual_dropout = _DROPOUT_OF_E if settings.fc_type == "E" else 0.0
-    return ModelSpec(
-        network=settings.network,
-        embedding_size=settings.embedding_size,
-        fc_type=settings.fc_type or "",
-        net_blocks=settings.net_blocks or (),
-        image_size=settings.image_size,
-        dropout=usual_dropout if settings.dropout is None else settings.dropout,
-    )
+@dataclass(frozen=True)
+class ModelSpec:
+    """One backbone. Fields that are left at their empty default take the network's own value."""
+
+    network: str
+    embedding_size: int = 512
+    fc_type: str = ""
+    net_blocks: tuple[int, ...] = ()
+    image_size: int = 112
+    dropout: float = 0.0
+    bn_eps: float = 0.0
+    embedding_bn_eps: float = 0.0
+    input_std: float = 127.5
+    """The input is `(x - 127.5) / input_std`, for RGB values x from 0 to 255."""
+    activation: str = "prelu"
+
+    def __post_init__(self) -> None:
+        network = network_named(self.network)
+        object.__setattr__(self, "net_blocks", tuple(self.net_blocks or network.blocks))
+        for name in ("fc_type", "bn_eps", "embedding_bn_eps"):
+            object.__setattr__(self, name, getattr(self, name) or getattr(network, name))
+        self._check_blocks(network)
+        self._check_layers(network)
+
+    def _check_blocks(self, network: Network) -> None:
+        blocks = self.net_blocks
+        if self.network != "y1":
+            if blocks != network.blocks:
+                raise UserError(
+                    f"net_blocks={blocks} is set, but only y1 takes it and the network is "
+                    f"{self.network}. Remove net_blocks, or use network=y1."
+                )
+        elif len(blocks) != 4 or not all(1 <= count <= MAX_BLOCKS for count in blocks):
+            raise UserError(f"net_blocks={blocks} must be four counts from 1 to {MAX_BLOCKS}.")
+
+    def _check_layers(self, network: Network) -> None:
+        if self.image_size < network.smallest_image:
+            raise UserError(
+                f"image_size={self.image_size} is too small for {self.network}. "
+                f"Use at least {network.smallest_image}."
+            )
+        if self.fc_type and not network.fc_type:
+            raise UserError(
+                f"fc_type={self.fc_type} is set, but {self.network} has its own embedding layer. "
+                "Remove fc_type."
+            )
+        if self.fc_type and self.fc_type not in FC_TYPES:
+            raise UserError(f"fc_type={self.fc_type!r} is not one of {', '.join(FC_TYPES)}.")
+        if self.dropout and network.family == OWN:
+            raise UserError(
+                f"dropout={self.dropout} cannot reach inside {self.network}. "
+                "Remove it, and put the dropout in the module."
+            )
+        if self.activation not in ("prelu", "relu"):
+            raise UserError(f"activation={self.activation!r} is neither prelu nor relu.")
 
 
 def check_weights(expected: Mapping[str, Sequence[int]], weights: Mapping[str, np.ndarray]) -> None:

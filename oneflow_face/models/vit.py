@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from oneflow_face.models import layers
 from oneflow_face.models.registry import NETWORKS, VIT_PATCH
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 Tokens = tuple[Tensor, Tensor | None]
 """The tokens (n, kept, width) and, when some are masked, the patch of each (n, kept, 1)."""

@@ -11,10 +11,10 @@ from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.engines.centres import CENTRE_STD
 from oneflow_face.engines.interface import Engine
+from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
 from oneflow_face.weights.bfloat16 import to_float32
-from oneflow_face.weights.model_file import ModelSpec, Weights
 from oneflow_face.weights.open import read_weights
 
 _IMAGES_PER_MEAN = 8

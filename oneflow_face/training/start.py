@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import TrainingData
@@ -11,7 +12,6 @@ from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.interface import Engine
 from oneflow_face.engines.select import open_engine
 from oneflow_face.errors import UserError
-from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training import fine_tuning
 from oneflow_face.training.checkpoints import loading, resuming

@@ -15,8 +15,8 @@ import pydantic
 import safetensors.numpy
 
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.system import atomic
-from oneflow_face.weights.model_file import ModelSpec
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

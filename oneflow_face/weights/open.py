@@ -7,6 +7,7 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import OWN, network_named, same_layers
+from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.weights.checkpoint import (
     BACKBONE,
     MODEL,
@@ -18,13 +19,7 @@ from oneflow_face.weights.foreign.oneflow_folder import PICKLE_FILE, read_oneflo
 from oneflow_face.weights.foreign.oneflow_snapshot import is_snapshot, read_snapshot
 from oneflow_face.weights.foreign.state_dict import find_backbone, identify
 from oneflow_face.weights.foreign.torch_weights import read_torch_weights
-from oneflow_face.weights.model_file import (
-    METADATA_KEY,
-    ModelSpec,
-    Weights,
-    parse_spec,
-    read_safetensors,
-)
+from oneflow_face.weights.model_file import METADATA_KEY, parse_spec, read_safetensors
 
 _KINDS = (
     "Give a run folder, a checkpoint, a model.safetensors, arcface_torch's model.pt, "

@@ -2,8 +2,8 @@ import pytest
 
 from oneflow_face.bench.plan import plan_job
 from oneflow_face.config.load import load_settings
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.presets import preset_names
-from oneflow_face.models.spec import spec_from_settings
 
 GIB = 2**30
 

@@ -12,8 +12,9 @@ from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.evaluation.origin import validation_of
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights import checkpoint
-from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.weights.model_file import save_model
 from tests.models.trained import embed, trained_weights
 
 SPEC = ModelSpec("y1", embedding_size=16, net_blocks=(1, 1, 1, 1), image_size=16)

@@ -8,7 +8,8 @@ import torch
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.export.model import export_model
 from oneflow_face.inference.model import open_model
-from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.models.spec import ModelSpec
+from oneflow_face.weights.model_file import save_model
 from tests.models.trained import distance, embed, images, scaled, trained_weights
 
 onnx = pytest.importorskip("onnx")

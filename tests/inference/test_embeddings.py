@@ -11,7 +11,8 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
 from oneflow_face.inference.images import open_images
 from oneflow_face.inference.model import Model
-from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.models.spec import ModelSpec
+from oneflow_face.weights.model_file import save_model
 from tests.data.samples import write_rec
 from tests.models.trained import distance, embed, images, trained_weights
 

@@ -13,7 +13,8 @@ from oneflow_face.export.model import export_model
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.initial import initial_weights
-from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.models.spec import ModelSpec
+from oneflow_face.weights.model_file import save_model
 
 
 def own(name):

@@ -3,8 +3,8 @@ import torch
 
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.initial import initial_weights
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.models.vit import Block
-from oneflow_face.weights.model_file import ModelSpec
 from tests.models.trained import empty_backbone
 
 

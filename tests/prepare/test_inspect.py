@@ -7,9 +7,10 @@ from PIL import Image
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.prepare.inspect import inspect
 from oneflow_face.weights import checkpoint
-from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.weights.model_file import save_model
 from tests.data.samples import picture, write_parts, write_people, write_rec
 
 

@@ -6,8 +6,9 @@ import pytest
 import safetensors.numpy
 
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights import checkpoint
-from oneflow_face.weights.model_file import METADATA_KEY, ModelSpec, read_model, save_model
+from oneflow_face.weights.model_file import METADATA_KEY, read_model, save_model
 from oneflow_face.weights.open import read_weights
 
 SPEC = ModelSpec("y1", 24, "E", (2, 1, 1, 3), 48, 0.3, 2e-5, 1e-4, 128.0, "relu")

@@ -22,7 +22,7 @@ from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.margin import COSINE_LIMIT, Margin
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.initial import initial_weights
-from oneflow_face.weights.model_file import INPUT_MEAN, ModelSpec
+from oneflow_face.models.spec import INPUT_MEAN, ModelSpec
 
 _CLIP = 5.0
 

@@ -23,8 +23,8 @@ from oneflow_face.engines.torch.device import open_hardware
 from oneflow_face.engines.torch.engine import TorchEngine
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.step import build_head
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.weights.model_file import ModelSpec
 
 _GPU_BURST = 5
 

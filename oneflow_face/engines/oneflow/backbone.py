@@ -10,9 +10,8 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, Layout, piece, to_numpy
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
-from oneflow_face.models.spec import check_weights
+from oneflow_face.models.spec import ModelSpec, check_weights
 from oneflow_face.seeds import Purpose, generator
-from oneflow_face.weights.model_file import ModelSpec
 
 _COUNTER = ".num_batches_tracked"
 

@@ -16,9 +16,9 @@ from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
 from oneflow_face.engines.phases import Phases
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.engines.oneflow.backbone import Backbone, scale_images
 from oneflow_face.engines.oneflow.layout import BROADCAST
 from oneflow_face.engines.oneflow.loss import sample_losses
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)

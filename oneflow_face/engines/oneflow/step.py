@@ -16,7 +16,7 @@ from oneflow_face.engines.oneflow.head import Head
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece
 from oneflow_face.engines.oneflow.scaler import LossScaler
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 
 class Stepper:

@@ -19,10 +19,10 @@ from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.engines.torch.trace import trace
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
-from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

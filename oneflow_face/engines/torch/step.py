@@ -32,8 +32,8 @@ from oneflow_face.engines.torch.optimisers import optimiser_for
 from oneflow_face.engines.torch.replay import Replay
 from oneflow_face.models.initial import initial_weights
 from oneflow_face.models.own import OwnBackbone
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.seeds import Purpose, key
-from oneflow_face.weights.model_file import ModelSpec
 
 
 def build_head(

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
@@ -28,7 +29,6 @@ from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.errors import first_line
-from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)

@@ -40,7 +40,7 @@ _SKIPPED_SHOWN = 10
 
 
 def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[str, Any]:
-    """Write the sources as one dataset and return its facts. `choices` are fields of `ConvertOptions`."""
+    """Write the sources as one dataset and return its facts. `choices` are `ConvertOptions`."""
     options, paths = ConvertOptions(**choices), [Path(source) for source in sources]
     with open_destination(Path(destination)) as target:
         replaced = _check_destination(target, paths, options)

@@ -8,11 +8,11 @@ from pathlib import Path
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.checkpoint import MODEL, DamagedCheckpointError, Manifest
-from oneflow_face.weights.model_file import ModelSpec
 
 log = logging.getLogger(__name__)
 

@@ -16,6 +16,7 @@ import safetensors.numpy
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.interface import Engine
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
@@ -23,7 +24,7 @@ from oneflow_face.training.checkpoints.pruning import best_checkpoints, prune
 from oneflow_face.training.run_folder import ranks_that_see
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.checkpoint import FileRecord, Manifest
-from oneflow_face.weights.model_file import ModelSpec, model_bytes
+from oneflow_face.weights.model_file import model_bytes
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.models.spec import spec_from_settings
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.gpus import gpu_generations, gpu_memory
 from oneflow_face.system.memory import host_memory, size_text

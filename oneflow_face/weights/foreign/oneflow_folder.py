@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import Weights
 from oneflow_face.system.atomic import sync
 from oneflow_face.system.safe_pickle import read_pickle
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.foreign.state_dict import find_backbone
-from oneflow_face.weights.model_file import Weights
 
 PICKLE_FILE = "pickled_data"
 DONE_FILE = "snapshot_done"

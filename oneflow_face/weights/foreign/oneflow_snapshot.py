@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, read_tensor, tensor_folders
 from oneflow_face.weights.foreign.snapshot_names import resnet_module, y1_module
 from oneflow_face.weights.foreign.state_dict import identify
-from oneflow_face.weights.model_file import ModelSpec, Weights
 
 log = logging.getLogger(__name__)
 

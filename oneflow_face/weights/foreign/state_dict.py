@@ -10,7 +10,7 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import IRESNET, MOBILEFACENET, NETWORKS, VIT, VIT_PATCH
-from oneflow_face.weights.model_file import ModelSpec, Weights
+from oneflow_face.models.spec import ModelSpec, Weights
 
 Tensor = TypeVar("Tensor")
 

@@ -7,8 +7,8 @@ import zipfile
 from pathlib import Path
 
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import Weights
 from oneflow_face.weights.foreign.state_dict import find_backbone
-from oneflow_face.weights.model_file import Weights
 
 
 def read_torch_weights(path: Path) -> Weights:

@@ -37,7 +37,7 @@ from oneflow_face.engines.torch.backbone.backbone import Backbone
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step, build_head
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 CUDA = torch.device("cuda", 0)
 A100 = SimpleNamespace(

@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import torch
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
@@ -15,7 +16,6 @@ from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import DTYPES, Hardware
 from oneflow_face.engines.torch.engine import TorchEngine
-from oneflow_face.models.spec import spec_from_settings
 
 CLASSES = 11
 TINY = {

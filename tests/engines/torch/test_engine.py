@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.torch.backbone.cpu_convolutions import speed_up
@@ -13,7 +14,6 @@ from oneflow_face.engines.torch.device import open_hardware
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.errors import UserError
 from oneflow_face.models.build import build_backbone
-from oneflow_face.models.spec import spec_from_settings
 from tests.engines.torch.engines import CLASSES, RATES, Rig, differing, gap
 from tests.engines.torch.head.reference import reference_loss
 

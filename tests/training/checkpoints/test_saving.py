@@ -9,12 +9,12 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import loading, saving
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
-from oneflow_face.weights.model_file import ModelSpec
 from tests.ranks.threads import PATIENCE, on_ranks
 from tests.training.tiny import saved_arrays, saved_steps
 

@@ -13,6 +13,7 @@ from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import build_head
 from oneflow_face.errors import UserError
 from oneflow_face.models.build import build_backbone
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.cgroups import memory_limits
 from oneflow_face.system.gpus import gpu_memory
@@ -20,7 +21,6 @@ from oneflow_face.system.memory import parse_size
 from oneflow_face.training.memory import check as memory_check
 from oneflow_face.training.memory.check import certain_plan, check_memory, with_backbone
 from oneflow_face.training.memory.plan import HEAD
-from oneflow_face.weights.model_file import ModelSpec
 
 GIB = 2**30
 SMALL = ["network=y1", "image_size=32", "graph=False", "device=cpu"]

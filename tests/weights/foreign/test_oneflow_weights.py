@@ -9,8 +9,9 @@ import pytest
 
 from oneflow_face.errors import UserError
 from oneflow_face.export.model import export_model
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
-from oneflow_face.weights.model_file import ModelSpec, save_model
+from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import read_weights
 from tests.models.trained import distance, embed, images, scaled, trained_weights
 from tests.weights.foreign.old_networks import OldNetwork

@@ -8,8 +8,8 @@ import torch
 from oneflow_face.errors import UserError
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.registry import NETWORKS
+from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.foreign.state_dict import identify
-from oneflow_face.weights.model_file import ModelSpec
 from oneflow_face.weights.open import read_weights
 from tests.models.trained import empty_backbone, trained_weights
 

@@ -16,8 +16,7 @@ from oneflow_face.engines.torch.arrays import to_array, to_tensor
 from oneflow_face.engines.torch.backbone.cpu_convolutions import speed_up
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.models.build import build_backbone
-from oneflow_face.models.spec import check_weights
-from oneflow_face.weights.model_file import INPUT_MEAN, ModelSpec
+from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, check_weights
 
 Stage = Callable[[Any], Any]
 

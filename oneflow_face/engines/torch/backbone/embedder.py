@@ -6,7 +6,7 @@ from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.torch.arrays import to_array
 from oneflow_face.engines.torch.backbone.backbone import Backbone
 from oneflow_face.engines.torch.device import Hardware, choose_device
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 
 class Embedder:

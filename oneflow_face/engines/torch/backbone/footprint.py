@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from oneflow_face.models.build import build_backbone
-from oneflow_face.weights.model_file import ModelSpec
+from oneflow_face.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
