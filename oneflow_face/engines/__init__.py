@@ -1,1 +1,1 @@
-"""One training step, on one framework or another, behind the seam in `seam.py`."""
+"""One training step, on one framework or another, behind `interface.py`."""

@@ -1,4 +1,4 @@
-"""What the rest of the program needs from a framework. Only NumPy arrays cross this seam."""
+"""What the rest of the program needs from a framework. Only NumPy arrays cross this interface."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,6 +11,9 @@ from oneflow_face.data.loader.batch import Batch
 from oneflow_face.engines.phases import Phases
 
 Arrays = dict[str, np.ndarray]
+
+# fp16's loss scale halves when a gradient overflows, and doubles after so many good steps in a row.
+FIRST_LOSS_SCALE, LARGEST_LOSS_SCALE, LOSS_SCALE_PERIOD = 2.0**12, 2.0**24, 2000
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class Engine(Protocol):
 
     AdamW keeps its first moment as `velocity`, and adds `variance` and a count of `updates`.
 
-    All ranks call `step`, `tally`, `share_statistics` and the `load` methods together. The other
-    methods involve no other rank.
+    All ranks call `step`, `read_stats`, `share_statistics` and the `load` methods together. The
+    other methods involve no other rank.
     """
 
     description: str
@@ -56,7 +59,7 @@ class Engine(Protocol):
         """Take one optimiser step, without waiting for the device."""
 
     def read_stats(self) -> StepStats:
-        """Wait for the device, and start a new tally."""
+        """Wait for the device, and start counting anew."""
 
     def share_statistics(self) -> None:
         """Give every rank the BatchNorm statistics of rank 0."""

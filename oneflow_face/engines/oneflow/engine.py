@@ -1,4 +1,4 @@
-"""The seam, on OneFlow."""
+"""The engine interface on OneFlow."""
 
 import logging
 from contextlib import AbstractContextManager, nullcontext
@@ -54,10 +54,10 @@ class OneFlowEngine:
 
     def step(self, batch: Batch, rates: Rates) -> None:
         with self.phases("step"):  # A graph runs backbone, head and exchanges as one.
-            self._meet()
+            self._wait_for_ranks()
             self._stepper.step(batch, rates)
 
-    def _meet(self) -> None:
+    def _wait_for_ranks(self) -> None:
         """Wait for slow ranks here. OneFlow would hold the GIL, and silence the watchdog."""
         self._group.barrier()
 
@@ -71,7 +71,7 @@ class OneFlowEngine:
         return self._scaler.read_stats()
 
     def share_statistics(self) -> None:
-        self._meet()
+        self._wait_for_ranks()
         self._stepper.share_statistics()
 
     def embed(self, images: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import oneflow as flow
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.recipe_settings import OptimiserSettings
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Sgd:
 
         v = beta * v + scale * factor * g + l2 * w;  w = w - rate * (v + weight_decay * w).
 
-    With `rate` 1 and the learning rate folded into the other numbers, that is the seam's rule.
+    With `rate` 1 and the learning rate folded into the other numbers, that is `Engine`'s rule.
     A graph's own optimiser would fix the schedule at compile time and update every row.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: OptimiserSettings) -> None:
         self._momentum = settings.momentum
         self._l2 = settings.weight_decay if settings.weight_decay_mode == "l2" else 0.0
         self._decoupled = settings.weight_decay - self._l2

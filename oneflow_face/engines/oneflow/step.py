@@ -14,7 +14,7 @@ from oneflow_face.engines.oneflow.backbone import Backbone
 from oneflow_face.engines.oneflow.gradients import GradientGraph, Gradients, Phase
 from oneflow_face.engines.oneflow.head import Head
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece
-from oneflow_face.engines.oneflow.scaler import LossScaler
+from oneflow_face.engines.oneflow.loss_scaler import LossScaler
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd
 from oneflow_face.models.spec import ModelSpec
 

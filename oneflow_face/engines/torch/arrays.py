@@ -1,4 +1,4 @@
-"""Tensors across the seam, where bf16 is uint16."""
+"""Tensors across the engine interface, where bf16 is uint16."""
 
 import numpy as np
 import torch

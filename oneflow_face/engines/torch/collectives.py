@@ -117,8 +117,8 @@ class Collectives:
     def _run(self, collective: Callable[[], object]) -> None:
         """NCCL only queues a collective, and the host blocks at some later use of the device.
 
-        While a rank is patient, that would look like compiling, which has no time limit. So it
-        then waits here, under the mark, unless its caller has set one.
+        While slow work is expected, that would look like compiling, which has no time limit. So a
+        rank then waits here, under the mark, unless its caller has set one.
         """
 
         def run() -> None:

@@ -1,7 +1,8 @@
 """The engine interface on PyTorch: a step, and its state as NumPy arrays."""
 
 import logging
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,6 @@ from oneflow_face.engines.torch.arrays import to_array, to_tensor
 from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.step import Step
-from oneflow_face.engines.torch.trace import trace
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
@@ -101,8 +101,26 @@ class TorchEngine:
         for name, array in rows.items():
             views[name].copy_(to_tensor(array))
 
-    def trace(self, path: Path) -> AbstractContextManager[None]:
-        return trace(path, self.phases, cuda=self._hardware.device.type == "cuda")
+    @contextmanager
+    def trace(self, path: Path) -> Iterator[None]:
+        """The phases become named ranges, which Nsight also sees."""
+        cuda = self._hardware.device.type == "cuda"
+
+        @contextmanager
+        def label(name: str) -> Iterator[None]:
+            nsight = torch.cuda.nvtx.range(name) if cuda else nullcontext()
+            with torch.profiler.record_function(name), nsight:
+                yield
+
+        with ExitStack() as stack:
+            stack.callback(setattr, self.phases, "label", self.phases.label)
+            profiler = stack.enter_context(torch.profiler.profile())
+            if cuda:
+                stack.enter_context(torch.cuda.profiler.profile())
+            self.phases.label = label
+            yield
+        path.parent.mkdir(parents=True, exist_ok=True)
+        profiler.export_chrome_trace(str(path))
 
     def close(self) -> None:
         self._collectives.close()

@@ -3,17 +3,18 @@
 import torch
 from torch import Tensor
 
-from oneflow_face.engines.interface import StepStats
-
-_FIRST_SCALE = 2.0**12
-_LARGEST_SCALE = 2.0**24
-_GROWTH_PERIOD = 2000
+from oneflow_face.engines.interface import (
+    FIRST_LOSS_SCALE,
+    LARGEST_LOSS_SCALE,
+    LOSS_SCALE_PERIOD,
+    StepStats,
+)
 
 
 class LossScaler:
     def __init__(self, device: torch.device, scaled: bool) -> None:
         self._scaled = scaled
-        self.scale = torch.tensor(_FIRST_SCALE if scaled else 1.0, device=device)
+        self.scale = torch.tensor(FIRST_LOSS_SCALE if scaled else 1.0, device=device)
         self._good_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._bad_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._longest = torch.zeros((), dtype=torch.int64, device=device)
@@ -29,9 +30,9 @@ class LossScaler:
             back_off = bad & loss.isfinite() & (self.scale > 1)
             bad = bad & ~back_off
             self._good_in_a_row.add_(1).mul_(finite)
-            grow = finite & (self._good_in_a_row % _GROWTH_PERIOD == 0)
+            grow = finite & (self._good_in_a_row % LOSS_SCALE_PERIOD == 0)
             change = torch.where(back_off, 0.5, torch.where(grow, 2.0, 1.0))
-            self.scale.mul_(change).clamp_max_(_LARGEST_SCALE)
+            self.scale.mul_(change).clamp_max_(LARGEST_LOSS_SCALE)
         self._bad_in_a_row.add_(bad).mul_(~finite)
         self._longest.clamp_min_(self._bad_in_a_row)
         self._sums.add_(torch.stack([torch.where(finite, loss, 0), finite, ~finite]))

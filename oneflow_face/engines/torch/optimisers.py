@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.recipe_settings import OptimiserSettings
 
 State = dict[str, Tensor]
 
@@ -61,7 +61,7 @@ class AdamW:
 Optimiser = SGD | AdamW
 
 
-def optimiser_for(settings: Settings) -> Optimiser:
+def optimiser_for(settings: OptimiserSettings) -> Optimiser:
     if settings.optimizer == "adamw":
         betas = settings.momentum, settings.adam_beta2
         return AdamW(*betas, settings.adam_eps, settings.weight_decay)

@@ -22,7 +22,7 @@ settings = Settings(
     enable_fuse_model_update_ops=True, enable_fuse_add_to_output=True,
     cudnn_conv_heuristic_search_algo=False,
 )
-start_oneflow(settings, Member())
+start_oneflow(settings, RankContext())
 from oneflow.framework.session_context import GetDefaultSession
 from oneflow_face.engines.oneflow.step import Stepper
 
@@ -38,7 +38,7 @@ for half in (False, True):
 fusion = GetDefaultSession().resource.collective_boxing_conf
 print(json.dumps({
     "norms": norms,
-    "scale": stepper.ledger.scale,
+    "scale": stepper.scaler.scale,
     "fusion": [fusion.nccl_fusion_threshold_mb, fusion.nccl_fusion_max_ops],
     "graph": {f.name: v for f, v in graph.config.proto.ListFields() if isinstance(v, bool)},
 }))

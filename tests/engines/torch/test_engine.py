@@ -87,8 +87,8 @@ def test_a_step_that_is_not_finite_changes_nothing(monkeypatch, bad_step, optimi
 
 
 def test_the_loss_scale_backs_off_without_counting_and_then_grows(monkeypatch):
-    monkeypatch.setattr("oneflow_face.engines.torch.loss_scaler._FIRST_SCALE", 2.0**24)
-    monkeypatch.setattr("oneflow_face.engines.torch.loss_scaler._GROWTH_PERIOD", 3)
+    monkeypatch.setattr("oneflow_face.engines.torch.loss_scaler.FIRST_LOSS_SCALE", 2.0**24)
+    monkeypatch.setattr("oneflow_face.engines.torch.loss_scaler.LOSS_SCALE_PERIOD", 3)
     rig = Rig(precision="fp16", batch_size=4)
     start, batch, scales = rig.state(), rig.batches(1)[0], []
     while not scales or scales[-1] <= min(scales):
@@ -119,7 +119,7 @@ def test_a_step_reads_nothing_back_and_mixes_no_devices():
         rig.engine.read_stats()
 
 
-def test_bf16_rows_cross_the_seam_as_their_bits_and_load_into_either_storage():
+def test_bf16_rows_cross_the_interface_as_their_bits_and_load_into_either_storage():
     narrow, wide = Rig(head_storage="bf16").train(), Rig()
     rows = narrow.engine.rows(0, CLASSES)
     wide.engine.load_rows(0, rows)

@@ -12,6 +12,8 @@ from tests.engines.torch import cuda_graphs
 from tests.engines.torch.engines import Rig, differing
 from tests.ranks.threads import on_ranks
 
+THREE_LAYERS = {"network": "tests.models.own_networks:Staged", "net_blocks": None}
+
 
 @pytest.fixture
 def warnings(caplog, monkeypatch):
@@ -27,7 +29,7 @@ def gpu(monkeypatch):
 
 @pytest.fixture(scope="module")
 def eager():
-    return Rig().train(2).state()
+    return Rig(**THREE_LAYERS).train(2).state()
 
 
 def miscompile(monkeypatch, name, wrong):
@@ -53,11 +55,11 @@ def wrong_backward(block, x):
 @pytest.mark.parametrize(
     ("name", "wrong", "said"),
     [
-        ("Bottleneck", broken, "failed to compile (OSError: no space left)."),
+        ("Tanh", broken, "failed to compile (OSError: no space left)."),
         ("update", broken, "failed to compile (OSError: no space left)."),
-        ("Bottleneck", lambda block, x: block(x) * 1.01, "on stage 2's output, by 1%"),
-        ("Bottleneck", wrong_backward, "on stage 2's input's gradient, by 100%"),
-        ("Bottleneck", lambda block, x: block(x) * torch.nan, "on stage 2's output"),
+        ("Tanh", lambda block, x: block(x) * 1.01, "on stage 4's output, by 1%"),
+        ("Tanh", wrong_backward, "on stage 4's input's gradient, by 100%"),
+        ("Tanh", lambda block, x: block(x) * torch.nan, "on stage 4's output"),
         ("update", lambda *_: None, "on the head's"),
         ("_committed", lambda _, votes, *rest: votes.all(), "on the loss"),
     ],
@@ -66,7 +68,7 @@ def test_bad_compiled_code_gives_one_line_and_the_eager_result(
     monkeypatch, warnings, eager, name, wrong, said
 ):
     miscompile(monkeypatch, name, wrong)
-    rig = Rig(graph=True).train(2)
+    rig = Rig(**THREE_LAYERS, graph=True).train(2)
     (line,) = warnings()
     assert said in line
     assert rig.engine.description.endswith("eager")
@@ -75,7 +77,7 @@ def test_bad_compiled_code_gives_one_line_and_the_eager_result(
 
 def test_a_fault_on_one_rank_sends_every_rank_the_same_way(gpu, monkeypatch):
     def choose(context):
-        made = Rig().engine._step
+        made = Rig(**THREE_LAYERS).engine._step
         made.hardware.graph = True
         if context.rank == 1:
             made.head._pack = None
@@ -137,7 +139,7 @@ def test_a_bad_replay_gives_one_line_and_the_plain_result(
     gpu, monkeypatch, warnings, eager, plant, said
 ):
     plant(monkeypatch)
-    rig = Rig(graph=True).train(2)
+    rig = Rig(**THREE_LAYERS, graph=True).train(2)
     (line,) = warnings()
     assert line.startswith(f"The replay of CUDA graphs {said}")
     assert rig.engine.description.endswith("graph mode")
@@ -165,10 +167,13 @@ def test_auto_keeps_the_replay_only_if_it_is_faster(
 
     monkeypatch.setattr(trial, "_TIMED_STEPS", 1)
     monkeypatch.setattr(trial._Trial, "seconds", seconds)
-    assert Rig(graph=True, **changes).engine.description.endswith("CUDA graphs") == kept
+    assert (
+        Rig(**THREE_LAYERS, graph=True, **changes).engine.description.endswith("CUDA graphs")
+        == kept
+    )
 
 
 def test_an_extra_tile_of_padding_changes_no_bit():
-    plain, padded = (Rig(sample_rate=0.5) for _ in range(2))
+    plain, padded = (Rig(**THREE_LAYERS, sample_rate=0.5) for _ in range(2))
     padded.engine._step._tiles = 2
     assert not differing(padded.train().state(), plain.train().state())

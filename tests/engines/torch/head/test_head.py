@@ -160,8 +160,8 @@ def test_adaface_tracks_the_norms_and_ignores_a_bad_step():
 @pytest.mark.parametrize("value", [1.0003, -0.01234, 1 + 2**-8])
 def test_stochastic_rounding_picks_a_neighbour_without_bias(value):
     values, rows = torch.full((64, 64), value), torch.arange(64)
-    salts = torch.arange(256, dtype=torch.int32)
-    rounded = torch.stack([round_to_bf16(values, noise(rows, 64, salt)) for salt in salts]).double()
+    seeds = torch.arange(256, dtype=torch.int32)
+    rounded = torch.stack([round_to_bf16(values, noise(rows, 64, seed)) for seed in seeds]).double()
     low, high = rounded.unique()
     assert low < value < high
     assert abs(rounded.mean() - value) < (high - low) * 0.002

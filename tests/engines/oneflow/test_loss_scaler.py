@@ -1,7 +1,7 @@
 import math
 
 from oneflow_face.engines.interface import StepStats
-from oneflow_face.engines.oneflow.scaler import LossScaler
+from oneflow_face.engines.oneflow.loss_scaler import LossScaler
 
 
 def test_a_run_of_skipped_steps_is_counted_across_readings():

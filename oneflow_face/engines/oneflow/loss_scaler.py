@@ -1,25 +1,27 @@
-"""What the host remembers of finished steps: the tally and the loss scale."""
+"""What the host remembers of finished steps: their losses, the skips and the loss scale."""
 
 import math
 
 import numpy as np
 
-from oneflow_face.engines.interface import Arrays, StepStats
-
-_FIRST_SCALE = 2.0**12
-_LARGEST_SCALE = 2.0**24
-_GROWTH_PERIOD = 2000
+from oneflow_face.engines.interface import (
+    FIRST_LOSS_SCALE,
+    LARGEST_LOSS_SCALE,
+    LOSS_SCALE_PERIOD,
+    Arrays,
+    StepStats,
+)
 
 
 class LossScaler:
     def __init__(self, half: bool) -> None:
         self._half = half
-        self.scale = _FIRST_SCALE if half else 1.0
+        self.scale = FIRST_LOSS_SCALE if half else 1.0
         self._good_steps = 0
         self._in_a_row = 0
-        self._start_tally()
+        self._reset_stats()
 
-    def _start_tally(self) -> None:
+    def _reset_stats(self) -> None:
         self._total, self._applied, self._skipped = 0.0, 0, 0
         self._longest = 0
 
@@ -28,8 +30,8 @@ class LossScaler:
         self._applied += 1
         self._in_a_row = 0
         self._good_steps += 1
-        if self._half and self._good_steps >= _GROWTH_PERIOD:
-            self.scale, self._good_steps = min(self.scale * 2, _LARGEST_SCALE), 0
+        if self._half and self._good_steps >= LOSS_SCALE_PERIOD:
+            self.scale, self._good_steps = min(self.scale * 2, LARGEST_LOSS_SCALE), 0
 
     def skipped(self, loss: float) -> None:
         self._skipped += 1
@@ -44,7 +46,7 @@ class LossScaler:
     def read_stats(self) -> StepStats:
         loss = self._total / self._applied if self._applied else None
         stats = StepStats(loss, self._skipped, self._longest)
-        self._start_tally()
+        self._reset_stats()
         return stats
 
     def state(self) -> Arrays:
