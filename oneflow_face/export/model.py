@@ -22,7 +22,7 @@ from oneflow_face.weights.foreign.oneflow_folder import (
 )
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
-from oneflow_face.weights.open import read_weights_to_run
+from oneflow_face.weights.open import open_weights
 
 Embed = Callable[[np.ndarray], np.ndarray]
 
@@ -46,7 +46,7 @@ def export_model(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     file_format = _choose_format(out, file_format)
-    spec, weights = read_weights_to_run(model, network)
+    spec, weights = open_weights(model, network)
     _check_finite(weights, model)
     _check_destination(model, out, file_format, overwrite)
     source = model_from_weights(spec, weights, model, device="cpu")
@@ -164,7 +164,7 @@ _WRITERS: dict[str, Callable[[Path, ModelSpec, Weights], dict[str, int]]] = {
 def _reopen(path: Path, file_format: str, spec: ModelSpec) -> Embed:
     if file_format == "onnx":
         return OnnxEmbedder(path, "cpu")
-    return model_from_weights(*read_weights_to_run(path, spec.network), path, device="cpu").embed
+    return model_from_weights(*open_weights(path, spec.network), path, device="cpu").embed
 
 
 def _test_images(size: int) -> np.ndarray:

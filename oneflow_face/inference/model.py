@@ -8,7 +8,7 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec, Weights, check_weights
-from oneflow_face.weights.open import read_weights_to_run
+from oneflow_face.weights.open import open_weights
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def open_model(
             raise UserError(f"{path} holds its own network. Leave out --network.")
         onnx = OnnxEmbedder(path, device, local_rank)
         return Model(onnx.image_size, onnx.embedding_size, onnx)
-    return model_from_weights(*read_weights_to_run(path, network), path, device, local_rank)
+    return model_from_weights(*open_weights(path, network), path, device, local_rank)
 
 
 def model_from_weights(

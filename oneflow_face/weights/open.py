@@ -1,34 +1,52 @@
-"""Any trained backbone, whoever wrote it, as a ModelSpec and a state dict with our keys."""
+"""What model is at a path, whoever wrote it, and which weights of a run."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import OWN, network_named, same_layers
 from oneflow_face.models.spec import ModelSpec, Weights
-from oneflow_face.weights.checkpoint import (
-    BACKBONE,
-    MODEL,
-    latest_checkpoint,
-    read_file,
-    read_manifest,
-)
-from oneflow_face.weights.foreign.oneflow_folder import PICKLE_FILE, read_oneflow_folder
+from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, read_file, read_manifest
+from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, PICKLE_FILE, read_oneflow_folder
 from oneflow_face.weights.foreign.oneflow_snapshot import is_snapshot, read_snapshot
 from oneflow_face.weights.foreign.state_dict import find_backbone, identify
 from oneflow_face.weights.foreign.torch_weights import read_torch_weights
 from oneflow_face.weights.model_file import METADATA_KEY, parse_spec, read_safetensors
+from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, finished_checkpoints
 
+MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx")
 _KINDS = (
     "Give a run folder, a checkpoint, a model.safetensors, arcface_torch's model.pt, "
     "or a folder that OneFlow saved."
 )
 
 
-def read_weights(path: str | Path, network: str | None = None) -> tuple[ModelSpec, Weights]:
-    """The network is told from the weights. If `network` is given, they must agree with it."""
+def kind_of(path: Path) -> Literal["checkpoint", "run", "model"] | None:
+    """By names alone. None means that `path` does not look like weights."""
+    if (path / MANIFEST).is_file() and (path / BACKBONE).is_file():
+        return "checkpoint"
+    if (path / CHECKPOINTS).is_dir() or (path / MODEL).is_file():
+        return "run"
+    is_oneflow = (path / DONE_FILE).is_file() or (path / PICKLE_FILE).is_file()
+    is_model_file = path.is_file() and path.suffix.lower() in MODEL_SUFFIXES
+    return "model" if is_oneflow or is_model_file else None
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and path.is_file()
+
+
+def open_weights(
+    path: str | Path, network: str | None = None, *, to_build: bool = True
+) -> tuple[ModelSpec, Weights]:
+    """A backbone's spec, and its state dict with our keys.
+
+    The network is told from the weights. If `network` is given, they must agree with it. A file
+    never chooses the code that builds it, so a user's function must be named, if `to_build`.
+    """
     if network is not None:
         network_named(network)
     source = _locate(Path(path).expanduser())
@@ -49,13 +67,7 @@ def read_weights(path: str | Path, network: str | None = None) -> tuple[ModelSpe
             f"{source} holds {spec.network}, but the network is given as {network}. "
             f"Use {spec.network}, or other weights."
         )
-    return spec, weights
-
-
-def read_weights_to_run(path: str | Path, network: str | None) -> tuple[ModelSpec, Weights]:
-    """As `read_weights`, for a backbone that will be built. A file never chooses the code."""
-    spec, weights = read_weights(path, network)
-    if network is None and network_named(spec.network).family == OWN:
+    if to_build and network is None and network_named(spec.network).family == OWN:
         raise UserError(
             f"{path} is built by the Python function {spec.network}, which is not run unasked. "
             f"If you trust that code, add --network {spec.network}."
@@ -63,18 +75,41 @@ def read_weights_to_run(path: str | Path, network: str | None) -> tuple[ModelSpe
     return spec, weights
 
 
+def checkpoint_of(model: Path) -> Path | None:
+    """The checkpoint whose head was saved together with the backbone that `model` stands for."""
+    folder = model.parent if model.name in (MODEL, BACKBONE) else model
+    checkpoint = _checkpoint_in(folder)
+    if checkpoint and (folder / MODEL).is_file():
+        final, saved = (
+            {key: array.tobytes() for key, array in read_safetensors(path)[1].items()}
+            for path in (folder / MODEL, checkpoint / BACKBONE)
+        )
+        if final != saved:
+            raise UserError(
+                f"{folder / MODEL} is from another step than the head in {checkpoint}. To use "
+                "that head, give the checkpoint as the model."
+            )
+    return checkpoint
+
+
+def _checkpoint_in(folder: Path) -> Path | None:
+    """The folder itself if it is a checkpoint, or else its latest."""
+    if (folder / BACKBONE).is_file():
+        return folder
+    return next(iter(finished_checkpoints(folder)), None)
+
+
 def _locate(path: Path) -> Path:
     """The file, or OneFlow's folder, that `path` stands for."""
     if not path.exists():
         raise UserError(f"{path} does not exist. {_KINDS}")
+    if is_onnx(path):
+        raise UserError(f"{path} is an ONNX file, which can only be run. {_KINDS}")
     if path.is_file():
-        if path.suffix.lower() == ".onnx":
-            raise UserError(f"{path} is an ONNX file, which can only be run. {_KINDS}")
         return path
     if (path / MODEL).is_file():
         return path / MODEL
-    checkpoint = path if (path / BACKBONE).is_file() else latest_checkpoint(path)
-    if checkpoint is not None:
+    if checkpoint := _checkpoint_in(path):
         read_file(checkpoint, read_manifest(checkpoint), BACKBONE)  # For its checksum.
         return checkpoint / BACKBONE
     for name in ("model.pt", "backbone.pth", "checkpoint_gpu_0.pt"):
@@ -97,3 +132,7 @@ def _read_safetensors(path: Path, network: str | None) -> tuple[ModelSpec, Weigh
     if METADATA_KEY in metadata:
         return parse_spec(metadata[METADATA_KEY], path), weights
     return identify(find_backbone(weights, np.ndarray, path), network, path)
+
+
+def read_weights(path: str | Path, network: str | None = None) -> tuple[ModelSpec, Weights]:
+    return open_weights(path, network, to_build=False)
