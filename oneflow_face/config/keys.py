@@ -1,10 +1,11 @@
 """Every key that is understood besides the settings' own names."""
 
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 
@@ -66,17 +67,17 @@ class OlderKeys(BaseModel):
     """`synthetic` turns `use_synthetic_data` on. Anything else is `ofrecord_path`."""
     dali_aug: bool
     """On, `aug_low_resolution` is 0.1 and `aug_blur` 0.2."""
-    models_root: str | None
+    models_root: Annotated[str | None, Mark.PATH]
     """The folder in which the run folder is made, in place of `runs`."""
     do_validation_while_train: bool
     """Off, `val_targets` is emptied."""
-    eval_ofrecord_path: str | None
+    eval_ofrecord_path: Annotated[str | None, Mark.PATH]
     """`val_dataset_dir`. It beats that key in any file."""
-    lfw_dataset_dir: str | None
+    lfw_dataset_dir: Annotated[str | None, Mark.PATH]
     """The path of `lfw` in `val_targets`."""
-    cfp_fp_dataset_dir: str | None
+    cfp_fp_dataset_dir: Annotated[str | None, Mark.PATH]
     """The path of `cfp_fp` in `val_targets`."""
-    agedb_30_dataset_dir: str | None
+    agedb_30_dataset_dir: Annotated[str | None, Mark.PATH]
     """The path of `agedb_30` in `val_targets`."""
     nvprof_on: bool
     """Off, there is no trace. On without a range, steps 11 to 20 are traced."""

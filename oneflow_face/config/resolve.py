@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from oneflow_face.config.draft import Draft
 from oneflow_face.config.idle import name_idle_keys
 from oneflow_face.config.legacy.older import translate
@@ -30,11 +28,7 @@ def resolve(draft: Draft, origin: str, run_name: str | None = None) -> Settings:
     derived = _loss(draft) | _sampling(draft) | _precision(draft)
     derived["output"] = _output(draft, run_name or _run_name(draft, derived["loss"]))
     given = {key: entry.value for key, entry in draft.entries.items()}
-    try:
-        settings = Settings(**given | derived)
-    except ValidationError as error:
-        found = [problem["msg"].removeprefix("Value error, ") for problem in error.errors()]
-        raise UserError(f"In the settings from {origin}: " + "\n".join(found)) from None
+    settings = Settings.checked(given | derived, f"In the settings from {origin}: ")
     name_idle_keys(draft, settings)
     return settings
 

@@ -1,26 +1,414 @@
-"""Every setting, typed and checked. The sections are for reading; the keys are one flat set."""
+"""Every setting, typed and checked.
 
-from typing import Any
+The keys are one flat set. `Settings` is an instance of every section, so a function can ask for
+just the section that it reads, and each section can also be built and checked alone.
+"""
 
-from pydantic import model_validator
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Annotated, Any, Literal, TypeVar
 
-from oneflow_face.config.checks import problems
-from oneflow_face.config.job_settings import (
-    EngineSettings,
-    LaunchSettings,
-    RunSettings,
-    TrackerSettings,
-    ValidationSettings,
-)
+from pydantic import Field
+
 from oneflow_face.config.losses import LOSSES, numbers_of
-from oneflow_face.config.recipe_settings import (
-    AugmentSettings,
-    DataSettings,
-    FineTuneSettings,
-    HeadSettings,
-    ModelSettings,
-    OptimiserSettings,
-)
+from oneflow_face.config.section import Mark, Section
+
+LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
+
+
+class DataSettings(Section):
+    """Data"""
+
+    dataset: str | None = None
+    """The dataset's name, for the log and the default run folder."""
+    ofrecord_path: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """The folder that `convert` wrote, a folder of parts, or one with a `train.rec`."""
+    part_name_prefix: str = "part-"
+    """What the name of every part starts with."""
+    part_name_suffix_length: int | None = None
+    """The width that part numbers are padded to. Unset, any width is taken."""
+    train_data_part_num: int | None = Field(None, ge=1)
+    """The expected number of parts. A different true count gets a warning and is used."""
+    num_image: int | None = Field(None, ge=1)
+    """The expected number of images, checked likewise. With synthetic data, the epoch's length."""
+    num_classes: Annotated[int | None, Mark.FIXED] = Field(None, ge=2, lt=2**31)
+    """Rows of the head. Unset, the largest label plus one."""
+    use_synthetic_data: bool = False
+    """Train on random images with varied labels."""
+    shuffle: bool = True
+    """Give each epoch a new global order."""
+    shuffle_run: int = Field(1, ge=1, le=65536)
+    """Neighbouring images that are read together. Raise it to 256 or so on slow disks."""
+    mirror: bool = True
+    """Flip half of the images left to right."""
+    decode_threads: Annotated[int | None, Mark.LOCAL] = Field(None, ge=1, le=256)
+    """Decoding threads per rank. Unset, the rank's share of the cores, at most 8."""
+    max_bad_images: int = Field(100, ge=0)
+    """Unreadable images that are named and left out before the job stops."""
+    stage_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """A RAM disk to copy the parts to, once per node, before training."""
+
+
+class AugmentSettings(Section):
+    """Augmentation"""
+
+    aug_level: int = Field(0, ge=0, le=3)
+    """1 adds random crops, 2 adds colour changes, and 3 adds rotation, shear and aspect."""
+    aug_strength: float = Field(0.5, gt=0, le=2)
+    """A factor on the ranges of `aug_level`: 0.5 suits aligned faces, and 1 other photos."""
+    min_random_scale: float = Field(1.0, ge=0.25, le=4)
+    """The smallest random zoom, at any `aug_level`. Below 1 the picture shrinks."""
+    max_random_scale: float = Field(1.0, ge=0.25, le=4)
+    """The largest random zoom."""
+    aug_low_resolution: float = Field(0, ge=0, le=1)
+    """The share of images that are shrunk and enlarged again."""
+    aug_blur: float = Field(0, ge=0, le=1)
+    """The share of images that are blurred."""
+    aug_erase: float = Field(0, ge=0, le=1)
+    """The share of images that lose a rectangle."""
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        low, high = self.min_random_scale, self.max_random_scale
+        if low > high:
+            yield f"min_random_scale={low:g} is above max_random_scale={high:g}. Raise the latter."
+
+
+class ModelSettings(Section):
+    """Backbone"""
+
+    network: Annotated[str, Mark.FIXED] = "r50"
+    """r18 to r200, y1, mbf, mbf_large, vit_t to vit_h, inception_v3 or `module:function`."""
+    embedding_size: Annotated[int, Mark.FIXED] = Field(512, ge=2, le=8192)
+    """The width of an embedding."""
+    fc_type: Annotated[Literal["E", "FC", "GDC"] | None, Mark.FIXED] = None
+    """The embedding layer of a ResNet (unset, FC) or a MobileFaceNet (unset, GDC)."""
+    net_blocks: Annotated[tuple[int, int, int, int] | None, Mark.FIXED] = None
+    """Blocks in each of y1's four stages. Unset, (1, 4, 6, 2)."""
+    image_size: Annotated[int, Mark.FIXED] = Field(112, ge=16, le=1024)
+    """The side of the square input, in pixels."""
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """Dropout before a built-in network's embedding layer. Unset, 0.4 for `fc_type` E, else 0."""
+    freeze_bn: bool = False
+    """Normalise with the stored BatchNorm statistics, and leave them as they are."""
+    sync_bn: bool = False
+    """Take BatchNorm's statistics over all ranks' images, not each rank's own."""
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass, to save memory."""
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        if self.net_blocks and min(self.net_blocks) < 1:
+            yield f"net_blocks is {list(self.net_blocks)}. Give every stage at least one block."
+
+
+class HeadSettings(Section):
+    """Head and loss"""
+
+    loss: Literal["softmax", "nsoftmax", "arcface", "cosface", "combined", "adaface"] = "arcface"
+    """The loss. nsoftmax, arcface, cosface and combined are presets for the four numbers below."""
+    loss_s: float = Field(64.0, gt=0)
+    """The scale s of the target logit s * (cos(m1 * theta + m2) - m3)."""
+    loss_m1: float = Field(1.0, ge=1)
+    """The margin that multiplies the angle."""
+    loss_m2: float = Field(0.5, ge=0, le=1.5)
+    """The margin that is added to the angle."""
+    loss_m3: float = Field(0.0, ge=0)
+    """The margin that is taken from the cosine."""
+    adaface_m: float = Field(0.4, gt=0, le=1)
+    """AdaFace's margin."""
+    adaface_h: float = Field(0.333, ge=0)
+    """How strongly AdaFace's margin follows the embedding's norm."""
+    sub_centres: Annotated[int, Mark.FIXED] = Field(1, ge=1, le=16)
+    """Centres for each class. The nearest one counts, as in sub-centre ArcFace."""
+    interclass_filtering_threshold: float = Field(0, ge=0, lt=1)
+    """Other classes with a cosine above this are left out, as likely duplicates. 0 is off."""
+    margin_gradient: Literal["exact", "straight"] = "exact"
+    """`straight` passes the gradient through the margin unchanged, as arcface_torch does."""
+    margin_warmup_epoch: float = Field(0, ge=0)
+    """Epochs over which the margins grow from none to their full size."""
+    model_parallel: bool = True
+    """Split the head by class over the ranks. Off, every rank holds all of it."""
+    partial_fc: bool = False
+    """Sample the head's rows. A `sample_rate` below 1 turns it on."""
+    sample_rate: float = Field(1.0, ge=0, le=1)
+    """The share of each shard's rows that a step uses. The batch's own classes always count."""
+    head_storage: Literal["fp32", "bf16"] = "fp32"
+    """bf16 halves the memory of centres and momentum, and rounds updates stochastically."""
+
+    @classmethod
+    def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        implied = super()._implied(given)
+        if isinstance(loss := given.get("loss"), str) and loss in LOSSES:
+            implied |= numbers_of(loss)
+        if isinstance(rate := given.get("sample_rate"), int | float):
+            implied["partial_fc"] = rate < 1
+        return implied
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        margins = (self.loss_m1, self.loss_m2, self.loss_m3)
+        if self.loss in ("softmax", "adaface") and margins != (1, 0, 0):
+            yield f"loss={self.loss} takes no margins, but got {margins}. Use loss=combined."
+        for key, off in (("sub_centres", 1), ("interclass_filtering_threshold", 0)):
+            if self.loss == "softmax" and getattr(self, key) != off:
+                yield f"{key} works on cosines, and loss=softmax has none. Use loss=nsoftmax."
+        if self.sample_rate < 1 and not self.model_parallel:
+            yield (
+                f"sample_rate={self.sample_rate:g} needs a split head, but model_parallel is off. "
+                "Set model_parallel=1, or partial_fc=0."
+            )
+
+
+class OptimiserSettings(Section):
+    """Optimiser and schedule"""
+
+    batch_size: int = Field(128, ge=1)
+    """Images per rank in one forward pass."""
+    gradient_acc: int = Field(1, ge=1)
+    """Forward passes in one step. It multiplies the global batch."""
+    optimizer: Annotated[Literal["sgd", "adamw"], Mark.FIXED] = "sgd"
+    """The optimiser of both backbone and head."""
+    lr: float = Field(0.1, gt=0)
+    """The peak learning rate."""
+    lr_reference_batch: int | None = Field(None, ge=1)
+    """The global batch that `lr` is meant for. If set, rates are scaled to the actual one."""
+    head_lr: float | None = Field(None, gt=0)
+    """The head's peak learning rate. Unset, `lr`."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum, and AdamW's first beta."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's second beta."""
+    adam_eps: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(5e-4, ge=0)
+    """Weight decay, on every trained value."""
+    weight_decay_mode: Literal["l2", "decoupled"] = "l2"
+    """`l2` adds the decay to the gradient; `decoupled` bypasses momentum. SGD only."""
+    clip_grad_norm: float | None = Field(None, gt=0)
+    """The largest norm of the backbone's gradient."""
+    num_epoch: float = Field(20, gt=0)
+    """The length of the run in epochs."""
+    total_steps: int | None = Field(None, ge=1)
+    """The length of the run in steps. It beats `num_epoch`."""
+    lr_schedule: Literal["step", "polynomial", "cosine"] = "step"
+    """How the rate falls after the warm-up."""
+    lr_power: float = Field(1.0, gt=0)
+    """The exponent of the polynomial schedule."""
+    warmup_epoch: float = Field(0, ge=0)
+    """Epochs over which the rate rises linearly to its peak."""
+    decay_epoch: tuple[float, ...] = ()
+    """The step schedule's boundaries in epochs."""
+    lr_steps: tuple[int, ...] = ()
+    """The step schedule's boundaries in steps. They beat `decay_epoch`."""
+    scales: tuple[float, ...] = ()
+    """Factors on `lr`: one per boundary, or one more for the start. Unset, 0.1, 0.01 and so on."""
+
+    @property
+    def rank_batch(self) -> int:
+        """Images on one rank in one step."""
+        return self.batch_size * self.gradient_acc
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        for key in ("lr_steps", "decay_epoch"):
+            bounds = getattr(self, key)
+            if any(a >= b for a, b in pairwise(bounds)) or any(bound < 0 for bound in bounds):
+                yield f"{key} is {list(bounds)}. Give boundaries of 0 or more, in ascending order."
+        key = "lr_steps" if self.lr_steps else "decay_epoch"
+        count, scales = len(getattr(self, key)), self.scales
+        if any(scale <= 0 for scale in scales):
+            yield f"scales is {list(scales)}. Every factor must be above 0."
+        if self.lr_schedule == "step" and scales and len(scales) not in (count, count + 1):
+            yield (
+                f"scales has {len(scales)} factors, but {key} has {count} boundaries. "
+                f"Give {count}, or {count + 1} starting with 1.0."
+            )
+
+
+class FineTuneSettings(Section):
+    """Fine-tuning"""
+
+    model_load_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """Weights to start the backbone from. With `resume`, the checkpoint to go on from."""
+    head_init: Literal["random", "mean"] = "random"
+    """`mean` starts each centre from its class's mean embedding."""
+    freeze_backbone_steps: int = Field(0, ge=0)
+    """Steps at the start in which only the head learns."""
+
+
+class EngineSettings(Section):
+    """Engine"""
+
+    engine: Literal["torch", "oneflow"] = "torch"
+    """The framework that takes the step."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes GPUs if there are any."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 where the hardware has it, fp16 on older GPUs, and otherwise fp32."""
+    fp16: bool | None = None
+    """The older switch: True is `precision="auto"`, False is `precision="fp32"`."""
+    graph: bool = True
+    """Compile the step."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replay the compiled step as CUDA graphs (torch engine). `auto` does if that is faster."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the first weights, the order of images, the sampled rows and dropout."""
+    nccl_fusion_threshold_mb: float = Field(16, gt=0)
+    """The most MiB in one fused all-reduce. A larger tensor travels alone."""
+    nccl_fusion_max_ops: int = Field(64, ge=1)
+    """The most tensors in one fused all-reduce."""
+    allreduce_precision: Literal["fp32", "bf16"] = "fp32"
+    """The precision in which backbone gradients travel."""
+    num_threads: int | None = Field(None, ge=1, le=1024)
+    """Compute threads per rank. Unset, OMP_NUM_THREADS or the rank's share of the cores."""
+    cudnn_enabled: bool = True
+    """Use cuDNN on GPUs."""
+    cudnn_benchmark: bool = True
+    """Let cuDNN time its convolution algorithms, and keep the fastest."""
+    cudnn_conv_heuristic_search_algo: bool = False
+    """OneFlow's way to turn that timing off. It beats `cudnn_benchmark`."""
+    enable_fuse_model_update_ops: bool | None = None
+    """OneFlow's switch of that name."""
+    enable_fuse_add_to_output: bool | None = None
+    """OneFlow's switch of that name."""
+    profile_start: int | None = Field(None, ge=1)
+    """The first step or epoch of a profiler trace, from 1."""
+    profile_stop: int | None = Field(None, ge=1)
+    """The last step or epoch of the trace."""
+    profile_unit: Literal["step", "epoch"] = "step"
+    """What `profile_start` and `profile_stop` count."""
+    memory_check: bool = True
+    """Refuse to start if `plan` says that the job does not fit."""
+
+    @classmethod
+    def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        implied = {"precision": "fp32"} if given.get("fp16") is False else {}
+        return super()._implied(given) | implied
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        start, stop = self.profile_start, self.profile_stop
+        if start is None and stop is not None:
+            yield "profile_stop is set without profile_start. Set both."
+        if start is not None and stop is not None and stop < start:
+            yield f"profile_stop={stop} is before profile_start={start}. Swap them."
+
+
+class LaunchSettings(Section):
+    """Ranks and nodes"""
+
+    device_num_per_node: int = Field(1, ge=1, le=256)
+    """Ranks on each node."""
+    num_nodes: int = Field(1, ge=1)
+    """How many entries of `node_ips` are used."""
+    node_ips: tuple[str, ...] = ("127.0.0.1",)
+    """The nodes' addresses. Node 0 holds the run folder."""
+    master_port: int | None = Field(None, ge=1024, le=65533)
+    """The first of three ports on node 0. Unset, free ports on one node and 29500 on many."""
+    ssh_user: str | None = None
+    """The user to log in as."""
+    ssh_port: int | None = Field(None, ge=1, le=65535)
+    """The port of the nodes' ssh servers."""
+    ssh_options: Annotated[tuple[str, ...], Mark.LOCAL, Mark.SECRET] = ()
+    """More ssh arguments, such as `["-i", "key"]`. `Name=value` is short for `-o Name=value`."""
+    remote_python: Annotated[str | None, Mark.LOCAL] = None
+    """The interpreter on the nodes. Unset, the launcher's own path."""
+    worker_python: Annotated[str | None, Mark.LOCAL] = None
+    """The interpreter of the ranks, if it is not their node's."""
+    forward_env: tuple[str, ...] = ("NCCL_*",)
+    """Patterns for the environment variables that are sent to every node."""
+    connect_timeout: float = Field(120, gt=0)
+    """Seconds to wait for every node and rank at the start."""
+    rank_timeout: float = Field(60, ge=2)
+    """Seconds of silence after which a rank counts as lost."""
+    hang_timeout: float = Field(600, ge=1)
+    """Seconds without progress on any rank after which the job counts as hung."""
+    grace_period: float = Field(120, gt=0)
+    """Seconds that the ranks get to save after SIGTERM or Ctrl-C."""
+    max_restarts: int = Field(0, ge=0)
+    """How often the job goes on from its last checkpoint after losing a rank."""
+
+    @property
+    def world_size(self) -> int:
+        return self.num_nodes * self.device_num_per_node
+
+    def with_nodes(self: LaunchT, num_nodes: int, **changes: Any) -> LaunchT:
+        """For nodes that are imagined, or that others started: they may have no known address."""
+        known = changes.pop("node_ips", self.node_ips)
+        # No name under .invalid resolves, so ssh can never reach a stranger by it.
+        unknown = [f"node-{node}.invalid" for node in range(len(known), num_nodes)]
+        return self.changed(num_nodes=num_nodes, node_ips=(*known, *unknown), **changes)
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        if len(self.node_ips) < self.num_nodes:
+            yield (
+                f"num_nodes is {self.num_nodes}, but node_ips lists {len(self.node_ips)}. "
+                "Give an address for every node."
+            )
+        names = [("node_ips", address) for address in self.node_ips]
+        if self.ssh_user is not None:
+            names.append(("ssh_user", self.ssh_user))
+        for key, name in names:
+            # ssh would take a leading dash for an option.
+            if name.split() != [name] or name.startswith("-") or not name.isprintable():
+                yield f"{key} holds {name!r}. Give a name with no whitespace and no leading dash."
+
+
+class RunSettings(Section):
+    """Run folder, logs and checkpoints"""
+
+    output: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """The run folder. Unset, one under `runs/` named after network, loss and dataset."""
+    resume: Annotated[bool | str, Mark.PATH, Mark.ONE_START] = False
+    """True: go on from the run's last checkpoint. `auto`: if there is one. Or a path."""
+    overwrite: Annotated[bool, Mark.ONE_START] = False
+    """Replace the run that `output` holds."""
+    max_steps: Annotated[int | None, Mark.ONE_START] = Field(None, ge=1)
+    """Stop at this step and save. The schedule is unchanged."""
+    log_every: int = Field(20, ge=1)
+    """Steps between log lines."""
+    checkpoint_every: int | None = Field(None, ge=1)
+    """Steps between checkpoints. Unset, `checkpoint_every_epochs`."""
+    checkpoint_every_epochs: float = Field(1, gt=0)
+    """Epochs between checkpoints."""
+    keep_checkpoints: int = Field(3, ge=1)
+    """How many of the latest checkpoints are kept, besides the best."""
+    checkpoint_memory_mb: float = Field(1024, ge=0)
+    """MiB per rank for the copy that is written in the background. Past it, a save pauses."""
+
+
+class ValidationSettings(Section):
+    """Validation"""
+
+    val_targets: tuple[str, ...] = ()
+    """The sets to score while training: names in `val_dataset_dir`, or paths."""
+    val_dataset_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """Where the sets are. Unset, beside the training parts."""
+    val_every: int | None = Field(None, ge=1)
+    """Steps between validations. Unset, `val_every_epochs`."""
+    val_every_epochs: float = Field(1, gt=0)
+    """Epochs between validations."""
+    val_batch_size: int = Field(64, ge=1)
+    """Images per rank in one validation batch."""
+    nrof_folds: int = Field(10, ge=1)
+    """Folds of the verification protocol."""
+
+
+class TrackerSettings(Section):
+    """Trackers"""
+
+    tensorboard: bool = False
+    """Write TensorBoard events to `tensorboard/` in the run folder."""
+    sacred_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """The folder of Sacred's file observer."""
+    sacred_mongo_host: Annotated[str | None, Mark.SECRET] = None
+    """The host of Sacred's MongoDB observer."""
+    sacred_mongo_port: int = Field(27017, ge=1, le=65535)
+    """That server's port."""
+    sacred_mongo_db: str = "sacred"
+    """The database on that server."""
 
 
 class Settings(
@@ -43,35 +431,11 @@ class Settings(
     that `output` is set.
     """
 
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in_what_follows(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        implied: dict[str, Any] = {}
-        if isinstance(loss := given.get("loss"), str) and loss in LOSSES:
-            implied |= numbers_of(loss)
-        if isinstance(rate := given.get("sample_rate"), int | float):
-            implied["partial_fc"] = rate < 1
-        if given.get("fp16") is False:
-            implied["precision"] = "fp32"
-        return implied | given
-
-    @model_validator(mode="after")
-    def _agree_with_each_other(self) -> "Settings":
-        if found := problems(self):
-            raise ValueError("\n".join(found))
-        return self
-
-    @property
-    def world_size(self) -> int:
-        return self.num_nodes * self.device_num_per_node
-
-    @property
-    def rank_batch(self) -> int:
-        """Images on one rank in one step."""
-        return self.batch_size * self.gradient_acc
-
     @property
     def global_batch(self) -> int:
         return self.rank_batch * self.world_size
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        if self.cuda_graphs is True and self.activation_checkpointing:
+            yield "cuda_graphs cannot be combined with activation_checkpointing. Turn one off."

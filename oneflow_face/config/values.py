@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from oneflow_face.config.keys import FIELDS
+from oneflow_face.config.section import Mark
 from oneflow_face.errors import UserError
 
 _BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "on", "1"), True) | dict.fromkeys(
     ("no", "false", "f", "n", "off", "0"), False
 )
-_PATH_ENDINGS = ("_dir", "_path", "output", "models_root", "resume")
 
 # Older files' ways to say "the default".
 _DEFAULT_MARKS: dict[str, tuple[Any, ...]] = {
@@ -40,7 +40,7 @@ def typed_value(key: str, given: Any, label: str) -> Any:
         value = _converted(_plain(given), field.annotation)
         if value in _DEFAULT_MARKS.get(key, ()):
             return field.default
-        if isinstance(value, str) and key.endswith(_PATH_ENDINGS):
+        if isinstance(value, str) and Mark.PATH in field.metadata:
             value = os.path.expanduser(value)  # noqa: PTH111 (Path would also respell the rest)
         return _adapter(key).validate_python(value)
     except ValidationError as error:

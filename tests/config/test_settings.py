@@ -3,7 +3,9 @@ from pydantic import ValidationError
 
 from oneflow_face.config import reference
 from oneflow_face.config.keys import ALIASES, NO_EFFECT, OlderKeys
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.section import Mark
+from oneflow_face.config.settings import LaunchSettings, Settings
+from oneflow_face.errors import UserError
 
 
 def test_settings_built_directly_fill_in_what_follows_from_them():
@@ -54,3 +56,31 @@ def test_the_reference_page_is_current():
     written = reference.PAGE.read_text(encoding="utf-8")
     assert written == reference.page(), "run python -m oneflow_face.config.reference"
     assert all(f"| `{key}` |" in written for key in Settings.model_fields)
+
+
+def test_a_changed_copy_is_checked_and_brings_what_follows():
+    settings = Settings(lr=0.3).changed(loss="cosface", sample_rate=0.5)
+    assert settings == Settings(lr=0.3, loss="cosface", sample_rate=0.5)
+    for changes, message in [
+        ({"node_ips": ("not an address",)}, "whitespace"),
+        ({"num_classes": 1}, "num_classes"),
+        ({"num_class": 10}, "num_class"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            settings.changed(**changes)
+
+
+def test_a_section_is_checked_alone():
+    assert LaunchSettings(device_num_per_node=2).world_size == 2
+    with pytest.raises(ValidationError, match="node_ips lists 1"):
+        LaunchSettings(num_nodes=2)
+
+
+def test_nodes_without_an_address_survive_a_round_trip():
+    settings = Settings().with_nodes(3, device_num_per_node=2)
+    assert Settings.model_validate_json(settings.model_dump_json()).world_size == 6
+
+
+def test_marks_are_asked_of_any_section():
+    assert set(Settings.marked(Mark.SECRET)) == {"ssh_options", "sacred_mongo_host"}
+    assert LaunchSettings.marked(Mark.SECRET) == ("ssh_options",)
