@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from oneflow_face.cli.output import print_result
-from oneflow_face.launch.verdict import STOPPED_STATUS, StoppedError
+from oneflow_face.launch.result import STOPPED_STATUS, StoppedError
 from oneflow_face.system.console import console
 
 if TYPE_CHECKING:
-    from oneflow_face.launch.job import Review
-    from oneflow_face.launch.orders import JobSpec
+    from oneflow_face.launch.launcher import Review
+    from oneflow_face.launch.spec import JobSpec
 
 SETTINGS_FOLLOW = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -33,10 +33,10 @@ def launch(
     as_json: bool,
     review: "Review | None" = None,
 ) -> dict[str, Any]:
-    from oneflow_face.launch import job
+    from oneflow_face.launch import launcher
 
     if dry_run:
-        lines = job.dry_run(order, node_rank)
+        lines = launcher.dry_run(order, node_rank)
         print_result({"commands": lines}, "\n".join(lines), as_json=as_json)
         return {}
 
@@ -45,7 +45,7 @@ def launch(
         print_result(result, where + describe(result), as_json=as_json)
 
     try:
-        result = job.run_command(order, node_rank, show, review)
+        result = launcher.run_command(order, node_rank, show, review)
     except StoppedError as error:
         console.print(f"The job {error}")
         raise typer.Exit(STOPPED_STATUS) from None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from oneflow_face.launch.verdict import JobResult
+from oneflow_face.launch.result import JobResult
 
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)

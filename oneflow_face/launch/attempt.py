@@ -12,9 +12,9 @@ import psutil
 from oneflow_face.config.settings import Settings
 from oneflow_face.launch.mailbox import Mailbox
 from oneflow_face.launch.node_group import hear_nodes
-from oneflow_face.launch.orders import rank_name
+from oneflow_face.launch.spec import rank_name
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests
-from oneflow_face.launch.verdict import ABANDONED, STOPPED_EARLY, JobResult, overdue
+from oneflow_face.launch.result import ABANDONED, STOPPED_EARLY, JobResult, overdue
 from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)

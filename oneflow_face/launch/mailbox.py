@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from oneflow_face.launch.orders import JobSpec
-from oneflow_face.launch.verdict import JobResult
+from oneflow_face.launch.spec import JobSpec
+from oneflow_face.launch.result import JobResult
 from oneflow_face.system import atomic
 
 

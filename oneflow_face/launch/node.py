@@ -18,9 +18,9 @@ from oneflow_face.launch import torchrun
 from oneflow_face.launch.attempt import Attempt
 from oneflow_face.launch.mailbox import Mailbox, NodeInfo
 from oneflow_face.launch.node_group import join_nodes, tell_nodes
-from oneflow_face.launch.orders import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, JobSpec
+from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, JobSpec
 from oneflow_face.launch.signals import StopRequests, stop_requests
-from oneflow_face.launch.verdict import JobResult
+from oneflow_face.launch.result import JobResult
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
 

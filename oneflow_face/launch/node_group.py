@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.launch.orders import DEFAULT_PORT, master_address, node_name, shared_facts
+from oneflow_face.launch.spec import DEFAULT_PORT, master_address, node_name, shared_facts
 from oneflow_face.launch.signals import StopRequests, unless_stopped
-from oneflow_face.launch.verdict import JobResult
+from oneflow_face.launch.result import JobResult
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.rendezvous import Rendezvous

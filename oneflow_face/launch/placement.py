@@ -14,7 +14,7 @@ import psutil
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.launch.orders import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET
+from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET
 from oneflow_face.ranks.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)

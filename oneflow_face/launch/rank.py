@@ -13,18 +13,17 @@ from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import NoReturn
 
 import psutil
 
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.mailbox import Mailbox
-from oneflow_face.launch.orders import JobSpec, master_address, rank_name, shared_facts
+from oneflow_face.launch.spec import JobSpec, master_address, rank_name, shared_facts
 from oneflow_face.launch.placement import Placement
 from oneflow_face.launch.process import choose_interface, keep_freed_memory, share_cpus
 from oneflow_face.launch.signals import stop_requests, unless_stopped
-from oneflow_face.launch.verdict import JobResult
+from oneflow_face.launch.result import JobResult
 from oneflow_face.launch.watchdog import Watchdog
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
@@ -112,7 +111,7 @@ def _work(order: JobSpec, context: RankContext) -> JobResult:
             context.master_address = context.group.announce(own)
             listed = settings.node_ips[context.rank // context.local_size]
             choose_interface(*[listed] * (settings.num_nodes > 1), own, context.master_address)
-        result = resolve_name(order.function)(settings, context, order.arguments)
+        result = order.function(settings, context, order.arguments)
         # Through JSON here, where a value that cannot travel is reported as a crash.
         return JobResult.from_json(JobResult("done", result=result or {}).to_json())
     except RankLostError as error:
@@ -135,8 +134,8 @@ def main(mailbox: Mailbox) -> NoReturn:
     order, node_info = mailbox.order(), mailbox.node_info()
     settings, local_rank = order.settings, int(os.environ["LOCAL_RANK"])
     rank = node_info.node * settings.device_num_per_node + local_rank
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.world_size))
-    counts = settings.world_size, local_rank, settings.device_num_per_node
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.num_nodes * settings.device_num_per_node))
+    counts = settings.num_nodes * settings.device_num_per_node, local_rank, settings.device_num_per_node
     ports = node_info.control_port, node_info.engine_port
     place = Placement(rank, *counts, master_address(settings), *ports)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager
 
-from oneflow_face.launch.verdict import STOPPED_EARLY, StoppedError
+from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
 from oneflow_face.system.background import Result, in_thread
 
 POLL_SECONDS = 0.1

@@ -15,9 +15,9 @@ from typing import IO
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.node import VERDICT_MARK
-from oneflow_face.launch.orders import JobSpec, node_name
+from oneflow_face.launch.spec import JobSpec, node_name
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests
-from oneflow_face.launch.verdict import ABANDONED, JobResult
+from oneflow_face.launch.result import ABANDONED, JobResult
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import console
 

@@ -22,7 +22,7 @@ from oneflow_face.system.cpus import rank_cpus
 
 
 def worker_python(settings: Settings, node_python: str = sys.executable) -> str:
-    own = os.environ.get("ONEFLOW_FACE_ONEFLOW_PYTHON") if settings.engine == "oneflow" else None
+    own = os.environ.get("ONEFLOW_FACE_ONEFLOW_PYTHON") if getattr(settings, "engine", "") == "oneflow" else None
     return str(Path(settings.worker_python or own or node_python).expanduser())
 
 

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError
-from oneflow_face.launch.verdict import STOPPED_EARLY, JobResult, overdue
+from oneflow_face.launch.result import STOPPED_EARLY, JobResult, overdue
 from oneflow_face.ranks.context import CONNECTION_ADVICE, RankContext
 from oneflow_face.ranks.group import Group
 

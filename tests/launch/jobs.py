@@ -124,7 +124,7 @@ def _launch(function, settings, arguments, node_rank):
 
     from oneflow_face.cli.app import app, main
     from oneflow_face.cli.job_options import launch
-    from oneflow_face.launch.orders import JobSpec
+    from oneflow_face.launch.spec import JobSpec
 
     @app.command("job")
     def _job():

@@ -6,7 +6,7 @@ import pytest
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.launch.job import run_job
+from oneflow_face.launch.launcher import run_job
 from oneflow_face.ranks.rendezvous import listen
 from tests.ranks.threads import free_port, together
 

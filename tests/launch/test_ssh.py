@@ -11,8 +11,8 @@ import pytest
 from oneflow_face import __version__
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.launch.job import run_job
-from oneflow_face.launch.orders import JobSpec
+from oneflow_face.launch.launcher import run_job
+from oneflow_face.launch.spec import JobSpec
 from tests.launch import jobs
 from tests.launch.running import Background, alive, until
 from tests.ranks.threads import free_port

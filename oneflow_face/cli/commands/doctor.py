@@ -23,7 +23,7 @@ def command(
     from oneflow_face.config.load import load_settings
     from oneflow_face.doctor.report import describe, review
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.orders import JobSpec
+    from oneflow_face.launch.spec import JobSpec
 
     words = context.args
     if config.startswith("-") or ("=" in config and not Path(config).exists()):

@@ -19,7 +19,7 @@ def command(
     """Train a model. Settings follow the config as key=value or --key value."""
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.orders import JobSpec
+    from oneflow_face.launch.spec import JobSpec
 
     with recorded_messages() as notes:
         settings = load_settings(config, context.args)

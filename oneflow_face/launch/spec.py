@@ -1,0 +1,83 @@
+"""What is sent down to nodes and ranks, and the names and ports that follow from it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any
+
+from oneflow_face import __version__
+from oneflow_face.config.job_settings import LaunchSettings
+from oneflow_face.config.settings import Settings
+from oneflow_face.errors import UserError
+from oneflow_face.ranks.context import RankContext
+
+DEFAULT_PORT = 29500
+CONTROL_OFFSET, ENGINE_OFFSET = 1, 2
+"""Nodes meet at `master_port`; the ranks' own groups and the framework have the next two."""
+
+# Nodes that are started by hand may keep things in different places.
+_LOCAL_KEYS = {"output", "ofrecord_path", "val_dataset_dir", "stage_dir", "model_load_dir"}
+_LOCAL_KEYS |= {"sacred_dir", "worker_python", "remote_python", "decode_threads", "ssh_options"}
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """A job: every rank calls `function(settings, context, arguments)`.
+
+    The function and the settings' class travel by name, so each stands at the top of a module.
+    """
+
+    function: Callable[[Any, RankContext, Any], dict[str, Any] | None]
+    settings: LaunchSettings
+    """The launch section, alone or with whatever else the function reads."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.function, str):
+            object.__setattr__(self, "function", resolve_name(self.function))
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {
+                "version": __version__,
+                "function": _import_name(self.function),
+                "settings_class": _import_name(type(self.settings)),
+                "settings": self.settings.model_dump(mode="json"),
+                "arguments": self.arguments,
+            }
+        )
+
+    @classmethod
+    def from_json(cls, text: str, here: str = "this node") -> "JobSpec":
+        fields = json.loads(text)
+        if fields["version"] != __version__:
+            raise UserError(
+                f"oneflow-face is {__version__} on {here} and {fields['version']} where the job "
+                "was launched. Install one version everywhere."
+            )
+        settings = resolve_name(fields["settings_class"])(**fields["settings"])
+        return cls(resolve_name(fields["function"]), settings, fields["arguments"])
+
+
+def _import_name(definition: Callable[..., Any]) -> str:
+    return f"{definition.__module__}:{definition.__qualname__}"
+
+
+def node_name(settings: Settings, node: int) -> str:
+    return f"node {node} ({settings.node_ips[node]})"
+
+
+def rank_name(settings: Settings, rank: int) -> str:
+    if settings.num_nodes == 1:
+        return f"rank {rank}"
+    return f"rank {rank} on {node_name(settings, rank // settings.device_num_per_node)}"
+
+
+def master_address(settings: Settings) -> str:
+    return settings.node_ips[0] if settings.num_nodes > 1 else "127.0.0.1"
+
+
+def shared_facts(settings: Settings) -> dict[str, Any]:
+    """What every node must agree on."""
+    return {"the version": __version__, **settings.model_dump(mode="json", exclude=_LOCAL_KEYS)}
