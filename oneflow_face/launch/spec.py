@@ -7,8 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from oneflow_face import __version__
-from oneflow_face.config.job_settings import LaunchSettings
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import LaunchSettings, Settings
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 
