@@ -24,9 +24,9 @@ from oneflow_face.training.loop import Loop
 from oneflow_face.training.memory.check import check_memory
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.reporting import summary
-from oneflow_face.training.reporting.fanout import Fanout, open_reporters
+from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Reporter, Run
-from oneflow_face.training.reporting.trackers.processes import check_trackers
+from oneflow_face.training.reporting.trackers.threads import check_trackers
 from oneflow_face.training.reporting.train_log import TrainLog
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.training.schedule import Schedule
@@ -76,7 +76,7 @@ def _set_up(
     checkpoints = find_checkpoints(settings, run, context)
     start = start_job(settings, inputs.training_data, inputs.shard, context, checkpoints)
     schedule = Schedule(settings, len(inputs.training_data), start.state.step, start.state.position)
-    reporter: Reporter = Fanout({})
+    reporter = Reporter()
     if run:
         reporter = _begin_run(settings, run, inputs, start, schedule, log_file)
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]

@@ -7,30 +7,30 @@ from oneflow_face.evaluation.interface import Score
 from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 from oneflow_face.training.reporting.loader_advice import LoaderAdvice
 from oneflow_face.training.reporting.metrics import MetricsFile
-from oneflow_face.training.reporting.report.writer import ReportWriter
+from oneflow_face.training.reporting.report.page import ReportWriter
 from oneflow_face.training.reporting.terminal import Terminal
-from oneflow_face.training.reporting.trackers.processes import Trackers, check_trackers
+from oneflow_face.training.reporting.trackers.threads import Trackers
+from oneflow_face.weights import run_files
 
 log = logging.getLogger(__name__)
 
 
 def open_reporters(run: Run) -> Reporter:
     """Open the reporters of a run whose folder exists."""
-    check_trackers(run.settings)
+    metrics_file = MetricsFile(run)  # First, because the report reads it.
     return Fanout(
         {
-            # First, because the report and the trackers read it.
-            "metrics.jsonl": MetricsFile(run),
-            "report.html": ReportWriter(run),
+            run_files.METRICS: metrics_file,
+            run_files.REPORT: ReportWriter(run),
             "the progress display": Terminal(run),
             "the loader's advice": LoaderAdvice(run),
             # Last, because closing them may take a while.
-            "the trackers": Trackers(run),
+            "the trackers": Trackers(run, metrics_file.scored),
         }
     )
 
 
-class Fanout:
+class Fanout(Reporter):
     """Tells each reporter in turn. One that fails is named once, and tried again next time."""
 
     def __init__(self, reporters: Mapping[str, Reporter]) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.evaluation.validation import Score
+from oneflow_face.evaluation.interface import Score
 
 Outcome = Literal["finished", "stopped", "failed"]
 
@@ -37,7 +37,9 @@ class Progress:
     skipped: int
 
 
-class Reporter(Protocol):
+class Reporter:
+    """Reports nothing. A reporter overrides what it has a use for."""
+
     def progress(self, progress: Progress) -> None: ...
 
     def validation(self, step: int, scores: Mapping[str, Score]) -> None: ...

@@ -1,11 +1,9 @@
 """Says once when the loader is what limits a run, and what helps."""
 
 import logging
-from collections.abc import Mapping
 
-from oneflow_face.config.settings import Settings
-from oneflow_face.evaluation.interface import Score
-from oneflow_face.training.reporting.interface import Outcome, Progress, Run
+from oneflow_face.config.settings import DataSettings
+from oneflow_face.training.reporting.interface import Progress, Reporter, Run
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +13,7 @@ LASTING_REPORTS = 3
 LASTING_STEPS = 30
 
 
-class LoaderAdvice:
+class LoaderAdvice(Reporter):
     def __init__(self, run: Run) -> None:
         self._settings = run.settings
         self._calm_step = run.start_step
@@ -40,14 +38,8 @@ class LoaderAdvice:
                 _remedies(self._settings),
             )
 
-    def validation(self, step: int, scores: Mapping[str, Score]) -> None:
-        """Scores say nothing about the loader."""
 
-    def close(self, outcome: Outcome) -> None:
-        """Nothing is held open."""
-
-
-def _remedies(settings: Settings) -> str:
+def _remedies(settings: DataSettings) -> str:
     if settings.use_synthetic_data:
         return "The data is synthetic, so the ranks are short of CPU cores."
     now = f" (now {settings.decode_threads})" if settings.decode_threads else ""

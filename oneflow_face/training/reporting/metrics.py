@@ -2,27 +2,46 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.system import atomic
-from oneflow_face.training.reporting.interface import Outcome, Progress, Run
+from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
+from oneflow_face.weights.run_files import METRICS
 
-FILE_NAME = "metrics.jsonl"
 VERSION = 1
 
 Line = dict[str, Any]
+Series = dict[str, list[tuple[int, float]]]
+"""Each figure's (step, value) points, by a name such as `train/loss` or `lfw/accuracy`."""
 
 
 def progress_line(progress: Progress) -> Line:
     return _finite(asdict(progress))
 
 
-def validation_lines(step: int, scores: Mapping[str, Score]) -> list[Line]:
-    return [_finite({"step": step, "set": name, **s.summary()}) for name, s in scores.items()]
+def validation_lines(
+    step: int, scores: Mapping[str, Score], scored: Collection[tuple[int, str]] = ()
+) -> list[Line]:
+    """Without the steps and sets in `scored`, as a resumed run may score its first step again."""
+    new = {name: score for name, score in scores.items() if (step, name) not in scored}
+    return [_finite({"step": step, "set": name, **s.summary()}) for name, s in new.items()]
+
+
+def figures_of(line: Line) -> dict[str, float]:
+    numbers = {key: float(value) for key, value in line.items() if isinstance(value, int | float)}
+    return {key: value for key, value in numbers.items() if key not in ("step", "version")}
+
+
+def series_of(lines: Iterable[Line]) -> Series:
+    series: Series = {}
+    for line in lines:
+        for key, value in figures_of(line).items():
+            series.setdefault(f"{line.get('set', 'train')}/{key}", []).append((line["step"], value))
+    return series
 
 
 def _finite(line: Line) -> Line:
@@ -35,7 +54,7 @@ def _finite(line: Line) -> Line:
 
 def read_lines(folder: Path) -> Iterator[Line]:
     """The whole lines of a run's file, if it has one."""
-    path = folder / FILE_NAME
+    path = folder / METRICS
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -52,27 +71,24 @@ def _encode(line: Line) -> str:
     return json.dumps({**line, "version": VERSION}, allow_nan=False) + "\n"
 
 
-class MetricsFile:
+class MetricsFile(Reporter):
     """Appends to the file, after dropping the steps that a resumed run will take again."""
 
     def __init__(self, run: Run) -> None:
-        self._path = run.folder / FILE_NAME
-        # A resumed run may score its first step again.
-        self._scored: set[tuple[int, str]] = set()
+        self._path = run.folder / METRICS
+        self.scored: set[tuple[int, str]] = set()
         with atomic.replacing(self._path) as temporary, temporary.open("w") as file:
             for line in read_lines(run.folder) if run.start_step else ():
                 if line["step"] <= run.start_step:
                     file.write(_encode(line))
                     if "set" in line:
-                        self._scored.add((line["step"], line["set"]))
+                        self.scored.add((line["step"], line["set"]))
 
     def progress(self, progress: Progress) -> None:
         self._append([progress_line(progress)])
 
     def validation(self, step: int, scores: Mapping[str, Score]) -> None:
-        new = {name: score for name, score in scores.items() if (step, name) not in self._scored}
-        self._append(validation_lines(step, new))
-        self._scored.update((step, name) for name in new)
+        self._append(validation_lines(step, scores, self.scored))
 
     def close(self, outcome: Outcome) -> None:
         atomic.sync(self._path)

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.system.console import console
-from oneflow_face.training.reporting.interface import Outcome, Progress, Run
+from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-class Terminal:
+class Terminal(Reporter):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._speeds: deque[float] = deque(maxlen=15)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from oneflow_face.weights.run_files import LOG
+
 
 class TrainLog(logging.Handler):
     def __init__(self, notes: Iterable[str] = ()) -> None:
@@ -29,7 +31,7 @@ class TrainLog(logging.Handler):
             logger.setLevel(level)
 
     def open(self, folder: Path) -> None:
-        self._path = folder / "train.log"
+        self._path = folder / LOG
 
     def failure(self, cause: str) -> None:
         self._add("ERROR", cause)

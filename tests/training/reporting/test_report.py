@@ -1,8 +1,10 @@
 import base64
 import io
 import re
+import time
 from dataclasses import replace
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from oneflow_face.training.reporting.report import writer
+from oneflow_face.training.reporting.report import page as writer
 from oneflow_face.training.reporting.report.charts import axis_over
 from oneflow_face.training.reporting.report.history import MOST_POINTS, Curve
 
@@ -32,7 +34,7 @@ class Page(HTMLParser):
         return [attributes[attribute] for _, attributes in self.tags if attribute in attributes]
 
     def curve(self, title):
-        line = re.search(f'aria-label="{title}".*?<polyline points="(.*?)"', self.source)[1]
+        line = re.search(f'aria-label="{title}".*?<polyline points="(.*?)"', self.source, re.S)[1]
         return np.array([point.split(",") for point in line.split()], float)
 
 
@@ -75,7 +77,8 @@ def test_the_page_reloads_itself_until_the_run_ends(start, at, folder, outcome):
 
 def test_frequent_reports_do_not_each_rewrite_the_page(start, at, folder, monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr(writer, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    clock = SimpleNamespace(monotonic=lambda: now[0], strftime=time.strftime)
+    monkeypatch.setattr(writer, "time", clock)
     reporter = start()
     for step in (1, 2, 3):
         reporter.progress(at(step))

@@ -5,15 +5,17 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import contextmanager
 
 import numpy as np
-import psutil
 import pytest
 
+from oneflow_face.config.settings import TrackerSettings
 from oneflow_face.errors import UserError
 from oneflow_face.training.reporting.redact import bare_host
-from oneflow_face.training.reporting.trackers import relay
+from oneflow_face.training.reporting.trackers import threads
 
 
 def until(condition):
@@ -27,14 +29,9 @@ def read(path):
     return json.loads(path.read_text())
 
 
-def relays():
-    children = psutil.Process().children()
-    return [c for c in children if c.status() != "zombie" and relay.__name__ in c.cmdline()]
-
-
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
-    monkeypatch.setattr(relay, "CLOSE_SECONDS", 90)
+    monkeypatch.setattr(threads, "CLOSE_SECONDS", 90)
 
 
 @pytest.fixture
@@ -83,9 +80,11 @@ def test_tensorboard_reads_each_step_of_a_resumed_run_once(start, at, score, fol
     first = start(tensorboard=True)
     for step in (10, 20, 30):
         first.progress(at(step))
+    first.validation(20, {"lfw": score})
     first.validation(30, {"lfw": score})
     first.close("failed")
     second = start(start_step=20, tensorboard=True)
+    second.validation(20, {"lfw": score})
     second.progress(at(25))
     second.validation(25, {"lfw": score})
     second.close("finished")
@@ -96,7 +95,7 @@ def test_tensorboard_reads_each_step_of_a_resumed_run_once(start, at, score, fol
         return [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(tag)]
 
     assert points("train/loss") == [(10, 10), (20, 5), (25, 4)]
-    assert points("lfw/accuracy") == [(25, np.float32(score.headline))]
+    assert points("lfw/accuracy") == [(step, np.float32(score.headline)) for step in (20, 25)]
     assert b'"network": "r50"' in events.Tensors("settings")[0].tensor_proto.string_val[0]
     assert not warned()
 
@@ -105,7 +104,8 @@ def test_no_tracker_imports_a_framework():
     pytest.importorskip("sacred")
     pytest.importorskip("tensorboard")
     package = "oneflow_face.training.reporting"
-    code = f"import sys, {package}.fanout, {package}.trackers.events, {package}.trackers.observers"
+    code = f"import sys, {package}.fanout, {package}.trackers.event_file"
+    code += f", {package}.trackers.sacred_runs"
     code += "; print({'torch', 'oneflow', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
@@ -132,24 +132,46 @@ def test_sacreds_folder_holds_the_run(start, at, score, tmp_path, warned, outcom
     assert not warned()
 
 
-def test_a_killed_trainer_is_recorded_as_failed(tmp_path):
-    pytest.importorskip("sacred")
-    code = """
-import os, pathlib, time
+@contextmanager
+def killed_trainer(folder, **settings):
+    """A trainer that reports one step, and is killed as the block ends."""
+    code = f"""
+import pathlib, time
 from oneflow_face.config.settings import Settings
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Progress, Run
-reporter = open_reporters(Run(Settings(sacred_dir="sacred"), pathlib.Path(), 0, 9, 9))
-while not os.path.exists("sacred"):
-    time.sleep(0.05)
+reporter = open_reporters(Run(Settings(**{settings}), pathlib.Path(), 0, 9, 9))
 reporter.progress(Progress(1, 0.1, 2.0, 0.1, 5.0, 0.0, 0))
-os.kill(os.getpid(), 9)
+time.sleep(90)
 """
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, timeout=90)
-    assert done.returncode == -signal.SIGKILL
-    run = tmp_path / "sacred" / "1" / "run.json"
-    until(lambda: run.exists() and "FAILED" in run.read_text())
-    assert read(run.with_name("metrics.json"))["train/loss"]["values"] == [2]
+    with subprocess.Popen([sys.executable, "-c", code], cwd=folder) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def test_a_killed_trainer_is_recorded_as_failed_by_the_next_in_its_folder(start, folder, tmp_path):
+    pytest.importorskip("sacred")
+    root = tmp_path / "sacred"
+    with killed_trainer(folder, sacred_dir=str(root)):
+        until((root / "1" / "metrics.json").exists)
+        until((root / "1" / "info.json").exists)
+    shutil.copytree(root / "1", root / "2")
+    (root / "2" / "info.json").write_text('{"run_folder": "/elsewhere"}')
+    start(sacred_dir=str(root)).close("finished")
+    statuses = [read(root / number / "run.json")["status"] for number in "123"]
+    assert statuses == ["FAILED", "RUNNING", "COMPLETED"]
+    assert read(root / "1" / "metrics.json")["train/loss"]["values"] == [2]
+
+
+def test_so_it_is_in_mongodb(start, folder, mongod):
+    mongod.start()
+    runs = mongod.client.sacred.runs
+    with killed_trainer(folder, **mongod.settings):
+        until(lambda: runs.find_one({"info.start_step": 0}))
+    start(**mongod.settings).close("finished")
+    assert [run["status"] for run in runs.find()] == ["FAILED", "COMPLETED"]
 
 
 @pytest.mark.parametrize(
@@ -160,10 +182,10 @@ os.kill(os.getpid(), 9)
         ({"sacred_mongo_host": "127.0.0.1"}, "pymongo", "sacred"),
     ],
 )
-def test_a_missing_extra_is_refused_at_the_start(start, monkeypatch, settings, module, extra):
+def test_a_missing_extra_is_refused_at_the_start(monkeypatch, settings, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=rf'pip install "oneflow-face\[{extra}\]"'):
-        start(**settings)
+        threads.check_trackers(TrackerSettings(**settings))
 
 
 def test_an_unreachable_server_is_named_without_its_password(start, at, folder, port, warned):
@@ -176,19 +198,32 @@ def test_an_unreachable_server_is_named_without_its_password(start, at, folder, 
     assert "hunter2" not in str(warned()) + (folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_run_outlives_a_hung_or_dead_tracker(start, at, folder, warned, monkeypatch, fate):
-    pytest.importorskip("tensorboard")
-    monkeypatch.setattr(relay, "CLOSE_SECONDS", 0.2)
+@pytest.mark.parametrize("hangs", [True, False])
+def test_a_run_outlives_a_hung_or_broken_tracker(start, at, folder, warned, monkeypatch, hangs):
+    event_file = pytest.importorskip("oneflow_face.training.reporting.trackers.event_file")
+    released = threading.Event()
+
+    def write(self, series):
+        if not hangs:
+            raise OSError("the disk is full")
+        released.wait()
+
+    monkeypatch.setattr(event_file.EventFile, "write", write)
+    monkeypatch.setattr(threads, "CLOSE_SECONDS", 0.2)
     reporter = start(tensorboard=True, last_step=2000)
-    (process,) = relays()
-    process.send_signal(fate)
     for step in range(1, 2001):
         reporter.progress(at(step))
     reporter.close("finished")
+    released.set()
     assert len((folder / "metrics.jsonl").read_text().splitlines()) == 2000
-    assert "TensorBoard did not get the end" in warned()[0]
-    until(lambda: not relays())
+    assert any("TensorBoard did not get the end" in warning for warning in warned())
+
+
+def test_a_tracker_that_cannot_be_imported_is_named(start, at, folder, warned, monkeypatch):
+    monkeypatch.setitem(sys.modules, "oneflow_face.training.reporting.trackers.event_file", None)
+    start(tensorboard=True).progress(at(1))
+    assert "TensorBoard cannot be started" in warned()[0]
+    assert (folder / "metrics.jsonl").read_text()
 
 
 def test_mongodb_holds_the_run(start, at, score, mongod, warned):
@@ -224,7 +259,7 @@ def test_a_server_that_is_late_restarts_and_hangs_misses_nothing(start, at, mong
 
     mongod.process.send_signal(signal.SIGSTOP)
     reporter.progress(at(3))
-    time.sleep(3 * relay.POLL_SECONDS)
+    time.sleep(3 * threads.LEAST_SECONDS_BETWEEN)
     reporter.progress(at(4))
     mongod.process.send_signal(signal.SIGCONT)
     reporter.close("finished")

@@ -1,14 +1,8 @@
-"""Line charts as inline SVG. They are drawn inside training, where matplotlib is too slow."""
+"""Line charts, which `figures.html` draws as SVG. Inside training matplotlib is too slow."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from html import escape
-
-# The plotting area inside a view box of 400 by 220.
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 384, 10, 182
-_COLOURS = 6
-_MOST_DOTS = 30
 
 Point = tuple[float, float]
 
@@ -58,63 +52,24 @@ class Trace:
     dots: bool = False
 
 
-def chart(
-    title: str,
-    traces: Sequence[Trace],
-    x: Axis,
-    y: Axis,
-    x_name: str,
-    mark: tuple[float, str] | None = None,
-) -> str:
-    """A figure. `mark` is a named place on the x axis."""
-    shapes = [_grid(x, y), _text((_LEFT + _RIGHT) / 2, _BOTTOM + 33, x_name)]
-    shapes += [_trace(trace, i % _COLOURS, x, y) for i, trace in enumerate(traces)]
-    keys = [
-        f'<span class="key c{i % _COLOURS}">{escape(trace.name)}</span>'
-        for i, trace in enumerate(traces)
-        if trace.name
-    ]
-    if mark:
-        shapes.append(f'<path class="mark" d="M{_across(x, mark[0]):.1f} {_TOP}V{_BOTTOM}"/>')
-        keys.append(f'<span class="key dashed">{escape(mark[1])}</span>')
-    return (
-        f"<figure><figcaption><h3>{escape(title)}</h3>{''.join(keys)}</figcaption>"
-        f'<svg viewBox="0 0 400 220" role="img" aria-label="{escape(title)}">'
-        f"{''.join(shapes)}</svg></figure>"
-    )
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    traces: Sequence[Trace]
+    x: Axis
+    y: Axis
+    x_name: str
+    mark: tuple[float, str] | None = None
+    """A named place on the x axis."""
 
+    # The plotting area inside a view box of 400 by 220.
+    left, right, top, bottom = 46, 384, 10, 182
 
-def _across(x: Axis, value: float) -> float:
-    return _LEFT + (_RIGHT - _LEFT) * x.share(value)
+    def across(self, value: float) -> str:
+        return f"{self.left + (self.right - self.left) * self.x.share(value):.1f}"
 
+    def down(self, value: float) -> str:
+        return f"{self.bottom - (self.bottom - self.top) * self.y.share(value):.1f}"
 
-def _down(y: Axis, value: float) -> float:
-    return _BOTTOM - (_BOTTOM - _TOP) * y.share(value)
-
-
-def _text(across: float, down: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{across:.1f}" y="{down:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
-
-
-def _grid(x: Axis, y: Axis) -> str:
-    rules = "".join(f"M{_LEFT} {_down(y, tick):.1f}H{_RIGHT}" for tick in y.ticks)
-    rules += "".join(f"M{_across(x, tick):.1f} {_BOTTOM}v4" for tick in x.ticks)
-    labels = [_text(_LEFT - 7, _down(y, tick) + 4, y.label(tick), "end") for tick in y.ticks]
-    labels += [_text(_across(x, tick), _BOTTOM + 17, x.label(tick)) for tick in x.ticks]
-    return f'<path class="rule" d="{rules}"/>{"".join(labels)}'
-
-
-def _trace(trace: Trace, colour: int, x: Axis, y: Axis) -> str:
-    places = [(_across(x, a), _down(y, b)) for a, b in trace.points]
-    line = " ".join(f"{a:.1f},{b:.1f}" for a, b in places)
-    shapes = [f'<polyline points="{line}"/>']
-    if trace.filled:
-        floor = f"{places[-1][0]:.1f},{_BOTTOM} {places[0][0]:.1f},{_BOTTOM}"
-        shapes.insert(0, f'<polygon points="{line} {floor}"/>')
-    if len(places) == 1 or (trace.dots and len(places) <= _MOST_DOTS):
-        shapes += [
-            f'<circle cx="{a:.1f}" cy="{b:.1f}" r="3">'
-            f"<title>{point[0]:,.0f}: {escape(y.label(point[1]))}</title></circle>"
-            for (a, b), point in zip(places, trace.points, strict=True)
-        ]
-    return f'<g class="c{colour}">{"".join(shapes)}</g>'
+    def line(self, trace: Trace) -> str:
+        return " ".join(f"{self.across(x)},{self.down(y)}" for x, y in trace.points)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from oneflow_face.training.reporting.metrics import Line
+from oneflow_face.training.reporting.metrics import Line, figures_of
 
 MOST_POINTS = 400
 
@@ -63,8 +63,7 @@ class History:
     def add(self, line: Line) -> None:
         self.step = max(self.step, line["step"])
         curves = self.validation.setdefault(line["set"], {}) if "set" in line else self.training
-        for key, value in line.items():
-            if key not in ("step", "version") and isinstance(value, int | float):
-                if key not in curves:
-                    curves[key] = Curve()
-                curves[key].add(line["step"], value)
+        for key, value in figures_of(line).items():
+            if key not in curves:
+                curves[key] = Curve()
+            curves[key].add(line["step"], value)

@@ -1,22 +1,26 @@
-"""The page's HTML. Every piece of a user's text is escaped where it enters."""
+"""Keeps `report.html` up to date, at a bounded share of the run's time."""
 
 import json
 import time
-from collections.abc import Iterable
-from functools import cache
-from html import escape
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import oneflow_face
 from oneflow_face.config.settings import Settings
-from oneflow_face.training.reporting.interface import Run
+from oneflow_face.evaluation.interface import Score
+from oneflow_face.evaluation.verification import VerificationScore
+from oneflow_face.system import atomic
+from oneflow_face.training.reporting import metrics
+from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 from oneflow_face.training.reporting.redact import public_settings
-from oneflow_face.training.reporting.report.charts import Trace, axis_over, chart, percent, short
+from oneflow_face.training.reporting.report.charts import Chart, Trace, axis_over, percent
 from oneflow_face.training.reporting.report.history import Curve, History
+from oneflow_face.training.reporting.report.pairs import PairSection, pair_section
+from oneflow_face.weights.run_files import REPORT
 
-RELOAD_SECONDS = 30
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+LEAST_SECONDS_BETWEEN = 10.0
+MOST_SHARE_OF_TIME = 0.002
 # Key in the metrics: its title, and how its latest value is written.
 _FIGURES = {
     "loss": ("Loss", "{:.3f}"),
@@ -24,33 +28,70 @@ _FIGURES = {
     "images_per_s": ("Images per second", "{:,.0f}"),
     "data_wait": ("Data wait", "{:.1%}"),
 }
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["shown"] = format
 
 
-def render(run: Run, status: str, history: History, sections: Iterable[str]) -> str:
-    """`status` is an outcome or `training`; `sections` are finished HTML."""
-    name = escape(run.folder.resolve().name)
-    reload = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' * (status == "training")
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">{reload}
-<link rel="icon" href="data:,"><title>{name}: {status}</title>
-<style>{_style()}</style></head><body>
-<header><h1>{name}</h1><span class="status {status}">{status}</span>
-<p>{escape(_recipe(run.settings))}</p></header>
-<dl class="tiles">{_tiles(run, history)}</dl>
-<div class="figures">{_curves(run, history)}</div>
-{"".join(sections)}
-<h2>Settings</h2><div class="card">{_settings(run.settings)}</div>
-<footer>Written on {time.strftime("%Y-%m-%d at %H:%M:%S %Z")} by oneflow-face
-{oneflow_face.__version__}. Every figure of the curves is in metrics.jsonl.</footer>
-</body></html>
-"""
+class ReportWriter(Reporter):
+    """Open it after `MetricsFile`, which leaves the history that the run goes on from."""
 
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._history = History()
+        self._sections: dict[str, PairSection] = {}
+        self._due = 0.0
+        for line in metrics.read_lines(run.folder):
+            self._history.add(line)
 
-@cache
-def _style() -> str:
-    return Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+    def progress(self, progress: Progress) -> None:
+        self._history.add(metrics.progress_line(progress))
+        if time.monotonic() >= self._due:
+            self._write("training")
+
+    def validation(self, step: int, scores: Mapping[str, Score]) -> None:
+        for line in metrics.validation_lines(step, scores):
+            self._history.add(line)
+        for name, score in scores.items():
+            if isinstance(score, VerificationScore):
+                self._sections[name] = pair_section(step, score)
+        self._write("training")
+
+    def close(self, outcome: Outcome) -> None:
+        self._write(outcome)
+
+    def _write(self, status: str) -> None:
+        began = time.monotonic()
+        try:
+            page = self._render(status)
+            with atomic.replacing(self._run.folder / REPORT, durable=False) as temporary:
+                # A path may hold bytes that are not UTF-8.
+                temporary.write_text(page, encoding="utf-8", errors="replace")
+        finally:
+            now = time.monotonic()
+            self._due = now + max(LEAST_SECONDS_BETWEEN, (now - began) / MOST_SHARE_OF_TIME)
+
+    def _render(self, status: str) -> str:
+        run, history = self._run, self._history
+        chosen, defaults = _settings(run.settings)
+        return _TEMPLATES.get_template("page.html").render(
+            name=run.folder.resolve().name,
+            status=status,
+            recipe=_recipe(run.settings),
+            tiles=_tiles(run, history),
+            charts=_charts(run, history),
+            accuracies=_accuracies(history),
+            sections=self._sections,
+            chosen=chosen,
+            defaults=defaults,
+            written=time.strftime("%Y-%m-%d at %H:%M:%S %Z"),
+            version=oneflow_face.__version__,
+        )
 
 
 def _recipe(settings: Settings) -> str:
@@ -75,7 +116,7 @@ def _accuracies(history: History) -> dict[str, Curve]:
     }
 
 
-def _tiles(run: Run, history: History) -> str:
+def _tiles(run: Run, history: History) -> list[tuple[str, str, str]]:
     epoch = history.step / run.steps_per_epoch
     tiles = [("Step", f"{history.step:,}", f"of {run.last_step:,}, epoch {epoch:.1f}")]
     for name, curve in _accuracies(history).items():
@@ -83,15 +124,12 @@ def _tiles(run: Run, history: History) -> str:
     for key, (title, form) in _FIGURES.items():
         if key in history.training:
             tiles.append((title, form.format(history.training[key].last[1]), ""))
-    return "".join(
-        f"<div><dt>{escape(title)}</dt><dd>{value}<small>{note}</small></dd></div>"
-        for title, value, note in tiles
-    )
+    return tiles
 
 
-def _curves(run: Run, history: History) -> str:
+def _charts(run: Run, history: History) -> list[Chart]:
     x = axis_over(0, max(run.last_step, history.step, 5), exact=True)
-    figures = []
+    charts = []
     for key, (title, _) in _FIGURES.items():
         if curve := history.training.get(key):
             points = curve.points()
@@ -99,48 +137,24 @@ def _curves(run: Run, history: History) -> str:
             if key == "data_wait":
                 y = axis_over(0, max(0.05, *values), percent)
             else:
-                y = axis_over(min(0, *values), max(values), short)
+                y = axis_over(min(0, *values), max(values))
             x_name = "step" if curve.span == 1 else f"step (means of {curve.span:,} reports)"
-            figures.append(chart(title, [Trace(points, filled=True)], x, y, x_name))
+            charts.append(Chart(title, [Trace(points, filled=True)], x, y, x_name))
     if accuracies := _accuracies(history):
         traces = [Trace(curve.points(), name, dots=True) for name, curve in accuracies.items()]
         values = [value for trace in traces for _, value in trace.points]
         y = axis_over(min(0.99, *values), max(0.01, *values), percent)
-        figures[1:1] = [chart("Accuracy", traces, x, y, "step")]
-        figures.append(_best_scores(accuracies))
-    return "".join(figures) or "<p>The curves appear after the first logging step.</p>"
+        charts.insert(1, Chart("Accuracy", traces, x, y, "step"))
+    return charts
 
 
-def _best_scores(accuracies: dict[str, Curve]) -> str:
-    rows = "".join(
-        f"<tr><td>{escape(name)}<td>{curve.first[1]:.2%}<td>{curve.last[1]:.2%}"
-        f"<td>{curve.best[1]:.2%}<td>{curve.best[0]:,}"
-        for name, curve in accuracies.items()
-    )
-    return (
-        "<figure><figcaption><h3>Scores</h3></figcaption><table>"
-        f"<tr><th>set<th>first<th>latest<th>best<th>best at{rows}</table></figure>"
-    )
-
-
-def _settings(settings: Settings) -> str:
-    values = public_settings(settings)
-    fields = Settings.model_fields
-    usual = {key: values[key] for key in values if getattr(settings, key) == fields[key].default}
-    chosen = {key: values[key] for key in values if key not in usual}
-    return (
-        f"{_listing(chosen)}<details><summary>{len(usual)} more at their defaults</summary>"
-        f"{_listing(usual)}</details>"
-    )
-
-
-def _listing(values: dict[str, Any]) -> str:
-    rows = "".join(
-        f"<div><dt>{key}</dt><dd>{escape(_plain(value))}</dd></div>"
-        for key, value in sorted(values.items())
-    )
-    return f'<dl class="settings">{rows}</dl>'
-
-
-def _plain(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+def _settings(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:
+    """As text: those that were chosen, and those at their defaults."""
+    chosen: dict[str, str] = {}
+    defaults: dict[str, str] = {}
+    for key, value in sorted(public_settings(settings).items()):
+        group = defaults if getattr(settings, key) == Settings.model_fields[key].default else chosen
+        group[key] = (
+            json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+        )
+    return chosen, defaults

@@ -3,7 +3,6 @@
 import io
 import json
 import time
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -11,16 +10,19 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from oneflow_face.training.reporting.trackers.relay import Series
+from oneflow_face.training.reporting.interface import Outcome, Run
+from oneflow_face.training.reporting.metrics import Series
+from oneflow_face.training.reporting.redact import public_settings
+from oneflow_face.weights.run_files import TENSORBOARD
 
 
 class EventFile:
-    def __init__(self, orders: dict[str, Any]) -> None:
+    def __init__(self, run: Run) -> None:
         # TensorBoard reads a folder's files in the order of their names.
-        self._path = Path(orders["path"]) / f"events.out.tfevents.{time.time():.6f}"
+        self._path = run.folder / TENSORBOARD / f"events.out.tfevents.{time.time():.6f}"
         self._path.parent.mkdir(exist_ok=True)
-        self._step = start = orders["start_step"]
-        settings = json.dumps(orders["settings"], indent=2, ensure_ascii=False)
+        self._step = start = run.start_step
+        settings = json.dumps(public_settings(run.settings), indent=2, ensure_ascii=False)
         self._append(
             [
                 Event(file_version="brain.Event:2"),
@@ -40,7 +42,7 @@ class EventFile:
             self._step = max(values)
             series.clear()
 
-    def finish(self, outcome: str, result: float | None) -> None:
+    def finish(self, outcome: Outcome, result: float | None) -> None:
         self._append([Event(step=self._step, summary=_text("outcome", outcome))])
 
     def _append(self, events: list[Any]) -> None:

@@ -1,0 +1,162 @@
+"""The trackers as one reporter. Each is written by a thread of its own, so a step never waits."""
+
+import logging
+import re
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Protocol
+
+from oneflow_face.config.settings import TrackerSettings
+from oneflow_face.errors import UserError
+from oneflow_face.evaluation.interface import Score
+from oneflow_face.training.reporting import metrics
+from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
+from oneflow_face.training.reporting.redact import bare_host
+from oneflow_face.weights.run_files import METRICS
+
+log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 20.0
+LEAST_SECONDS_BETWEEN = 1.0
+# Sacred rewrites its whole file each time, and holds the interpreter's lock meanwhile.
+_MOST_SHARE_OF_TIME = 0.01
+_MOST_LINES_AT_ONCE = 20_000
+# Setting: the extra that it needs, and that extra's modules.
+_NEEDS = {
+    "tensorboard": ("tensorboard", ["tensorboard"]),
+    "sacred_dir": ("sacred", ["sacred", "pkg_resources"]),
+    "sacred_mongo_host": ("sacred", ["sacred", "pkg_resources", "pymongo"]),
+}
+
+
+class Tracker(Protocol):
+    def write(self, series: metrics.Series) -> None:
+        """Store the points, and take from `series` what is stored. It is retried if it raises."""
+
+    def finish(self, outcome: Outcome, result: float | None) -> None: ...
+
+
+def check_trackers(settings: TrackerSettings) -> None:
+    """Refuse a tracker whose packages are not installed, without importing them."""
+    for key, (extra, modules) in _NEEDS.items():
+        for module in modules if getattr(settings, key) else ():
+            spec = find_spec(module)
+            # A plain folder of that name, such as a tracker's own output, has no origin.
+            if spec is None or spec.origin is None:
+                raise UserError(
+                    f"{key} is set, but {sys.executable} has no module {module}. "
+                    f'Install it with: pip install "oneflow-face[{extra}]"'
+                )
+
+
+class Trackers(Reporter):
+    def __init__(self, run: Run, scored: Collection[tuple[int, str]]) -> None:
+        """`scored` are the steps and sets that the trackers have from before a resume."""
+        self._scored = scored
+        self._result: float | None = None
+        self._threads: list[_TrackerThread] = []
+        if run.settings.tensorboard:
+            with self._adding("TensorBoard") as add:
+                from oneflow_face.training.reporting.trackers.event_file import EventFile
+
+                add(partial(EventFile, run))
+        if folder := run.settings.sacred_dir:
+            with self._adding(f"Sacred's folder {folder}") as add:
+                from oneflow_face.training.reporting.trackers.sacred_runs import FileRun
+
+                add(partial(FileRun, run))
+        if host := run.settings.sacred_mongo_host:
+            with self._adding(f"Sacred's MongoDB on {bare_host(host)}") as add:
+                from oneflow_face.training.reporting.trackers.sacred_runs import MongoRun
+
+                add(partial(MongoRun, run))
+
+    def progress(self, progress: Progress) -> None:
+        self._send([metrics.progress_line(progress)])
+
+    def validation(self, step: int, scores: Mapping[str, Score]) -> None:
+        if scores:
+            self._result = float(next(iter(scores.values())).headline)
+        self._send(metrics.validation_lines(step, scores, self._scored))
+
+    def close(self, outcome: Outcome) -> None:
+        for thread in self._threads:
+            thread.end(outcome, self._result)
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+            if not thread.finished:
+                log.warning(
+                    "%s did not get the end of this run. All its figures are in %s.",
+                    *(thread.name, METRICS),
+                )
+
+    def _send(self, lines: list[metrics.Line]) -> None:
+        for thread in self._threads:
+            thread.lines.extend(lines)
+
+    @contextmanager
+    def _adding(self, name: str) -> Iterator[Callable[[Callable[[], Tracker]], None]]:
+        """Around a tracker's import, which in its thread could race with the framework's own."""
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+                yield lambda opener: self._threads.append(_TrackerThread(name, opener))
+        except Exception as error:
+            log.warning("%s cannot be started: %s. Training goes on.", name, _reason(error))
+
+
+class _TrackerThread(threading.Thread):
+    def __init__(self, name: str, open_tracker: Callable[[], Tracker]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.lines: deque[metrics.Line] = deque()
+        self.finished = False
+        self._open_tracker = open_tracker
+        self._ended = threading.Event()
+        self.start()
+
+    def end(self, outcome: Outcome, result: float | None) -> None:
+        self._ending = outcome, result
+        self._ended.set()
+
+    def run(self) -> None:
+        tracker: Tracker | None = None
+        unsent: metrics.Series = {}
+        failing = last_round = False
+        while not last_round:
+            last_round, began = self._ended.is_set(), time.thread_time()
+            try:
+                if tracker is None:
+                    tracker, began = self._open_tracker(), time.thread_time()
+                tracker.write(unsent := unsent or self._take())
+                if last_round:
+                    while unsent := self._take():
+                        tracker.write(unsent)
+                    tracker.finish(*self._ending)
+                    self.finished = True
+                if failing:
+                    log.info("%s is back, and is given what it missed.", self.name)
+                failing = False
+            except Exception as error:
+                if not failing:
+                    sequel = "" if last_round else " Training goes on, and it is tried again."
+                    log.warning("%s cannot be written: %s.%s", self.name, _reason(error), sequel)
+                failing = True
+            pause = (time.thread_time() - began) / _MOST_SHARE_OF_TIME
+            self._ended.wait(max(LEAST_SECONDS_BETWEEN, pause))
+
+    def _take(self) -> metrics.Series:
+        count = min(len(self.lines), _MOST_LINES_AT_ONCE)
+        return metrics.series_of(self.lines.popleft() for _ in range(count))
+
+
+def _reason(error: Exception) -> str:
+    text = str(error).partition(" (configured timeouts")[0] or type(error).__name__
+    return re.sub(r"(?<=://)\S*@", "", text)[:300].rstrip(".")
