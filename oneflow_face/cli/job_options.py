@@ -25,30 +25,29 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands, and
 
 
 def launch(
-    order: "JobSpec",
+    job: "JobSpec",
     describe: Callable[[dict[str, Any]], str],
     *,
     node_rank: int | None,
     dry_run: bool,
     as_json: bool,
-    review: "Review | None" = None,
-) -> dict[str, Any]:
+    review: "Review" = lambda result: result,
+) -> None:
     from oneflow_face.launch import launcher
 
     if dry_run:
-        lines = launcher.dry_run(order, node_rank)
+        lines = launcher.dry_run(job, node_rank)
         print_result({"commands": lines}, "\n".join(lines), as_json=as_json)
-        return {}
+        return
 
     def show(result: dict[str, Any]) -> None:
         where = "Node 0 reports: " if node_rank else ""  # Its paths are not this node's.
         print_result(result, where + describe(result), as_json=as_json)
 
     try:
-        result = launcher.run_command(order, node_rank, show, review)
+        status = launcher.run_command(job, node_rank, show, review)
     except StoppedError as error:
         console.print(f"The job {error}")
-        raise typer.Exit(STOPPED_STATUS) from None
-    if result.get("outcome") == "stopped":
-        raise typer.Exit(STOPPED_STATUS)
-    return result
+        status = STOPPED_STATUS
+    if status:
+        raise typer.Exit(status)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from oneflow_face import __version__
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import DataSettings, EngineSettings, Settings
 from oneflow_face.data.loader.loader import decode_threads
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.cpus import own_allowance, rank_cpus
@@ -25,7 +25,7 @@ def versions() -> Finding:
     return True, f"oneflow-face {__version__}, Python {python}, {platform.platform()}."
 
 
-def driver(settings: Settings) -> Finding:
+def driver(settings: EngineSettings) -> Finding:
     if failure := driver_failure():
         return settings.device == "cpu", (
             f"The NVIDIA driver does not start ({failure}). Check nvidia-smi, and reboot after "
@@ -42,7 +42,7 @@ def driver(settings: Settings) -> Finding:
     return True, "No GPU is visible."
 
 
-def cpus(settings: Settings, on_gpu: bool) -> Finding:
+def cpus(settings: DataSettings, on_gpu: bool) -> Finding:
     share, own = rank_cpus(), own_allowance()
     quota = f", a cgroup quota of {min(own['quotas'].values()):g}" if own["quotas"] else ""
     found = (

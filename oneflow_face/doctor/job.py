@@ -1,33 +1,42 @@
-"""The checks on one rank, in order.
+"""The checks, as each rank runs them: merged over the ranks, and fit to paste in public.
 
 A check of one rank's own is caught if it fails, and the rest go on. One that involves all ranks
 may leave some of them stuck, so it comes last, and its failure ends the job. The checks so far
-then travel with the verdict, as they do if a rank dies.
+then travel with the result, as they do if a rank dies.
 """
 
 import logging
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from statistics import median
 from typing import Any, Protocol
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.doctor import host
 from oneflow_face.doctor.host import Finding
-from oneflow_face.doctor.report import merged, without_secrets
 from oneflow_face.engines.collective_trial import COLLECTIVES, Exchange, try_collective
 from oneflow_face.errors import UserError
+from oneflow_face.launch.result import JobResult
 from oneflow_face.ranks.context import RankContext
 
 log = logging.getLogger(__name__)
 
 _TIMED_MIB, _TIMINGS = 16, 3
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)
+_SHORTEST_SECRET = 8
 
 
 class EngineChecks(Protocol):
     on_gpu: bool
     """Known after `device`, which `compilers`, `step` and `connect` also need."""
     step_needs_all_ranks: bool
+    exchange: Exchange
+    """Known after `connect`."""
 
     def build(self) -> Finding: ...
 
@@ -37,8 +46,8 @@ class EngineChecks(Protocol):
 
     def step(self) -> Finding: ...
 
-    def connect(self) -> tuple[str, Exchange]:
-        """Join the other ranks. Returns the library's name, and how to run a collective."""
+    def connect(self) -> str:
+        """Join the other ranks. Returns the library's name."""
 
 
 def doctor(
@@ -47,48 +56,48 @@ def doctor(
     checks: list[dict[str, Any]] = []
     context.expects_slow_work = False  # A check that hangs is named after hang_timeout.
 
-    def begin(name: str) -> None:
+    def check(name: str, find: Callable[[], Finding], *, catch: bool = True) -> bool:
         log.info("Checking: %s.", name)
         context.partial_result = {"checks": checks, "unfinished": name}
         context.beat()
-
-    def record(name: str, finding: Finding) -> bool:
-        ok, detail = finding
+        ok, detail = _caught(find) if catch else find()
         checks.append(merged(name, context.group.share((ok, without_secrets(detail)))))
         return checks[-1]["ok"]
 
-    def alone(name: str, check: Callable[[], Finding]) -> bool:
-        begin(name)
-        return record(name, _caught(check))
-
-    alone("versions", host.versions)
-    alone("driver", partial(host.driver, settings))
-    begin("build")
+    check("versions", host.versions)
+    check("driver", partial(host.driver, settings))
+    context.partial_result["unfinished"] = "build"  # Importing the framework may end the rank.
     engine = _engine_checks(settings, context)
-    built = record("build", _caught(engine.build))
-    has_device = alone("device", engine.device)
-    alone("cpus", partial(host.cpus, settings, engine.on_gpu))
-    alone("shared memory", partial(host.shared_memory, context, engine.on_gpu))
+    built, has_device = check("build", engine.build), check("device", engine.device)
+    check("cpus", partial(host.cpus, settings, engine.on_gpu))
+    check("shared memory", partial(host.shared_memory, context, engine.on_gpu))
     if not (built and has_device):
         rest = "Mend the above. Memory, compilers, a step and the collectives are not checked."
-        checks.append({"name": "the rest", "ok": False, "detail": rest})
-        return {"checks": checks}
-    alone("memory", partial(host.memory, settings, context, engine.on_gpu))
-    alone("compilers", engine.compilers)
+        return {"checks": [*checks, {"name": "the rest", "ok": False, "detail": rest}]}
+    check("memory", partial(host.memory, settings, context, engine.on_gpu))
+    check("compilers", engine.compilers)
     if not engine.step_needs_all_ranks:
-        alone("step", engine.step)
+        check("step", engine.step)
 
-    begin("connection")
-    library, exchange = engine.connect()
-    found = f"{context.size} ranks on {settings.num_nodes} node(s), over {library}."
-    record("connection", (True, found if context.size > 1 else "One rank needs no collectives."))
+    def connection() -> Finding:
+        found = f"{context.size} ranks on {settings.num_nodes} node(s), over {engine.connect()}."
+        return True, found if context.size > 1 else "One rank needs no collectives."
+
+    check("connection", connection, catch=False)
     for name in COLLECTIVES if context.size > 1 else ():
-        begin(name)
-        record(name, _bandwidth(context, exchange, name))
+        check(name, partial(_bandwidth, context, engine.exchange, name), catch=False)
     if engine.step_needs_all_ranks:
-        begin("step")
-        record("step", engine.step())
+        check("step", engine.step, catch=False)
     return {"checks": checks}
+
+
+def review(result: JobResult) -> JobResult:
+    """A job that failed is one more failed check, after those that it finished."""
+    if result.kind in ("done", "stopped"):
+        return result
+    name, detail = result.value.get("unfinished", "launch"), without_secrets(result.message)
+    checks = [*result.value.get("checks", ()), {"name": name, "ok": False, "detail": detail}]
+    return JobResult("done", value={"checks": checks})
 
 
 def _engine_checks(settings: Settings, context: RankContext) -> EngineChecks:
@@ -105,9 +114,9 @@ def _engine_checks(settings: Settings, context: RankContext) -> EngineChecks:
     return TorchChecks(settings, context)
 
 
-def _caught(check: Callable[[], Finding]) -> Finding:
+def _caught(find: Callable[[], Finding]) -> Finding:
     try:
-        return check()
+        return find()
     except UserError as error:
         return False, str(error)
     except Exception as error:
@@ -123,3 +132,30 @@ def _bandwidth(context: RankContext, exchange: Exchange, name: str) -> Finding:
     own = [try_collective(context, exchange, name, size) for _ in range(1 + _TIMINGS)][1:]
     seconds = median(max(each) for each in zip(*context.group.share(own), strict=True))
     return True, f"{size / seconds / 1e9:.3g} GB/s: {_TIMED_MIB} MiB in {1000 * seconds:.3g} ms."
+
+
+def merged(name: str, findings: Sequence[Finding]) -> dict[str, Any]:
+    """One check from each rank's finding. Ranks that found the same are named together."""
+    ranks = defaultdict(list)
+    for rank, (_, detail) in enumerate(findings):
+        ranks[detail].append(rank)
+    lines = [
+        f"{_rank_list(some)}: {text}" if len(ranks) > 1 else text for text, some in ranks.items()
+    ]
+    return {"name": name, "ok": all(ok for ok, _ in findings), "detail": "\n".join(lines)}
+
+
+def _rank_list(ranks: Sequence[int]) -> str:
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"{'ranks' if ranks[1:] else 'rank'} {spans}"
+
+
+def without_secrets(text: str) -> str:
+    """No check prints any, but the errors of other programs may quote a URL or a variable."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, "(hidden)")
+    return _URL_LOGIN.sub("(hidden)@", text)

@@ -15,8 +15,8 @@ from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import choose_device
 from oneflow_face.engines.select import held_shard, open_engine
-from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import require_same
 from oneflow_face.training.inputs import open_training_data
 
 _CLASSES_PER_RANK, _STEPS, _LR, _TOLERANCE = 50, 2, 1e-4, 0.02
@@ -52,13 +52,14 @@ class OneFlowChecks:
         remedy = "graph=False or engine=torch" if math.isfinite(eager) else "engine=torch"
         return False, f"{found} Use {remedy}."
 
-    def connect(self) -> tuple[str, Exchange]:
+    def connect(self) -> str:
         advice = "Set device=cpu, or mend that node."
         require_same(self._context.group, {"the device": self._device}, advice)
         start_oneflow(self._settings, self._context)
         from oneflow_face.engines.oneflow.collectives import exchange
 
-        return f"OneFlow {VERSION}", partial(exchange, self._device)
+        self.exchange: Exchange = partial(exchange, self._device)
+        return f"OneFlow {VERSION}"
 
     def _loss(self, graph: bool) -> float:
         context, classes = self._context, _CLASSES_PER_RANK * self._context.size

@@ -49,8 +49,7 @@ class TorchChecks:
             return True, "A small eager step runs. Nothing is compiled."
         return ok, detail
 
-    def connect(self) -> tuple[str, Exchange]:
+    def connect(self) -> str:
         device = self._hardware.device
-        collectives = join(self._context, device, Phases())
-        nccl = self.on_gpu and ".".join(map(str, torch.cuda.nccl.version()))
-        return f"NCCL {nccl}" if nccl else "gloo", partial(exchange, collectives, device)
+        self.exchange: Exchange = partial(exchange, join(self._context, device, Phases()), device)
+        return f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" if self.on_gpu else "gloo"

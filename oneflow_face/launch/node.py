@@ -1,66 +1,86 @@
-"""One node: answer the roll call, have torchrun start the ranks, and restart after a loss.
+"""One node: join the others, have torchrun start the ranks, watch them, and restart after a loss.
 
-ssh starts this module on each node, with the node's rank and the order as its arguments.
+ssh starts this module on each node, with the node's rank and the job as its arguments.
 """
 
 import logging
+import math
 import os
+import signal
 import socket
 import sys
 import tempfile
+import time
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from oneflow_face.config.settings import Settings
-from oneflow_face.errors import JobError, UserError
-from oneflow_face.launch import torchrun
-from oneflow_face.launch.attempt import Attempt
-from oneflow_face.launch.mailbox import Mailbox, NodeInfo
-from oneflow_face.launch.node_group import join_nodes, tell_nodes
-from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, JobSpec
-from oneflow_face.launch.signals import StopRequests, stop_requests
-from oneflow_face.launch.result import JobResult
+import psutil
+
+from oneflow_face.config.settings import LaunchSettings
+from oneflow_face.errors import JobError, RankLostError, UserError
+from oneflow_face.launch import spec, torchrun
+from oneflow_face.launch.node_folder import NodeFolder, NodeInfo
+from oneflow_face.launch.result import ABANDONED, STOPPED_EARLY, JobResult, grace_period_exceeded
+from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_requests, unless_stopped
+from oneflow_face.launch.spec import JobSpec, rank_name
+from oneflow_face.ranks.group import Group
+from oneflow_face.ranks.rendezvous import Rendezvous
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
 
 log = logging.getLogger("oneflow_face.launch.node")
 
-VERDICT_MARK = "oneflow-face verdict: "
+RESULT_PREFIX = "oneflow-face result: "
+
+_EXIT_SECONDS = 7.0
+"""How long ranks get to exit once the job has a result."""
+_NO_RESULT = JobResult("failed", "the ranks exited without doing the job. Check worker_python.")
 
 
-def run_node(order: JobSpec, node: int, stop: StopRequests) -> JobResult:
-    most, launch_id = order.settings.max_restarts, os.urandom(8).hex()
+def run_node(job: JobSpec, node: int, stop: StopRequests) -> JobResult:
+    most, launch_id = job.settings.max_restarts, os.urandom(8).hex()
     for restarts in range(most + 1):
         try:
-            verdict = _attempt(order, node, launch_id, stop)
+            result = _attempt(job, node, launch_id, stop)
         except (UserError, JobError) as error:
-            return JobResult.of(error)
-        if verdict.kind != "lost" or stop.asked or restarts == most:
+            return JobResult.from_error(error)
+        if result.kind != "lost" or stop.asked or restarts == most:
             break
-        log.warning("%s Restart %d of %d.", verdict.message, restarts + 1, most)
-    return verdict
+        log.warning("%s Restart %d of %d.", result.message, restarts + 1, most)
+    return result
 
 
-def _attempt(order: JobSpec, node: int, launch_id: str, stop: StopRequests) -> JobResult:
-    settings = order.settings
+def _attempt(job: JobSpec, node: int, launch_id: str, stop: StopRequests) -> JobResult:
+    settings = job.settings
     torchrun.check_python(settings, node)
-    with ExitStack() as stack:
-        nodes = stack.enter_context(closing(join_nodes(settings, node, stop)))
-        folder = tempfile.TemporaryDirectory(prefix="oneflow-face-", ignore_cleanup_errors=True)
-        mailbox = Mailbox(Path(stack.enter_context(folder)))
-        mailbox.leave_order(order, NodeInfo(node, os.getpid(), launch_id, *_ports(settings, stack)))
-        agent = stack.enter_context(torchrun.agent(settings, mailbox.folder))
-        verdict = Attempt(settings, mailbox, nodes, stop).see_through(agent)
-        tell_nodes(nodes, verdict)
-    return verdict
+    with closing(_join_nodes(settings, node, stop)) as nodes, ExitStack() as stack:
+        spec.require_same_settings(nodes, settings)
+        private = tempfile.TemporaryDirectory(prefix="oneflow-face-", ignore_cleanup_errors=True)
+        folder = NodeFolder(Path(stack.enter_context(private)))
+        folder.write_job(job, NodeInfo(node, os.getpid(), launch_id, *_ports(settings, stack)))
+        agent = stack.enter_context(torchrun.agent(settings, folder.path))
+        result = _Supervisor(settings, folder, nodes, stop, agent).run()
+        nodes.notify(result.to_json().encode())
+    return result
 
 
-def _ports(settings: Settings, stack: ExitStack) -> tuple[int, int]:
+def _join_nodes(settings: LaunchSettings, node: int, stop: StopRequests) -> Group:
+    address, port = spec.master_address(settings), settings.master_port or spec.DEFAULT_PORT
+    names = [spec.node_name(settings, each) for each in range(settings.num_nodes)]
+    rendezvous = Rendezvous("nodes", address, port, names, settings.connect_timeout)
+    (nodes,) = unless_stopped(lambda: stop.asked, lambda: rendezvous.join(node))
+    for link in nodes.links.values():
+        link.settimeout(settings.connect_timeout)
+    return nodes
+
+
+def _ports(settings: LaunchSettings, stack: ExitStack) -> tuple[int, int]:
     """For the ranks' groups and for the framework."""
     if settings.num_nodes > 1 or settings.master_port:
-        port = settings.master_port or DEFAULT_PORT
-        return port + CONTROL_OFFSET, port + ENGINE_OFFSET
+        port = settings.master_port or spec.DEFAULT_PORT
+        return port + spec.CONTROL_OFFSET, port + spec.ENGINE_OFFSET
     # Bound but not listening: rank 0 can take the port, and no other job is given it.
     reserved = stack.enter_context(socket.socket())
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -68,7 +88,105 @@ def _ports(settings: Settings, stack: ExitStack) -> tuple[int, int]:
     return reserved.getsockname()[1], 0
 
 
-def main(node: int, order_json: str) -> NoReturn:
+class _Supervisor:
+    """Watches this node's ranks until the attempt has a result, and leaves none behind."""
+
+    def __init__(
+        self,
+        settings: LaunchSettings,
+        folder: NodeFolder,
+        nodes: Group,
+        stop: StopRequests,
+        agent: "Future[dict[int, int]]",
+    ) -> None:
+        self._settings, self._folder, self._nodes = settings, folder, nodes
+        self._stop, self._agent = stop, agent
+        self._remote_result: JobResult | None = None
+        self._stopping_since = self._ending_since = self._silent_since = math.inf
+        self._last_heartbeat = 0
+
+    def run(self) -> JobResult:
+        agent, forced = self._agent, None
+        while not forced and time.monotonic() < self._ending_since + _EXIT_SECONDS:
+            if wait([agent], POLL_SECONDS).done:
+                break
+            self._poll()
+            if self._ending_since == math.inf:
+                forced = self._forced_end()
+        killed = self._kill_ranks()
+        if agent.done() and agent.exception():
+            return JobResult("failed", f"torchrun could not start the ranks: {agent.exception()}")
+        first = self._nodes.rank * self._settings.device_num_per_node
+        failed = agent.result() if agent.done() else {}
+        codes = {first + rank: code for rank, code in failed.items() if first + rank not in killed}
+        return forced or self._root_cause(codes) or (STOPPED_EARLY if failed else _NO_RESULT)
+
+    def _poll(self) -> None:
+        now = time.monotonic()
+        for node in self._nodes.readable():
+            # A node that dies sends no result. Its ranks notice, and stop the job or are missed.
+            with suppress(RankLostError):
+                result = JobResult.from_json(self._nodes.receive(node))
+                self._remote_result = self._remote_result or result
+        if self._stop.asked and self._stopping_since == math.inf:
+            self._stopping_since = now
+            if self._nodes.rank == 0:
+                log.info("Stopping. Any progress is saved first; Ctrl-C again gives that up.")
+        if self._stop.asked or self._remote_result:
+            self._folder.ask_to_stop()
+        if self._remote_result or self._folder.results():
+            self._ending_since = min(self._ending_since, now)
+        if (heartbeat := self._folder.last_heartbeat()) != self._last_heartbeat:
+            self._last_heartbeat, self._silent_since = heartbeat, now
+
+    def _forced_end(self) -> JobResult | None:
+        """The ranks watch each other. This is for when none of them can."""
+        settings, now = self._settings, time.monotonic()
+        if self._stop.insisted:
+            return ABANDONED
+        if now > self._stopping_since + settings.grace_period + _EXIT_SECONDS:
+            return grace_period_exceeded(settings.grace_period)
+        if now > self._silent_since + settings.hang_timeout + _EXIT_SECONDS:
+            names = ", ".join(rank_name(settings, rank) for rank in sorted(self._folder.pids()))
+            silence = f"{settings.hang_timeout:g} s (hang_timeout)"
+            return JobResult("lost", f"nothing heard from {names} for {silence}.")
+        return None
+
+    def _kill_ranks(self) -> set[int]:
+        """Kill until the agent has seen them all go, as it may still be starting some."""
+        killed, deadline = set(), time.monotonic() + _EXIT_SECONDS
+        while not self._agent.done() and time.monotonic() < deadline:
+            for rank, pid in self._folder.pids().items():
+                with suppress(psutil.Error):
+                    process = psutil.Process(pid)
+                    if psutil.Process() in process.parents():
+                        process.kill()
+                        killed.add(rank)
+            wait([self._agent], POLL_SECONDS)
+        return killed
+
+    def _root_cause(self, exit_codes: dict[int, int]) -> JobResult | None:
+        """When one rank dies, torchrun sends the others SIGTERM. So a stop is the weakest cause."""
+        reported = self._folder.results()
+        results = [result for result in (*reported.values(), self._remote_result) if result]
+        result = min(results, key=lambda each: each.kind == "stopped", default=None)
+        if result is None or result.kind in ("lost", "stopped"):
+            for rank, code in exit_codes.items():
+                if rank not in reported and code != -signal.SIGTERM:
+                    cause = f"{rank_name(self._settings, rank)} {_describe_exit(code)}"
+                    return JobResult("lost", cause, result.value if result else {})
+        return result
+
+
+def _describe_exit(code: int) -> str:
+    if code > 0:
+        return f"exited with status {code}."
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL. If nobody sent that, the node ran out of memory."
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})."
+
+
+def main(node: int, job_json: str) -> NoReturn:
     """The launcher sends a byte to stop the job, and a second to insist. Its death is the first."""
     show_messages()
     with stop_requests() as stop:
@@ -80,12 +198,12 @@ def main(node: int, order_json: str) -> NoReturn:
 
         in_thread(follow_launcher)
         try:
-            verdict = run_node(JobSpec.from_json(order_json, f"node {node}"), node, stop)
+            result = run_node(JobSpec.from_json(job_json, f"node {node}"), node, stop)
         except UserError as error:
-            verdict = JobResult.of(error)
+            result = JobResult.from_error(error)
     with suppress(OSError):
-        print(VERDICT_MARK + verdict.to_json(), flush=True)
-    os._exit(verdict.status)
+        print(RESULT_PREFIX + result.to_json(), flush=True)
+    os._exit(result.status)
 
 
 if __name__ == "__main__":

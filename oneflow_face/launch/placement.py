@@ -12,15 +12,15 @@ from dataclasses import dataclass
 
 import psutil
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.errors import UserError
-from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET
+from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, has_unknown_nodes
 from oneflow_face.ranks.rendezvous import Rendezvous
 
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1", "localhost", "::1"
-_EVEN = "Start the same number of ranks on every node."
+_EQUAL_NODES = "Start the same number of ranks on every node."
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Placement:
     engine_port: int
     """0 is any free port."""
 
-    def fitted(self, settings: Settings) -> Settings:
+    def fitted(self, settings: LaunchSettings) -> LaunchSettings:
         """The settings with the counts that the ranks were really started with."""
         nodes, spare = divmod(self.size, self.local_size)
         if spare:
             raise UserError(
-                f"{self.size} ranks do not make whole nodes of {self.local_size}. {_EVEN}"
+                f"{self.size} ranks do not make whole nodes of {self.local_size}. {_EQUAL_NODES}"
             )
         if self.rank == 0 and settings.world_size not in (1, self.size):
             log.warning(
@@ -48,20 +48,13 @@ class Placement:
             )
         if self.rank == 0 and settings.worker_python:
             log.warning("worker_python has no effect on ranks that torchrun or Slurm has started.")
-        known = settings.num_nodes == nodes
-        addresses = (
-            settings.node_ips if known else (self.address, *["not in node_ips"] * (nodes - 1))
-        )
-        return settings.model_copy(
-            update={
-                "num_nodes": nodes,
-                "device_num_per_node": self.local_size,
-                "node_ips": addresses,
-            }
-        )
+        # A list with unknown nodes is from an earlier run's config.json, so its node 0 is stale.
+        listed = settings.num_nodes == nodes and not has_unknown_nodes(settings)
+        addresses = settings.node_ips if listed else (self.address,)
+        return settings.with_nodes(nodes, device_num_per_node=self.local_size, node_ips=addresses)
 
 
-def outside_placement(settings: Settings) -> Placement | None:
+def outside_placement(settings: LaunchSettings) -> Placement | None:
     """None unless this process is one rank of somebody else's launch.
 
     Where no variable says how many ranks share a node, this waits for the other ranks.
@@ -75,7 +68,7 @@ def outside_placement(settings: Settings) -> Placement | None:
         ) from None
 
 
-def _read_placement(settings: Settings, env: Mapping[str, str]) -> Placement | None:
+def _read_placement(settings: LaunchSettings, env: Mapping[str, str]) -> Placement | None:
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
         if not 0 <= rank < size:
@@ -98,27 +91,27 @@ def _read_placement(settings: Settings, env: Mapping[str, str]) -> Placement | N
     return Placement(rank, size, local_rank, local_size, address, *ports)
 
 
-def _master_port(settings: Settings, env: Mapping[str, str], *, one_node: bool) -> int:
+def _master_port(settings: LaunchSettings, env: Mapping[str, str], *, one_node: bool) -> int:
     # Slurm jobs that share a node get different ports.
     spread = 3 * (int(env.get("SLURM_JOB_ID", 0)) % 1000) if one_node else 0
     return settings.master_port or int(env.get("MASTER_PORT", DEFAULT_PORT + spread))
 
 
 def _place_on_node(
-    settings: Settings, env: Mapping[str, str], rank: int, size: int
+    settings: LaunchSettings, env: Mapping[str, str], rank: int, size: int
 ) -> tuple[int, int]:
     """The local rank and the local size. Of the usual launchers, only torchrun sets both."""
-    told = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None
+    local_rank = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None
     # A Slurm task may have started ranks of its own, and then Slurm's counts are not theirs.
     task = int(env.get("SLURM_PROCID", -1)), int(env.get("SLURM_STEP_NUM_TASKS", 0))
     slurm = task == (rank, size)
-    if told is None and slurm:
-        told = int(env["SLURM_LOCALID"])
+    if local_rank is None and slurm:
+        local_rank = int(env["SLURM_LOCALID"])
     if "LOCAL_WORLD_SIZE" in env:
         source, local_size = "LOCAL_WORLD_SIZE", int(env["LOCAL_WORLD_SIZE"])
     elif slurm:
         source, local_size = "Slurm's variables", _slurm_tasks_per_node(env)
-    elif told is None and env.get("PET_NNODES", "").isdecimal():
+    elif local_rank is None and env.get("PET_NNODES", "").isdecimal():
         # Kubeflow's RANK counts pods, while its WORLD_SIZE is pods times nprocPerNode.
         if int(env["PET_NNODES"]) != size:
             raise UserError(
@@ -130,17 +123,17 @@ def _place_on_node(
         source, local_size = f"MASTER_ADDR={env['MASTER_ADDR']}", size
     else:
         source = "asking the ranks"
-        told, local_size = _ask_ranks(settings, env, rank, size, told)
+        local_rank, local_size = _ask_ranks(settings, env, rank, size, local_rank)
     if rank == 0 and size > 1 and not {"LOCAL_RANK", "LOCAL_WORLD_SIZE"} <= env.keys():
-        order = ", numbered node by node" if told is None else ""
-        log.info("%d ranks, %d on each node%s (from %s).", size, local_size, order, source)
-    return rank % local_size if told is None else told, local_size
+        numbering = ", numbered node by node" if local_rank is None else ""
+        log.info("%d ranks, %d on each node%s (from %s).", size, local_size, numbering, source)
+    return rank % local_size if local_rank is None else local_rank, local_size
 
 
 def _ask_ranks(
-    settings: Settings, env: Mapping[str, str], rank: int, size: int, told: int | None
+    settings: LaunchSettings, env: Mapping[str, str], rank: int, size: int, local_rank: int | None
 ) -> tuple[int, int]:
-    """All ranks meet at MASTER_ADDR, and compare their LOCAL_RANKs or else their hosts."""
+    """All ranks connect to MASTER_ADDR, and compare their LOCAL_RANKs or else their hosts."""
     # Containers may share a host name and yet have networks of their own.
     addresses = sorted(entry.address for link in psutil.net_if_addrs().values() for entry in link)
     host = f"{socket.gethostname()} {addresses}"
@@ -148,14 +141,14 @@ def _ask_ranks(
     names = [f"rank {number}" for number in range(size)]
     rendezvous = Rendezvous("processes", env["MASTER_ADDR"], port, names, settings.connect_timeout)
     with closing(rendezvous.join(rank)[0]) as group:
-        hosts, local_ranks = group.share(host), group.share(told)
+        hosts, local_ranks = group.share(host), group.share(local_rank)
     if None in local_ranks:
         local_ranks = [hosts[:number].count(own) for number, own in enumerate(hosts)]
     counts = Counter(local_ranks)
     if counts != dict.fromkeys(range(len(counts)), size // len(counts)):
         raise UserError(
             f"the ranks' places on their nodes are {local_ranks}, which do not make equal nodes. "
-            f"{_EVEN}"
+            f"{_EQUAL_NODES}"
         )
     return local_ranks[rank], len(counts)
 

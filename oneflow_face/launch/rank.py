@@ -1,6 +1,6 @@
-"""One rank: meet the others, start the watchdog, run the job, and end with its verdict.
+"""One rank: join the others, start the watchdog, run the job, and end with its result.
 
-torchrun starts this module with the node's mailbox as its argument.
+torchrun starts this module with the node's folder as its argument.
 """
 
 import logging
@@ -18,14 +18,13 @@ from typing import NoReturn
 import psutil
 
 from oneflow_face.errors import JobError, RankLostError, UserError
-from oneflow_face.launch.mailbox import Mailbox
-from oneflow_face.launch.spec import JobSpec, master_address, rank_name, shared_facts
+from oneflow_face.launch.node_folder import NodeFolder
 from oneflow_face.launch.placement import Placement
 from oneflow_face.launch.process import choose_interface, keep_freed_memory, share_cpus
-from oneflow_face.launch.signals import stop_requests, unless_stopped
 from oneflow_face.launch.result import JobResult
+from oneflow_face.launch.signals import stop_requests, unless_stopped
+from oneflow_face.launch.spec import JobSpec, master_address, rank_name, require_same_settings
 from oneflow_face.launch.watchdog import Watchdog
-from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.rendezvous import Rendezvous
 from oneflow_face.system import atomic
@@ -33,11 +32,11 @@ from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
 
 # When a rank dies, its peers' collectives fail too. They wait this long for the true cause.
-_BENEFIT_OF_DOUBT = 1.5
-_LAST_WORDS_SECONDS = 5.0
+_ROOT_CAUSE_SECONDS = 1.5
+_FAILURE_HOOK_SECONDS = 5.0
 
 
-class _WarningsKeeper(logging.Handler):
+class _WarningRecorder(logging.Handler):
     def __init__(self, context: RankContext) -> None:
         super().__init__(logging.WARNING)
         self._context = context
@@ -46,15 +45,15 @@ class _WarningsKeeper(logging.Handler):
         self._context.warnings.append(record.getMessage())
 
 
-def serve(
-    order: JobSpec,
+def run_rank(
+    job: JobSpec,
     place: Placement,
     deliver: Callable[[JobResult], int],
     stop_asked: Callable[[], bool],
     launch_id: str = "",
 ) -> NoReturn:
-    """Be one rank of the job. `deliver` gets the verdict, and returns the exit status."""
-    settings = order.settings
+    """Be one rank of the job. `deliver` gets the result, and returns the exit status."""
+    settings = job.settings
     show_messages(logging.INFO if place.rank == 0 else logging.ERROR)
     keep_freed_memory()
     context = RankContext(
@@ -66,17 +65,17 @@ def serve(
     )
     logger = logging.getLogger("oneflow_face")
     logger.setLevel(logging.INFO)
-    logger.addHandler(_WarningsKeeper(context))
+    logger.addHandler(_WarningRecorder(context))
 
-    def end(verdict: JobResult) -> NoReturn:
-        status = verdict.status
+    def end(result: JobResult) -> NoReturn:
+        status = result.status
         try:
-            if verdict.kind != "done":
+            if result.kind != "done":
                 # In threads, as they may need a lock that the stuck main thread holds.
-                speakers = [in_thread(words, verdict.message) for words in context.failure_hooks]
-                wait(speakers, _LAST_WORDS_SECONDS)
-                verdict = replace(verdict, result=context.partial_result)
-            status = deliver(verdict)
+                hooks = [in_thread(hook, result.message) for hook in context.failure_hooks]
+                wait(hooks, _FAILURE_HOOK_SECONDS)
+                result = replace(result, value=context.partial_result)
+            status = deliver(result)
             sys.stdout.flush()
         finally:
             os._exit(status)
@@ -94,16 +93,16 @@ def serve(
         try:
             groups = unless_stopped(must_stop, lambda: rendezvous.join(place.rank))
         except (UserError, JobError) as error:
-            end(JobResult.of(error))
-        context.group, context.background, alarms = groups
-        watchdog = Watchdog(alarms, context, settings, must_stop, end)
-        watchdog.conclude(_work(order, context))
+            end(JobResult.from_error(error))
+        context.group, context.background, watchdog_group = groups
+        watchdog = Watchdog(watchdog_group, context, settings, must_stop, end)
+        watchdog.finish(_call_job(job, context))
 
 
-def _work(order: JobSpec, context: RankContext) -> JobResult:
-    settings, name = order.settings, context.group.names[context.rank]
+def _call_job(job: JobSpec, context: RankContext) -> JobResult:
+    settings, name = job.settings, context.group.names[context.rank]
     try:
-        require_same(context.group, shared_facts(settings), "Start every node alike.")
+        require_same_settings(context.group, settings)
         share_cpus(context.group)
         if links := list(context.group.links.values()):
             # Rank 0's last link is to the last node, so this is where other nodes reach it.
@@ -111,31 +110,31 @@ def _work(order: JobSpec, context: RankContext) -> JobResult:
             context.master_address = context.group.announce(own)
             listed = settings.node_ips[context.rank // context.local_size]
             choose_interface(*[listed] * (settings.num_nodes > 1), own, context.master_address)
-        result = order.function(settings, context, order.arguments)
+        value = job.function(settings, context, job.arguments)
         # Through JSON here, where a value that cannot travel is reported as a crash.
-        return JobResult.from_json(JobResult("done", result=result or {}).to_json())
+        return JobResult.from_json(JobResult("done", value=value or {}).to_json())
     except RankLostError as error:
-        time.sleep(_BENEFIT_OF_DOUBT)
-        return JobResult.of(error)
+        time.sleep(_ROOT_CAUSE_SECONDS)
+        return JobResult.from_error(error)
     except JobError as error:
-        return JobResult.of(error)
+        return JobResult.from_error(error)
     except (UserError, OSError) as error:
         if context.rank == 0:
             return JobResult("mistake", str(error))
-        time.sleep(_BENEFIT_OF_DOUBT)  # If all ranks make the mistake, rank 0 tells it.
+        time.sleep(_ROOT_CAUSE_SECONDS)  # If all ranks make the mistake, rank 0 tells it.
         return JobResult("mistake", f"{name}: {error}")
     except Exception as error:
-        time.sleep(_BENEFIT_OF_DOUBT if context.size > 1 else 0)
+        time.sleep(_ROOT_CAUSE_SECONDS if context.size > 1 else 0)
         return JobResult("lost", f"{name} crashed: {error}\n{traceback.format_exc()}")
 
 
-def main(mailbox: Mailbox) -> NoReturn:
+def main(folder: NodeFolder) -> NoReturn:
     os.dup2(2, 1)  # stdout belongs to the launcher's result.
-    order, node_info = mailbox.order(), mailbox.node_info()
-    settings, local_rank = order.settings, int(os.environ["LOCAL_RANK"])
+    job, node_info = folder.read_job()
+    settings, local_rank = job.settings, int(os.environ["LOCAL_RANK"])
     rank = node_info.node * settings.device_num_per_node + local_rank
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.num_nodes * settings.device_num_per_node))
-    counts = settings.num_nodes * settings.device_num_per_node, local_rank, settings.device_num_per_node
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.world_size))
+    counts = settings.world_size, local_rank, settings.device_num_per_node
     ports = node_info.control_port, node_info.engine_port
     place = Placement(rank, *counts, master_address(settings), *ports)
 
@@ -145,19 +144,19 @@ def main(mailbox: Mailbox) -> NoReturn:
             return node_info.node_pid not in (os.getppid(), psutil.Process(os.getppid()).ppid())
         return True
 
-    def deliver(verdict: JobResult) -> int:
+    def deliver(result: JobResult) -> int:
         if orphaned():
-            atomic.remove(mailbox.folder)
+            atomic.remove(folder.path)
         with suppress(OSError):
-            mailbox.hand_in(rank, verdict)
-        return verdict.status
+            folder.write_result(rank, result)
+        return result.status
 
     def stop_asked() -> bool:
-        mailbox.pulse(rank)
-        return mailbox.stop_asked() or orphaned()
+        folder.heartbeat(rank)
+        return folder.stop_asked() or orphaned()
 
-    serve(order, place, deliver, stop_asked, node_info.launch_id)
+    run_rank(job, place, deliver, stop_asked, node_info.launch_id)
 
 
 if __name__ == "__main__":
-    main(Mailbox(Path(sys.argv[1])))
+    main(NodeFolder(Path(sys.argv[1])))

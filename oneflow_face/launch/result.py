@@ -23,14 +23,14 @@ class JobResult:
     kind: Literal["done", "mistake", "lost", "stopped", "failed"]
     """Only `lost` is worth a restart."""
     message: str = ""
-    result: dict[str, Any] = field(default_factory=dict)
-    """Rank 0's. A job that saved and left early says so with `"outcome": "stopped"`.
+    value: dict[str, Any] = field(default_factory=dict)
+    """What rank 0 returned. A job that saved and left early has `"outcome": "stopped"`.
 
     After a failure, it is whatever partial result the job had.
     """
 
     @classmethod
-    def of(cls, error: UserError | JobError) -> "JobResult":
+    def from_error(cls, error: UserError | JobError) -> "JobResult":
         kind: Any = next(kind for kind, type_ in _ERRORS.items() if isinstance(error, type_))
         return cls(kind, str(error))
 
@@ -43,24 +43,24 @@ class JobResult:
 
     @property
     def status(self) -> int:
-        if "stopped" in (self.kind, self.result.get("outcome")):
+        if "stopped" in (self.kind, self.value.get("outcome")):
             return STOPPED_STATUS
-        if not all(check["ok"] for check in self.result.get("checks", ())):
+        if not all(check["ok"] for check in self.value.get("checks", ())):
             return 1
         return {"done": 0, "mistake": 2}.get(self.kind, 1)
 
     def unwrap(self) -> dict[str, Any]:
-        """The result, or the failure as an exception."""
+        """The value, or the failure as an exception."""
         if self.kind != "done":
             raise _ERRORS[self.kind](self.message)
-        return self.result
+        return self.value
 
 
 STOPPED_EARLY = JobResult("stopped", "stopped, with nothing to save.")
 ABANDONED = JobResult("stopped", "stopped without saving. Earlier checkpoints are intact.")
 
 
-def overdue(grace_period: float) -> JobResult:
+def grace_period_exceeded(grace_period: float) -> JobResult:
     return JobResult(
         "failed",
         f"the job did not save and stop within {grace_period:g} s (grace_period). "

@@ -7,17 +7,17 @@ from pkgutil import resolve_name
 from typing import Any
 
 from oneflow_face import __version__
-from oneflow_face.config.settings import LaunchSettings, Settings
+from oneflow_face.config.section import Mark
+from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import Group, require_same
 
 DEFAULT_PORT = 29500
 CONTROL_OFFSET, ENGINE_OFFSET = 1, 2
-"""Nodes meet at `master_port`; the ranks' own groups and the framework have the next two."""
+"""Nodes connect at `master_port`; the ranks' own groups and the framework have the next two."""
 
-# Nodes that are started by hand may keep things in different places.
-_LOCAL_KEYS = {"output", "ofrecord_path", "val_dataset_dir", "stage_dir", "model_load_dir"}
-_LOCAL_KEYS |= {"sacred_dir", "worker_python", "remote_python", "decode_threads", "ssh_options"}
+JobFunction = Callable[[Any, RankContext, Any], dict[str, Any] | None]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class JobSpec:
     The function and the settings' class travel by name, so each stands at the top of a module.
     """
 
-    function: Callable[[Any, RankContext, Any], dict[str, Any] | None]
+    function: JobFunction
     settings: LaunchSettings
     """The launch section, alone or with whatever else the function reads."""
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -63,20 +63,26 @@ def _import_name(definition: Callable[..., Any]) -> str:
     return f"{definition.__module__}:{definition.__qualname__}"
 
 
-def node_name(settings: Settings, node: int) -> str:
+def node_name(settings: LaunchSettings, node: int) -> str:
     return f"node {node} ({settings.node_ips[node]})"
 
 
-def rank_name(settings: Settings, rank: int) -> str:
+def rank_name(settings: LaunchSettings, rank: int) -> str:
     if settings.num_nodes == 1:
         return f"rank {rank}"
     return f"rank {rank} on {node_name(settings, rank // settings.device_num_per_node)}"
 
 
-def master_address(settings: Settings) -> str:
+def master_address(settings: LaunchSettings) -> str:
     return settings.node_ips[0] if settings.num_nodes > 1 else "127.0.0.1"
 
 
-def shared_facts(settings: Settings) -> dict[str, Any]:
-    """What every node must agree on."""
-    return {"the version": __version__, **settings.model_dump(mode="json", exclude=_LOCAL_KEYS)}
+def has_unknown_nodes(settings: LaunchSettings) -> bool:
+    """Whether `with_nodes` had to make up an address."""
+    return settings.node_ips[settings.num_nodes - 1].endswith(".invalid")
+
+
+def require_same_settings(group: Group, settings: LaunchSettings) -> None:
+    """Nodes that are started one by one may differ in the keys that are local to a node."""
+    shared = settings.model_dump(mode="json", exclude=set(settings.marked(Mark.LOCAL)))
+    require_same(group, {"the version": __version__, **shared}, "Start every node alike.")

@@ -12,24 +12,29 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.errors import UserError
-from oneflow_face.launch.node import VERDICT_MARK
-from oneflow_face.launch.spec import JobSpec, node_name
-from oneflow_face.launch.signals import POLL_SECONDS, StopRequests
+from oneflow_face.launch.node import RESULT_PREFIX
 from oneflow_face.launch.result import ABANDONED, JobResult
+from oneflow_face.launch.signals import POLL_SECONDS, StopRequests
+from oneflow_face.launch.spec import JobSpec, has_unknown_nodes, node_name
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import console
 
-_WIND_DOWN_SECONDS = 10.0
+_SHUTDOWN_SECONDS = 10.0
 
 
-def remote_python(settings: Settings) -> str:
+def remote_python(settings: LaunchSettings) -> str:
     return settings.remote_python or sys.executable
 
 
-def ssh_command(order: JobSpec, node: int) -> list[str]:
-    settings = order.settings
+def ssh_command(job: JobSpec, node: int) -> list[str]:
+    settings = job.settings
+    if has_unknown_nodes(settings):
+        raise UserError(
+            "node_ips lacks the addresses of nodes that torchrun or Slurm started. Start the job "
+            "that way again, or give node_ips."
+        )
     # ssh keeps the first value it is given for an option, so the user's come first.
     words = ["ssh"]
     for option in settings.ssh_options:
@@ -49,7 +54,7 @@ def ssh_command(order: JobSpec, node: int) -> list[str]:
     ]
     python = remote_python(settings)
     home, python = ("~/", python[2:]) if python.startswith("~/") else ("", python)
-    arguments = shlex.join(["-m", "oneflow_face.launch.node", str(node), order.to_json()])
+    arguments = shlex.join(["-m", "oneflow_face.launch.node", str(node), job.to_json()])
     # Relative paths start from the same folder as here or, on a node without it, from home.
     remote = (
         f"cd {shlex.quote(str(Path.cwd()))} 2>/dev/null; "
@@ -59,16 +64,16 @@ def ssh_command(order: JobSpec, node: int) -> list[str]:
 
 
 class _Connection:
-    def __init__(self, order: JobSpec, node: int) -> None:
-        self._settings, self._node = order.settings, node
-        self._said: JobResult | None = None
+    def __init__(self, job: JobSpec, node: int) -> None:
+        self._settings, self._node = job.settings, node
+        self._result: JobResult | None = None
         self._last_lines: deque[str] = deque(maxlen=3)
         self._requests = 0
         pipe = subprocess.PIPE
         try:
             # In a session of its own, so that Ctrl-C reaches the launcher alone.
             self.process = subprocess.Popen(
-                ssh_command(order, node),
+                ssh_command(job, node),
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
@@ -82,8 +87,8 @@ class _Connection:
     def _relay(self, stream: IO[bytes]) -> None:
         for raw in stream:
             line = raw.decode(errors="replace").rstrip()
-            if VERDICT_MARK in line:
-                self._said = JobResult.from_json(line.partition(VERDICT_MARK)[2])
+            if RESULT_PREFIX in line:
+                self._result = JobResult.from_json(line.partition(RESULT_PREFIX)[2])
             else:
                 self._last_lines.append(line)
                 with suppress(OSError, SystemExit):
@@ -104,14 +109,14 @@ class _Connection:
         if self.process.stdin:
             self.process.stdin.close()
 
-    def verdict(self) -> JobResult | None:
+    def result(self) -> JobResult | None:
         if self.process.poll() is None:
             return None
-        wait(self._relays[:1], _WIND_DOWN_SECONDS)
+        wait(self._relays[:1], _SHUTDOWN_SECONDS)
         wait(self._relays[1:], 1)  # What the node left running may hold this one open.
+        if self._result:
+            return self._result
         name, status = node_name(self._settings, self._node), self.process.returncode
-        if self._said:
-            return self._said
         if status == 255:
             cause = f"ssh to {name}, port {self._settings.ssh_port or 22}, failed"
             advice = "Check that it is up, and that `ssh` logs in with a key and a known host key."
@@ -121,25 +126,25 @@ class _Connection:
         return JobResult("failed", f"{cause}: {' '.join(self._last_lines)} {advice}")
 
 
-def run_nodes(order: JobSpec, stop: StopRequests) -> JobResult:
+def run_nodes(job: JobSpec, stop: StopRequests) -> JobResult:
     """The job's result if any node has it, or else the first failure."""
     connections: list[_Connection] = []
-    verdicts: dict[int, JobResult] = {}  # In the order of their arrival.
+    results: dict[int, JobResult] = {}  # As they arrived.
     deadline = float("inf")
     try:
-        for node in range(order.settings.num_nodes):
-            connections.append(_Connection(order, node))
-        while len(verdicts) < len(connections) and time.monotonic() < deadline:
+        for node in range(job.settings.num_nodes):
+            connections.append(_Connection(job, node))
+        while len(results) < len(connections) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
             for node, connection in enumerate(connections):
-                if node not in verdicts and (verdict := connection.verdict()):
-                    verdicts[node] = verdict
-                connection.request_stop(bool(verdicts or stop.asked) + stop.insisted)
-            if verdicts or stop.insisted:
-                deadline = min(deadline, time.monotonic() + _WIND_DOWN_SECONDS)
+                if node not in results and (result := connection.result()):
+                    results[node] = result
+                connection.request_stop(bool(results or stop.asked) + stop.insisted)
+            if results or stop.insisted:
+                deadline = min(deadline, time.monotonic() + _SHUTDOWN_SECONDS)
     finally:
         for connection in connections:
             connection.close()
     # One node's failure makes the others stop. Only after insisting is it the other way round.
-    weight = {"done": 3, "stopped": 2 if stop.insisted else 0}
-    return max(verdicts.values(), key=lambda each: weight.get(each.kind, 1), default=ABANDONED)
+    priority = {"done": 3, "stopped": 2 if stop.insisted else 0}
+    return max(results.values(), key=lambda each: priority.get(each.kind, 1), default=ABANDONED)

@@ -2,8 +2,8 @@
 
 That way the node's own signal handlers stay in force, and the ranks' parent is the node.
 
-Each node's agent stands alone, as the nodes have met already. torchrun's own meeting listens on
-every interface, cannot be interrupted, and does not say who is missing.
+Each node's agent stands alone, as the nodes have joined already. torchrun's own rendezvous listens
+on every interface, cannot be interrupted, and does not say who is missing.
 """
 
 import logging
@@ -15,23 +15,24 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import EngineSettings, LaunchSettings
 from oneflow_face.errors import UserError
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.cpus import rank_cpus
 
 
-def worker_python(settings: Settings, node_python: str = sys.executable) -> str:
-    own = os.environ.get("ONEFLOW_FACE_ONEFLOW_PYTHON") if getattr(settings, "engine", "") == "oneflow" else None
+def worker_python(settings: LaunchSettings, node_python: str = sys.executable) -> str:
+    on_oneflow = isinstance(settings, EngineSettings) and settings.engine == "oneflow"
+    own = os.environ.get("ONEFLOW_FACE_ONEFLOW_PYTHON") if on_oneflow else None
     return str(Path(settings.worker_python or own or node_python).expanduser())
 
 
-def check_python(settings: Settings, node: int) -> None:
+def check_python(settings: LaunchSettings, node: int) -> None:
     if shutil.which(python := worker_python(settings)) is None:
         raise UserError(f"{python} cannot be run on node {node}. Check worker_python.")
 
 
-def arguments(settings: Settings, folder: Path, python: str) -> list[str]:
+def arguments(settings: LaunchSettings, folder: Path, python: str) -> list[str]:
     return [
         "--nnodes=1",
         f"--nproc-per-node={settings.device_num_per_node}",
@@ -43,7 +44,7 @@ def arguments(settings: Settings, folder: Path, python: str) -> list[str]:
 
 
 @contextmanager
-def agent(settings: Settings, folder: Path) -> Iterator["Future[dict[int, int]]"]:
+def agent(settings: LaunchSettings, folder: Path) -> Iterator["Future[dict[int, int]]"]:
     """Start the ranks. The future gets the exit codes of those that fail, by local rank."""
     defaults = {
         "OMP_NUM_THREADS": str(rank_cpus(settings.device_num_per_node)),
@@ -65,7 +66,7 @@ def _run(words: list[str]) -> dict[int, int]:
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    # Failures are told once, by the verdict.
+    # Failures are reported once, in the JobResult.
     for name in list(logging.root.manager.loggerDict):
         if name.startswith(("torch.distributed.elastic", "torch.distributed.launcher")):
             logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -44,9 +44,9 @@ class RankContext:
     failure_hooks: list[Callable[[str], None]] = field(default_factory=list)
     """Called with the cause, from another thread, just before a failed job's process ends."""
     partial_result: dict[str, Any] = field(default_factory=dict)
-    """What the job has found so far. It goes with the verdict if the job fails."""
+    """What the job has found so far. It goes with the result if the job fails."""
     trial: tuple[str, float] | None = None
-    """What `trying` is at, and since when."""
+    """What `trying` is running, and since when."""
 
     @property
     def rank(self) -> int:

@@ -5,13 +5,14 @@ before a framework is loaded, is the same for every engine, and knows which rank
 """
 
 import json
+import select
 import socket
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from oneflow_face.errors import RankLostError
+from oneflow_face.errors import RankLostError, UserError
 
 _LENGTH = struct.Struct("<Q")
 MAX_MESSAGE_BYTES = 16 << 30
@@ -79,6 +80,19 @@ class Group:
         except OSError as error:
             raise RankLostError(f"lost {self.names[source]}: {error}") from error
 
+    def notify(self, data: bytes) -> None:
+        """Rank 0 sends to all the others, and any other to rank 0. Receiving reports a loss."""
+        for rank in self.links:
+            with suppress(RankLostError):
+                self.send(data, rank)
+
+    def readable(self, seconds: float = 0) -> list[int]:
+        """The ranks that have sent something, or have gone."""
+        ranks, poll = {link.fileno(): rank for rank, link in self.links.items()}, select.poll()
+        for descriptor in ranks:
+            poll.register(descriptor, select.POLLIN)
+        return [ranks[descriptor] for descriptor, _ in poll.poll(1000 * seconds)]
+
     def gather(self, data: bytes) -> list[bytes]:
         """Rank 0 gets every rank's bytes in rank order; the others get an empty list."""
         if self.rank == 0:
@@ -109,3 +123,16 @@ class Group:
     def close(self) -> None:
         for link in self.links.values():
             link.close()
+
+
+def require_same(group: Group, facts: Mapping[str, Any], advice: str) -> None:
+    """Raise on every rank if any rank's JSON values differ from rank 0's."""
+    first, *others = group.share(dict(facts))
+    for rank, theirs in enumerate(others, 1):
+        differences = [
+            f"{name} is {theirs.get(name)!r} there and {first.get(name)!r} on {group.names[0]}"
+            for name in {**first, **theirs}
+            if theirs.get(name) != first.get(name)
+        ]
+        if differences:
+            raise UserError(f"{group.names[rank]} differs: {'; '.join(differences)}. {advice}")

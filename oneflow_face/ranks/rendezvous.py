@@ -1,4 +1,4 @@
-"""Forming groups: everyone calls rank 0, which waits a bounded time for them."""
+"""Forming groups: every rank connects to rank 0, which waits a bounded time for them."""
 
 import json
 import socket
@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.ranks.group import Group, receive_message, send_message
 
-_GREETING_SECONDS = 5.0
-_GREETING_BYTES = 1 << 16
+_HANDSHAKE_SECONDS = 5.0
+_HANDSHAKE_BYTES = 1 << 16
 _RETRY_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Rendezvous:
     purpose: str
-    """Keeps apart meetings that use one port in turn."""
+    """Who is joining, in the plural. It keeps apart rendezvous that use one port in turn."""
     address: str
     port: int
     names: Sequence[str]
-    """What to call each member in messages."""
+    """What to call each rank in messages."""
     timeout: float
     channels: int = 1
     """Groups to form, each with its own sockets."""
@@ -32,19 +32,19 @@ class Rendezvous:
             return [Group(0, self.names) for _ in range(self.channels)]
         deadline = time.monotonic() + self.timeout
         if rank == 0:
-            return [Group(0, self.names, links) for links in self._host(deadline)]
-        links = [self._call(rank, channel, deadline) for channel in range(self.channels)]
+            return [Group(0, self.names, links) for links in self._accept_all(deadline)]
+        links = [self._connect(rank, channel, deadline) for channel in range(self.channels)]
         self._await_start(links[0])
         return [Group(rank, self.names, {0: link}) for link in links]
 
-    def _host(self, deadline: float) -> list[dict[int, socket.socket]]:
+    def _accept_all(self, deadline: float) -> list[dict[int, socket.socket]]:
         channels: list[dict[int, socket.socket]] = [{} for _ in range(self.channels)]
         failure: Exception | None = None
         try:
             with closing(listen(self.address, self.port)) as listener:
                 while missing := self._missing(channels):
                     if time.monotonic() > deadline:
-                        raise RankLostError(self._absence(missing))
+                        raise RankLostError(self._timeout_message(missing))
                     listener.settimeout(_RETRY_SECONDS)
                     with suppress(OSError, ValueError, LookupError, TypeError):  # Strangers.
                         self._admit(listener.accept()[0], channels)
@@ -64,11 +64,11 @@ class Rendezvous:
         return [rank for rank in everyone if not all(rank in links for links in channels)]
 
     def _admit(self, link: socket.socket, channels: list[dict[int, socket.socket]]) -> None:
-        link.settimeout(_GREETING_SECONDS)
-        greeting = json.loads(receive_message(link, _GREETING_BYTES))
-        if greeting["purpose"] != self.purpose:
+        link.settimeout(_HANDSHAKE_SECONDS)
+        handshake = json.loads(receive_message(link, _HANDSHAKE_BYTES))
+        if handshake["purpose"] != self.purpose:
             return link.close()
-        rank, size, links = greeting["rank"], greeting["size"], channels[greeting["channel"]]
+        rank, size, links = handshake["rank"], handshake["size"], channels[handshake["channel"]]
         refusal = ""
         if size != len(self.names):
             refusal = (
@@ -83,28 +83,28 @@ class Rendezvous:
         send_message(link, refusal.encode())
         if refusal:
             raise UserError(refusal)
-        links[rank] = _ready(link)
+        links[rank] = _established(link)
         return None
 
-    def _call(self, rank: int, channel: int, deadline: float) -> socket.socket:
-        greeting = {"purpose": self.purpose, "rank": rank, "size": len(self.names)}
+    def _connect(self, rank: int, channel: int, deadline: float) -> socket.socket:
+        handshake = {"purpose": self.purpose, "rank": rank, "size": len(self.names)}
         while True:
             try:
-                link = socket.create_connection((self.address, self.port), _GREETING_SECONDS)
+                link = socket.create_connection((self.address, self.port), _HANDSHAKE_SECONDS)
                 if link.getsockname() == link.getpeername():  # TCP allows that, on one host.
                     link.close()
-                link.settimeout(max(deadline - time.monotonic(), _GREETING_SECONDS))
-                send_message(link, json.dumps(greeting | {"channel": channel}).encode())
-                if refusal := receive_message(link, _GREETING_BYTES):
+                link.settimeout(max(deadline - time.monotonic(), _HANDSHAKE_SECONDS))
+                send_message(link, json.dumps(handshake | {"channel": channel}).encode())
+                if refusal := receive_message(link, _HANDSHAKE_BYTES):
                     raise UserError(refusal.decode(errors="replace"))
-                return _ready(link)
+                return _established(link)
             except OSError as error:
                 if time.monotonic() > deadline:
-                    raise RankLostError(f"{self._absence([0])} ({error})") from error
+                    raise RankLostError(f"{self._timeout_message([0])} ({error})") from error
                 time.sleep(_RETRY_SECONDS)
 
     def _await_start(self, link: socket.socket) -> None:
-        link.settimeout(self.timeout + _GREETING_SECONDS)
+        link.settimeout(self.timeout + _HANDSHAKE_SECONDS)
         try:
             failure = receive_message(link).decode(errors="replace")
         except OSError as error:
@@ -113,7 +113,7 @@ class Rendezvous:
             raise RankLostError(failure)
         link.settimeout(None)
 
-    def _absence(self, ranks: list[int]) -> str:
+    def _timeout_message(self, ranks: list[int]) -> str:
         return (
             f"{', '.join(self.names[rank] for rank in ranks)} did not answer at "
             f"{self.address}:{self.port} within {self.timeout:g} s. Check that it was started and "
@@ -135,7 +135,7 @@ def listen(address: str, port: int) -> socket.socket:
         ) from error
 
 
-def _ready(link: socket.socket) -> socket.socket:
+def _established(link: socket.socket) -> socket.socket:
     link.settimeout(None)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return link

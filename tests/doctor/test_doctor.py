@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from oneflow_face.cli.commands.doctor import describe
 from oneflow_face.config.settings import Settings
 from oneflow_face.doctor import host
-from oneflow_face.doctor.job import doctor
-from oneflow_face.doctor.report import describe, merged, without_secrets
+from oneflow_face.doctor.job import doctor, merged, without_secrets
 from oneflow_face.engines.collective_trial import COLLECTIVES
 from oneflow_face.ranks.context import RankContext
 from tests.launch.running import PROGRAM, Background
@@ -108,8 +108,8 @@ def test_one_cpu_and_dockers_shared_memory_are_too_little_only_for_gpus(monkeypa
 def test_ranks_that_found_the_same_are_named_together():
     check = merged("cpus", [(True, "8.")] * 3 + [(False, "1."), (True, "8.")])
     assert describe({"checks": [check]}).splitlines() == [
-        "FAILED  cpus            ranks 0-2, 4: 8.",
-        "                        rank 3: 1.",
+        "FAILED  cpus  ranks 0-2, 4: 8.",
+        "              rank 3: 1.",
         "Failed: cpus.",
     ]
 

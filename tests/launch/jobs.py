@@ -19,8 +19,8 @@ log = logging.getLogger("oneflow_face.test")
 
 
 def command(function, settings, arguments=None, node_rank=None):
-    order = [f"{__name__}:{function}", settings, arguments or {}, node_rank]
-    return [sys.executable, "-m", __name__, json.dumps(order, default=str)]
+    job = [function, settings, arguments or {}, node_rank]
+    return [sys.executable, "-m", __name__, json.dumps(job, default=str)]
 
 
 def ranks_in(folder, count):
@@ -36,6 +36,10 @@ def describe(settings, context, arguments):
     variables = {name: os.environ.get(name) for name in arguments.get("variables", ())}
     ranks = context.group.share([context.rank, context.local_rank, context.local_size])
     return {"ranks": ranks, "variables": variables, "settings": settings.model_dump(mode="json")}
+
+
+def settings_class(settings, context, arguments):
+    return {"names": context.group.share(type(settings).__name__)}
 
 
 def cpus(settings, context, arguments):
@@ -125,11 +129,12 @@ def _launch(function, settings, arguments, node_rank):
     from oneflow_face.cli.app import app, main
     from oneflow_face.cli.job_options import launch
     from oneflow_face.launch.spec import JobSpec
+    from tests.launch import jobs  # The ranks cannot import `__main__`.
 
     @app.command("job")
     def _job():
-        order = JobSpec(function, Settings(**settings), arguments)
-        launch(order, json.dumps, node_rank=node_rank, dry_run=False, as_json=False)
+        job = JobSpec(getattr(jobs, function), Settings(**settings), arguments)
+        launch(job, json.dumps, node_rank=node_rank, dry_run=False, as_json=False)
 
     main(["job"])
 

@@ -3,10 +3,11 @@ import sys
 import psutil
 import pytest
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import LaunchSettings, Settings
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.ranks.rendezvous import listen
+from tests.launch import jobs
 from tests.ranks.threads import free_port, together
 
 
@@ -14,7 +15,7 @@ from tests.ranks.threads import free_port, together
 def count(tmp_path):
     def run(*faults, steps=10, ranks=2, **settings):
         settings = Settings(output=str(tmp_path), device_num_per_node=ranks, **settings)
-        return run_job("tests.launch.jobs:count", settings, {"faults": faults, "steps": steps})
+        return run_job(jobs.count, settings, {"faults": faults, "steps": steps})
 
     before = set(psutil.Process().children())
     yield run
@@ -24,16 +25,21 @@ def count(tmp_path):
 def test_two_jobs_run_side_by_side_and_never_call_ssh(stand_in, tmp_path, capfd):
     stand_in("ssh", f"touch {tmp_path}/called")
     settings = Settings(device_num_per_node=2, node_ips=["127.0.0.8", "127.0.0.9"], lr=0.3)
-    for result in together(run_job, ["tests.launch.jobs:describe"] * 2, [settings] * 2, [{}] * 2):
+    for result in together(run_job, [jobs.describe] * 2, [settings] * 2, [{}] * 2):
         assert result["ranks"] == [[0, 0, 2], [1, 1, 2]]
         assert Settings(**result["settings"]) == settings
     assert not (tmp_path / "called").exists()
     assert capfd.readouterr().out == ""
 
 
+def test_a_job_runs_on_the_launch_section_alone():
+    result = run_job(jobs.settings_class, LaunchSettings(device_num_per_node=2), {})
+    assert result["names"] == ["LaunchSettings"] * 2
+
+
 def test_a_default_that_was_chosen_over_a_preset_reaches_the_ranks():
     settings = Settings(loss="combined", loss_m2=0.5, loss_m3=0)
-    result = run_job("tests.launch.jobs:describe", settings, {})
+    result = run_job(jobs.describe, settings, {})
     assert (result["settings"]["loss_m2"], result["settings"]["loss_m3"]) == (0.5, 0)
 
 
@@ -97,7 +103,7 @@ def test_a_mistake_names_its_rank_and_is_not_tried_again(count):
         count((1, "mistake"), max_restarts=3)
 
 
-def test_a_rank_that_dies_before_the_meeting_is_not_waited_for(count, stand_in):
+def test_a_rank_that_dies_before_the_rendezvous_is_not_waited_for(count, stand_in):
     python = stand_in("failing", f'[ "$LOCAL_RANK" = 1 ] && exit 7\nexec {sys.executable} "$@"')
     with pytest.raises(RankLostError, match=r"^rank 1 exited with status 7"):
         count(worker_python=str(python), connect_timeout=10_000)

@@ -7,12 +7,15 @@ from contextlib import ExitStack
 
 import pytest
 
+from oneflow_face.config.json_file import saved_text
+from oneflow_face.config.load import load_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.placement import Placement, outside_placement
 from tests.launch import jobs
-from tests.launch.running import Background, alive, until
+from tests.launch.running import PROGRAM, Background, alive, until
 from tests.ranks.threads import free_port
+from tests.training import tiny
 
 
 def torchrun(command):
@@ -73,6 +76,35 @@ def test_a_task_that_dies_is_named(tmp_path):
             stack, tmp_path, jobs.command("count", settings, {"faults": [(0, "kill")]})
         )
         assert "error: rank 0 on node 0 (localhost) died." in second.ends_with(1).stderr
+
+
+@pytest.mark.parametrize("unknown", [None, "not in node_ips"], ids=["now", "as released"])
+def test_the_config_of_a_run_on_slurms_nodes_opens_on_other_nodes(tmp_path, unknown):
+    saved = json.loads(saved_text(Placement(0, 6, 0, 2, "gpu1", 0, 0).fitted(Settings())))
+    if unknown:
+        saved["node_ips"] = ["gpu1", unknown, unknown]
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    settings = load_settings(tmp_path / "config.json", ["resume=True"])
+    settings = Placement(0, 6, 0, 2, "gpu7", 0, 0).fitted(settings)
+    assert (settings.num_nodes, settings.world_size, settings.node_ips[0]) == (3, 6, "gpu7")
+
+
+def test_addresses_that_the_user_listed_are_kept():
+    settings = Settings(num_nodes=2, node_ips=["127.0.0.2", "127.0.0.3"])
+    assert Placement(0, 2, 0, 1, "gpu1", 0, 0).fitted(settings) == settings
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("scontrol")
+def test_a_run_on_slurms_nodes_resumes_from_its_config(tmp_path):
+    run = tmp_path / "run"
+    job = tiny.TINY | {"ofrecord_path": tiny.write_faces(tmp_path / "faces", 22, 2)}
+    first = tiny.words(job | {"output": run, "master_port": free_port(), "max_steps": 1})
+    second = ["train", run / "config.json", "resume=True", "max_steps=2"]
+    for step, words in enumerate([first, second], 1):
+        with ExitStack() as stack:
+            tasks = srun(stack, tmp_path, [*PROGRAM, *words, "--json"])
+            assert json.loads(tasks[0].ends_with(0).stdout)["step"] == step
 
 
 def test_worker_python_is_named_as_having_no_effect(monkeypatch):

@@ -49,16 +49,16 @@ def test_a_dry_run_prints_commands_that_a_shell_runs_as_they_are(program, stand_
         assert shlex.split(line)[:5] == ["ssh", "-i", "my key", "-o", "Compression=yes"]
         assert shlex.split(line)[-6:-1] == ["-p", "2222", "-l", "me", f"127.0.0.{node + 1}"]
         assert "HostKey" not in line
-        *seen, order, _ = subprocess.check_output(line, shell=True, text=True).split("\0")
+        *seen, job, _ = subprocess.check_output(line, shell=True, text=True).split("\0")
         assert seen == [str(folder), "a b;c", "", "-m", "oneflow_face.launch.node", str(node)]
-        assert JobSpec.from_json(order).settings.output == output
+        assert JobSpec.from_json(job).settings.output == output
 
 
 def test_the_result_comes_back_and_the_logs_carry_their_node(nodes, stand_in, monkeypatch, capfd):
     stand_in("ssh", f"{LAST_TWO}echo Welcome to $host\n{LOG_IN}")
     monkeypatch.setenv("NCCL_DEBUG", "INFO")
     variables = ["NCCL_DEBUG", "GLOO_SOCKET_IFNAME"]
-    result = run_job("tests.launch.jobs:describe", Settings(**nodes), {"variables": variables})
+    result = run_job(jobs.describe, Settings(**nodes), {"variables": variables})
     assert result["ranks"] == [[0, 0, 1], [1, 0, 1]]
     assert result["variables"] == {"NCCL_DEBUG": "INFO", "GLOO_SOCKET_IFNAME": "lo"}
     printed = capfd.readouterr()
@@ -73,20 +73,26 @@ def test_a_node_that_cannot_be_reached_is_named_and_the_others_are_stopped(nodes
     before = set(psutil.Process().children())
     message = r"ssh to node 1 \(127.0.0.2\), port 22, failed: Connection refused"
     with pytest.raises(JobError, match=message):
-        run_job("tests.launch.jobs:count", Settings(**nodes, connect_timeout=10_000), {})
+        run_job(jobs.count, Settings(**nodes, connect_timeout=10_000), {})
     assert set(psutil.Process().children()) <= before
 
 
 def test_a_node_without_the_interpreter_is_named(nodes, stand_in):
     stand_in("ssh", LAST_TWO + LOG_IN)
     with pytest.raises(JobError, match=r"node . .* status 127: .*/no/python.* remote_python"):
-        run_job("tests.launch.jobs:count", Settings(**nodes, remote_python="/no/python"), {})
+        run_job(jobs.count, Settings(**nodes, remote_python="/no/python"), {})
+
+
+def test_nodes_whose_addresses_were_never_known_are_not_called(stand_in):
+    stand_in("ssh", "exit 255")
+    with pytest.raises(UserError, match="that way again, or give node_ips"):
+        run_job(jobs.count, Settings().with_nodes(2), {})
 
 
 def test_another_version_is_refused():
-    order = json.loads(JobSpec("module:function", Settings()).to_json()) | {"version": "0.0.0"}
+    job = json.loads(JobSpec(jobs.count, Settings()).to_json()) | {"version": "0.0.0"}
     with pytest.raises(UserError, match=f"{__version__} on node 1 and 0.0.0 where"):
-        JobSpec.from_json(json.dumps(order), "node 1")
+        JobSpec.from_json(json.dumps(job), "node 1")
 
 
 @pytest.mark.parametrize("how", ["terminate", "kill"])

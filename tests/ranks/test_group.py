@@ -3,8 +3,7 @@ import socket
 import pytest
 
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.agreement import require_same
-from oneflow_face.ranks.group import receive_message
+from oneflow_face.ranks.group import receive_message, require_same
 from tests.ranks.threads import groups, on_ranks
 
 

@@ -50,7 +50,7 @@ def test_another_count_is_refused(rendezvous):
         assert "expects 2 nodes, and first expects 3" in str(error)
 
 
-def test_strangers_do_not_spoil_a_meeting(rendezvous):
+def test_strangers_do_not_spoil_a_rendezvous(rendezvous):
     def connect():
         link = socket.socket()
         return link if link.connect_ex(("127.0.0.1", rendezvous.port)) == 0 else link.close()
@@ -58,8 +58,8 @@ def test_strangers_do_not_spoil_a_meeting(rendezvous):
     host = in_thread(rendezvous.join, 0)
     with until(connect) as link:
         link.sendall(b"GET / HTTP/1.1\r\n\r\n")
-    greeting = {"purpose": "nodes", "rank": 1, "size": 3, "channel": 0}
-    for wrong in ([], greeting | {"rank": 9}, greeting | {"channel": 5}):
+    handshake = {"purpose": "nodes", "rank": 1, "size": 3, "channel": 0}
+    for wrong in ([], handshake | {"rank": 9}, handshake | {"channel": 5}):
         with until(connect) as link:
             send_message(link, json.dumps(wrong).encode())
     together(rendezvous.join, [1, 2])

@@ -1,10 +1,10 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from oneflow_face.cli.job_options import SETTINGS_FOLLOW, DryRun, NodeRank, launch
-from oneflow_face.cli.output import JsonFlag
+from oneflow_face.cli.output import JsonFlag, table
 
 CONTEXT = SETTINGS_FOLLOW
 
@@ -21,7 +21,9 @@ def command(
 ) -> None:
     """Check that a job will run here: GPUs, compilers, memory, collectives and a small step."""
     from oneflow_face.config.load import load_settings
-    from oneflow_face.doctor.report import describe, review
+    from oneflow_face.config.section import Mark
+    from oneflow_face.config.settings import TrackerSettings
+    from oneflow_face.doctor.job import doctor, review
     from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.spec import JobSpec
 
@@ -30,11 +32,14 @@ def command(
         config, words = "base", [config, *words]
     settings = load_settings(config, words)
     check_engine(settings)
-    # A failure is the answer, so nothing restarts. The tracker's address may hold a password.
-    settings = settings.model_copy(update={"max_restarts": 0, "sacred_mongo_host": None})
-    order = JobSpec("oneflow_face.doctor.job:doctor", settings)
-    result = launch(
-        order, describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json, review=review
-    )
-    if not all(check["ok"] for check in result.get("checks", ())):
-        raise typer.Exit(1)
+    # A failure is the answer, so nothing restarts. No tracker runs, so their secrets stay here.
+    secrets = dict.fromkeys(TrackerSettings.marked(Mark.SECRET))
+    job = JobSpec(doctor, settings.changed(max_restarts=0, **secrets))
+    launch(job, describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json, review=review)
+
+
+def describe(result: dict[str, Any]) -> str:
+    checks = result["checks"]
+    rows = [("ok" if each["ok"] else "FAILED", each["name"], each["detail"]) for each in checks]
+    failed = ", ".join(each["name"] for each in checks if not each["ok"])
+    return table(rows) + (f"\nFailed: {failed}." if failed else "\nAll checks passed.")

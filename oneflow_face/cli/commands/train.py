@@ -20,12 +20,13 @@ def command(
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.spec import JobSpec
+    from oneflow_face.training.job import train
 
     with recorded_messages() as notes:
         settings = load_settings(config, context.args)
     check_engine(settings)
-    order = JobSpec("oneflow_face.training.job:train", settings, {"notes": notes})
-    launch(order, _describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json)
+    job = JobSpec(train, settings, {"notes": notes})
+    launch(job, _describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json)
 
 
 def _describe(result: dict[str, Any]) -> str:

@@ -1,0 +1,61 @@
+"""A private folder through which a node and its ranks talk during one attempt."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from oneflow_face.launch.result import JobResult
+from oneflow_face.launch.spec import JobSpec
+from oneflow_face.system import atomic
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """What a rank needs to know besides the job."""
+
+    node: int
+    node_pid: int
+    launch_id: str
+    control_port: int
+    engine_port: int
+
+
+@dataclass(frozen=True)
+class NodeFolder:
+    path: Path
+
+    def write_job(self, job: JobSpec, node_info: NodeInfo) -> None:
+        (self.path / "job.json").write_text(job.to_json())
+        (self.path / "node.json").write_text(json.dumps(asdict(node_info)))
+
+    def read_job(self) -> tuple[JobSpec, NodeInfo]:
+        job = JobSpec.from_json((self.path / "job.json").read_text())
+        return job, NodeInfo(**json.loads((self.path / "node.json").read_text()))
+
+    def ask_to_stop(self) -> None:
+        (self.path / "stop").touch()
+
+    def stop_asked(self) -> bool:
+        return (self.path / "stop").exists()
+
+    def heartbeat(self, rank: int) -> None:
+        """Show that this process is that rank, and is alive."""
+        with suppress(OSError):
+            (self.path / f"heartbeat-{rank}-{os.getpid()}").touch()
+
+    def pids(self) -> dict[int, int]:
+        names = (path.name.split("-") for path in self.path.glob("heartbeat-*"))
+        return {int(rank): int(pid) for _, rank, pid in names}
+
+    def last_heartbeat(self) -> int:
+        return max((path.stat().st_mtime_ns for path in self.path.glob("heartbeat-*")), default=0)
+
+    def write_result(self, rank: int, result: JobResult) -> None:
+        atomic.write_text(self.path / f"result-{rank}", result.to_json(), durable=False)
+
+    def results(self) -> dict[int, JobResult]:
+        """In rank order."""
+        paths = {int(path.name.split("-")[1]): path for path in self.path.glob("result-*")}
+        return {rank: JobResult.from_json(paths[rank].read_text()) for rank in sorted(paths)}
