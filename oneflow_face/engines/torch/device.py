@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import shutil
+import subprocess
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -144,8 +145,15 @@ def missing_for_graph_mode(device: torch.device) -> str | None:
             return "a GPU of compute capability 7.0 or more"
         if importlib.util.find_spec("triton") is None:
             return "Triton"
-        return None if shutil.which(os.environ.get("CC", "gcc")) else "a C compiler (gcc)"
-    return None if shutil.which(os.environ.get("CXX", "g++")) else "a C++ compiler (g++)"
+        return None if _runs("CC", "gcc") else "a C compiler that runs (gcc, or $CC)"
+    return None if _runs("CXX", "g++") else "a C++ compiler that runs (g++, or $CXX)"
+
+
+def _runs(variable: str, default: str) -> bool:
+    program = shutil.which(os.environ.get(variable, default))
+    return bool(
+        program and not subprocess.run([program, "--version"], capture_output=True).returncode
+    )
 
 
 def open_hardware(settings: Settings, local_rank: int, local_size: int) -> Hardware:

@@ -74,8 +74,6 @@ class _Recording:
         torch.cuda.empty_cache()
         with (
             torch.cuda.stream(stream),
-            # A capture ends on the thread that began it, and backward has collectives in it.
-            torch.autograd.set_multithreading_enabled(False),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
@@ -106,9 +104,16 @@ class _Recording:
         self._begin()
 
     def _abandon(self) -> None:
-        """Only a capture that ends well takes torch's generator out of its capturing state."""
-        with suppress(RuntimeError):
+        """A capture that fails leaves torch's allocator and its generator as if it went on.
+
+        The allocator would then never free a tensor that has crossed streams, and only a capture
+        that ends well resets the generator.
+        """
+        try:
             self._graph.capture_end()
+        except RuntimeError:
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self._pool)
         with suppress(RuntimeError):
             self._pool = torch.cuda.graph_pool_handle()
             self._begin()

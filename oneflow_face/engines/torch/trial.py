@@ -38,6 +38,7 @@ Outcome = dict[str, Tensor]
 
 WITHOUT_REPLAY = "The replay of CUDA graphs %s. Going on without them."
 
+_REMEDY = "Try another compiler in CXX (CC on a GPU), or another torch. graph=False needs none."
 _TILES = 2
 _SAMPLE = 1 << 16
 _TIMED_STEPS = 5
@@ -74,7 +75,7 @@ def try_small_step(settings: Settings, hardware: Hardware) -> tuple[bool, str]:
     with _Trial(step).leaving_no_trace() as trial:
         problem = trial.compiled_problem()
     if problem:
-        return False, f"Graph mode {problem}. Training falls back to eager steps, as graph=False."
+        return False, f"Graph mode {problem}. {_REMEDY}"
     return True, f"a compiled step agrees with the eager one ({hardware})"
 
 
@@ -170,6 +171,11 @@ class _Trial:
         hardware.eager |= parts
         try:
             return self._disagreement(found, work(), "eager code")
+        except torch.OutOfMemoryError:
+            log.warning(
+                "There is no room for eager code, so compiled code is not compared with it."
+            )
+            return None
         finally:
             hardware.eager = eager
 
@@ -208,7 +214,8 @@ class _Trial:
             return y
 
         images = step.hardware.upload(self._batch(1).images[: step.settings.batch_size])
-        step.backbone.train_forward(images, on_noise)
+        with torch.autograd.set_multithreading_enabled(False):  # cuDNN tunes for each thread.
+            step.backbone.train_forward(images, on_noise)
         named = {
             f"stage {number}'s {name}": values
             for number, outcome in enumerate(outcomes, 1)
@@ -219,9 +226,10 @@ class _Trial:
     def _whole_step(self, number: int) -> Outcome:
         step = self._step
         self._reset()
-        step(self._batch(number), Rates(0.01 * number, 0.02 * number, margin=1 / number))
+        before = {name: _sample(tensor) for name, tensor in self._compared.items()}
+        step(self._batch(number), Rates(0.01 * number, 0.5 * number, margin=1 / number))
         loss = torch.tensor(step.scaler.read_stats().loss or 0.0)
-        named = {name: _sample(tensor) for name, tensor in self._compared.items()}
+        named = {f"the change of {n}": _sample(t) - before[n] for n, t in self._compared.items()}
         statistics = _sample(*step.statistics.copy())
         return {"the loss": loss, **named, "the statistics": statistics}
 
@@ -238,6 +246,9 @@ class _Trial:
         self._restore()
         self._step.hardware.seed(0)
         self._centres.normal_(std=0.1)
+        for name, tensor in self._compared.items():
+            if name.endswith("variance"):  # From 0, AdamW would step by the sign of rounding noise.
+                tensor.fill_(1e-3)
         self._step.scaler.scale.fill_(1)  # A scale that is too high would skip the step.
 
     def _restore(self) -> None:

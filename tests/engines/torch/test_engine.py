@@ -153,8 +153,9 @@ def test_the_fast_cpu_convolutions_are_the_same_convolutions(conv):
         assert (ours - exact).norm() / exact.norm() < 0.01
 
 
-def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch, caplog):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_it_says_so_and_runs_eagerly(monkeypatch, caplog, compiler):
+    monkeypatch.setenv("CXX", compiler)
     monkeypatch.setattr(logging.getLogger("oneflow_face"), "propagate", True)
     assert not open_hardware(Settings(device="cpu"), 0, 1).graph
     assert "C++ compiler" in caplog.text

@@ -47,6 +47,17 @@ def broken(function, *arguments):
     raise OSError("no space left\nand a long story")
 
 
+def unwritten_centres(update, centres, *rest):
+    update(centres.clone(), *rest)
+
+
+def unwritten_weights(commit, *arguments):
+    weights = commit.__self__.flat.weights
+    before, finite = weights.clone(), commit(*arguments)
+    weights.copy_(before)
+    return finite
+
+
 def wrong_backward(block, x):
     y = block(x)
     return 2 * y - y.detach()
@@ -60,7 +71,9 @@ def wrong_backward(block, x):
         ("Tanh", lambda block, x: block(x) * 1.01, "on stage 4's output, by 1%"),
         ("Tanh", wrong_backward, "on stage 4's input's gradient, by 100%"),
         ("Tanh", lambda block, x: block(x) * torch.nan, "on stage 4's output"),
-        ("update", lambda *_: None, "on the head's"),
+        ("update", lambda *_: None, "on the change of the head's"),
+        ("update", unwritten_centres, "on the change of the head's centres, by 100%"),
+        ("_committed", unwritten_weights, "on the change of the weights, by 100%"),
         ("_committed", lambda _, votes, *rest: votes.all(), "on the loss"),
     ],
 )
@@ -73,6 +86,31 @@ def test_bad_compiled_code_gives_one_line_and_the_eager_result(
     assert said in line
     assert rig.engine.description.endswith("eager")
     assert not differing(rig.state(), eager)
+
+
+def test_a_job_with_no_room_for_eager_code_stays_compiled(gpu, monkeypatch, warnings, eager):
+    update = Head.update
+
+    def frugal_only(head, *arguments):
+        if head._hardware.eager:
+            raise torch.OutOfMemoryError
+        update(head, *arguments)
+
+    monkeypatch.setattr(Head, "update", frugal_only)
+    rig = Rig(**THREE_LAYERS, graph=True, cuda_graphs=False).train(2)
+    assert "no room for eager code" in warnings()[0]
+    assert rig.engine.description.endswith("graph mode")
+    assert not differing(rig.state(), eager)
+
+
+def test_backward_never_leaves_the_calling_thread(gpu):
+    """On a GPU it would, and cuDNN would tune its kernels again inside the capture."""
+    rig, allowed = Rig(**THREE_LAYERS), []
+    parameter = rig.engine._step.flat.slots[0].parameter
+    parameter.register_hook(lambda _: allowed.append(torch.autograd.is_multithreading_enabled()))
+    rig.train(1)
+    assert allowed == [False]
+    assert torch.autograd.is_multithreading_enabled()
 
 
 def test_a_fault_on_one_rank_sends_every_rank_the_same_way(gpu, monkeypatch):

@@ -62,14 +62,19 @@ class Buckets:
                     slot.parameter.register_hook(partial(self._receive, *place))
 
     def backward(self, output: Tensor, gradient: Tensor, reduce: bool) -> None:
-        """Add to the flat gradient. With `reduce`, also start to sum it over the ranks."""
+        """Add to the flat gradient. With `reduce`, also start to sum it over the ranks.
+
+        It stays on the calling thread. A CUDA graph's capture must end where it began, and cuDNN
+        keeps its tuning for each thread, so it would otherwise tune again inside a capture.
+        """
         self._arrived, self._sent = [[] for _ in self._slices], []
         self._added, self._reduce = 0, reduce
         try:
-            if self._reentrant:
-                output.backward(gradient)
-            else:
-                torch.autograd.grad(output, self._parameters, gradient, allow_unused=True)
+            with torch.autograd.set_multithreading_enabled(False):
+                if self._reentrant:
+                    output.backward(gradient)
+                else:
+                    torch.autograd.grad(output, self._parameters, gradient, allow_unused=True)
             while self._added < len(self._slices):
                 self._add_next()
         finally:
