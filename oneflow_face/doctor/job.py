@@ -26,7 +26,8 @@ from oneflow_face.ranks.context import RankContext
 log = logging.getLogger(__name__)
 
 _TIMED_MIB, _TIMINGS = 16, 3
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+# Whatever precedes the host in a URL, and `user:password@` with no scheme.
+_LOGIN = re.compile(r"(?<=://)[^/\s]+@|[\w.%+-]+:(?!//)\S+@")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 
@@ -154,8 +155,8 @@ def _rank_list(ranks: Sequence[int]) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """No check prints any, but the errors of other programs may quote a URL or a variable."""
+    """No check prints any, but an error may quote an argument, a URL or a variable."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "(hidden)")
-    return _URL_LOGIN.sub("(hidden)@", text)
+    return _LOGIN.sub("(hidden)@", text)

@@ -1,10 +1,12 @@
-"""One rank: join the others, start the watchdog, run the job, and end with its result.
+"""One rank: join the others, set the process up, and run the job under a watchdog.
 
 torchrun starts this module with the node's folder as its argument.
 """
 
+import ctypes
 import logging
 import os
+import pwd
 import sys
 import time
 import traceback
@@ -12,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
+from ipaddress import ip_address
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,20 +23,23 @@ import psutil
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.node_folder import NodeFolder
 from oneflow_face.launch.placement import Placement
-from oneflow_face.launch.process import choose_interface, keep_freed_memory, share_cpus
 from oneflow_face.launch.result import JobResult
 from oneflow_face.launch.signals import stop_requests, unless_stopped
 from oneflow_face.launch.spec import JobSpec, master_address, rank_name, require_same_settings
 from oneflow_face.launch.watchdog import Watchdog
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.rendezvous import Rendezvous
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
+from oneflow_face.system.cpus import agree_on_cpus, own_allowance, rank_cpus
 
 # When a rank dies, its peers' collectives fail too. They wait this long for the true cause.
 _ROOT_CAUSE_SECONDS = 1.5
 _FAILURE_HOOK_SECONDS = 5.0
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SYSTEM_NCCL_CONF = Path("/etc/nccl.conf")
 
 
 class _WarningRecorder(logging.Handler):
@@ -103,7 +109,7 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
     settings, name = job.settings, context.group.names[context.rank]
     try:
         require_same_settings(context.group, settings)
-        share_cpus(context.group)
+        _share_cpus(context.group)
         if links := list(context.group.links.values()):
             # Rank 0's last link is to the last node, so this is where other nodes reach it.
             own = links[-1].getsockname()[0]
@@ -113,10 +119,8 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
         value = job.function(settings, context, job.arguments)
         # Through JSON here, where a value that cannot travel is reported as a crash.
         return JobResult.from_json(JobResult("done", value=value or {}).to_json())
-    except RankLostError as error:
-        time.sleep(_ROOT_CAUSE_SECONDS)
-        return JobResult.from_error(error)
     except JobError as error:
+        time.sleep(_ROOT_CAUSE_SECONDS if isinstance(error, RankLostError) else 0)
         return JobResult.from_error(error)
     except (UserError, OSError) as error:
         if context.rank == 0:
@@ -126,6 +130,55 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
     except Exception as error:
         time.sleep(_ROOT_CAUSE_SECONDS if context.size > 1 else 0)
         return JobResult("lost", f"{name} crashed: {error}\n{traceback.format_exc()}")
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Mapping them afresh each step can cost more than the maths.
+
+    A user's own MALLOC_ variables win.
+    """
+    if not any(name.startswith("MALLOC_") for name in os.environ):
+        with suppress(OSError, AttributeError):
+            libc = ctypes.CDLL("libc.so.6")
+            libc.mallopt(_M_MMAP_MAX, 0)
+            libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _share_cpus(group: Group) -> None:
+    """All ranks call this together. It sizes the thread pools, unless OMP_NUM_THREADS is set."""
+    everyone = group.share(own_allowance())
+    agree_on_cpus(everyone[group.rank], everyone)
+    os.environ.setdefault("OMP_NUM_THREADS", str(rank_cpus()))
+
+
+def choose_interface(*addresses: str) -> None:
+    """Point gloo and NCCL at the interface of the first of these addresses that is this node's.
+
+    Loopback comes last. The user's variables win, and so do NCCL's own files.
+    """
+    interfaces = {
+        entry.address: name for name, entries in psutil.net_if_addrs().items() for entry in entries
+    }
+    own = [address for address in addresses if address in interfaces]
+    if own:
+        name = interfaces[min(own, key=lambda address: ip_address(address).is_loopback)]
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        # NCCL lets any variable beat its files.
+        if not _set_in_nccl_conf("NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def _set_in_nccl_conf(variable: str) -> bool:
+    """Whether a file that NCCL reads sets it. As in NCCL, the home folder is not $HOME's."""
+    files = [_SYSTEM_NCCL_CONF]
+    with suppress(KeyError):  # A container's user may have no entry.
+        named = os.environ.get("NCCL_CONF_FILE")
+        files.append(Path(named) if named else Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf"))
+    lines: list[str] = []
+    for file in files:
+        with suppress(OSError):
+            lines += file.read_text(errors="replace").splitlines()
+    return any(line.startswith(f"{variable}=") for line in lines)
 
 
 def main(folder: NodeFolder) -> NoReturn:

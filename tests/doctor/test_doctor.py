@@ -120,6 +120,20 @@ def test_secrets_that_an_error_quotes_are_hidden(monkeypatch):
     assert text == "(hidden) was refused by https://(hidden)@mirror/simple"
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["sacred_mongo_port=bob:hunter2@db"],
+        ["base", "mongodb://bob:hunter2pass@h"],
+        ["mongodb://bob:hunter2pass@h"],
+    ],
+)
+def test_a_login_in_a_wrong_argument_is_hidden(program, words):
+    done = program("doctor", *words, status=2)
+    assert "(hidden)@" in done.stderr
+    assert "hunter2" not in done.stdout + done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),

@@ -3,10 +3,9 @@ from typing import Annotated, Any
 
 import typer
 
-from oneflow_face.cli.job_options import SETTINGS_FOLLOW, DryRun, NodeRank, launch
+from oneflow_face.cli.job_options import DryRun, NodeRank, launch
 from oneflow_face.cli.output import JsonFlag, table
-
-CONTEXT = SETTINGS_FOLLOW
+from oneflow_face.errors import UserError
 
 
 def command(
@@ -23,15 +22,18 @@ def command(
     from oneflow_face.config.load import load_settings
     from oneflow_face.config.section import Mark
     from oneflow_face.config.settings import TrackerSettings
-    from oneflow_face.doctor.job import doctor, review
+    from oneflow_face.doctor.job import doctor, review, without_secrets
     from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.spec import JobSpec
 
     words = context.args
     if config.startswith("-") or ("=" in config and not Path(config).exists()):
         config, words = "base", [config, *words]
-    settings = load_settings(config, words)
-    check_engine(settings)
+    try:
+        settings = load_settings(config, words)
+        check_engine(settings)
+    except UserError as error:
+        raise UserError(without_secrets(str(error))) from None
     # A failure is the answer, so nothing restarts. No tracker runs, so their secrets stay here.
     secrets = dict.fromkeys(TrackerSettings.marked(Mark.SECRET))
     job = JobSpec(doctor, settings.changed(max_restarts=0, **secrets))

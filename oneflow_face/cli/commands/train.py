@@ -2,11 +2,9 @@ from typing import Any
 
 import typer
 
-from oneflow_face.cli.job_options import SETTINGS_FOLLOW, Config, DryRun, NodeRank, launch
+from oneflow_face.cli.job_options import Config, DryRun, NodeRank, launch
 from oneflow_face.cli.output import JsonFlag
 from oneflow_face.system.console import recorded_messages
-
-CONTEXT = SETTINGS_FOLLOW
 
 
 def command(
