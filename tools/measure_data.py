@@ -21,7 +21,7 @@ from oneflow_face.data.formats.recordio.records import write_dataset
 CLASSES = 100  # Fixed, so that start-up grows only with the records.
 TINY_SIDE, REAL_SIDE = 16, 112
 PROGRAM = (sys.executable, "-m", "oneflow_face")
-OPEN = "import sys, oneflow_face.data.datasets.dataset as d; d.open_dataset(sys.argv[1])"
+OPEN = "import sys, oneflow_face.data.datasets.open as d; d.open_images(sys.argv[1])"
 
 
 def timed(*command: object) -> dict[str, float]:

@@ -15,8 +15,9 @@ from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.engines.select import check_engine
-from oneflow_face.launch.job import run_job
+from oneflow_face.launch.launcher import run_job
 from oneflow_face.prepare.convert.convert import convert
+from oneflow_face.training.job import train
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def run_demo(parent: Path, overrides: Sequence[str]) -> dict[str, Any]:
         _draw_rec_set(Path(rec), settings.image_size)
         log.info("Converting it to OFRecord parts in %s.", folder / "data")
         convert([Path(rec)], folder / "data", num_parts=4)
-    return run_job("oneflow_face.training.job:train", settings, {"baseline": True})
+    return run_job(train, settings, {"baseline": True})
 
 
 def _draw_rec_set(folder: Path, size: int) -> None:

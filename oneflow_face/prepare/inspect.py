@@ -1,18 +1,29 @@
 """Describing whatever a path holds: a dataset, a pair set, a checkpoint, a run or a model."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.data.datasets.detect import open_source
-from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
-from oneflow_face.errors import UserError
-from oneflow_face.prepare.describe import describe_dataset, describe_pairs
-from oneflow_face.weights import checkpoint
-from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, PICKLE_FILE
-from oneflow_face.weights.open import read_weights
+import numpy as np
 
-_MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx")
+from oneflow_face.data.datasets.files import ListImages
+from oneflow_face.data.datasets.images import Images, count_labels, map_images
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
+from oneflow_face.data.datasets.open import find_source
+from oneflow_face.data.datasets.recordio import RecordIOImages
+from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.formats.pairs import PairSet, is_pair_set, read_pair_set
+from oneflow_face.data.images.decode import decode, image_shape
+from oneflow_face.errors import UserError
+from oneflow_face.prepare.sheet import write_sheet
+from oneflow_face.weights import checkpoint, run_files
+from oneflow_face.weights.open import kind_of, open_weights
+
+_SAMPLED_IMAGES = 1000
+_SHEET_PEOPLE, _SHEET_IMAGES = 25, 4
+_EXAMPLES = 10
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -28,34 +39,22 @@ def inspect(
     """Facts that always include `kind`, `images` and `classes`, None where they do not apply."""
     if sheet and sheet.exists() and not overwrite:
         raise UserError(f"{sheet} exists. Choose another name, or add --overwrite.")
-    if root and not _is_list(path):
+    kind = kind_of(path)
+    source = None if kind or is_pair_set(path) else find_source(path, prefix, root=root)
+    if root and not (source and source.reader is ListImages):
         raise UserError(f"--root says where a list's paths start, but {path} is no list. Drop it.")
-    if (path / checkpoint.MANIFEST).is_file() and (path / checkpoint.BACKBONE).is_file():
-        describe = _describe_checkpoint
-    elif (path / "checkpoints").is_dir() or (path / checkpoint.MODEL).is_file():
-        describe = _describe_run
-    elif _is_model(path):
-        describe = _describe_model
-    elif is_pair_set(path):
-        return describe_pairs(path, read_pair_set(path), verify, sheet)
-    else:
-        return describe_dataset(open_source(path, prefix, root), verify, sheet)
+    if source:
+        return _describe_dataset(source.open(), verify, sheet)
+    if not kind:
+        return _describe_pairs(path, verify, sheet)
     if sheet:
         raise UserError(f"{path} holds no images to draw. Drop --sheet, or give a dataset.")
-    return describe(path, verify)
-
-
-def _is_list(path: Path) -> bool:
-    return not path.is_dir() and path.suffix.lower() not in (".rec", ".bin", *_MODEL_SUFFIXES)
-
-
-def _is_model(path: Path) -> bool:
-    is_oneflow = any((path / mark).is_file() for mark in (DONE_FILE, PICKLE_FILE))
-    return is_oneflow or (path.is_file() and path.suffix.lower() in _MODEL_SUFFIXES)
+    describe = {"model": _describe_model, "checkpoint": _describe_checkpoint, "run": _describe_run}
+    return describe[kind](path, verify)
 
 
 def _describe_model(path: Path, verify: bool) -> dict[str, Any]:
-    spec, weights = read_weights(path)
+    spec, weights = open_weights(path, to_build=False)
     if verify:
         for name, array in weights.items():
             if not abs(array).max(initial=0) < float("inf"):
@@ -80,11 +79,121 @@ def _describe_checkpoint(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _describe_run(path: Path, verify: bool) -> dict[str, Any]:
-    latest = checkpoint.latest_checkpoint(path)
-    facts = _describe_checkpoint(latest, verify) if latest else _describe_model(path, verify)
-    saved = checkpoint.list_checkpoints(path)
+    saved = run_files.finished_checkpoints(path)
+    facts = _describe_checkpoint(saved[0], verify) if saved else _describe_model(path, verify)
     return facts | {
         "kind": "run",
-        "checkpoints": [step.name for step in saved if (step / checkpoint.MANIFEST).exists()],
-        "has_model": (path / checkpoint.MODEL).is_file(),
+        "checkpoints": [folder.name for folder in saved],
+        "has_model": (path / run_files.MODEL).is_file(),
     }
+
+
+class _PairImages(Images):
+    kind = "pair set"
+
+    def __init__(self, path: Path, pairs: PairSet) -> None:
+        self.path, self.labels, self._images = path, np.repeat(pairs.same, 2), pairs.images
+
+    def image(self, row: int) -> bytes:
+        return bytes(self._images[row])
+
+
+def _describe_dataset(images: Images, verify: bool, sheet: Path | None) -> dict[str, Any]:
+    used, counts = count_labels(images.labels)
+    facts = {
+        "kind": images.kind,
+        "images": len(images),
+        "classes": len(used),
+        "num_classes": int(used[-1]) + 1,
+        "images_per_class": _spread(counts),
+        "classes_with_one_image": int(np.count_nonzero(counts == 1)),
+        "unused_labels": int(used[-1]) + 1 - len(used),
+        "label_gaps": _gaps(used),
+    }
+    if isinstance(images, RecordIOImages):
+        facts["metadata_records"] = images.metadata_records
+    if isinstance(images, OFRecordImages):
+        facts |= {"parts": len(images.parts), "images_per_part": _spread(images.index.counts)}
+    facts["pair_sets"] = [path.stem for path in images.pair_sets]
+    facts["skipped"] = [entry._asdict() for entry in images.skipped]
+    if sheet:
+        rows = _some_of_each(images.labels, used)
+        names = images.names
+        captions = [f"{label} {names.get(label, '')}" for label in images.labels[rows].tolist()]
+        _draw(sheet, images, rows, captions)
+    return facts | _describe_images(images, verify)
+
+
+def _describe_pairs(path: Path, verify: bool, sheet: Path | None) -> dict[str, Any]:
+    pairs = read_pair_set(path)
+    images = _PairImages(path, pairs)
+    if sheet:
+        kinds = (np.flatnonzero(pairs.same == same) for same in (True, False))
+        shown = [int(kind[at]) for kind in kinds for at in _evenly(len(kind), _SHEET_PEOPLE)]
+        rows = [2 * pair + side for pair in shown for side in (0, 1)]
+        captions = [f"{row // 2} {'same' if images.labels[row] else 'different'}" for row in rows]
+        _draw(sheet, images, rows, captions)
+    facts = {
+        "kind": images.kind,
+        "images": len(images),
+        "classes": None,
+        "pairs": len(pairs.same),
+        "matching": int(np.count_nonzero(pairs.same)),
+    }
+    return facts | _describe_images(images, verify)
+
+
+def _describe_images(images: Images, verify: bool) -> dict[str, Any]:
+    """Decode everything, or read the headers of a sample."""
+
+    def measure(row: int, image: bytes) -> tuple[str, int]:
+        height, width = decode(image).shape[:2] if verify else image_shape(image)
+        return f"{width}x{height}", len(image)
+
+    rows = range(len(images)) if verify else _evenly(len(images), _SAMPLED_IMAGES)
+    sizes: Counter[str] = Counter()
+    unreadable, total = [], 0
+    for result in map_images(images, rows, measure, "Checking images"):
+        if isinstance(result, Skipped):
+            unreadable.append(result._asdict())
+        else:
+            sizes[result[0]] += 1
+            total += result[1]
+    return {
+        "images_examined": len(rows),
+        "sizes": dict(sizes.most_common(_EXAMPLES)),
+        "distinct_sizes": len(sizes),
+        "mean_image_bytes": total // max(sizes.total(), 1),
+        "verified": verify,
+        "unreadable": unreadable,
+    }
+
+
+def _draw(sheet: Path, images: Images, rows: Sequence[int], captions: Sequence[str]) -> None:
+    found = map_images(images, rows, lambda row, image: image, "Drawing")
+    write_sheet(sheet, [b"" if isinstance(image, Skipped) else image for image in found], captions)
+
+
+def _some_of_each(labels: np.ndarray, used: np.ndarray) -> list[int]:
+    """A few images each of evenly spread people, side by side, so that wrong labels show."""
+    people = used[_evenly(len(used), _SHEET_PEOPLE)].tolist()
+    return [int(row) for one in people for row in np.flatnonzero(labels == one)[:_SHEET_IMAGES]]
+
+
+def _evenly(count: int, most: int) -> list[int]:
+    return [at * count // min(count, most) for at in range(min(count, most))]
+
+
+def _spread(counts: Sequence[int] | np.ndarray) -> dict[str, float]:
+    return {
+        "min": int(np.min(counts)),
+        "median": float(np.median(counts)),
+        "max": int(np.max(counts)),
+    }
+
+
+def _gaps(used: np.ndarray) -> list[list[int]]:
+    """The first few runs of unused labels, as [first, last]."""
+    edges = np.append(-1, used)
+    wide = np.flatnonzero(np.diff(edges) > 1)[:_EXAMPLES]
+    return [[int(edges[at]) + 1, int(edges[at + 1]) - 1] for at in wide]

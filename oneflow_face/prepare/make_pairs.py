@@ -1,16 +1,27 @@
 """Making a pair set, or rewriting one in the other format."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, is_balanced
+import numpy as np
+
+from oneflow_face.data.datasets.images import Images, map_images
+from oneflow_face.data.datasets.open import is_dataset, open_images
+from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
+from oneflow_face.data.formats.image_file import read_image_file
+from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.formats.lists.pair_list import read_pair_list
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
+from oneflow_face.data.images.decode import decode, image_shape
+from oneflow_face.data.images.normalise import normalise
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.pair_sources import Gathered, drawn_pairs, listed_pairs
 
 log = logging.getLogger(__name__)
+
+_CANDIDATES = 50_000
+"""Of a larger source, about this many images are checked and drawn from."""
 
 
 @dataclass(frozen=True)
@@ -41,23 +52,27 @@ def make_pairs(
     if not source.exists():
         raise UserError(f"{source} does not exist. Give a folder of people, a list or a .bin.")
     _check_destination(destination, overwrite)
-    size = image_size or 112
+    size, resized, skipped = image_size or 112, 0, list[str]()
     if is_pair_set(source):
         _refuse("a pair set", {"--images": images, "--count": count, "--image-size": image_size})
         pair_set = read_pair_set(source)
-        gathered = Gathered(pair_set.images, pair_set.same)
-    elif source.is_dir() or source.suffix.lower() == ".rec":
+        encoded, same = pair_set.images, pair_set.same
+    elif is_dataset(source):
         _refuse("a dataset", {"--images": images, "--keep-order": balance is False})
-        gathered = drawn_pairs(source, count, folds, seed, size)
+        dataset = open_images(source)
+        usable, skipped = _usable_rows(dataset, max(_CANDIDATES, 4 * (count or 0)), seed)
+        first, second, same = draw_pairs(dataset.labels[usable], count, folds, seed)
+        rows = usable[np.column_stack([first, second]).ravel()]
+        encoded, resized = _normalised(dataset, rows.tolist(), size)
     else:
         _refuse("a list of pairs", {"--count": count})
-        gathered = listed_pairs(source, images or source.parent, size)
-        balance = balance is not False
-    encoded, same = gathered.images, gathered.same
+        listed = _ListedPairs(source, images or source.parent)
+        encoded, resized = _normalised(listed, listed.first_mentions(), size)
+        same, balance = listed.same, balance is not False
     check_kinds(same, folds, str(source))
-    if gathered.resized:
+    if resized:
         log.warning(
-            f"{gathered.resized:,} images are not {size}x{size}, and are resized to fit. "
+            f"{resized:,} images are not {size}x{size}, and are resized to fit. "
             "They are not aligned: crop them as the training images were cropped."
         )
     if reordered := bool(balance) and not is_balanced(same, folds):
@@ -65,8 +80,68 @@ def make_pairs(
         encoded, same = [encoded[2 * pair + side] for pair in order for side in (0, 1)], same[order]
     write = write_bin if destination.suffix.lower() == ".bin" else write_records
     write(destination, encoded, same)
-    skipped = list(gathered.skipped)
-    return PairsReport(len(same), int(same.sum()), gathered.resized, reordered, skipped)
+    return PairsReport(len(same), int(same.sum()), resized, reordered, skipped)
+
+
+class _ListedPairs(Images):
+    """Pair k is rows 2k and 2k + 1."""
+
+    def __init__(self, path: Path, root: Path) -> None:
+        self.path, self._pairs = path, read_pair_list(path, root)
+        self._files = [file for pair in self._pairs for file in (pair.first, pair.second)]
+        self.same = np.array([pair.same for pair in self._pairs])
+
+    def image(self, row: int) -> bytes:
+        return read_image_file(self._files[row])
+
+    def locate(self, row: int) -> str:
+        return f"{self.path}, line {self._pairs[row // 2].line}: {self._files[row]}"
+
+    def first_mentions(self) -> list[int]:
+        """For each row, the first with the same file, so that a file is read once."""
+        firsts: dict[Path, int] = {}
+        return [firsts.setdefault(file, row) for row, file in enumerate(self._files)]
+
+
+def _usable_rows(images: Images, most: int, seed: int) -> tuple[np.ndarray, list[str]]:
+    """The candidates that can be decoded, and what is left out."""
+    rows = _candidates(images.labels, most, seed)
+    checked = list(map_images(images, rows, lambda _, image: len(decode(image)), "Checking images"))
+    broken = [result for result in checked if isinstance(result, Skipped)]
+    skipped = [f"{where}: {reason}" for where, reason in (*images.skipped, *broken)]
+    for line in skipped:
+        log.warning("left out %s", line)
+    return np.array(rows)[[not isinstance(result, Skipped) for result in checked]], skipped
+
+
+def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:
+    """All images, or else those of random people, none of whom has over a hundredth of `most`."""
+    if len(labels) <= most:
+        return list(range(len(labels)))
+    order = np.argsort(labels, kind="stable")
+    _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
+    chosen: list[int] = []
+    for person in np.random.default_rng(seed).permutation(len(starts)):
+        chosen += order[starts[person] :][: min(sizes[person], most // 100)].tolist()
+        if len(chosen) >= most:
+            break
+    return sorted(chosen)
+
+
+def _normalised(images: Images, rows: list[int], size: int) -> tuple[Sequence[bytes], int]:
+    """The images at `size`, and how many distinct ones had another."""
+
+    def work(row: int, encoded: bytes) -> tuple[bytes, bool]:
+        return normalise(encoded, size), image_shape(encoded) != (size, size)
+
+    distinct, loaded, resized = list(dict.fromkeys(rows)), {}, 0
+    results = map_images(images, distinct, work, "Reading images")
+    for row, result in zip(distinct, results, strict=True):
+        if isinstance(result, Skipped):
+            raise UserError(f"{result.where}: {result.reason}. Replace that image.")
+        loaded[row] = result[0]
+        resized += result[1]
+    return [loaded[row] for row in rows], resized
 
 
 def _check_destination(destination: Path, overwrite: bool) -> None:

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.config.settings import Settings
-from oneflow_face.data.datasets.dataset import Dataset, open_dataset
-from oneflow_face.data.datasets.parts import recordio_at
+from oneflow_face.config.settings import DataSettings, Settings
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
+from oneflow_face.data.datasets.open import Source, find_source
+from oneflow_face.data.datasets.stage import stage
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages, TrainingData
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvaluationSet
-from oneflow_face.evaluation.validation import open_validation
+from oneflow_face.evaluation.validation import open_sets
+from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.training.recordio_copy import converted
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,11 @@ class Inputs:
 
 
 def open_inputs(settings: Settings, context: RankContext) -> Inputs:
-    dataset = open_training_set(settings)
+    dataset = folder = None
+    if source := find_training_set(settings):
+        dataset = as_parts(source, settings.image_size)
+        # Validation sets lie with the user's own files, and not with a copy of them.
+        folder = dataset.root if source.reader is OFRecordImages else source.folder
     training_data = open_training_data(settings, dataset)
     if len(training_data) < settings.global_batch:
         raise UserError(
@@ -41,16 +46,15 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
             f"{settings.global_batch}. Lower batch_size or the number of ranks."
         )
     shard = held_shard(settings, training_data.num_classes, context)
-    counted = settings.model_copy(update={"num_classes": training_data.num_classes})
-    sets = open_validation(counted, _home(settings, dataset) if dataset else None)
+    sets = open_sets(settings, folder, settings.image_size, training_data.num_classes)
     facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
     require_same(context.group, facts, "Copy the same data to every node.")
     return Inputs(training_data, shard, sets, dataset.names_file if dataset else None)
 
 
-def open_training_set(settings: Settings) -> Dataset | None:
-    """The dataset before any staging, or None for synthetic data."""
+def find_training_set(settings: DataSettings) -> Source | None:
+    """None stands for synthetic data."""
     if settings.use_synthetic_data:
         return None
     if not settings.ofrecord_path:
@@ -58,19 +62,18 @@ def open_training_set(settings: Settings) -> Dataset | None:
             "ofrecord_path is not set. Give the folder that `convert` wrote, as in "
             "ofrecord_path=data/faces, or set use_synthetic_data=True."
         )
-    path = Path(settings.ofrecord_path).expanduser()
-    if rec := recordio_at(path, settings.part_name_prefix):
-        path = converted(rec)
-    return open_dataset(path, settings.part_name_prefix, settings.part_name_suffix_length)
+    return find_source(
+        settings.ofrecord_path, settings.part_name_prefix, settings.part_name_suffix_length
+    )
 
 
-def _home(settings: Settings, dataset: Dataset) -> Path:
-    """Where the validation sets lie: with the user's own files, and not with a copy of them."""
-    rec = recordio_at(Path(settings.ofrecord_path or "").expanduser(), settings.part_name_prefix)
-    return rec.parent if rec else dataset.root
+def open_training_set(settings: Settings) -> OFRecordImages | None:
+    """The parts, before any staging."""
+    source = find_training_set(settings)
+    return as_parts(source, settings.image_size) if source else None
 
 
-def open_training_data(settings: Settings, dataset: Dataset | None) -> TrainingData:
+def open_training_data(settings: Settings, dataset: OFRecordImages | None) -> TrainingData:
     if dataset is None:
         if settings.num_classes is None:
             raise UserError("synthetic data needs num_classes, as in num_classes=100000.")
@@ -80,14 +83,11 @@ def open_training_data(settings: Settings, dataset: Dataset | None) -> TrainingD
     dataset.check_labels(num_classes)
     _compare_counts(settings, dataset)
     if settings.stage_dir:
-        from oneflow_face.data.datasets.stage import stage
-
-        names = settings.part_name_prefix, settings.part_name_suffix_length
-        dataset = open_dataset(stage(dataset.parts[0].parent, settings.stage_dir, *names), *names)
+        dataset = stage(dataset, settings.stage_dir)
     return StoredImages(dataset, num_classes)
 
 
-def _compare_counts(settings: Settings, dataset: Dataset) -> None:
+def _compare_counts(settings: Settings, dataset: OFRecordImages) -> None:
     if dataset.num_classes < 2 and not settings.num_classes:
         raise UserError(f"every image in {dataset.root} has label 0. Training needs two classes.")
     counts = {

@@ -6,7 +6,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.open import open_images
 
 MAGIC = bytes.fromhex("0a23d7ce")
 
@@ -91,7 +91,7 @@ def write_people(root, counts, size=(112, 112)):
 
 
 def samples_in(path, **options):
-    dataset = open_dataset(path, **options)
+    dataset = open_images(path, **options)
     return [(int(dataset.labels[at]), bytes(dataset.image(at))) for at in range(len(dataset))]
 
 

@@ -9,7 +9,7 @@ from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.prepare.inspect import inspect
-from oneflow_face.weights import checkpoint
+from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import save_model
 from tests.data.samples import picture, write_parts, write_people, write_rec
 
@@ -62,7 +62,7 @@ def test_a_pair_set_is_described_in_either_form(tmp_path):
 
 
 def test_a_run_a_checkpoint_and_a_model_are_described(tmp_path):
-    folder = checkpoint.folder_for(tmp_path, 7)
+    folder = run_files.checkpoint_folder(tmp_path, 7)
     folder.mkdir(parents=True)
     weights = {"fc.weight": np.ones((2, 3), "f"), "bn.running_mean": np.ones(3, "f")}
     save_model(folder / checkpoint.BACKBONE, ModelSpec("y1"), weights)

@@ -9,7 +9,6 @@ from oneflow_face.data.formats.pairs import read_pair_set
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.errors import UserError
-from oneflow_face.prepare import pair_sources
 from oneflow_face.prepare.make_pairs import make_pairs
 from tests.data.samples import write_rec
 
@@ -66,7 +65,7 @@ def test_the_command_reports_what_it_resized_and_left_out(people, tmp_path, prog
 
 
 def test_labelled_parts_give_pairs_from_a_bounded_choice_of_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(pair_sources, "_CANDIDATES", 400)
+    monkeypatch.setattr("oneflow_face.prepare.make_pairs._CANDIDATES", 400)
     faces = [face(person, 0) for person in range(5)]
     records = [encode_record({"encoded": faces[k % 5], "label": k % 5}) for k in range(500)]
     (tmp_path / "parts").mkdir()

@@ -3,10 +3,8 @@ from typing import Annotated
 
 import typer
 
-from oneflow_face.cli.job_options import SETTINGS_FOLLOW, STOPPED_STATUS
+from oneflow_face.cli.job_options import STOPPED_STATUS
 from oneflow_face.cli.output import JsonFlag, print_result
-
-CONTEXT = SETTINGS_FOLLOW
 
 
 def command(

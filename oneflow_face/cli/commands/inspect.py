@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from oneflow_face.cli.output import JsonFlag, print_result
+from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.errors import UserError
 
 _ENTRIES_SHOWN = 20
@@ -36,15 +36,11 @@ def command(
 
 def _table(facts: dict[str, Any]) -> str:
     shown = {key: value for key, value in facts.items() if value not in (None, [], {})}
-    width = max(map(len, shown)) + 2
-    lines = [
-        f"{key.replace('_', ' '):{width}}" + _text(value).replace("\n", "\n" + " " * width)
-        for key, value in shown.items()
-    ]
+    text = table((key.replace("_", " "), _text(value)) for key, value in shown.items())
     if facts.get("unused_labels"):
-        lines.append("The labels have gaps. `convert --renumber` closes them.")
+        text += "\nThe labels have gaps. `convert --renumber` closes them."
     # File names need not be valid Unicode.
-    return "\n".join(lines).encode(errors="backslashreplace").decode()
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _text(value: Any) -> str:

@@ -1,21 +1,27 @@
-"""Loose image files as a source: a folder per person, or a list."""
+"""Loose image files: a folder per person, a list, or images with no labels."""
 
 import logging
 import os
 import unicodedata
 from array import array
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.source import Source, pair_sets_in
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.formats.image_file import ImageError, read_image_file
-from oneflow_face.data.formats.image_folder import PathList, Skipped, natural_order, scan_folder
+from oneflow_face.data.formats.image_folder import (
+    IMAGE_SUFFIXES,
+    PathList,
+    Skipped,
+    is_hidden,
+    is_image_name,
+    natural_order,
+    scan_folder,
+)
 from oneflow_face.data.formats.labels import checked_label
-from oneflow_face.data.formats.lists.image_list import read_entries
-from oneflow_face.data.formats.lists.landmark_list import landmark_key, read_landmarks
+from oneflow_face.data.formats.lists.image_list import landmark_key, read_entries, read_landmarks
 from oneflow_face.data.formats.lists.table import parse_number
 from oneflow_face.errors import UserError
 
@@ -25,100 +31,183 @@ _NO_LANDMARKS = [float("nan")] * 10
 _PROBES = 100
 
 
-def open_folder(root: Path) -> Source:
-    scan, pair_sets = scan_folder(root), pair_sets_in(root)
-    if all(scan.paths[row].count("/") > 1 for row in _probes(len(scan.paths))):
-        log.warning(
-            "The images in %s lie two or more folders deep, like %s, and each top folder counts "
-            "as one person. If the top folders are groups of people, give them as the sources.",
-            *(root, scan.paths[0]),
-        )
-    taken = set(map(str, pair_sets))
-    return Source(
-        root,
-        "folders",
-        scan.labels,
-        _reader(root, scan.paths),
-        locate=lambda row: str(root / scan.paths[row]),
-        names=dict(enumerate(scan.people)),
-        numbered=False,
-        paths=scan.paths.__getitem__,
-        pair_sets=pair_sets,
-        skipped=[entry for entry in scan.skipped if Path(entry.where).as_posix() not in taken],
-    )
+class LooseImages(Images):
+    """A file for each image, named by its path from `folder`."""
+
+    folder: Path
+    paths: PathList
+
+    def file(self, row: int) -> Path:
+        relative = self.paths[row]
+        if not relative.isascii():
+            # macOS and other systems spell the same accented name in different ways.
+            nfc, nfd = (unicodedata.normalize(form, relative) for form in ("NFC", "NFD"))
+            present = (name for name in (relative, nfc, nfd) if os.path.lexists(self.folder / name))
+            relative = next(present, relative)
+        return self.folder / relative
+
+    def image(self, row: int) -> bytes:
+        return read_image_file(self.file(row))
+
+    def name(self, row: int) -> str:
+        return self.paths[row]
+
+    def locate(self, row: int) -> str:
+        return str(self.folder / self.paths[row])
+
+    def add_landmarks(self, path: Path) -> None:
+        """Take the landmarks that a separate file gives for these images."""
+        # Hashes stand in for the keys, so that there is no Python object for each image.
+        keys, points = array("q"), array("f")
+        for key, numbers in read_landmarks(path):
+            keys.append(hash(key))
+            points.extend(numbers)
+        wanted = _hashes(lambda row: landmark_key(self.name(row)), len(self))
+        order = np.argsort(keys, kind="stable")
+        found = np.isin(wanted, keys)
+        if not found.any():
+            raise UserError(
+                f"{path} has landmarks for none of the images in {self.path}. "
+                f"Its paths must be written like {self.name(0)}."
+            )
+        landmarks = np.full((len(self), 5, 2), np.nan, np.float32)
+        if self.landmarks is not None:
+            landmarks[:] = self.landmarks
+        rows = order[np.searchsorted(keys, wanted[found], sorter=order)]
+        landmarks[found] = np.asarray(points).reshape(-1, 5, 2)[rows]
+        if repeats := int(np.count_nonzero(np.diff(np.asarray(keys)[order]) == 0)):
+            log.warning("%s repeats an image on %d lines. Its first line is used.", path, repeats)
+        if missing := int(np.isnan(landmarks[:, 0, 0]).sum()):
+            log.warning("%s has no landmarks for %d images, which are used whole.", path, missing)
+        self.landmarks = landmarks
 
 
-def open_list(path: Path, root: Path) -> Source:
-    paths, lines, spellings, points = PathList(), array("q"), array("i"), array("f")
-    first_lines: dict[str, tuple[int, int]] = {}  # label as written -> (its number, first line)
-    boxes = 0
-    for entry in read_entries(path, root):
-        if entry.landmarks:
-            points.extend(_NO_LANDMARKS * (len(paths) - len(points) // 10) + entry.landmarks)
-        paths.append(entry.path)
-        lines.append(entry.line)
-        spellings.append(first_lines.setdefault(entry.label, (len(first_lines), entry.line))[0])
-        boxes += entry.has_only_box
-    _check_root(path, root, paths)
-    if boxes:
-        log.warning("%s: %d images have a box but no landmarks, and are used whole.", path, boxes)
-    if points:
-        points.extend(_NO_LANDMARKS * (len(paths) - len(points) // 10))
-    numbers, names = _number_labels(path, {text: line for text, (_, line) in first_lines.items()})
-    source = Source(
-        path,
-        "list",
-        numbers[np.asarray(spellings)],
-        _reader(root, paths),
-        locate=lambda row: f"{path}, line {lines[row]}: {paths[row]}",
-        names=names,
-        numbered=names is None,
-        landmarks=np.asarray(points).reshape(-1, 5, 2) if points else None,
-        paths=paths.__getitem__,
-    )
-    return _without_repeats(source, paths)
+class FolderImages(LooseImages):
+    kind = "folders"
+    numbered = False
+
+    def __init__(self, path: Path) -> None:
+        try:
+            scan = scan_folder(path)
+        except UserError as error:
+            raise UserError(
+                f"{error} It has no parts either; if theirs is not `part-`, give their prefix "
+                "(part_name_prefix in a config)."
+            ) from None
+        self.path = self.folder = path
+        self.paths, self.labels, self.names = scan.paths, scan.labels, dict(enumerate(scan.people))
+        taken = set(map(str, self.pair_sets))
+        self.skipped = [each for each in scan.skipped if Path(each.where).as_posix() not in taken]
+        if all(scan.paths[row].count("/") > 1 for row in _probes(len(self))):
+            log.warning(
+                "The images in %s lie two or more folders deep, like %s, and each top folder "
+                "counts as one person. If they are groups of people, give them as the sources.",
+                *(path, scan.paths[0]),
+            )
 
 
-def with_landmarks(source: Source, path: Path) -> Source:
-    """Add the landmarks that a separate file gives for the source's images."""
-    if (path_of := source.paths) is None:
+class UnlabelledImages(LooseImages):
+    """One image, or those at any depth in a folder. All have label 0."""
+
+    kind = "images"
+    numbered = False
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.paths = path, PathList()
+        self.folder = self.root
+        for file in _walk(path, ()) if path.is_dir() else [path]:
+            self.paths.append(file.relative_to(self.folder).as_posix())
+        if not len(self.paths):
+            raise UserError(
+                f"{path} holds no parts and no {', '.join(sorted(IMAGE_SUFFIXES))} files. "
+                "Give a folder of images, or the folder that `oneflow-face convert` wrote."
+            )
+        self.labels = np.zeros(len(self.paths), np.int32)
+
+
+class ListImages(LooseImages):
+    kind = "list"
+
+    def __init__(self, path: Path, folder: Path) -> None:
+        paths, lines, spellings, points = PathList(), array("q"), array("i"), array("f")
+        firsts: dict[str, tuple[int, int]] = {}  # label as written -> (its number, first line)
+        boxes = 0
+        for entry in read_entries(path, folder):
+            if entry.landmarks:
+                points.extend(_NO_LANDMARKS * (len(paths) - len(points) // 10) + entry.landmarks)
+            paths.append(entry.path)
+            lines.append(entry.line)
+            spellings.append(firsts.setdefault(entry.label, (len(firsts), entry.line))[0])
+            boxes += entry.has_only_box
+        self.path, self.folder, self.paths, self._lines = path, folder, paths, np.asarray(lines)
+        self._check_folder()
+        if boxes:
+            log.warning(
+                "%s: %d images have a box but no landmarks, and are used whole.", path, boxes
+            )
+        if points:
+            points.extend(_NO_LANDMARKS * (len(paths) - len(points) // 10))
+            self.landmarks = np.asarray(points).reshape(-1, 5, 2)
+        numbers, self.names = _number_labels(path, {text: at for text, (_, at) in firsts.items()})
+        self.labels, self.numbered = numbers[np.asarray(spellings)], not self.names
+        self._drop_repeats()
+
+    def locate(self, row: int) -> str:
+        return f"{self.path}, line {self._lines[row]}: {self.paths[row]}"
+
+    @property
+    def pair_sets(self) -> list[Path]:
+        """A list may lie anywhere, so the sets beside it need not be its own."""
+        return []
+
+    def _check_folder(self) -> None:
+        if not len(self.paths):
+            raise UserError(f"{self.path} lists no images. Each line needs a path and a label.")
+        for row in _probes(len(self.paths)):
+            try:
+                self.image(row)
+                return
+            except ImageError as error:
+                problem = f"{self.file(row)}: {error}"
         raise UserError(
-            f"--landmarks names images by path, and {source.path} is {source.kind}, which has "
-            "no paths. Use it with folders or a list."
+            f"The images that {self.path} lists cannot be read ({problem}). "
+            "Give the folder that its paths start from with --root."
         )
-    # Hashes stand in for the keys, so that there is no Python object for each image.
-    keys, points = array("q"), array("f")
-    for key, numbers in read_landmarks(path):
-        keys.append(hash(key))
-        points.extend(numbers)
-    wanted = _hashes(lambda row: landmark_key(path_of(row)), len(source))
-    order = np.argsort(keys, kind="stable")
-    found = np.isin(wanted, keys)
-    if not found.any():
-        raise UserError(
-            f"{path} has landmarks for none of the images in {source.path}. "
-            f"Its paths must be written like {path_of(0)}."
-        )
-    landmarks = np.full((len(source), 5, 2), np.nan, np.float32)
-    if source.landmarks is not None:
-        landmarks[:] = source.landmarks
-    rows = order[np.searchsorted(keys, wanted[found], sorter=order)]
-    landmarks[found] = np.asarray(points).reshape(-1, 5, 2)[rows]
-    if repeats := int(np.count_nonzero(np.diff(np.asarray(keys)[order]) == 0)):
-        log.warning("%s repeats an image on %d lines. Its first line is used.", path, repeats)
-    if missing := int(np.isnan(landmarks[:, 0, 0]).sum()):
-        log.warning("%s has no landmarks for %d images, which are used whole.", path, missing)
-    return replace(source, landmarks=landmarks)
+
+    def _drop_repeats(self) -> None:
+        """Keep the first mention of each face, so that none can land in two splits."""
+        hashes = _hashes(self.name, len(self))
+        values, counts = np.unique(hashes, return_counts=True)
+        firsts: dict[tuple[str, bytes], int] = {}
+        repeats = []
+        for row in np.flatnonzero(np.isin(hashes, values[counts > 1])).tolist():
+            # One photo may show several people, told apart by their landmarks.
+            face = b"" if self.landmarks is None else self.landmarks[row].tobytes()
+            first = firsts.setdefault((self.paths[row], face), row)
+            if self.labels[first] != self.labels[row]:
+                raise UserError(
+                    f"{self.locate(row)} was listed with another label before "
+                    f"({self.locate(first)}). Remove one of the two lines."
+                )
+            if first != row:
+                repeats.append(row)
+        if not repeats:
+            return
+        self.skipped = [Skipped(self.locate(row), "listed before") for row in repeats]
+        kept, paths = np.delete(np.arange(len(self)), repeats), PathList()
+        for row in kept:
+            paths.append(self.paths[row])
+        self.paths, self.labels, self._lines = paths, self.labels[kept], self._lines[kept]
+        if self.landmarks is not None:
+            self.landmarks = self.landmarks[kept]
 
 
-def _number_labels(
-    path: Path, first_lines: dict[str, int]
-) -> tuple[np.ndarray, dict[int, str] | None]:
+def _number_labels(path: Path, first_lines: dict[str, int]) -> tuple[np.ndarray, dict[int, str]]:
     """Labels that are all numbers stand for themselves. Otherwise all of them are names."""
     numbers = [number for text in first_lines if (number := parse_number(text)) is not None]
     if len(numbers) == len(first_lines):
         places = (f"{path}, line {line}" for line in first_lines.values())
-        return np.array(list(map(checked_label, numbers, places)), np.int32), None
+        return np.array(list(map(checked_label, numbers, places)), np.int32), {}
     if len(numbers) > len(first_lines) / 2:
         word = next(text for text in first_lines if parse_number(text) is None)
         raise UserError(
@@ -132,36 +221,19 @@ def _number_labels(
     return np.array([labels[name] for name in spelt], np.int32), dict(enumerate(labels))
 
 
-def _without_repeats(source: Source, paths: PathList) -> Source:
-    """Keep the first mention of each face, so that none can land in two splits."""
-    hashes = _hashes(paths.__getitem__, len(paths))
-    values, counts = np.unique(hashes, return_counts=True)
-    firsts: dict[tuple[str, bytes], int] = {}
-    keep, skipped = np.ones(len(paths), bool), []
-    for row in np.flatnonzero(np.isin(hashes, values[counts > 1])).tolist():
-        # One photo may show several people, told apart by their landmarks.
-        face = b"" if source.landmarks is None else source.landmarks[row].tobytes()
-        first = firsts.setdefault((paths[row], face), row)
-        if source.labels[first] != source.labels[row]:
-            raise UserError(
-                f"{source.locate(row)} was listed with another label before "
-                f"({source.locate(first)}). Remove one of the two lines."
-            )
-        if first != row:
-            keep[row] = False
-            skipped.append(Skipped(source.locate(row), "listed before"))
-    if not skipped:
-        return source
-    kept = np.flatnonzero(keep)
-    return replace(
-        source,
-        labels=source.labels[kept],
-        read=lambda rows: source.read(kept[rows]),
-        locate=lambda row: source.locate(kept[row]),
-        landmarks=None if source.landmarks is None else source.landmarks[kept],
-        paths=lambda row: paths[kept[row]],
-        skipped=skipped,
-    )
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Image files in natural order. Links are followed, unless they lead back up."""
+    real = folder.resolve()
+    if real in above:
+        return
+    for name in natural_order(path.name for path in folder.iterdir()):
+        path = folder / name
+        if is_hidden(name):
+            continue
+        if path.is_dir():
+            yield from _walk(path, (*above, real))
+        elif is_image_name(name):
+            yield path
 
 
 def _hashes(text: Callable[[int], str], count: int) -> np.ndarray:
@@ -170,31 +242,3 @@ def _hashes(text: Callable[[int], str], count: int) -> np.ndarray:
 
 def _probes(count: int) -> range:
     return range(0, count, count // _PROBES + 1)
-
-
-def _check_root(path: Path, root: Path, paths: PathList) -> None:
-    if not len(paths):
-        raise UserError(f"{path} lists no images. Each line needs an image's path and a label.")
-    for row in _probes(len(paths)):
-        try:
-            _read_file(root, paths[row])
-            return
-        except ImageError as error:
-            problem = f"{root / paths[row]}: {error}"
-    raise UserError(
-        f"The images that {path} lists cannot be read ({problem}). "
-        "Give the folder that its paths start from with --root."
-    )
-
-
-def _reader(root: Path, paths: PathList) -> Callable[[np.ndarray], list[bytes]]:
-    return lambda rows: [_read_file(root, paths[row]) for row in rows.tolist()]
-
-
-def _read_file(root: Path, relative: str) -> bytes:
-    if not relative.isascii():
-        # macOS and other systems spell the same accented name in different ways.
-        nfc, nfd = unicodedata.normalize("NFC", relative), unicodedata.normalize("NFD", relative)
-        present = (name for name in (relative, nfc, nfd) if os.path.lexists(root / name))
-        relative = next(present, relative)
-    return read_image_file(root / relative)

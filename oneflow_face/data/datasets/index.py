@@ -17,11 +17,11 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.formats.ofrecord.scan import scan_part
+from oneflow_face.data.formats.ofrecord.samples import scan_part
 from oneflow_face.system import atomic
 from oneflow_face.system.cache import cache_path, is_writable
+from oneflow_face.system.console import progress
 from oneflow_face.system.lock import locked
-from oneflow_face.system.progress import progress
 
 log = logging.getLogger(__name__)
 

@@ -1,21 +1,169 @@
-"""A folder of parts as a source."""
+"""A folder of OFRecord parts, which is what training reads."""
 
+import logging
+import os
+import re
+import resource
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 
-from oneflow_face.data.datasets.dataset import Dataset
-from oneflow_face.data.datasets.source import Source, pair_sets_in
-from oneflow_face.data.formats.dataset_tables import read_name_map
+import numpy as np
+
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.index import open_index
+from oneflow_face.data.datasets.spans import OpenFile
+from oneflow_face.data.formats.dataset_folder import (
+    NAME_MAP,
+    SPLITS,
+    read_dataset_manifest,
+    read_name_map,
+)
+from oneflow_face.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
-def as_source(path: Path, dataset: Dataset) -> Source:
-    return Source(
-        path,
-        "OFRecord",
-        dataset.labels,
-        lambda rows: list(map(dataset.read, rows.tolist())),
-        dataset.locate,
-        lengths=dataset.index.lengths,
-        names=read_name_map(dataset.names_file) if dataset.names_file else None,
-        pair_sets=pair_sets_in(dataset.root),
-        part_counts=dataset.index.counts,
-    )
+class OFRecordImages(Images):
+    """Rows count through the parts in order."""
+
+    kind = "OFRecord"
+
+    def __init__(self, path: Path, prefix: str = "part-", suffix_length: int | None = None) -> None:
+        self.path, self.naming = Path(path), (prefix, suffix_length)
+        self.parts = parts = _find_parts(self.path, prefix, suffix_length)
+        self.index = index = open_index(parts)
+        self.labels, self.lengths, self.fingerprint = index.labels, index.lengths, index.fingerprint
+        self._firsts = [0, *accumulate(index.counts)]
+        # There may be more parts than descriptors, so they get a quarter of the limit.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        kept = 4096 if limit == resource.RLIM_INFINITY else min(4096, limit // 4)
+        self._open = lru_cache(kept)(lambda number: OpenFile(parts[number]))
+        self._check_count()
+
+    @property
+    def root(self) -> Path:
+        folder = self.parts[0].parent
+        if folder.name in ("", ".."):
+            folder = folder.resolve()
+        if folder.name not in SPLITS:
+            return folder
+        # The old shuffling converter, used as its README says, writes DEST/train/train.
+        if folder.name == folder.parent.name == "train" and not read_dataset_manifest(
+            folder.parent
+        ):
+            return folder.parent.parent
+        return folder.parent
+
+    @property
+    def names_file(self) -> Path | None:
+        """The map from labels to names, if the dataset has one."""
+        path = self.root / NAME_MAP
+        return path if path.is_file() else None
+
+    @cached_property
+    def names(self) -> Mapping[int, str]:
+        return (self.names_file and read_name_map(self.names_file)) or {}
+
+    def image(self, row: int) -> bytes:
+        # A read, unlike a mapping, leaves no pages on the process's account, and a part that
+        # shrinks gives an error where a mapping would give SIGBUS.
+        part = self._open(self._part_of(row))
+        length = self.index.lengths.item(row)
+        image = os.pread(part.descriptor, length, self.index.offsets.item(row))
+        if len(image) < length:
+            raise UserError(
+                f"{self.locate(row)}: the part has shrunk since it was opened. "
+                "Restore it, then start again."
+            )
+        return image
+
+    def will_need(self, wanted: Iterable[int] | np.ndarray) -> None:
+        """Ask the kernel to start reading these images. Neighbours make one request."""
+        rows = np.unique(np.fromiter(wanted, np.int64))
+        if not len(rows) or not hasattr(os, "posix_fadvise"):
+            return
+        parts = np.searchsorted(self._firsts, rows, side="right") - 1
+        breaks = np.flatnonzero((np.diff(rows) > 1) | (np.diff(parts) > 0))
+        firsts, lasts = np.append(0, breaks + 1), rows[np.append(breaks, -1)]
+        starts = self.index.offsets[rows[firsts]]
+        sizes = self.index.offsets[lasts] + self.index.lengths[lasts] - starts
+        for number, start, size in np.column_stack([parts[firsts], starts, sizes]).tolist():
+            part = self._open(number)
+            # A size of 0 would mean the rest of the file.
+            os.posix_fadvise(part.descriptor, start, max(size, 1), os.POSIX_FADV_WILLNEED)
+
+    def locate(self, row: int) -> str:
+        part = self._part_of(row)
+        record = row - self._firsts[part]
+        return f"{self.parts[part]}, record {record}, offset {self.index.offsets[row]}"
+
+    def _part_of(self, row: int) -> int:
+        return bisect_right(self._firsts, row) - 1
+
+    def _check_count(self) -> None:
+        folder = self.parts[0].parent
+        if not len(self):
+            raise UserError(f"The parts in {folder} are all empty. Convert or copy them again.")
+        written = read_dataset_manifest(self.root).get("splits", {}).get(folder.name, {})
+        if written.get("images", len(self)) != len(self):
+            log.warning(
+                "%s holds %d images in %d parts, but was written with %s in %s. Unless you "
+                "changed it, a part is missing or cut short.",
+                *(folder, len(self), len(self.parts), written["images"], written.get("parts")),
+            )
+
+
+def parts_folder(path: Path, prefix: str = "part-") -> Path | None:
+    """The first of `path`, `path/train` and `path/train/train` that holds parts."""
+    for folder in (path, path / "train", path / "train" / "train"):
+        if folder.is_dir() and _numbered(folder, prefix):
+            return folder
+    return None
+
+
+def _find_parts(path: Path, prefix: str, suffix_length: int | None) -> list[Path]:
+    """List a dataset's parts by number, and report any that is missing."""
+    folder = parts_folder(path, prefix)
+    if folder is None:
+        raise UserError(f"{path} has no parts named like {prefix}0. Check part_name_prefix.")
+    found = _numbered(folder, prefix)
+    if suffix_length is not None:
+        example = found[0][1]
+        found = [(n, name) for n, name in found if name == prefix + str(n).zfill(suffix_length)]
+        if not found:
+            raise UserError(
+                f"{folder} has parts named like {example}, which does not fit "
+                f"part_name_suffix_length={suffix_length}. Correct that setting, or remove it."
+            )
+    _check_numbers(folder, prefix, found)
+    return [folder / name for _, name in found]
+
+
+def _numbered(folder: Path, prefix: str) -> list[tuple[int, str]]:
+    pattern = re.compile(re.escape(prefix) + "([0-9]+)")
+    with os.scandir(folder) as entries:
+        return sorted(
+            (int(match[1]), entry.name)
+            for entry in entries
+            if (match := pattern.fullmatch(entry.name)) and not entry.is_dir()
+        )
+
+
+def _check_numbers(folder: Path, prefix: str, found: list[tuple[int, str]]) -> None:
+    for (number, name), (following, next_name) in pairwise(found):
+        if following == number:
+            raise UserError(
+                f"{folder} has both {name} and {next_name}. Remove one set of parts, or choose "
+                "one with part_name_suffix_length."
+            )
+        if following != number + 1:
+            missing = prefix + str(number + 1).zfill(len(name) - len(prefix))
+            raise UserError(
+                f"{folder / missing} is missing: {name} is followed by {next_name}. "
+                "Copy it again, or rename the parts to close the gap."
+            )
+    if found[0][0] != 0:
+        log.warning("%s starts at %s, not at 0: earlier parts are missing.", folder, found[0][1])

@@ -1,60 +1,63 @@
 """A `.rec` file as a source. The records are the truth; the files beside them are checked."""
 
 import logging
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.parts import OpenPart
-from oneflow_face.data.datasets.source import Source, pair_sets_in
-from oneflow_face.data.datasets.spans import read_spans
-from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_dataset_manifest
-from oneflow_face.data.formats.dataset_tables import read_name_map
-from oneflow_face.data.formats.recordio.records import EXACT_LABELS, read_sample
-from oneflow_face.data.formats.recordio.scan import Records, scan_records
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.spans import OpenFile
+from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_dataset_manifest, read_name_map
+from oneflow_face.data.formats.recordio.records import (
+    EXACT_LABELS,
+    Records,
+    read_sample,
+    scan_records,
+)
 from oneflow_face.data.formats.recordio.sidecars import read_class_count, read_offsets
 from oneflow_face.errors import UserError
-from oneflow_face.system.progress import progress
+from oneflow_face.system.console import progress
 
 log = logging.getLogger(__name__)
 
 
-def open_recordio(path: Path) -> Source:
-    with progress(f"Scanning {path}", path.stat().st_size) as advance:
-        records = scan_records(path, advance)
-    if not len(records.labels):
-        raise UserError(f"{path} holds no images. Download or copy it again.")
-    if (idx := path.with_suffix(".idx")).is_file():
-        _check_idx(idx, path, records)
-    _check_classes(path, int(records.labels.max()) + 1)
-    opened = OpenPart(path)
+class RecordIOImages(Images):
+    kind = "RecordIO"
 
-    def read(rows: np.ndarray) -> list[bytes]:
-        starts, heads = records.starts[rows], records.heads[rows]
-        images = read_spans(opened.descriptor, starts + heads, records.lengths[rows], path)
+    def __init__(self, path: Path) -> None:
+        with progress(f"Scanning {path}", path.stat().st_size) as advance:
+            records = scan_records(path, advance)
+        if not len(records.labels):
+            raise UserError(f"{path} holds no images. Download or copy it again.")
+        self.path, self.labels, self.lengths = path, records.labels, records.lengths
+        self.metadata_records = len(records.metadata)
+        self._records, self._file = records, OpenFile(path)
+        if (idx := path.with_suffix(".idx")).is_file():
+            _check_idx(idx, path, records)
+        _check_classes(path, self.num_classes)
+
+    def image(self, row: int) -> bytes:
+        return self.read(np.array([row]))[0]
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        starts, heads = self._records.starts[rows], self._records.heads[rows]
+        images = self._file.read_spans(starts + heads, self._records.lengths[rows])
         for row in np.flatnonzero(heads == 0):
-            with path.open("rb") as file:
+            with self.path.open("rb") as file:
                 images[row] = read_sample(file, int(starts[row]))[2]
         return images
 
-    return Source(
-        path,
-        "RecordIO",
-        records.labels,
-        read,
-        locate=lambda row: f"{path}, offset {records.starts[row]}",
-        lengths=records.lengths,
-        names=_names(path),
-        pair_sets=pair_sets_in(path.parent),
-        metadata_records=len(records.metadata),
-    )
+    def locate(self, row: int) -> str:
+        return f"{self.path}, offset {self._records.starts[row]}"
 
-
-def _names(path: Path) -> dict[int, str] | None:
-    # After a conversion into the source's own folder, the map there belongs to the parts.
-    owners = read_dataset_manifest(path.parent).get("files", [path.name])
-    name_map = path.with_name(NAME_MAP)
-    return read_name_map(name_map) if path.name in owners and name_map.is_file() else None
+    @cached_property
+    def names(self) -> Mapping[int, str]:
+        # After a conversion into the source's own folder, the map there belongs to the parts.
+        owners = read_dataset_manifest(self.root).get("files", [self.path.name])
+        name_map = self.root / NAME_MAP
+        return (self.path.name in owners and name_map.is_file() and read_name_map(name_map)) or {}
 
 
 def _check_idx(idx: Path, path: Path, records: Records) -> None:

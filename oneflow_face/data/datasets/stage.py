@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 
-from oneflow_face.data.datasets.dataset import Dataset, open_dataset
 from oneflow_face.data.datasets.index import part_stamps, write_index
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
+from oneflow_face.system.console import Advance, progress
 from oneflow_face.system.lock import locked
-from oneflow_face.system.progress import Advance, progress
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,8 @@ _BLOCK_BYTES = 4 << 20
 _INDEX_BYTES_PER_IMAGE = 16
 
 
-def stage(
-    dataset_path: str | Path,
-    stage_dir: str | Path,
-    prefix: str = "part-",
-    suffix_length: int | None = None,
-) -> Path:
+def stage(dataset: OFRecordImages, stage_dir: str | Path) -> OFRecordImages:
     """Return a verified copy of the dataset in `stage_dir`, making it unless it is there."""
-    dataset = open_dataset(dataset_path, prefix, suffix_length)
     stage_dir = Path(stage_dir).expanduser()
     if stage_dir.exists() and not stage_dir.is_dir():
         raise UserError(f"{stage_dir} is a file. Give a folder on a RAM disk, such as /dev/shm.")
@@ -43,21 +37,21 @@ def stage(
         else:
             _make_copy(copy, dataset)
         _link_the_rest(copy, dataset)
-    return copy
+    return OFRecordImages(copy, *dataset.naming)
 
 
-def _name_of_copy(dataset: Dataset) -> str:
+def _name_of_copy(dataset: OFRecordImages) -> str:
     """One name for each user and set of parts, since a RAM disk is shared."""
     first = dataset.parts[0].parent.resolve() / dataset.parts[0].name
     digest = hashlib.sha256(b"%d %s" % (os.getuid(), os.fsencode(first))).hexdigest()
     return f"{dataset.root.resolve().name[:50]}-{digest[:12]}"
 
 
-def _copied_parts(copy: Path, dataset: Dataset) -> list[Path]:
+def _copied_parts(copy: Path, dataset: OFRecordImages) -> list[Path]:
     return [copy / SPLITS[0] / part.name for part in dataset.parts]
 
 
-def _is_current(copy: Path, dataset: Dataset) -> bool:
+def _is_current(copy: Path, dataset: OFRecordImages) -> bool:
     parts = _copied_parts(copy, dataset)
     try:
         listed = [path for path in parts[0].parent.iterdir() if not path.name.startswith(".")]
@@ -66,7 +60,7 @@ def _is_current(copy: Path, dataset: Dataset) -> bool:
         return False
 
 
-def _make_copy(copy: Path, dataset: Dataset) -> None:
+def _make_copy(copy: Path, dataset: OFRecordImages) -> None:
     # The name is fixed, so that the next attempt frees what a killed one left in memory.
     partial = copy.with_name(f".{copy.name}.partial")
     atomic.remove(partial)
@@ -127,7 +121,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
             yield block
 
 
-def _link_the_rest(copy: Path, dataset: Dataset) -> None:
+def _link_the_rest(copy: Path, dataset: OFRecordImages) -> None:
     """Link validation sets and the name map, so that the copy can stand for the dataset."""
     parts = set(dataset.parts)
     for entry in dataset.root.iterdir():

@@ -2,16 +2,16 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.datasets.detect import open_source
-from oneflow_face.data.datasets.files import with_landmarks
-from oneflow_face.data.datasets.parts import parts_folder
-from oneflow_face.data.datasets.source import Source
+from oneflow_face.data.datasets.files import FolderImages, ListImages, LooseImages
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
+from oneflow_face.data.datasets.open import Source, before_conversion, find_source
 from oneflow_face.data.formats.dataset_folder import (
     MANIFEST,
     NAME_MAP,
@@ -19,16 +19,20 @@ from oneflow_face.data.formats.dataset_folder import (
     SPLITS,
     read_dataset_manifest,
     write_manifest,
+    write_name_map,
+    write_skipped,
 )
-from oneflow_face.data.formats.dataset_tables import write_name_map, write_skipped
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert.catalogue import Catalogue
 from oneflow_face.prepare.convert.destination import Destination, open_destination
 from oneflow_face.prepare.convert.options import ConvertOptions
-from oneflow_face.prepare.convert.pair_sets import copy_pair_sets, name_pair_sets, write_held_out
-from oneflow_face.prepare.convert.plan import SplitPlan, make_plan
-from oneflow_face.prepare.convert.write_parts import write_parts
+from oneflow_face.prepare.convert.plan import MergedSources, SplitPlan, make_plan
+from oneflow_face.prepare.convert.write import (
+    write_folders,
+    write_held_out,
+    write_parts,
+    write_recordio,
+)
 from oneflow_face.system import atomic
 
 log = logging.getLogger(__name__)
@@ -43,20 +47,22 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
     """Write the sources as one dataset and return its facts. `choices` are `ConvertOptions`."""
     options, paths = ConvertOptions(**choices), [Path(source) for source in sources]
     with open_destination(Path(destination)) as target:
-        replaced = _check_destination(target, paths, options)
-        opened = _open_sources(paths, target.folder, options)
-        pair_sets = name_pair_sets(opened, target.folder, _held_out(options))
+        found = _find_sources(paths, target.folder, options)
+        inputs = [parts_folder(each.path, options.source_prefix) or each.path for each in found]
+        replaced = _check_destination(target, inputs, options)
+        opened = [_open_source(source, options.landmarks) for source in found]
+        pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
         target.check_free(pair_sets, paths, options.overwrite)
 
         ready, changed = _normalised(opened, target.work, options)
-        catalogue = Catalogue(ready)
-        plan = make_plan(catalogue, options)
-        _check_space(target.folder, catalogue, plan)
+        merged = MergedSources(ready)
+        plan = make_plan(merged, options)
+        _check_space(target.folder, merged, plan)
         facts = {
             "images": len(plan.rows["train"]),
             "classes": len(plan.people),
             "num_classes": int(plan.labels.max()) + 1,
-            "splits": _write_splits(target.new, catalogue, plan, options),
+            "splits": _write_splits(target.new, merged, plan, options),
             "pair_sets": sorted(Path(name).stem for name in pair_sets),
             "re_encoded": changed,
             "skipped": len(plan.skipped),
@@ -64,16 +70,17 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
             "sources": [str(path) for path in paths],
             "seed": options.seed,
         }
-        copy_pair_sets(target.new, pair_sets)
+        for name, path in pair_sets.items():
+            shutil.copyfile(path, target.new / name)
         if options.to != "folders":
-            _write_tables(target.new, catalogue, plan, facts)
+            _write_tables(target.new, merged, plan, facts)
         target.publish(replaced)
     _report(plan.skipped, None if options.to == "folders" else target.folder / SKIPPED)
     return {"destination": str(destination), **facts}
 
 
 def _check_destination(
-    target: Destination, paths: Sequence[Path], options: ConvertOptions
+    target: Destination, inputs: Sequence[Path], options: ConvertOptions
 ) -> set[str]:
     """Refuse before any long work, and return the entries that the new dataset replaces."""
     if options.to == "folders":
@@ -86,11 +93,7 @@ def _check_destination(
     earlier = map(str, read_dataset_manifest(target.folder).get("files", []))
     names = {MANIFEST, NAME_MAP, SKIPPED, *_TRAINING_FILES[options.to], *_held_out(options)}
     names.update(earlier)
-    inputs = [*paths, *filter(None, [options.landmarks])]
-    for path in filter(Path.is_dir, paths):
-        rec = path / "train.rec"
-        inputs.append(rec if rec.exists() else parts_folder(path, options.source_prefix) or path)
-    target.check_free(names, inputs, options.overwrite)
+    target.check_free(names, [*inputs, *filter(None, [options.landmarks])], options.overwrite)
     return names
 
 
@@ -99,26 +102,28 @@ def _held_out(options: ConvertOptions) -> list[str]:
     return [name + suffix for name in SPLITS[1:]] if options.split is not None else []
 
 
-def _open_sources(
+def _find_sources(
     paths: Sequence[Path], destination: Path, options: ConvertOptions
 ) -> list[Source]:
     if not paths:
         raise UserError("Give at least one source, and then the folder to write.")
     if len({path.resolve() for path in paths}) < len(paths):
         raise UserError("One source is given twice, which would double its people. Give it once.")
-    sources = [open_source(path, options.source_prefix, options.root) for path in paths]
-    for source in sources:
-        if source.kind == "folders" and destination.resolve().is_relative_to(source.path.resolve()):
+    sources = []
+    for path in paths:
+        # In place, the parts are an earlier result, which this one replaces.
+        given = before_conversion(path) if path.resolve() == destination.resolve() else path
+        source = find_source(given, options.source_prefix, root=options.root)
+        if source.reader is FolderImages and destination.resolve().is_relative_to(path.resolve()):
             raise UserError(
-                f"{destination} lies in {source.path}, where it would pass for a person. "
+                f"{destination} lies in {path}, where it would pass for a person. "
                 "Choose a DEST outside the source."
             )
-        if source.kind == "OFRecord" and parts_folder(source.path / "val"):
-            log.warning("Only the training parts of %s are converted.", source.path)
-    if options.root and all(source.kind != "list" for source in sources):
+        if source.reader is OFRecordImages and parts_folder(path / "val"):
+            log.warning("Only the training parts of %s are converted.", path)
+        sources.append(source)
+    if options.root and all(source.reader is not ListImages for source in sources):
         raise UserError("--root says where a list's paths start, but no source is a list. Drop it.")
-    if options.landmarks:
-        sources = [with_landmarks(source, options.landmarks) for source in sources]
     if len(sources) > 1:
         log.warning(
             "Each source keeps its own classes. A person who is in two sources is not detected, "
@@ -127,26 +132,54 @@ def _open_sources(
     return sources
 
 
+def _open_source(source: Source, landmarks: Path | None) -> Images:
+    images = source.open()
+    if landmarks:
+        if not isinstance(images, LooseImages):
+            raise UserError(
+                f"--landmarks names images by path, and {images.path} is {images.kind}, which has "
+                "no paths. Use it with folders or a list."
+            )
+        images.add_landmarks(landmarks)
+    return images
+
+
+def _name_pair_sets(
+    sources: Sequence[Images], destination: Path, reserved: Collection[str]
+) -> dict[str, Path]:
+    """A file name for each set to be copied. A name that is taken gets a number."""
+    named: dict[str, Path] = {}
+    for path in dict.fromkeys(path for source in sources for path in source.pair_sets):
+        if path.parent.samefile(destination):
+            continue
+        name, number = f"{path.stem}.bin", 1
+        while name in named or name in reserved:
+            number += 1
+            name = f"{path.stem}_{number}.bin"
+        if number > 1:
+            log.warning("%s is copied as %s, because its name is taken.", path, name)
+        named[name] = path
+    return named
+
+
 def _normalised(
-    sources: list[Source], work: Path, options: ConvertOptions
-) -> tuple[list[Source], int]:
+    sources: list[Images], work: Path, options: ConvertOptions
+) -> tuple[list[Images], int]:
     """Loose files are always normalised, and packed images only if a size is asked for."""
     ready, changed = [], 0
     for number, source in enumerate(sources):
         if source.lengths is None or options.image_size:
-            from oneflow_face.prepare.convert.spool import (
-                spool,  # Image libraries are slow to load.
-            )
+            from oneflow_face.prepare.convert.spool import SpooledImages  # Slow to load.
 
             size = options.image_size or DEFAULT_IMAGE_SIZE
-            source, count = spool(source, size, work / f"spool-{number}")
-            changed += count
+            source = SpooledImages(source, size, work / f"spool-{number}")
+            changed += source.re_encoded
         ready.append(source)
     return ready, changed
 
 
-def _check_space(folder: Path, catalogue: Catalogue, plan: SplitPlan) -> None:
-    needed = int(catalogue.lengths[plan.rows["train"]].sum(dtype=np.int64))
+def _check_space(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
+    needed = int(merged.lengths[plan.rows["train"]].sum(dtype=np.int64))
     usage = shutil.disk_usage(folder)
     if usage.total and needed > usage.free:
         raise UserError(
@@ -156,36 +189,34 @@ def _check_space(folder: Path, catalogue: Catalogue, plan: SplitPlan) -> None:
 
 
 def _write_splits(
-    folder: Path, catalogue: Catalogue, plan: SplitPlan, options: ConvertOptions
+    folder: Path, merged: MergedSources, plan: SplitPlan, options: ConvertOptions
 ) -> dict[str, dict[str, int]]:
     facts = {name: {"images": len(rows)} for name, rows in plan.rows.items()}
     # Held-out sets come first: they are small, and they can turn out to be too small.
     for name, rows in reversed(plan.rows.items()):
         if name != "train" and options.split_by == "identity":
-            facts[name]["people"] = len(np.unique(catalogue.people[rows]))
+            facts[name]["people"] = len(np.unique(merged.people[rows]))
             path = folder / f"{name}.bin"
-            facts[name]["pairs"] = write_held_out(path, catalogue, rows, options.seed)
+            facts[name]["pairs"] = write_held_out(path, merged, rows, options.seed)
         elif options.to == "ofrecord":
             if options.shuffle:
                 np.random.default_rng(options.seed).shuffle(rows)
-            labels = plan.labels[catalogue.people[rows]]
+            labels = plan.labels[merged.people[rows]]
             count = options.num_parts if name == "train" else None
             facts[name]["parts"] = write_parts(
-                folder / name, catalogue, rows, labels, count, options.suffix_length
+                folder / name, merged, rows, labels, count, options.suffix_length
             )
         else:
-            from oneflow_face.prepare.convert.write_back import write_folders, write_recordio
-
-            (write_recordio if options.to == "rec" else write_folders)(folder, catalogue, plan)
+            (write_recordio if options.to == "rec" else write_folders)(folder, merged, plan)
     return facts
 
 
 def _write_tables(
-    folder: Path, catalogue: Catalogue, plan: SplitPlan, facts: dict[str, Any]
+    folder: Path, merged: MergedSources, plan: SplitPlan, facts: dict[str, Any]
 ) -> None:
-    if plan.renumbered or catalogue.sources[0].names:
+    if plan.renumbered or merged.sources[0].names:
         columns = plan.labels[plan.people].tolist(), plan.images.tolist()
-        people = zip(catalogue.identify(plan.people), *columns, strict=True)
+        people = zip(merged.identify(plan.people), *columns, strict=True)
         rows = ((label, name, str(source.path), count) for (name, source), label, count in people)
         write_name_map(folder / NAME_MAP, rows)
     if plan.skipped:

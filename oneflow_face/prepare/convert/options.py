@@ -1,20 +1,14 @@
 """The choices that `convert` takes. docs/datasets.md explains each."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert.splits import checked_shares
 
-_RANGES = {
-    "num_parts": (1, 100_000),
-    "suffix_length": (1, 20),
-    "image_size": (16, 1024),
-    "min_images": (1, 2**31),
-    "seed": (0, 2**63),
-}
-_CHOICES = {"to": ("ofrecord", "rec", "folders"), "split_by": ("identity", "image")}
+Shares = tuple[float, float, float]
+
 _ONLY_FOR_PARTS = ("num_parts", "suffix_length", "shuffle", "split_by")
 
 
@@ -36,20 +30,30 @@ class ConvertOptions:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise UserError(f"{_flag(name)} is {value}. Give a number from {low} to {high}.")
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise UserError(f"{_flag(name)} is {value!r}. Give one of {', '.join(choices)}.")
-        if self.split is not None:
-            checked_shares(self.split)
-        elif self.split_by != "identity":
+        if not self.shares and self.split_by != "identity":
             raise UserError("--split-by needs shares too. Add --split 0.9,0.05,0.05 or the like.")
         for name in _ONLY_FOR_PARTS:
             if self.to != "ofrecord" and getattr(self, name) != getattr(ConvertOptions, name):
-                raise UserError(f"{_flag(name)} is for OFRecord. Drop it, or drop --to {self.to}.")
+                flag = "--no-shuffle" if name == "shuffle" else "--" + name.replace("_", "-")
+                raise UserError(f"{flag} is for OFRecord. Drop it, or drop --to {self.to}.")
 
-
-def _flag(name: str) -> str:
-    return "--no-shuffle" if name == "shuffle" else "--" + name.replace("_", "-")
+    @property
+    def shares(self) -> Shares | None:
+        """Training, validation and test, from two or three numbers that add up to 1 or 100."""
+        if (split := self.split) is None:
+            return None
+        try:
+            shares = [
+                float(share) for share in (split.split(",") if isinstance(split, str) else split)
+            ]
+        except ValueError:
+            shares = []
+        total = sum(shares)
+        adds_up = any(math.isclose(total, whole, rel_tol=1e-3) for whole in (1, 100))
+        if not (len(shares) in (2, 3) and adds_up and shares[0] > 0 and min(shares) >= 0):
+            raise UserError(
+                f"--split {split} is not shares for training, validation and test. "
+                "Give two or three numbers that add up to 1, such as 0.9,0.05,0.05."
+            )
+        train, val, test = [share / total for share in (*shares, 0)][:3]
+        return train, val, test

@@ -1,54 +1,94 @@
 """Which images go into which split, under which label."""
 
+import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
-from oneflow_face.data.datasets.census import count_labels
+from oneflow_face.data.datasets.images import Images, count_labels, positions_in
 from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert.catalogue import Catalogue
-from oneflow_face.prepare.convert.options import ConvertOptions
-from oneflow_face.prepare.convert.splits import checked_shares, split_images, split_people
+from oneflow_face.prepare.convert.options import ConvertOptions, Shares
 
 log = logging.getLogger(__name__)
+
+
+class MergedSources:
+    """Rows run through the sources in order. A person is one label of one source."""
+
+    def __init__(self, sources: Sequence[Images]) -> None:
+        self.sources = sources
+        self._first_rows = np.array([0, *accumulate(map(len, sources))])
+        used = [count_labels(source.labels)[0] for source in sources]
+        self._first_people = np.array([0, *accumulate(map(len, used))])
+        self.source_labels = np.concatenate(used)
+        """For each person, the label in their source."""
+        self.people = np.concatenate(
+            [
+                positions_in(labels, source.labels) + np.int32(first)
+                for source, labels, first in zip(sources, used, self._first_people, strict=False)
+            ]
+        )
+        """For each row, its person."""
+        lengths = [source.lengths for source in sources if source.lengths is not None]
+        self.lengths = lengths[0] if len(lengths) == 1 else np.concatenate(lengths)
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        if len(self.sources) == 1:
+            return self.sources[0].read(rows)
+        owners = np.searchsorted(self._first_rows, rows, side="right") - 1
+        images = {
+            owner: iter(self.sources[owner].read(rows[owners == owner] - self._first_rows[owner]))
+            for owner in np.unique(owners).tolist()
+        }
+        return [next(images[owner]) for owner in owners.tolist()]
+
+    def identify(self, people: np.ndarray) -> list[tuple[str, Images]]:
+        """Each person's name, or failing that their old label, and their source."""
+        owners = np.searchsorted(self._first_people, people, side="right") - 1
+        sources = (self.sources[owner] for owner in owners.tolist())
+        return [
+            (source.names.get(label, str(label)), source)
+            for source, label in zip(sources, self.source_labels[people].tolist(), strict=True)
+        ]
 
 
 @dataclass(frozen=True)
 class SplitPlan:
     rows: dict[str, np.ndarray]
-    """The catalogue's rows in each split."""
+    """The merged rows in each split."""
     people: np.ndarray
     """Those who are trained on, in the order of their labels."""
     images: np.ndarray
     """How many training images each of them has."""
     labels: np.ndarray
-    """The label of each person of the catalogue, or -1."""
+    """The label of each person of the sources, or -1."""
     renumbered: bool
     skipped: list[Skipped]
 
 
-def make_plan(catalogue: Catalogue, options: ConvertOptions) -> SplitPlan:
-    rows, skipped = _usable_rows(catalogue, options.min_images)
+def make_plan(merged: MergedSources, options: ConvertOptions) -> SplitPlan:
+    rows, skipped = _usable_rows(merged, options.min_images)
     splits = {"train": rows}
-    if options.split is not None:
-        shares = checked_shares(options.split)
+    if shares := options.shares:
         if options.split_by == "identity":
-            chosen = split_people(catalogue.people[rows], shares, options.seed)
+            chosen = _split_people(merged.people[rows], shares, options.seed)
         else:
-            chosen = split_images(catalogue, rows, shares, options.seed)
+            chosen = _split_images(merged, rows, shares, options.seed)
         splits = {name: rows[chosen == at] for at, name in enumerate(SPLITS) if shares[at]}
-    people, images = count_labels(catalogue.people[splits["train"]])
+    people, images = count_labels(merged.people[splits["train"]])
     renumbered = (
         options.renumber
-        or len(catalogue.sources) > 1
-        or not catalogue.sources[0].numbered
-        or len(people) < len(catalogue.source_labels)
+        or len(merged.sources) > 1
+        or not merged.sources[0].numbered
+        or len(people) < len(merged.source_labels)
     )
-    labels = np.full(len(catalogue.source_labels), -1, np.int32)
-    labels[people] = np.arange(len(people)) if renumbered else catalogue.source_labels
+    labels = np.full(len(merged.source_labels), -1, np.int32)
+    labels[people] = np.arange(len(people)) if renumbered else merged.source_labels
     if (rows_needed := int(labels.max()) + 1) > len(people):
         log.warning(
             "The labels run to %d, but only %d are in use, so the head would have %d idle rows. "
@@ -58,17 +98,17 @@ def make_plan(catalogue: Catalogue, options: ConvertOptions) -> SplitPlan:
     return SplitPlan(splits, people, images, labels, renumbered, skipped)
 
 
-def _usable_rows(catalogue: Catalogue, min_images: int) -> tuple[np.ndarray, list[Skipped]]:
-    skipped = [entry for source in catalogue.sources for entry in source.skipped]
-    for source in catalogue.sources:
+def _usable_rows(merged: MergedSources, min_images: int) -> tuple[np.ndarray, list[Skipped]]:
+    skipped = [entry for source in merged.sources for entry in source.skipped]
+    for source in merged.sources:
         empty = np.flatnonzero(source.lengths == 0).tolist()
         skipped += [Skipped(source.locate(row), "the image is empty") for row in empty]
-    usable = catalogue.lengths > 0
+    usable = merged.lengths > 0
     if not usable.any():
         example = f" ({skipped[-1].where}: {skipped[-1].reason})" if skipped else ""
         raise UserError(f"None of the images can be read{example}. Check the source.")
     if min_images > 1:
-        counts = np.bincount(catalogue.people[usable], minlength=len(catalogue.source_labels))
+        counts = np.bincount(merged.people[usable], minlength=len(merged.source_labels))
         if counts.max() < min_images:
             raise UserError(
                 f"Nobody has {min_images} images; the most is {counts.max()}. Lower --min-images."
@@ -76,7 +116,68 @@ def _usable_rows(catalogue: Catalogue, min_images: int) -> tuple[np.ndarray, lis
         few = np.flatnonzero(counts < min_images)
         skipped += [
             Skipped(f"{source.path}: {name}", f"a person with {count} of {min_images} images")
-            for (name, source), count in zip(catalogue.identify(few), counts[few], strict=True)
+            for (name, source), count in zip(merged.identify(few), counts[few], strict=True)
         ]
-        usable &= (counts >= min_images)[catalogue.people]
+        usable &= (counts >= min_images)[merged.people]
     return np.flatnonzero(usable), skipped
+
+
+def _split_people(people: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
+    """For each image 0, 1 or 2, the same for all of a person's. Pairs need two people a set."""
+    present = np.flatnonzero(np.bincount(people))
+    val, test = (max(2, round(share * len(present))) if share else 0 for share in shares[1:])
+    if len(present) - val - test < 2:
+        raise UserError(
+            f"Holding out {val + test} of {len(present)} people leaves fewer than two to train "
+            "on. Hold out a smaller share, or use --split-by image."
+        )
+    drawn = np.random.default_rng([seed, 1]).permutation(present)
+    splits = np.zeros(present[-1] + 1, np.int8)
+    splits[drawn[:val]], splits[drawn[val : val + test]] = 1, 2
+    return splits[people]
+
+
+def _split_images(merged: MergedSources, rows: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
+    """For each row 0, 1 or 2. Everyone gives about the same share, and keeps a training image."""
+    originals = _first_copies(merged, rows)
+    distinct = np.flatnonzero(originals == np.arange(len(rows)))
+    splits = np.zeros(len(rows), np.int8)
+    splits[distinct] = _split_evenly(merged.people[rows[distinct]], shares, seed)
+    return splits[originals]
+
+
+def _split_evenly(people: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
+    random = np.random.default_rng([seed, 1])
+    order = random.permutation(len(people))
+    order = order[np.argsort(people[order], kind="stable")]
+    counts, owner = np.bincount(people), people[order]
+    nth = np.arange(len(order)) - (np.cumsum(counts) - counts)[owner]
+    val, test = (max(1, round(share * len(people))) if share else 0 for share in shares[1:])
+    if val + test > (spare := np.count_nonzero(nth)):
+        raise UserError(
+            f"The split holds out {val + test} images, but only {spare} can be spared if everyone "
+            "keeps one for training. Hold out a smaller share, or set --min-images."
+        )
+    # A person's images are spread evenly over (0, 1), and the highest overall are held out.
+    place = np.where(nth > 0, (nth + random.random(len(counts))[owner]) / counts[owner], -1)
+    held = np.sort(np.argsort(-place, kind="stable")[: val + test])
+    to_test = np.diff(np.arange(len(held) + 1) * test // max(len(held), 1))
+    splits = np.zeros(len(people), np.int8)
+    splits[order[held]] = 1 + to_test
+    return splits
+
+
+def _first_copies(merged: MergedSources, rows: np.ndarray) -> np.ndarray:
+    """For each position, the first one with the same person and the very same bytes."""
+    keys = merged.people[rows].astype(np.int64) << 32 | merged.lengths[rows]
+    order = np.argsort(keys, kind="stable")
+    equal = np.diff(keys[order]) == 0
+    originals = np.arange(len(rows))
+    seen: dict[bytes, int] = {}
+    key = None
+    for position in order[np.append(equal, False) | np.append(False, equal)]:
+        if keys[position] != key:
+            key, seen = keys[position], {}
+        digest = hashlib.sha256(merged.read(rows[[position]])[0]).digest()
+        originals[position] = seen.setdefault(digest, position)
+    return originals

@@ -5,49 +5,43 @@ are settled.
 """
 
 from array import array
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.examine import examine
-from oneflow_face.data.datasets.parts import OpenPart
-from oneflow_face.data.datasets.source import Source
-from oneflow_face.data.datasets.spans import read_spans
+from oneflow_face.data.datasets.images import Images, map_images
+from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.images.normalise import normalise
 
 
-def spool(source: Source, size: int, scratch: Path) -> tuple[Source, int]:
-    """The source's sound images as RGB at `size`, and how many had to be encoded anew."""
+class SpooledImages(Images):
+    """The source's sound images, as RGB at `size`."""
 
-    def work(row: int, encoded: bytes) -> tuple[bytes, bool]:
-        points = None if source.landmarks is None else source.landmarks[row]
-        image = normalise(
-            encoded, size, None if points is None or np.isnan(points[0, 0]) else points
-        )
-        return image, image is not encoded
+    lengths: np.ndarray
 
-    kept_rows, sizes, skipped, changed = array("q"), array("i"), list(source.skipped), 0
-    with scratch.open("wb") as file:
-        results = examine(source, range(len(source)), work, f"Reading {source.path}")
-        for row, result in enumerate(results):
-            if isinstance(result, Skipped):
-                skipped.append(result)
-                continue
-            kept_rows.append(row)
-            sizes.append(file.write(result[0]))
-            changed += result[1]
-    kept, lengths = np.asarray(kept_rows), np.asarray(sizes)
-    starts, opened = np.cumsum(lengths, dtype=np.int64) - lengths, OpenPart(scratch)
-    spooled = replace(
-        source,
-        labels=source.labels[kept],
-        read=lambda rows: read_spans(opened.descriptor, starts[rows], lengths[rows], scratch),
-        locate=lambda row: source.locate(kept[row]),
-        lengths=lengths,
-        landmarks=None,
-        paths=None,
-        skipped=skipped,
-    )
-    return spooled, changed
+    def __init__(self, source: Images, size: int, scratch: Path) -> None:
+        def work(row: int, encoded: bytes) -> tuple[bytes, bool]:
+            image = normalise(encoded, size, source.landmarks_of(row))
+            return image, image is not encoded
+
+        kept, lengths, skipped, self.re_encoded = array("q"), array("i"), list(source.skipped), 0
+        with scratch.open("wb") as file:
+            results = map_images(source, range(len(source)), work, f"Reading {source.path}")
+            for row, result in enumerate(results):
+                if isinstance(result, Skipped):
+                    skipped.append(result)
+                    continue
+                kept.append(row)
+                lengths.append(file.write(result[0]))
+                self.re_encoded += result[1]
+        self.path, self.names, self.numbered = source.path, source.names, source.numbered
+        self.labels, self.lengths = source.labels[np.asarray(kept)], np.asarray(lengths)
+        self.skipped, self._file = skipped, OpenFile(scratch)
+        self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        return self._file.read_spans(self._starts[rows], self.lengths[rows])
+
+    def image(self, row: int) -> bytes:
+        return self.read(np.array([row]))[0]

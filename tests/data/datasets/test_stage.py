@@ -6,12 +6,15 @@ from types import SimpleNamespace
 import pytest
 
 from oneflow_face.data.datasets import stage as staging
-from oneflow_face.data.datasets.dataset import open_dataset
-from oneflow_face.data.datasets.stage import stage
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
 from tests.data.samples import numbered, samples_in, write_parts
 
 SAMPLES = numbered(12)
+
+
+def stage(path, ram):
+    return staging.stage(open_images(path), ram).path
 
 
 @pytest.fixture
@@ -27,8 +30,8 @@ def ram(tmp_path):
 
 
 def test_the_copy_stands_for_the_dataset(faces, ram, program):
-    copy = open_dataset(json.loads(program("stage", faces, ram, "--json").stdout)["path"])
-    assert copy.fingerprint == open_dataset(faces).fingerprint
+    copy = open_images(json.loads(program("stage", faces, ram, "--json").stdout)["path"])
+    assert copy.fingerprint == open_images(faces).fingerprint
     assert (copy.root / "lfw.bin").read_bytes() == b"pairs"
     shutil.rmtree(faces / "train")
     assert samples_in(copy.root) == SAMPLES

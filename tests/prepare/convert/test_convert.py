@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert import write_parts as part_writer
+from oneflow_face.prepare.convert import write as part_writer
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.system.lock import locked
 from tests.data.samples import files_in, numbered, samples_in, write_parts, write_rec
@@ -78,7 +78,7 @@ def test_short_writes_lose_nothing(rec, out, monkeypatch):
 
 def test_no_part_is_left_empty(tmp_path, out):
     convert([write_rec(tmp_path / "rec", SIX)], out, num_parts=96)
-    assert open_dataset(out).index.counts == [1] * 6
+    assert open_images(out).index.counts == [1] * 6
 
 
 def test_pair_sets_come_along_and_keep_apart(rec, tmp_path, out):
@@ -104,7 +104,7 @@ def test_gapped_labels_are_kept_with_an_offer_to_renumber(tmp_path, messages):
     assert "--renumber" in messages.text
     convert([source], tmp_path / "closed", shuffle=False, renumber=True)
     assert samples_in(tmp_path / "closed") == [(0, b"a"), (1, b"b"), (2, b"c")]
-    assert "2,2000000000," in open_dataset(tmp_path / "closed").names_file.read_text()
+    assert "2,2000000000," in open_images(tmp_path / "closed").names_file.read_text()
 
 
 def test_people_with_few_images_and_empty_records_are_listed(tmp_path, out):
@@ -202,7 +202,7 @@ def test_a_conversion_killed_at_any_move_keeps_the_old_dataset(rec, out, renames
 def test_what_a_killed_conversion_left_does_not_stop_the_next(rec, out):
     write_parts(out / ".converting" / "new" / "train", [SIX])
     with pytest.raises(UserError, match="no parts"):
-        open_dataset(out)
+        open_images(out)
     assert convert([rec], out)["images"] == 60
     assert not (out / ".converting").exists()
 
@@ -210,8 +210,6 @@ def test_what_a_killed_conversion_left_does_not_stop_the_next(rec, out):
 @pytest.mark.parametrize(
     "choices",
     [
-        {"num_parts": 0},
-        {"to": "tar"},
         {"split": "0.5,0.2"},
         {"split": "nan,1"},
         {"split_by": "image"},
@@ -224,6 +222,11 @@ def test_what_a_killed_conversion_left_does_not_stop_the_next(rec, out):
 def test_a_choice_that_cannot_work_is_named(rec, out, choices):
     with pytest.raises(UserError, match="--" + next(iter(choices)).replace("_", "-")):
         convert([rec], out, **choices)
+
+
+@pytest.mark.parametrize("option", ["--num-parts=0", "--to=tar"])
+def test_a_value_out_of_range_is_named(rec, out, option, program):
+    assert option.split("=")[0] in program("convert", rec, out, option, status=2).stderr
 
 
 def test_the_command_prints_json_and_loads_no_heavy_library(rec, out, program):
@@ -239,7 +242,7 @@ def test_the_old_scripts_keep_their_flags_and_names(rec, tmp_path):
         path = ROOT / "tools" / "ofrecord_convert" / f"mx_recordio_2_ofrecord{script}.py"
         flags += ["--data_dir", rec, "--output_filepath", tmp_path / f"out{script}"]
         subprocess.run([sys.executable, path, *flags], check=True)
-    single, shuffled = open_dataset(tmp_path / "out"), open_dataset(tmp_path / "out_shuffled_npart")
+    single, shuffled = open_images(tmp_path / "out"), open_images(tmp_path / "out_shuffled_npart")
     assert [part.name for part in single.parts + shuffled.parts] == [
         "part-0",
         "part-00000",

@@ -6,11 +6,11 @@ import pytest
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
+from oneflow_face.prepare import as_parts
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.training import recordio_copy
 from oneflow_face.training.inputs import open_inputs, open_training_set
-from tests.data.samples import files_in, numbered, picture, write_rec
+from tests.data.samples import files_in, numbered, picture, write_people, write_rec
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def conversions(tmp_path, monkeypatch):
         written.append(destination.absolute())
         return convert(sources, destination, **choices)
 
-    monkeypatch.setattr(recordio_copy, "convert", counted)
+    monkeypatch.setattr(as_parts, "convert", counted)
     return written
 
 
@@ -35,7 +35,7 @@ def faces(tmp_path):
 
 def samples(word="rec=faces"):
     dataset = open_training_set(load_settings("base", [word]))
-    return sorted((dataset.labels[at], dataset.read(at)) for at in range(len(dataset)))
+    return sorted((dataset.labels[at], dataset.image(at)) for at in range(len(dataset)))
 
 
 def test_a_folder_is_converted_once_however_many_ask(faces, conversions):
@@ -50,6 +50,15 @@ def test_a_changed_source_is_converted_again(faces, conversions):
     write_rec(faces, numbered(15))
     assert samples() == samples() == sorted(numbered(15))
     assert len(conversions) == 2
+
+
+def test_loose_files_are_converted_again_when_one_changes(tmp_path, conversions):
+    images = write_people(tmp_path / "people", {"ann": 2, "bob": 1})
+    expected = sorted((int(path.startswith("bob")), image) for path, image in images.items())
+    assert samples("rec=people") == samples("rec=people") == expected
+    (tmp_path / "people" / "bob" / "0.jpg").write_bytes(picture(9))
+    assert samples("rec=people")[-1] == (1, picture(9))
+    assert conversions == [tmp_path / "people.parts-112"] * 2
 
 
 def test_a_conversion_that_was_cut_short_is_done_again(faces, conversions):

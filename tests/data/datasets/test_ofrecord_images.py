@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from oneflow_face.data.datasets import index
-from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
 from tests.data.samples import numbered, samples_in, write_parts, write_rec
@@ -44,7 +44,7 @@ def test_parts_written_by_oneflow_are_read(shared_data):
 
 
 def test_the_dataset_or_its_train_folder_may_be_given(folder):
-    assert open_dataset(folder).root == open_dataset(folder.parent).root == folder.parent
+    assert open_images(folder).root == open_images(folder.parent).root == folder.parent
 
 
 def test_the_prefix_and_suffix_length_choose_the_parts(tmp_path):
@@ -53,28 +53,28 @@ def test_the_prefix_and_suffix_length_choose_the_parts(tmp_path):
     assert samples_in(tmp_path, prefix="faces.", suffix_length=3) == SAMPLES[:3]
     assert samples_in(tmp_path, prefix="faces.", suffix_length=-1) == SAMPLES[3:]
     with pytest.raises(UserError, match="part_name_suffix_length=5"):
-        open_dataset(tmp_path, "faces.", 5)
+        open_images(tmp_path, prefix="faces.", suffix_length=5)
     with pytest.raises(UserError, match="has both"):
-        open_dataset(tmp_path, "faces.")
+        open_images(tmp_path, prefix="faces.")
     with pytest.raises(UserError, match="part_name_prefix"):
-        open_dataset(tmp_path)
+        open_images(tmp_path)
 
 
 def test_a_missing_middle_part_is_named(folder):
     (folder / "part-00001").unlink()
     with pytest.raises(UserError, match="part-00001 is missing"):
-        open_dataset(folder)
+        open_images(folder)
 
 
 def test_a_missing_last_part_is_reported(tmp_path, messages):
     convert([write_rec(tmp_path / "rec", SAMPLES)], tmp_path / "out", num_parts=4)
     (tmp_path / "out" / "train" / "part-00003").unlink()
-    assert len(open_dataset(tmp_path / "out")) == 30
+    assert len(open_images(tmp_path / "out")) == 30
     assert "written with 40 in 4" in messages.text
 
 
 def test_a_label_beyond_the_head_is_named(tmp_path):
-    dataset = open_dataset(write_parts(tmp_path, [[(1, b"a")], [(2, b"b"), (3, b"c")]]))
+    dataset = open_images(write_parts(tmp_path, [[(1, b"a")], [(2, b"b"), (3, b"c")]]))
     dataset.check_labels(4)
     with pytest.raises(UserError, match=r"part-00001, record 1, .*label is 3.*--renumber"):
         dataset.check_labels(3)
@@ -88,17 +88,17 @@ def test_ranks_that_start_together_build_the_index_once(folder, scans):
 
 def test_convert_writes_the_index_that_a_scan_would_give(tmp_path, scans):
     convert([write_rec(tmp_path / "rec", SAMPLES)], tmp_path / "out", num_parts=3)
-    written = samples_in(tmp_path / "out"), open_dataset(tmp_path / "out").fingerprint
+    written = samples_in(tmp_path / "out"), open_images(tmp_path / "out").fingerprint
     assert not scans
     next(tmp_path.glob("out/train/.*.index")).unlink()
-    assert written == (samples_in(tmp_path / "out"), open_dataset(tmp_path / "out").fingerprint)
+    assert written == (samples_in(tmp_path / "out"), open_images(tmp_path / "out").fingerprint)
 
 
 def test_the_index_follows_a_change_that_keeps_the_size(tmp_path):
-    before = open_dataset(write_parts(tmp_path, [[(1, b"a")]]))
+    before = open_images(write_parts(tmp_path, [[(1, b"a")]]))
     os.utime(write_parts(tmp_path, [[(2, b"b")]]) / "part-00000", (1, 1))
     assert samples_in(tmp_path) == [(2, b"b")]
-    assert open_dataset(tmp_path).fingerprint != before.fingerprint
+    assert open_images(tmp_path).fingerprint != before.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_the_index_follows_a_change_that_keeps_the_size(tmp_path):
     ],
 )
 def test_a_damaged_index_is_rebuilt(folder, scans, damage):
-    open_dataset(folder)
+    open_images(folder)
     cached = next(folder.glob(".*.index"))
     cached.write_bytes(damage(cached.read_bytes()))
     assert samples_in(folder) == SAMPLES
@@ -130,7 +130,7 @@ def test_a_read_only_folder_is_indexed_in_the_users_cache(folder, scans, tmp_pat
 
 def test_a_copy_has_the_same_fingerprint(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
-    assert open_dataset(copy).fingerprint == open_dataset(folder).fingerprint
+    assert open_images(copy).fingerprint == open_images(folder).fingerprint
 
 
 def test_threads_can_read_more_parts_than_there_are_descriptors(tmp_path):
@@ -139,7 +139,7 @@ def test_threads_can_read_more_parts_than_there_are_descriptors(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
-        dataset, order = open_dataset(tmp_path), np.random.default_rng(0).integers(0, 600, 3000)
+        dataset, order = open_images(tmp_path), np.random.default_rng(0).integers(0, 600, 3000)
         dataset.will_need(order)
         with ThreadPoolExecutor(4) as pool:
             images = list(pool.map(dataset.image, order))
@@ -151,7 +151,7 @@ def test_threads_can_read_more_parts_than_there_are_descriptors(tmp_path):
 def test_neighbours_are_read_ahead_in_one_request(folder, monkeypatch):
     requests = []
     monkeypatch.setattr(os, "posix_fadvise", lambda _, *request: requests.append(request[:2]))
-    open_dataset(folder).will_need([12, 10, 11, 30])
+    open_images(folder).will_need([12, 10, 11, 30])
     data = (folder / "part-00002").read_bytes()
     run, single = (data[start : start + size] for start, size in requests)
     assert (run.startswith(SAMPLES[10][1]), run.endswith(SAMPLES[12][1])) == (True, True)
@@ -159,7 +159,7 @@ def test_neighbours_are_read_ahead_in_one_request(folder, monkeypatch):
 
 
 def test_a_part_that_shrinks_in_use_is_named(folder):
-    dataset = open_dataset(folder)
+    dataset = open_images(folder)
     os.truncate(folder / "part-00002", 10)
     with pytest.raises(UserError, match=r"part-00002, record 30.*shrunk"):
         dataset.image(39)

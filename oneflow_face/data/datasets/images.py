@@ -1,0 +1,157 @@
+"""The interface that every command reads images through, whatever holds them."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from oneflow_face.data.formats.image_file import ImageError
+from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.errors import UserError
+from oneflow_face.system.console import progress
+from oneflow_face.system.resources import rank_cpus
+
+_ROWS_PER_TASK = 32
+_LABELS_AT_ONCE = 1 << 22
+
+Result = TypeVar("Result")
+
+
+class Images:
+    """Labelled images by row. Any thread may read.
+
+    A source sets `kind`, `path` and `labels`, and defines `image`. The rest has defaults.
+    """
+
+    kind: str
+    path: Path
+    labels: np.ndarray
+    numbered = True
+    """Whether the labels came with the data, and so are worth keeping."""
+    lengths: np.ndarray | None = None
+    """Each image's bytes. None for images that are unchecked, and may not even exist."""
+    landmarks: np.ndarray | None = None
+    """(rows, 5, 2), NaN where an image has none."""
+    skipped: Sequence[Skipped] = ()
+    metadata_records = 0
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def image(self, row: int) -> bytes:
+        """The image file. One that cannot be had raises `ImageError`."""
+        raise NotImplementedError
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        return list(map(self.image, rows.tolist()))
+
+    def load(self, row: int, out: np.ndarray) -> bool:
+        """Fill a uint8 square with the image, and say whether it had to be resized."""
+        # Imported here, so that a plain conversion does not wait for image libraries.
+        from oneflow_face.data.images.align import align
+        from oneflow_face.data.images.decode import decode, decode_into
+
+        if (points := self.landmarks_of(row)) is None:
+            return decode_into(self.image(row), out)
+        out[...] = align(decode(self.image(row)), points, len(out))
+        return False
+
+    def landmarks_of(self, row: int) -> np.ndarray | None:
+        if self.landmarks is None or np.isnan(self.landmarks[row, 0, 0]):
+            return None
+        return self.landmarks[row]
+
+    def locate(self, row: int) -> str:
+        """Where the image is, for a message."""
+        return f"{self.path}, image {row}"
+
+    def name(self, row: int) -> str:
+        """What the image is called in a list of results."""
+        label = int(self.labels[row])
+        return f"{self.names.get(label, label)}/{row}"
+
+    @cached_property
+    def names(self) -> Mapping[int, str]:
+        """Each label's name, where known. Millions take long to read, so only on demand."""
+        return {}
+
+    @cached_property
+    def num_classes(self) -> int:
+        return int(self.labels.max()) + 1
+
+    @property
+    def root(self) -> Path:
+        """The folder that holds the dataset, and so its validation sets."""
+        return self.path if self.path.is_dir() else self.path.parent
+
+    @property
+    def pair_sets(self) -> list[Path]:
+        found = self.root.glob("[!.]*.[bB][iI][nN]")
+        return sorted(path for path in found if path.is_file())
+
+    def check_labels(self, num_classes: int) -> None:
+        """Refuse a head that has no row for some label."""
+        if self.num_classes > num_classes:
+            row = int(np.argmax(self.labels >= num_classes))
+            raise UserError(
+                f"{self.locate(row)}: the label is {self.labels[row]}, but "
+                f"num_classes={num_classes} allows only 0 to {num_classes - 1}. Leave num_classes "
+                f"unset or raise it to {self.num_classes}, or close gaps between the labels with "
+                "`oneflow-face convert --renumber`."
+            )
+
+
+def map_images(
+    images: Images, rows: Sequence[int], work: Callable[[int, bytes], Result], title: str
+) -> Iterator[Result | Skipped]:
+    """Yield `work(row, image)` for each row in order, or why the image cannot be read."""
+
+    def attempt(row: int) -> Result | Skipped:
+        try:
+            return work(row, images.image(row))
+        except ImageError as error:
+            return Skipped(images.locate(row), str(error))
+
+    def task(start: int) -> list[Result | Skipped]:
+        return [attempt(row) for row in rows[start : start + _ROWS_PER_TASK]]
+
+    # More threads than cores, since each also waits for the disk.
+    threads = min(16, 2 * rank_cpus())
+    waiting: deque[Future[list[Result | Skipped]]] = deque()
+    starts = deque(range(0, len(rows), _ROWS_PER_TASK))
+    with ThreadPoolExecutor(threads) as pool, progress(title, len(rows)) as advance:
+        while starts or waiting:
+            while starts and len(waiting) < 2 * threads:
+                waiting.append(pool.submit(task, starts.popleft()))
+            results = waiting.popleft().result()
+            advance(len(results))
+            yield from results
+
+
+def count_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The labels in use, ascending, and how many images each has."""
+    if not _is_dense(labels):
+        return np.unique(labels, return_counts=True)
+    counts = np.zeros(int(labels.max()) + 1, np.int64)
+    for start in range(0, len(labels), _LABELS_AT_ONCE):  # bincount copies its input as int64.
+        counts += np.bincount(labels[start : start + _LABELS_AT_ONCE], minlength=len(counts))
+    used = np.flatnonzero(counts)
+    return used, counts[used]
+
+
+def positions_in(used: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each label's position among the labels in use."""
+    if not _is_dense(labels):
+        return np.searchsorted(used, labels).astype(np.int32)
+    table = np.zeros(used[-1] + 1, np.int32)
+    table[used] = np.arange(len(used))
+    return table[labels]
+
+
+def _is_dense(labels: np.ndarray) -> bool:
+    """Whether a table with a row for every label up to the largest is affordable."""
+    return len(labels) > 0 and labels.max() < 4 * len(labels)

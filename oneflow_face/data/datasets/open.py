@@ -1,0 +1,103 @@
+"""What images are at this path? Every command asks here, so all of them get one answer."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oneflow_face.data.datasets.files import FolderImages, ListImages, UnlabelledImages
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
+from oneflow_face.data.datasets.recordio import RecordIOImages
+from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES, is_image_name
+from oneflow_face.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_READERS: dict[str, type[Images]] = {".rec": RecordIOImages}
+"""The datasets that are one file, by suffix. Each reader is called with that file's path."""
+_NOT_SOURCES = {
+    (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"): "an archive. Unpack it first",
+    (".xls", ".xlsx", ".ods"): "a spreadsheet. Save it as CSV first",
+    (".bin",): "a pair set. `oneflow-face pairs` converts those",
+    (".idx",): "only an index. Give the .rec file beside it",
+    IMAGE_SUFFIXES: "one image. Give the folder that holds a folder for each person",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a path was found to be. Finding is quick, while opening may scan every image."""
+
+    reader: type[Images]
+    path: Path
+    options: tuple[Any, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.path.is_dir() else self.path.parent
+
+    def open(self) -> Images:
+        arguments = (self.path, *self.options)
+        return self.reader(*arguments)
+
+
+def open_images(path: str | Path, **options: Any) -> Images:
+    """The images at `path`. The options are those of `find_source`."""
+    return find_source(path, **options).open()
+
+
+def find_source(
+    path: str | Path,
+    prefix: str = "part-",
+    suffix_length: int | None = None,
+    root: Path | None = None,
+    labelled: bool = True,
+) -> Source:
+    """Tell parts, RecordIO, a folder per person and a list apart. A list's paths start at `root`.
+
+    Unless they must be `labelled`, one image will do, and so will any folder with images in it.
+    """
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give a dataset's folder, a .rec file or a list.")
+    if parts := parts_folder(path, prefix):
+        if (rec := before_conversion(path)) != path:
+            log.info("Reading the parts in %s. To read %s instead, give its path.", parts, rec)
+        return Source(OFRecordImages, path, (prefix, suffix_length))
+    if path.is_dir():
+        if found := _recordio_in(path):
+            return Source(RecordIOImages, found)
+        return Source(FolderImages if labelled else UnlabelledImages, path)
+    if reader := _READERS.get(path.suffix.lower()):
+        return Source(reader, path)
+    if is_image_name(path.name) and not labelled:
+        return Source(UnlabelledImages, path)
+    for suffixes, advice in _NOT_SOURCES.items():
+        if path.suffix.lower() in suffixes:
+            raise UserError(f"{path} is {advice}.")
+    if re.fullmatch(re.escape(prefix) + "[0-9]+", path.name):
+        raise UserError(f"{path} is one part. Give the folder that holds the parts.")
+    return Source(ListImages, path, (root or path.parent,))
+
+
+def is_dataset(path: Path) -> bool:
+    """For commands that take other files too, such as pairs: there, no file is a list of images."""
+    return path.is_dir() or path.suffix.lower() in _READERS
+
+
+def before_conversion(folder: Path) -> Path:
+    """The `train.rec` that a conversion into its own folder starts from, or else the folder."""
+    return rec if (rec := folder / "train.rec").is_file() else folder
+
+
+def _recordio_in(folder: Path) -> Path | None:
+    if (rec := before_conversion(folder)) != folder:
+        return rec
+    recs = sorted(folder.glob("[!.]*.[rR][eE][cC]"))
+    if len(recs) > 1:
+        raise UserError(
+            f"{folder} has both {recs[0].name} and {recs[1].name}. Name the one to use."
+        )
+    return recs[0] if recs else None

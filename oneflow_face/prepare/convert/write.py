@@ -1,0 +1,160 @@
+"""Writing the planned images: as OFRecord parts with their index, RecordIO, folders or pairs."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+import numpy as np
+
+from oneflow_face.data.datasets.index import make_index, write_index
+from oneflow_face.data.datasets.pairing import draw_pairs
+from oneflow_face.data.formats.dataset_folder import SUCCESS
+from oneflow_face.data.formats.image_folder import natural_order
+from oneflow_face.data.formats.ofrecord.samples import frame_samples
+from oneflow_face.data.formats.recordio import records as recordio
+from oneflow_face.errors import UserError
+from oneflow_face.prepare.convert.plan import MergedSources, SplitPlan
+from oneflow_face.system.console import Advance, progress
+
+log = logging.getLogger(__name__)
+
+_PART_BYTES = 512 << 20
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 8192
+_PIECES_PER_CALL = os.sysconf("SC_IOV_MAX")
+_FOLDS = 10
+_SUFFIXES = {b"\x89P": ".png", b"BM": ".bmp", b"RI": ".webp", b"P2": ".pgm", b"P5": ".pgm"}
+_SUFFIXES |= {b"P3": ".ppm", b"P6": ".ppm"}
+# What some file system forbids, or what would hide the folder from a scan.
+_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|^_(?=_MACOSX$)|^@(?=eaDir$)')
+_NAME_BYTES = 200
+
+
+def write_parts(
+    folder: Path,
+    merged: MergedSources,
+    rows: np.ndarray,
+    labels: np.ndarray,
+    num_parts: int | None = None,
+    suffix_length: int = 5,
+) -> int:
+    """Write `rows` in their order, with one label each, and return the number of parts."""
+    lengths = merged.lengths[rows]
+    count = num_parts or -(-int(lengths.sum(dtype=np.int64)) // _PART_BYTES)
+    if count > len(rows):
+        # OneFlow's own reader cannot take an empty part.
+        log.warning("There are only %d images, so that is the number of parts.", len(rows))
+        count = len(rows)
+    folder.mkdir()
+    parts = [folder / f"part-{number:0{suffix_length}}" for number in range(count)]
+    bounds = np.arange(count + 1) * len(rows) // count
+    offsets = np.empty(len(rows), np.int64)
+    with progress(f"Writing {folder.name}", len(rows)) as advance:
+        for part, share in zip(parts, map(slice, bounds, bounds[1:]), strict=True):
+            _write_part(part, merged, rows[share], labels[share], offsets[share], advance)
+    write_index(parts, make_index(parts, offsets, lengths, labels, np.diff(bounds).tolist()))
+    (folder / SUCCESS).touch()
+    return count
+
+
+def _chunks(merged: MergedSources, rows: np.ndarray) -> Iterator[slice]:
+    """Cut `rows` into runs whose images take a few megabytes together."""
+    start = 0
+    while start < len(rows):
+        ends = np.cumsum(merged.lengths[rows[start : start + _CHUNK_ROWS]], dtype=np.int64)
+        stop = start + max(1, int(np.searchsorted(ends, _CHUNK_BYTES)))
+        yield slice(start, stop)
+        start = stop
+
+
+def _write_part(
+    path: Path,
+    merged: MergedSources,
+    rows: np.ndarray,
+    labels: np.ndarray,
+    offsets: np.ndarray,
+    advance: Advance,
+) -> None:
+    """Fill in `offsets`. One chunk is written while the next is read."""
+    with path.open("wb", buffering=0) as file, ThreadPoolExecutor(1) as writer:
+        size, writing = 0, writer.submit(_write_pieces, file.fileno(), [])
+        for chunk in _chunks(merged, rows):
+            pieces, starts = frame_samples(merged.read(rows[chunk]), labels[chunk])
+            size += writing.result()
+            offsets[chunk] = size + starts
+            writing = writer.submit(_write_pieces, file.fileno(), pieces)
+            advance(len(starts))
+        writing.result()
+        os.fsync(file.fileno())
+
+
+def _write_pieces(descriptor: int, pieces: list[bytes]) -> int:
+    """Write without joining, which would copy every image once more. Returns the byte count."""
+    total = 0
+    for start in range(0, len(pieces), _PIECES_PER_CALL):
+        group = pieces[start : start + _PIECES_PER_CALL]
+        size, written = sum(map(len, group)), os.writev(descriptor, group)
+        while written < size:  # A full disk gives a short write first, and its error next.
+            written += os.write(descriptor, b"".join(group)[written:])
+        total += size
+    return total
+
+
+def write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
+    from oneflow_face.data.images.decode import ImageError, image_shape  # Slow to load.
+
+    try:
+        shape = image_shape(merged.read(plan.rows["train"][:1])[0])
+    except ImageError:
+        shape = (112, 112)
+    recordio.write_dataset(folder, _by_label(merged, plan), shape)
+
+
+def write_folders(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
+    groups = groupby(_by_label(merged, plan), itemgetter(0))
+    for name, (_, samples) in zip(_folder_names(merged, plan), groups, strict=True):
+        (folder / name).mkdir()
+        for number, (_, image) in enumerate(samples):
+            (folder / name / f"{number:04}{_SUFFIXES.get(image[:2], '.jpg')}").write_bytes(image)
+
+
+def _by_label(merged: MergedSources, plan: SplitPlan) -> Iterator[tuple[int, bytes]]:
+    rows = plan.rows["train"]
+    rows = rows[np.argsort(merged.people[rows], kind="stable")]
+    with progress("Writing train", len(rows)) as advance:
+        for chunk in _chunks(merged, rows):
+            labels = plan.labels[merged.people[rows[chunk]]].tolist()
+            yield from zip(labels, merged.read(rows[chunk]), strict=True)
+            advance(len(labels))
+
+
+def _folder_names(merged: MergedSources, plan: SplitPlan) -> list[str]:
+    """People's own names if reading them back gives the same order; else the label goes first."""
+    names = [
+        _UNSAFE.sub("_", name).encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
+        for name, _ in merged.identify(plan.people)
+    ]
+    distinct = len({name.casefold() for name in names if name}) == len(names)
+    if distinct and natural_order(names) == names:
+        return names
+    return [f"{label}_{name}" for label, name in zip(plan.labels[plan.people], names, strict=True)]
+
+
+def write_held_out(path: Path, merged: MergedSources, rows: np.ndarray, seed: int) -> int:
+    """Write balanced pairs of the images at `rows`, and return how many."""
+    from oneflow_face.data.formats.pairs import write_bin  # Slow to load.
+
+    try:
+        first, second, same = draw_pairs(merged.people[rows], None, _FOLDS, seed)
+    except UserError as error:
+        raise UserError(
+            f"Too few people are held out for {path.name}: {error} "
+            "A larger share in --split, or --min-images, does that."
+        ) from None
+    write_bin(path, merged.read(rows[np.column_stack([first, second]).ravel()]), same)
+    return len(same)

@@ -1,0 +1,1 @@
+from tests.data.conftest import messages  # noqa: F401
