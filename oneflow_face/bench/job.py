@@ -4,23 +4,28 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from oneflow_face.bench.fit import check_room
+import psutil
+
 from oneflow_face.bench.loading import time_loading
+from oneflow_face.bench.options import BenchOptions
 from oneflow_face.bench.plan import counts
-from oneflow_face.bench.request import Request
-from oneflow_face.bench.subject import Workload
 from oneflow_face.bench.timing import Clock, summarise, turn_of
-from oneflow_face.bench.whole_step import whole_step
+from oneflow_face.bench.workload import Workload, whole_step
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.select import held_shard, open_engine
+from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.system.memory import host_memory, size_text
 from oneflow_face.training.inputs import open_training_data
+from oneflow_face.training.memory import check
+from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan
 
 log = logging.getLogger(__name__)
 
@@ -31,23 +36,27 @@ _LEFT_OUT = {
     "head": "images, the backbone and its all-reduce",
     "data": "the training step, which competes for the same cores",
 }
+_DENSE_COPIES = 4  # Of the shard: centres, momentum, gradient, and gradient with decay.
+_SAMPLED_COPIES = 4  # Of the rows in use, and of the logits.
 
 
 def bench(settings: Settings, context: RankContext, arguments: Mapping[str, Any]) -> Result:
-    """`arguments` are the fields of a `Request`."""
-    request = Request(**arguments)
-    request.check(settings)  # torchrun or Slurm may have changed the number of ranks.
-    clock, part = Clock(request, context), request.only or "step"
+    """`arguments` are the fields of a `BenchOptions`."""
+    options = BenchOptions(**arguments)
+    options.check(settings)  # torchrun or Slurm may have changed the number of ranks.
+    clock, part = Clock(options, context), options.only or "step"
     if part == "data":
         figures = time_loading(settings, clock)
     else:
-        settings = _synthetic(request.as_seen_by_a_rank(settings))
-        check_room(settings, request, context)
+        settings = options.measured(settings).changed(
+            num_classes=counts(settings)[0], num_image=None, use_synthetic_data=True
+        )
+        _check_memory(settings, options, context)
         with ExitStack() as stack:
             started = time.perf_counter()
-            subject = _open_subject(settings, request, context, stack)
+            workload = _open_workload(settings, options, context, stack)
             opening = time.perf_counter() - started  # An engine compiles as it opens.
-            figures = _measure(subject, settings, clock)
+            figures = _measure(workload, settings, clock)
             figures["warm_up_s"] += opening
     return {
         "part": part,
@@ -56,24 +65,54 @@ def bench(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
         "sample_rate": settings.sample_rate,
         "batch_size": settings.batch_size,
         "ranks": settings.world_size,
-        "simulated": bool(request.simulate_ranks),
+        "simulated": bool(options.simulate_ranks),
         **figures,
         "leaves_out": _LEFT_OUT[part],
     }
 
 
-def _synthetic(settings: Settings) -> Settings:
-    update = {"num_classes": counts(settings)[0], "num_image": None, "use_synthetic_data": True}
-    return settings.model_copy(update=update)
+def _check_memory(settings: Settings, options: BenchOptions, context: RankContext) -> None:
+    """Unlike `train`'s check, it counts only the host memory that is free now."""
+    if not settings.memory_check:
+        return
+    place = context.local_rank, context.local_size
+    plan = check.with_backbone(check.certain_plan(settings, settings.num_classes or 0, 0, *place))
+    if options.only == "head" and plan.backbone:
+        plan = replace(plan, backbone=type(plan.backbone)())
+    memory = check.room(plan, *place)
+    if memory is None:
+        return
+    if plan.device == "cpu":
+        free = host_memory(free_only=True) // context.local_size
+        memory = min(memory, free + psutil.Process().memory_info().rss)
+    need = plan.total - plan.device_parts().get(CHECKPOINT, 0)
+    if need > memory:
+        check.require_fit(plan, memory)
+    if options.baseline and (both := need + _baseline_bytes(plan)) > memory:
+        raise UserError(
+            f"{check.REFUSAL}: with the baseline a rank needs about {size_text(both)}, and has "
+            f"{size_text(memory)}. Leave out --baseline, or lower num_classes or batch_size."
+        )
 
 
-def _open_subject(
-    settings: Settings, request: Request, context: RankContext, stack: ExitStack
+def _baseline_bytes(plan: MemoryPlan) -> int:
+    settings, backbone = plan.settings, plan.backbone
+    rows, width = plan.shard.budget(settings.sample_rate), settings.embedding_size
+    values = _DENSE_COPIES * len(plan.shard) * width
+    values += _SAMPLED_COPIES * rows * (width + settings.global_batch)
+    if backbone:
+        activations = backbone.saved * settings.batch_size // (2 if plan.device == "cuda" else 1)
+        values += _DENSE_COPIES * backbone.parameters + activations
+    return 4 * values
+
+
+def _open_workload(
+    settings: Settings, options: BenchOptions, context: RankContext, stack: ExitStack
 ) -> Workload:
     training_data, spec = open_training_data(settings, None), spec_from_settings(settings)
     shard = held_shard(settings, training_data.num_classes, context)
-    if request.simulate_ranks and settings.model_parallel:
-        shard = shard_of(training_data.num_classes, 0, request.simulate_ranks)
+    if options.simulate_ranks and settings.model_parallel:
+        shard = shard_of(training_data.num_classes, 0, options.simulate_ranks)
 
     def batches() -> Loader:
         return stack.enter_context(closing(Loader(settings, training_data, shard, context.rank)))
@@ -82,44 +121,46 @@ def _open_subject(
         engine = open_engine(settings, spec, context, shard, training_data.num_classes)
         return whole_step(settings, engine, shard, batches(), context)
 
-    from oneflow_face.bench.torch.subjects import Rig
+    from oneflow_face.bench.torch.workloads import TorchWorkloads
 
-    rig = Rig(settings, context, shard)
-    return rig.head(training_data) if request.only == "head" else rig.whole_step(spec, batches)
+    workloads = TorchWorkloads(settings, context, shard)
+    if options.only == "head":
+        return workloads.head(training_data)
+    return workloads.whole_step(spec, batches)
 
 
-def _measure(subject: Workload, settings: Settings, clock: Clock) -> Result:
+def _measure(workload: Workload, settings: Settings, clock: Clock) -> Result:
     context = clock.context
-    log.info("Warming up: %s.", subject.description)
-    turns = {"ours": turn_of(subject.step, subject.wait, subject.burst)}
+    log.info("Warming up: %s.", workload.description)
+    turns = {"ours": turn_of(workload.step, workload.wait, workload.burst)}
     warm_up = clock.warm_up(turns["ours"])
-    split = clock.split(subject.step, subject.phases)
-    if subject.burst > 1:  # On a GPU, where the split has dropped any CUDA graphs.
+    split = clock.split(workload.step, workload.phases)
+    if workload.burst > 1:  # On a GPU, where the split has dropped any CUDA graphs.
         clock.warm_up(turns["ours"])
-    peak_bytes = subject.peak_bytes()  # Before anything else is built in this process.
+    peak_bytes = workload.peak_bytes()  # Before anything else is built in this process.
 
-    rivals = {"floor": subject.open_floor}
-    if clock.request.baseline:
-        rivals["baseline"] = subject.open_baseline
-    for name, open_rival in rivals.items():
-        if open_rival:
-            turns[name] = turn_of(open_rival(), subject.wait, subject.burst)
+    references = {"floor": workload.open_floor}
+    if clock.options.baseline:
+        references["baseline"] = workload.open_baseline
+    for name, open_reference in references.items():
+        if open_reference:
+            turns[name] = turn_of(open_reference(), workload.wait, workload.burst)
             clock.warm_up(turns[name])
-    timings = clock.race(turns)
+    timings = clock.interleave(turns)
     if len(turns) == 1:
-        peak_bytes = subject.peak_bytes()
+        peak_bytes = workload.peak_bytes()
 
     ours = median(timings["ours"])
     figures = summarise(timings["ours"], settings.global_batch) | {
-        "engine": subject.description,
-        "steps_per_timing": subject.burst,
+        "engine": workload.description,
+        "steps_per_timing": workload.burst,
         "warm_up_s": warm_up,
         "split_ms": split,
         "peak_memory_mb": max(context.group.share(peak_bytes)) / 2**20,
-        "memory": subject.memory,
+        "memory": workload.memory,
     }
-    if subject.flops and subject.peak_flops:
-        reached, peak = subject.flops / ours, subject.peak_flops()
+    if workload.flops and workload.peak_flops:
+        reached, peak = workload.flops / ours, workload.peak_flops()
         figures |= {
             "gflops": reached / 1e9,
             "peak_gflops": peak / 1e9,

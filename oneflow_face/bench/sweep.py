@@ -9,10 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.bench.request import JOB, Request
+from oneflow_face.bench.job import bench
+from oneflow_face.bench.options import BenchOptions
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.launch.job import run_job
+from oneflow_face.launch.launcher import run_job
 from oneflow_face.launch.placement import outside_placement
 from oneflow_face.system import atomic
 from oneflow_face.training.memory.check import REFUSAL
@@ -65,13 +66,10 @@ def parse_heads(text: str | None, ranks: int) -> list[str]:
 def points(settings: Settings, counts: Sequence[int], heads: Sequence[str]) -> list[Settings]:
     rate = settings.sample_rate if settings.sample_rate < 1 else _USUAL_RATE
     return [
-        settings.model_copy(
-            update={
-                "num_classes": count,
-                "model_parallel": head != "replicated",
-                "partial_fc": head == "sampled",
-                "sample_rate": rate if head == "sampled" else 1.0,
-            }
+        settings.changed(
+            num_classes=count,
+            model_parallel=head != "replicated",
+            sample_rate=rate if head == "sampled" else 1.0,
         )
         for count in counts
         for head in heads
@@ -79,7 +77,7 @@ def points(settings: Settings, counts: Sequence[int], heads: Sequence[str]) -> l
 
 
 def sweep(
-    jobs: Sequence[Settings], request: Request, folder: Path, *, overwrite: bool = False
+    jobs: Sequence[Settings], options: BenchOptions, folder: Path, *, overwrite: bool = False
 ) -> dict[str, Any]:
     """The table is saved after each job, so a sweep that is cut short keeps its rows."""
     if outside_placement(jobs[0]):
@@ -90,27 +88,21 @@ def sweep(
     folder.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
     for settings in jobs:
-        rows.append(_run(settings, request))
-        log.info("%d of %d:%s", len(rows), len(jobs), _line(rows[-1]))
+        rows.append(row := _run(settings, options))
+        found = f"{row['images_per_s']:,.1f} img/s" if row["outcome"] == "ok" else row["outcome"]
+        point = f"{row['num_classes']:,} classes, {row['head']}"
+        log.info("%d of %d: %s: %s", len(rows), len(jobs), point, found)
         atomic.write_text(folder / TABLE, _csv(rows))
-        _plot(rows, folder / PLOT, simulated=bool(request.simulate_ranks))
+        _plot(rows, folder / PLOT, simulated=bool(options.simulate_ranks))
     files = {"csv": str(folder / TABLE), "plot": str(folder / PLOT)}
-    return {"rows": rows, "simulated": bool(request.simulate_ranks), **files}
+    return {"rows": rows, "simulated": bool(options.simulate_ranks), **files}
 
 
-def describe(result: dict[str, Any]) -> str:
-    header = f"{'classes':>14}  {'head':<11}{'img/s':>10}{'step ms':>11}{'peak MiB':>10}"
-    header += f"{'speed-up':>10}" * any(row["speedup"] for row in result["rows"])
-    note = ["SIMULATED: one rank ran, and nothing was sent."] * result["simulated"]
-    written = f"Wrote {result['csv']} and {result['plot']}."
-    return "\n".join([header, *map(_line, result["rows"]), *note, written])
-
-
-def _run(settings: Settings, request: Request) -> Row:
+def _run(settings: Settings, options: BenchOptions) -> Row:
     head = HEADS[settings.model_parallel + settings.partial_fc]
     result, outcome = {}, "ok"
     try:
-        result = run_job(JOB, settings, asdict(request))
+        result = run_job(bench, settings, asdict(options))
     except (UserError, JobError) as error:
         causes = [cause for sign, cause in _OUT_OF_MEMORY.items() if re.search(sign, str(error))]
         if not causes:
@@ -118,14 +110,6 @@ def _run(settings: Settings, request: Request) -> Row:
         outcome = f"out of memory ({causes[0]})"
     point = {"num_classes": settings.num_classes, "head": head, "sample_rate": settings.sample_rate}
     return point | {"outcome": outcome} | {name: result.get(name) for name in _FIGURES}
-
-
-def _line(row: Row) -> str:
-    start = f"{row['num_classes']:>14,}  {row['head']:<11}"
-    if row["outcome"] != "ok":
-        return f"{start} {row['outcome']}"
-    line = f"{row['images_per_s']:>10,.1f}{row['step_ms']:>11,.1f}{row['peak_memory_mb']:>10,.0f}"
-    return start + line + (f"{row['speedup']:>9.2f}x" if row["speedup"] else "")
 
 
 def _csv(rows: Sequence[Row]) -> str:

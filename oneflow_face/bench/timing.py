@@ -3,16 +3,18 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from oneflow_face.bench.request import Request
+from oneflow_face.bench.options import BenchOptions
 from oneflow_face.engines.phases import Phases
-from oneflow_face.launch.verdict import STOPPED_EARLY, StoppedError
+from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
 from oneflow_face.ranks.context import RankContext
 
+Step = Callable[[], object]
 Turn = Callable[[], float]
 """Takes some steps, and returns the seconds of one."""
 
@@ -20,7 +22,7 @@ _FEWEST_TIMINGS, _MOST_TIMINGS = 3, 1000
 _SPLIT_SHARE = 0.2  # Of the time asked for.
 
 
-def turn_of(step: Callable[[], object], wait: Callable[[], object], burst: int = 1) -> Turn:
+def turn_of(step: Step, wait: Step, burst: int = 1) -> Turn:
     """`burst` steps are queued before the wait, so that the host runs ahead of a GPU."""
 
     def turn() -> float:
@@ -37,18 +39,18 @@ def turn_of(step: Callable[[], object], wait: Callable[[], object], burst: int =
 class Clock:
     """All ranks call its methods together. A timing is that of the slowest rank."""
 
-    request: Request
+    options: BenchOptions
     context: RankContext
 
     def warm_up(self, turn: Turn) -> float:
         """The seconds that it took, compilation included."""
         self.context.expects_slow_work, started = True, time.perf_counter()
-        for _ in range(self.request.warm_up):
+        for _ in range(self.options.warm_up):
             self._slowest(turn())
         self.context.expects_slow_work = False
         return time.perf_counter() - started
 
-    def race(self, turns: Mapping[str, Turn]) -> dict[str, list[float]]:
+    def interleave(self, turns: Mapping[str, Turn]) -> dict[str, list[float]]:
         timings: dict[str, list[float]] = {name: [] for name in turns}
         started, count = time.perf_counter(), 0
         while not self._enough(count, self._slowest(time.perf_counter() - started)):
@@ -57,31 +59,39 @@ class Clock:
             count += 1
         return timings
 
-    def split(self, step: Callable[[], object], phases: Phases) -> dict[str, float]:
+    race = interleave
+
+    def split(self, step: Step, phases: Phases) -> dict[str, float]:
         """This rank's median milliseconds in each phase, from steps of their own."""
         seen: list[dict[str, float]] = []
         started, phases.timed = time.perf_counter(), True
-        while len(seen) < (self.request.steps or _MOST_TIMINGS):
+        while len(seen) < (self.options.steps or _MOST_TIMINGS):
             phases.seconds.clear()
             step()
             seen.append(dict(phases.seconds))
-            if self._slowest(time.perf_counter() - started) > self.request.seconds * _SPLIT_SHARE:
+            if self._slowest(time.perf_counter() - started) > self.options.seconds * _SPLIT_SHARE:
                 break
         phases.timed = False
         return {name: 1000 * median(each[name] for each in seen) for name in seen[0]}
 
     def _enough(self, count: int, elapsed: float) -> bool:
-        if self.request.steps:
-            return count >= self.request.steps
-        in_time = elapsed < self.request.seconds and count < _MOST_TIMINGS
+        if self.options.steps:
+            return count >= self.options.steps
+        in_time = elapsed < self.options.seconds and count < _MOST_TIMINGS
         return count >= _FEWEST_TIMINGS and not in_time
 
     def _slowest(self, seconds: float) -> float:
-        everyones = self.context.group.share([seconds, self.context.stop.is_set()])
+        shared = self.context.group.share([seconds, self.context.stop.is_set()])
         self.context.beat()
-        if any(stop for _, stop in everyones):
+        if any(stop for _, stop in shared):
             raise StoppedError(STOPPED_EARLY.message)
-        return max(seconds for seconds, _ in everyones)
+        return max(seconds for seconds, _ in shared)
+
+
+def peak_host_bytes() -> int:
+    """The most that this process has had resident. getrusage would count its parent's too."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 
 
 def summarise(seconds: Sequence[float], images: int) -> dict[str, Any]:

@@ -1,29 +1,27 @@
 """The program: its commands, and how their failures end it."""
 
-import importlib
 import sys
 
 import typer
 
 from oneflow_face import __version__
+from oneflow_face.cli.commands import (
+    bench,
+    convert,
+    demo,
+    doctor,
+    embed,
+    eval,
+    export,
+    inspect,
+    pairs,
+    plan,
+    stage,
+    train,
+)
+from oneflow_face.cli.job_options import SETTINGS_FOLLOW
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.system.console import console, show_messages
-
-# Files of `commands/`, in the order of a user's work, which is that of `--help`.
-_COMMANDS = (
-    "demo",
-    "convert",
-    "pairs",
-    "inspect",
-    "stage",
-    "doctor",
-    "plan",
-    "bench",
-    "train",
-    "eval",
-    "export",
-    "embed",
-)
 
 app = typer.Typer(
     add_completion=False,
@@ -42,9 +40,19 @@ def _program(version: bool = typer.Option(False, "--version", help="Print the ve
         raise typer.Exit
 
 
-for _name in _COMMANDS:
-    _module = importlib.import_module(f"oneflow_face.cli.commands.{_name}")
-    app.command(_name, context_settings=getattr(_module, "CONTEXT", None))(_module.command)
+# In the order of a user's work, which is that of `--help`.
+app.command("demo", context_settings=SETTINGS_FOLLOW)(demo.command)
+app.command("convert")(convert.command)
+app.command("pairs")(pairs.command)
+app.command("inspect")(inspect.command)
+app.command("stage")(stage.command)
+app.command("doctor", context_settings=SETTINGS_FOLLOW)(doctor.command)
+app.command("plan", context_settings=SETTINGS_FOLLOW)(plan.command)
+app.command("bench", context_settings=SETTINGS_FOLLOW)(bench.command)
+app.command("train", context_settings=SETTINGS_FOLLOW)(train.command)
+app.command("eval")(eval.command)
+app.command("export")(export.command)
+app.command("embed")(embed.command)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,22 +1,25 @@
 """The training loop: load, step, report, save, validate."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
-from oneflow_face.engines.interface import Engine
+from oneflow_face.engines.interface import Engine, StepStats
+from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.meter import Meter
-from oneflow_face.training.profiling import Profiler
 from oneflow_face.training.reporting.interface import Progress, Reporter
 from oneflow_face.training.schedule import Schedule
-from oneflow_face.training.step_stats import StatsReader
 from oneflow_face.weights.checkpoint import Manifest
+from oneflow_face.weights.run_files import PROFILE
+
+MOST_SKIPPED_IN_A_ROW = 20
 
 
 @dataclass
@@ -73,14 +76,13 @@ class Loop:
 
     def _take_step(self, step: int, batches: Iterator[Batch]) -> bool:
         """True if the job has been asked to stop."""
-        self.context.expects_slow_work = step == self.start.step + 1 or self.schedule.changes_graph(
-            step
-        )
+        first = step == self.start.step + 1
+        self.context.expects_slow_work = first or self.schedule.changes_graph(step)
         with self._profiler.around(step):
             with self.meter.waiting_for_data(), self.engine.phases("data"):
                 batch = next(batches)
             self.engine.step(batch, self.schedule.rates(step))
-        stopping = self.meter.finish_step(batch)
+        stopping = self.meter.sync(batch)
         self.context.has_progress = True
         return stopping
 
@@ -103,3 +105,71 @@ class Loop:
         if not saved and self.saver.is_best(score):
             self._save(step)
         self.saver.rate(step, score)
+
+
+class StatsReader:
+    """Reads the engine's statistics often enough to catch divergence, whatever `log_every` is.
+
+    A reading waits for the device, so one is due only at the first step that could hit the limit.
+    """
+
+    def __init__(self, engine: Engine, step: int) -> None:
+        self._engine = engine
+        self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW
+        self._loss_sum, self._applied, self._skipped, self._in_a_row = 0.0, 0, 0, 0
+
+    def diverged(self, step: int) -> bool:
+        """All ranks call this after each step."""
+        if step >= self._due and step > self._read_at:
+            self._read(step)
+        return self._in_a_row >= MOST_SKIPPED_IN_A_ROW
+
+    def take(self, step: int) -> StepStats:
+        """What happened since the last one that was taken."""
+        if step > self._read_at:
+            self._read(step)
+        loss = self._loss_sum / self._applied if self._applied else None
+        stats = StepStats(loss, self._skipped, self._in_a_row)
+        self._loss_sum, self._applied, self._skipped = 0.0, 0, 0
+        return stats
+
+    def check(self, step: int) -> None:
+        if self.diverged(step):
+            raise JobError(
+                f"{self._in_a_row} steps in a row were not finite, from step "
+                f"{step - self._in_a_row + 1} to step {step}. They changed nothing, and the "
+                "checkpoints are sound. Try a lower lr, a warm-up, clip_grad_norm=5 or "
+                "precision=fp32."
+            )
+
+    def _read(self, step: int) -> None:
+        stats = self._engine.read_stats()
+        applied = step - self._read_at - stats.skipped
+        self._loss_sum += (stats.loss or 0) * applied
+        self._applied += applied
+        self._skipped += stats.skipped
+        self._in_a_row = stats.skipped_in_a_row
+        self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW - self._in_a_row
+
+
+class Profiler:
+    """A run that resumes or stops inside the window traces the part that it takes."""
+
+    def __init__(self, engine: Engine, steps: range, run_folder: Path, rank: int) -> None:
+        self._engine, self._steps = engine, steps
+        self._folder, self._rank = run_folder / PROFILE, rank
+        self._tracing: ExitStack | None = None
+
+    @contextmanager
+    def around(self, step: int) -> Iterator[None]:
+        if step in self._steps and self._tracing is None:
+            path = self._folder / f"steps-{step}-{self._steps[-1]}-rank-{self._rank}.json"
+            self._tracing = ExitStack()
+            self._tracing.enter_context(self._engine.trace(path))
+        yield
+        if step + 1 not in self._steps:
+            self.close()
+
+    def close(self) -> None:
+        if self._tracing is not None:
+            self._tracing.close()

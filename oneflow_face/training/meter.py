@@ -35,18 +35,18 @@ class Meter:
         yield
         self._own_wait = time.perf_counter() - started
 
-    def finish_step(self, batch: Batch) -> bool:
+    def sync(self, batch: Batch) -> bool:
         """All ranks call this after each step. True, on all, if the job must save and stop."""
         context = self._context
-        said = [context.warnings.pop(0) for _ in range(len(context.warnings))]
-        own = context.stop.is_set(), self._own_wait, batch.resized, batch.problems, said
+        unsent = [context.warnings.pop(0) for _ in range(len(context.warnings))]
+        own = context.stop.is_set(), self._own_wait, batch.resized, batch.problems, unsent
         stops, waits, resized, problems, warnings = zip(*context.group.share(own), strict=True)
         context.beat()
         self._steps += 1
         self._waited += max(waits)
         self.resized += sum(resized)
         if context.rank == 0:
-            self._pass_on(warnings)
+            self._log_warnings(warnings)
         for problem in (problem for theirs in problems for problem in theirs):
             self._count_bad_image(problem)
         return any(stops) or self.failure is not None
@@ -56,7 +56,7 @@ class Meter:
         seconds = time.perf_counter() - self._since
         return self._steps * self._settings.global_batch / seconds, min(self._waited / seconds, 1)
 
-    def _pass_on(self, warnings: Sequence[list[str]]) -> None:
+    def _log_warnings(self, warnings: Sequence[list[str]]) -> None:
         """Log what only other ranks have warned of, once."""
         seen = set(warnings[0])
         for name, theirs in zip(self._context.group.names, warnings, strict=True):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
-from oneflow_face.bench.torch.baseline import UsualHead
+from oneflow_face.bench.torch.baseline import BaselineHead
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.torch.collectives import Collectives
@@ -13,7 +13,7 @@ from oneflow_face.engines.torch.collectives import Collectives
 CLASSES, WIDTH, BATCH = 23, 7, 6
 
 
-class ThreadPeers(Collectives):
+class ThreadCollectives(Collectives):
     def __init__(self, rank, table, barrier):
         super().__init__()
         self.rank, self.size, self.table, self.barrier = rank, len(table), table, barrier
@@ -38,7 +38,9 @@ def test_the_baselines_head_gives_the_gradients_of_plain_arcface(ranks):
 
     def one_rank(rank):
         shard = shard_of(CLASSES, rank, ranks)
-        head = UsualHead(Settings(embedding_size=WIDTH), shard, ThreadPeers(rank, table, barrier))
+        head = BaselineHead(
+            Settings(embedding_size=WIDTH), shard, ThreadCollectives(rank, table, barrier)
+        )
         head.centres.data = centres[shard.start : shard.stop].clone()
         own = embeddings.chunk(ranks)[rank].clone().requires_grad_()
         loss = head(own, labels.chunk(ranks)[rank])
@@ -58,7 +60,7 @@ def test_the_baselines_head_gives_the_gradients_of_plain_arcface(ranks):
 
 def test_sampling_keeps_the_positives_and_still_gives_a_dense_gradient():
     settings = Settings(embedding_size=WIDTH, sample_rate=0.1, loss_s=2)
-    head, labels = UsualHead(settings, Shard(0, 200), Collectives()), torch.tensor([3, 199, 3])
+    head, labels = BaselineHead(settings, Shard(0, 200), Collectives()), torch.tensor([3, 199, 3])
     head(torch.randn(3, WIDTH), labels).backward()
     used = head.centres.grad.any(1)
     assert used.shape == (200,)

@@ -4,13 +4,14 @@ import json
 import pytest
 import torch
 
-from oneflow_face.bench import report, sweep
+from oneflow_face.bench import sweep
 from oneflow_face.bench.job import bench
+from oneflow_face.bench.options import BenchOptions
 from oneflow_face.bench.pictures import draw_jpegs, write_parts
-from oneflow_face.bench.request import Request
+from oneflow_face.cli.commands.bench import describe
 from oneflow_face.config.load import load_settings
 from oneflow_face.errors import JobError, RankLostError, UserError
-from oneflow_face.launch.verdict import StoppedError
+from oneflow_face.launch.result import StoppedError
 from oneflow_face.ranks.context import RankContext
 
 TINY = ["network=y1", "net_blocks=1,1,1,1", "image_size=16", "embedding_size=16", "batch_size=4"]
@@ -22,8 +23,8 @@ def tiny(*words):
     return load_settings("speed", [*TINY, *words])
 
 
-def run(*words, **request):
-    return bench(tiny(*words), RankContext(), {"steps": 2, "warm_up": 1, **request})
+def run(*words, **options):
+    return bench(tiny(*words), RankContext(), {"steps": 2, "warm_up": 1, **options})
 
 
 def test_the_whole_step_is_timed_in_parts_and_beside_the_baseline():
@@ -32,7 +33,7 @@ def test_the_whole_step_is_timed_in_parts_and_beside_the_baseline():
     assert result["speedup"] == pytest.approx(result["baseline"]["step_ms"] / result["step_ms"])
     assert set(result["split_ms"]) == {"data", "backbone", "head"}
     assert result["timings"] == 2
-    text = report.describe(result)
+    text = describe(result)
     assert "decoding images" in text
     assert "before the baseline" in text
 
@@ -50,7 +51,7 @@ def test_a_simulated_rank_does_a_share_of_the_classes_for_the_global_batch(only)
     flops = result["gflops"] * result["step_ms"] * 1e6
     assert flops == pytest.approx(head_flops) if only else flops > head_flops
     assert result["ranks"] == 50
-    assert "SIMULATED" in report.describe(result)
+    assert "SIMULATED" in describe(result)
 
 
 def test_the_loader_is_timed_on_the_configs_dataset_or_else_on_drawn_images(tmp_path):
@@ -62,7 +63,7 @@ def test_the_loader_is_timed_on_the_configs_dataset_or_else_on_drawn_images(tmp_
     assert drawn["source"].startswith("drawn")
     speeds = drawn["images_per_s"], drawn["bare_decode"]["images_per_s"]
     assert drawn["bare_decode_share"] == pytest.approx(speeds[0] / speeds[1])
-    assert "bare decode" in report.describe(drawn)
+    assert "bare decode" in describe(drawn)
 
 
 def test_drawn_jpegs_are_as_large_as_face_crops():
@@ -88,7 +89,7 @@ def test_a_stop_request_ends_the_benchmark():
 )
 def test_options_that_would_have_no_effect_are_refused(words, options, message):
     with pytest.raises(UserError, match=message):
-        Request(**options).check(tiny(*words))
+        BenchOptions(**options).check(tiny(*words))
 
 
 def test_a_preset_runs_on_two_ranks_without_its_data_and_leaves_no_files(program, tmp_path):
@@ -128,11 +129,11 @@ def test_a_sweep_goes_on_after_running_out_of_memory(error, tmp_path, monkeypatc
 
     monkeypatch.setattr(sweep, "run_job", run_job)
     jobs = sweep.points(tiny(), [1000], ["replicated", "split"])
-    result = sweep.sweep(jobs, Request(), tmp_path)
+    result = sweep.sweep(jobs, BenchOptions(), tmp_path)
     assert [row["outcome"][:13] for row in result["rows"]] == ["out of memory", "ok"]
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(UserError, match="--overwrite"):
-        sweep.sweep(jobs, Request(), tmp_path)
+        sweep.sweep(jobs, BenchOptions(), tmp_path)
 
 
 def test_any_other_failure_ends_a_sweep(tmp_path, monkeypatch):
@@ -141,7 +142,7 @@ def test_any_other_failure_ends_a_sweep(tmp_path, monkeypatch):
 
     monkeypatch.setattr(sweep, "run_job", run_job)
     with pytest.raises(RankLostError):
-        sweep.sweep([tiny()], Request(), tmp_path)
+        sweep.sweep([tiny()], BenchOptions(), tmp_path)
 
 
 def test_class_counts_may_be_written_short():

@@ -1,4 +1,4 @@
-"""The usual way to take the step, as a yardstick.
+"""The usual way to take the step, to compare ours with.
 
 It is eager and NCHW, in fp32 (on CUDA the backbone is in fp16, with loss scaling). The head goes
 through autograd, so every centre gets a gradient and an optimiser step, sampled or not.
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 from torch.nn.parallel import DistributedDataParallel
 
-from oneflow_face.bench.subject import Step, quick_centres
-from oneflow_face.bench.whole_step import LR
+from oneflow_face.bench.timing import Step
+from oneflow_face.bench.workload import LR, quick_centres
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard
@@ -27,7 +27,7 @@ from oneflow_face.models.spec import INPUT_MEAN, ModelSpec
 _CLIP = 5.0
 
 
-class UsualHead(nn.Module):
+class BaselineHead(nn.Module):
     """A shard of a Partial FC head. The ranks' losses add up to the global batch's mean."""
 
     def __init__(self, settings: Settings, shard: Shard, collectives: Collectives) -> None:
@@ -54,16 +54,16 @@ class UsualHead(nn.Module):
         else:
             logits = linear(embeddings, centres)
             target = logits[here, targets]
-        log_total = collectives.gather_with_gradient(logits.logsumexp(1)).logsumexp(0)
-        return (log_total[here] - target).sum() / len(labels)
+        log_sum_exp = collectives.gather_with_gradient(logits.logsumexp(1)).logsumexp(0)
+        return (log_sum_exp[here] - target).sum() / len(labels)
 
     def _sample(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         if self._sample_rate == 1:
             return self.centres, targets
-        luck = torch.rand(len(self._shard), device=targets.device)
-        luck[targets] = 2
+        priority = torch.rand(len(self._shard), device=targets.device)
+        priority[targets] = 2
         count = max(self._shard.budget(self._sample_rate), len(targets.unique()))
-        rows = luck.topk(count).indices.sort().values
+        rows = priority.topk(count).indices.sort().values
         return self.centres[rows], torch.searchsorted(rows, targets)
 
 
@@ -136,9 +136,9 @@ def _head(
     settings: Settings, shard: Shard, hardware: Hardware, collectives: Collectives
 ) -> nn.Module:
     if settings.model_parallel:
-        return UsualHead(settings, shard, collectives).to(hardware.device)
+        return BaselineHead(settings, shard, collectives).to(hardware.device)
     return _replicated(
-        UsualHead(settings, shard, Collectives()).to(hardware.device), settings, collectives
+        BaselineHead(settings, shard, Collectives()).to(hardware.device), settings, collectives
     )
 
 

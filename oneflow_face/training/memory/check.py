@@ -1,6 +1,9 @@
 """Whether a job fits, found before anything is allocated, and what would help if it does not."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -65,7 +68,7 @@ def certain_plan(
         if device == "cpu" and settings.precision == "auto":
             half = best_precision(found) != "fp32"
         if device == found.type and missing_for_graph_mode(found):
-            settings = settings.model_copy(update={"graph": False})
+            settings = settings.changed(graph=False)
     elif device == "auto":
         device = "cuda" if gpu_memory(local_rank) else "cpu"
     generation = min(generations, default=None) if device == "cuda" else None
@@ -91,17 +94,32 @@ def room(plan: MemoryPlan, local_rank: int, local_size: int) -> int | None:
 def remedies(plan: MemoryPlan, memory: int) -> Iterator[str]:
     """One line for each change that saves much, with what a rank needs after it."""
     for changes in _candidates(plan.settings):
-        if (total := plan.changed(**changes).total) < plan.total * (1 - _WORTH_NAMING):
-            words = " ".join(f"{key}={value}" for key, value in changes.items())
-            yield f"{words}: {size_text(total)}"
-    more = "num_nodes or device_num_per_node" if plan.device == "cuda" else "num_nodes"
-    for ranks in range(plan.settings.world_size + 1, _MOST_RANKS):
-        spread = plan.changed(num_nodes=ranks, device_num_per_node=1, model_parallel=True)
-        if spread.total <= memory:
-            yield f"a head split over {ranks} ranks (raise {more}): {size_text(spread.total)}"
-            break
+        with suppress(UserError):  # Another setting rules the change out.
+            if (total := plan.changed(**changes).total) < plan.total * (1 - _WORTH_NAMING):
+                words = " ".join(f"{key}={value}" for key, value in changes.items())
+                yield f"{words}: {size_text(total)}"
+    if ranks := _fewest_ranks(plan, memory):
+        more = "num_nodes or device_num_per_node" if plan.device == "cuda" else "num_nodes"
+        total = _total_on(plan, ranks)
+        yield f"a head split over {ranks} ranks (raise {more}): {size_text(total)}"
     most = plan.most_classes(memory)
     yield f"num_classes of at most {most:,}" if most else "a smaller network or image_size"
+
+
+def _fewest_ranks(plan: MemoryPlan, memory: int) -> int | None:
+    """In short strides, as the need falls with the shard and then rises with the global batch."""
+    ranks = plan.settings.world_size
+    while ranks < _MOST_RANKS:
+        stride = range(ranks + 1, math.ceil(1.1 * ranks) + 1)
+        ranks = stride[-1]
+        if _total_on(plan, ranks) <= memory:
+            return stride[bisect_left(stride, True, key=lambda n: _total_on(plan, n) <= memory)]
+    return None
+
+
+def _total_on(plan: MemoryPlan, ranks: int) -> int:
+    settings = plan.settings.with_nodes(ranks, device_num_per_node=1, model_parallel=True)
+    return replace(plan, settings=settings).total
 
 
 def _candidates(settings: Settings) -> Iterator[dict[str, object]]:

@@ -1,6 +1,7 @@
 """The memory and the traffic of one rank's step, worked out from shapes. Sizes are in bytes."""
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -113,17 +114,12 @@ class MemoryPlan:
 
     def most_classes(self, memory: int) -> int:
         """In the whole job, if each rank has `memory`. 0 if nothing fits."""
-        fitting, too_many = 1, _MOST_CLASSES + 1
-        while too_many - fitting > 1:
-            middle = (fitting + too_many) // 2
-            if replace(self, num_classes=middle).total <= memory:
-                fitting = middle
-            else:
-                too_many = middle
-        return fitting if fitting > 1 else 0
+        counts = range(2, _MOST_CLASSES + 1)
+        fitting = bisect_right(counts, memory, key=lambda n: replace(self, num_classes=n).total)
+        return counts[fitting - 1] if fitting else 0
 
     def changed(self, **changes: object) -> "MemoryPlan":
-        return replace(self, settings=self.settings.model_copy(update=changes))
+        return replace(self, settings=self.settings.changed(**changes))
 
     def compiles(self, part: Part) -> bool:
         return self.settings.graph and part not in left_eager(self.settings, self.generation)

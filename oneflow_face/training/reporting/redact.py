@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 
 HIDDEN = "(hidden)"
@@ -11,8 +12,7 @@ HIDDEN = "(hidden)"
 def public_settings(settings: Settings) -> dict[str, Any]:
     """The settings as JSON values, without those that can hold a password."""
     values = settings.model_dump(mode="json")
-    if settings.ssh_options:
-        values["ssh_options"] = HIDDEN
+    values |= {key: HIDDEN for key in settings.marked(Mark.SECRET) if values[key]}
     if settings.sacred_mongo_host:
         values["sacred_mongo_host"] = bare_host(settings.sacred_mongo_host)
     return values

@@ -1,6 +1,8 @@
-"""The torch engine's whole step and its head alone, each with its yardsticks."""
+"""The torch engine's whole step and its head alone, beside bare matrix products."""
 
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,28 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneflow_face.bench.subject import Step, Workload, quick_centres
-from oneflow_face.bench.torch import baseline, products
-from oneflow_face.bench.whole_step import LR, whole_step
+from oneflow_face.bench.timing import Step
+from oneflow_face.bench.torch import baseline
+from oneflow_face.bench.workload import LR, Workload, quick_centres, whole_step
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.tiling import tiling
 from oneflow_face.engines.torch.backbone.footprint import footprint
 from oneflow_face.engines.torch.collectives import Collectives, join
-from oneflow_face.engines.torch.device import open_hardware
+from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.engine import TorchEngine
+from oneflow_face.engines.torch.head.product import product
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.step import build_head
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
 
 _GPU_BURST = 5
+_SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
+_SECONDS_PER_SIDE = 0.15
 
 
-class Rig:
-    """One rank's device and peers. Ranks of `settings` that were not started are simulated."""
+class TorchWorkloads:
+    """On one rank's device. Ranks of `settings` that were not started are simulated."""
 
     def __init__(self, settings: Settings, context: RankContext, shard: Shard) -> None:
         self._settings, self._context, self._shard = settings, context, shard
@@ -43,34 +49,35 @@ class Rig:
         )
         rows = shard.budget(settings.sample_rate) * settings.sub_centres
         self._head_shape = rows, settings.global_batch, settings.embedding_size
+        # Three products: the logits, the embeddings' gradient and the centres' gradient.
+        self._head_flops = 3 * 2 * math.prod(self._head_shape)
 
     def whole_step(self, spec: ModelSpec, batches: Callable[[], Iterator[Batch]]) -> Workload:
         settings, shard = self._settings, self._shard
         parts = settings, spec, shard, self._hardware, self._collectives
         engine = TorchEngine(*parts, self._phases, self._context.group)
-        subject = whole_step(settings, engine, shard, batches(), self._context)
-        backbone, head = footprint(spec), products.head_flops(*self._head_shape)
-        flops = backbone.flops * settings.rank_batch + head if backbone else None
-        return self._equipped(subject, flops, lambda: baseline.whole_step(*parts, batches()))
+        workload = whole_step(settings, engine, shard, batches(), self._context)
+        backbone = footprint(spec)
+        flops = backbone.flops * settings.rank_batch + self._head_flops if backbone else None
+        return self._with_references(
+            workload, flops, lambda: baseline.whole_step(*parts, batches())
+        )
 
     def head(self, training_data: TrainingData) -> Workload:
-        hardware, floor = self._hardware, partial(products.head_floor, self._hardware)
-        subject = Workload(
+        hardware, collectives = self._hardware, self._collectives
+        workload = Workload(
             f"torch {torch.__version__}, {hardware}",
             self._head_step(training_data),
             hardware.wait,
             self._phases,
-            open_floor=lambda: floor(*self._head_shape),
+            open_floor=partial(_head_floor, hardware, *self._head_shape),
         )
-        parts = (
-            self._settings,
-            self._shard,
-            hardware,
-            self._collectives,
-            self._own_inputs(training_data),
+        own_inputs = (
+            (embeddings, hardware.upload(labels).chunk(collectives.size)[collectives.rank])
+            for embeddings, labels in self._inputs(training_data)
         )
-        flops = products.head_flops(*self._head_shape)
-        return self._equipped(subject, flops, lambda: baseline.head_step(*parts))
+        parts = self._settings, self._shard, hardware, collectives, own_inputs
+        return self._with_references(workload, self._head_flops, lambda: baseline.head_step(*parts))
 
     def _head_step(self, training_data: TrainingData) -> Step:
         """Rows are drawn inside the step, though in training the loader does that beside it."""
@@ -104,19 +111,46 @@ class Rig:
             labels = training_data.labels(np.arange(first, first + settings.global_batch))
             yield torch.randn(shape, device=self._hardware.device), labels
 
-    def _own_inputs(self, training_data: TrainingData) -> Iterator[tuple[Tensor, Tensor]]:
-        for embeddings, labels in self._inputs(training_data):
-            yield (
-                embeddings,
-                self._hardware.upload(labels).chunk(self._collectives.size)[self._collectives.rank],
-            )
-
-    def _equipped(
-        self, subject: Workload, flops: int | None, usual: Callable[[], Step]
+    def _with_references(
+        self, workload: Workload, flops: int | None, open_baseline: Callable[[], Step]
     ) -> Workload:
-        device, peak = self._hardware.device, partial(products.peak_flops, self._hardware)
-        subject = replace(subject, flops=flops, peak_flops=peak, open_baseline=usual)
+        device, peak = self._hardware.device, partial(_peak_flops, self._hardware)
+        workload = replace(workload, flops=flops, peak_flops=peak, open_baseline=open_baseline)
         if device.type != "cuda":
-            return subject
+            return workload
         reserved = partial(torch.cuda.max_memory_reserved, device)
-        return replace(subject, burst=_GPU_BURST, memory="GPU", peak_bytes=reserved)
+        return replace(workload, burst=_GPU_BURST, memory="GPU", peak_bytes=reserved)
+
+
+def _peak_flops(hardware: Hardware) -> float:
+    """Per second, in the fastest of some square products at the precision in use."""
+    best = 0.0
+    for side in _SIDES[hardware.device.type]:
+        left, right = (_noise(hardware, side, side) for _ in range(2))
+        times: list[float] = []
+        while len(times) < 2 or sum(times[1:]) < _SECONDS_PER_SIDE:
+            hardware.wait()
+            started = time.perf_counter()
+            product(left, right.T)
+            hardware.wait()
+            times.append(time.perf_counter() - started)
+        best = max(best, 2 * side**3 / min(times))
+    return best
+
+
+def _head_floor(hardware: Hardware, rows: int, batch: int, width: int) -> Step:
+    """The head's three products, on one tile over and over. No centre is fetched or stored."""
+    tile = tiling(rows, batch, width, hardware.device.type, hardware.dtype.itemsize).rows
+    embeddings, centres = _noise(hardware, batch, width), _noise(hardware, tile, width)
+
+    def step() -> None:
+        for _ in range(math.ceil(rows / tile)):
+            logits = product(embeddings, centres.T)
+            product(logits, centres)
+            product(logits.T, embeddings)
+
+    return step
+
+
+def _noise(hardware: Hardware, *shape: int) -> Tensor:
+    return torch.rand(shape, device=hardware.device).sub_(0.5).to(hardware.dtype)

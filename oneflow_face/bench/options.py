@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 
-JOB = "oneflow_face.bench.job:bench"
-
 
 @dataclass(frozen=True)
-class Request:
+class BenchOptions:
     only: str | None = None
     """`head`, `data`, or None for the whole step."""
     baseline: bool = False
@@ -43,8 +41,6 @@ class Request:
         if settings.profile_start is not None:
             raise UserError("bench writes no profiler trace. Give profile_start to `train`.")
 
-    def as_seen_by_a_rank(self, settings: Settings) -> Settings:
+    def measured(self, settings: Settings) -> Settings:
         """The settings of the job that is measured, which may have more ranks than are started."""
-        if not self.simulate_ranks:
-            return settings
-        return settings.model_copy(update={"num_nodes": self.simulate_ranks})
+        return settings.with_nodes(self.simulate_ranks) if self.simulate_ranks else settings
