@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from oneflow_face.bench.pictures import draw_jpegs
+from oneflow_face.bench.loading import draw_jpegs
 from oneflow_face.data.formats.recordio.records import write_dataset
 
 CLASSES = 100  # Fixed, so that start-up grows only with the records.

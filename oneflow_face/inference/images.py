@@ -39,14 +39,3 @@ class GivenImages(Images):
             )
         out[...] = fit(pixels, len(out))
         return pixels.shape != out.shape
-
-
-# Until their callers have switched.
-listed_images = GivenImages
-Images.count = property(len)
-
-
-def open_images(source):
-    from oneflow_face.data.datasets.open import open_images
-
-    return open_images(source, labelled=False)

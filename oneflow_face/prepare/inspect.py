@@ -1,5 +1,6 @@
 """Describing whatever a path holds: a dataset, a pair set, a checkpoint, a run or a model."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from oneflow_face.data.datasets.files import ListImages
 from oneflow_face.data.datasets.images import Images, count_labels, map_images
@@ -15,14 +17,16 @@ from oneflow_face.data.datasets.open import find_source
 from oneflow_face.data.datasets.recordio import RecordIOImages
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.pairs import PairSet, is_pair_set, read_pair_set
-from oneflow_face.data.images.decode import decode, image_shape
+from oneflow_face.data.images.decode import ImageError, decode, fit, image_shape
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.sheet import write_sheet
+from oneflow_face.system import atomic
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.open import kind_of, open_weights
 
 _SAMPLED_IMAGES = 1000
 _SHEET_PEOPLE, _SHEET_IMAGES = 25, 4
+_SHEET_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_SIDE, _CAPTION, _GAP = 112, 16, 6
 _EXAMPLES = 10
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -197,3 +201,35 @@ def _gaps(used: np.ndarray) -> list[list[int]]:
     edges = np.append(-1, used)
     wide = np.flatnonzero(np.diff(edges) > 1)[:_EXAMPLES]
     return [[int(edges[at]) + 1, int(edges[at + 1]) - 1] for at in wide]
+
+
+def write_sheet(path: Path, images: Sequence[bytes], captions: Sequence[str]) -> None:
+    """Draw the images as training sees them. One that cannot be read gets a red square."""
+    if path.suffix.lower() not in _SHEET_FORMATS:
+        raise UserError(
+            f"cannot write a sheet as {path}. End its name in {', '.join(_SHEET_FORMATS)}."
+        )
+    columns = max(1, math.ceil(math.sqrt(len(images))))
+    rows = math.ceil(len(images) / columns)
+    width, height = _SIDE + _GAP, _SIDE + _CAPTION + _GAP
+    sheet = Image.new("RGB", (columns * width + _GAP, rows * height + _GAP), "white")
+    for index, (encoded, caption) in enumerate(zip(images, captions, strict=True)):
+        row, column = divmod(index, columns)
+        sheet.paste(_cell(encoded, caption), (_GAP + column * width, _GAP + row * height))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.replacing(path) as temporary:
+        sheet.save(temporary, _SHEET_FORMATS[path.suffix.lower()])
+
+
+def _cell(encoded: bytes, caption: str) -> Image.Image:
+    cell = Image.new("RGB", (_SIDE, _SIDE + _CAPTION), "white")
+    pen = ImageDraw.Draw(cell)
+    try:
+        cell.paste(Image.fromarray(fit(decode(encoded), _SIDE)))
+    except ImageError:
+        pen.rectangle((0, 0, _SIDE - 1, _SIDE - 1), "firebrick")
+        pen.text((4, 4), "unreadable", "white")
+    # Pillow's built-in font has no other letters, and would draw each as the same box.
+    legible = " ".join(caption[:40].split()).encode("ascii", "backslashreplace").decode()
+    pen.text((0, _SIDE + 2), legible, "black")
+    return cell

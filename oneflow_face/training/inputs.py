@@ -15,7 +15,7 @@ from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvaluationSet
-from oneflow_face.evaluation.validation import open_sets
+from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
@@ -46,7 +46,7 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
             f"{settings.global_batch}. Lower batch_size or the number of ranks."
         )
     shard = held_shard(settings, training_data.num_classes, context)
-    sets = open_sets(settings, folder, settings.image_size, training_data.num_classes)
+    sets = open_validation(settings, folder, settings.image_size, training_data.num_classes)
     facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
     require_same(context.group, facts, "Copy the same data to every node.")

@@ -25,8 +25,7 @@ from oneflow_face.data.formats.dataset_folder import (
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.destination import Destination, open_destination
-from oneflow_face.prepare.convert.options import ConvertOptions
-from oneflow_face.prepare.convert.plan import MergedSources, SplitPlan, make_plan
+from oneflow_face.prepare.convert.plan import ConvertOptions, MergedSources, SplitPlan, make_plan
 from oneflow_face.prepare.convert.write import (
     write_folders,
     write_held_out,

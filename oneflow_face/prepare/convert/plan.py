@@ -1,10 +1,12 @@
-"""Which images go into which split, under which label."""
+"""What `convert` is asked for, and so which images go into which split, under which label."""
 
 import hashlib
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -12,9 +14,61 @@ from oneflow_face.data.datasets.images import Images, count_labels, positions_in
 from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert.options import ConvertOptions, Shares
 
 log = logging.getLogger(__name__)
+
+Shares = tuple[float, float, float]
+
+_ONLY_FOR_PARTS = ("num_parts", "suffix_length", "shuffle", "split_by")
+
+
+@dataclass(frozen=True)
+class ConvertOptions:
+    """docs/datasets.md explains each, and the command checks their ranges."""
+
+    to: str = "ofrecord"
+    num_parts: int | None = None
+    suffix_length: int = 5
+    shuffle: bool = True
+    seed: int = 0
+    image_size: int | None = None
+    landmarks: Path | None = None
+    root: Path | None = None
+    source_prefix: str = "part-"
+    min_images: int = 1
+    renumber: bool = False
+    split: str | Sequence[float] | None = None
+    split_by: str = "identity"
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.shares and self.split_by != "identity":
+            raise UserError("--split-by needs shares too. Add --split 0.9,0.05,0.05 or the like.")
+        for name in _ONLY_FOR_PARTS:
+            if self.to != "ofrecord" and getattr(self, name) != getattr(ConvertOptions, name):
+                flag = "--no-shuffle" if name == "shuffle" else "--" + name.replace("_", "-")
+                raise UserError(f"{flag} is for OFRecord. Drop it, or drop --to {self.to}.")
+
+    @property
+    def shares(self) -> Shares | None:
+        """Training, validation and test, from two or three numbers that add up to 1 or 100."""
+        if (split := self.split) is None:
+            return None
+        try:
+            shares = [
+                float(share) for share in (split.split(",") if isinstance(split, str) else split)
+            ]
+        except ValueError:
+            shares = []
+        total = sum(shares)
+        adds_up = any(math.isclose(total, whole, rel_tol=1e-3) for whole in (1, 100))
+        if not (len(shares) in (2, 3) and adds_up and shares[0] > 0 and min(shares) >= 0):
+            raise UserError(
+                f"--split {split} is not shares for training, validation and test. "
+                "Give two or three numbers that add up to 1, such as 0.9,0.05,0.05."
+            )
+        train, val, test = [share / total for share in (*shares, 0)][:3]
+        return train, val, test
 
 
 class MergedSources:
