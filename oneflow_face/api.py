@@ -13,11 +13,12 @@ import numpy as np
 from PIL import Image
 
 from oneflow_face.config.load import load_settings
-from oneflow_face.data.formats.dataset_folder import NAME_MAP
-from oneflow_face.data.formats.dataset_tables import read_name_map
-from oneflow_face.inference.embeddings import EmbedOptions, embed_batches
-from oneflow_face.inference.images import AnyImage, Images, listed_images, open_images
+from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_name_map
+from oneflow_face.inference.embeddings import EmbedOptions, embed_images
+from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model, open_model
+from oneflow_face.weights.run_files import run_of
 
 
 class FaceModel:
@@ -49,10 +50,10 @@ class FaceModel:
         """
         options = EmbedOptions(mirror, normalise, batch_size)
         if isinstance(images, np.ndarray) and images.ndim == 4:
-            return self._embed(listed_images(images), options)
+            return embed_images(self._model, GivenImages(images), options)
         if isinstance(images, str | os.PathLike | bytes | np.ndarray | Image.Image):
-            return self._embed(listed_images([images]), options)[0]
-        return self._embed(listed_images(list(images)), options)
+            return embed_images(self._model, GivenImages([images]), options)[0]
+        return embed_images(self._model, GivenImages(list(images)), options)
 
     def embed_folder(
         self,
@@ -63,15 +64,9 @@ class FaceModel:
         batch_size: int = 64,
     ) -> tuple[np.ndarray, list[str]]:
         """The embeddings and names of a folder or a dataset, as the `embed` command gives them."""
-        images = open_images(Path(source))
-        embeddings = self._embed(images, EmbedOptions(mirror, normalise, batch_size))
-        return embeddings, [images.name(index) for index in range(images.count)]
-
-    def _embed(self, images: Images, options: EmbedOptions) -> np.ndarray:
-        embeddings = np.empty((images.count, self.embedding_size), np.float32)
-        for batch in embed_batches(self._model, images, options):
-            embeddings[batch.indices] = batch.embeddings
-        return embeddings
+        images = open_images(Path(source), labelled=False)
+        embeddings = embed_images(self._model, images, EmbedOptions(mirror, normalise, batch_size))
+        return embeddings, [images.name(row) for row in range(len(images))]
 
 
 def load_model(
@@ -79,20 +74,19 @@ def load_model(
 ) -> FaceModel:
     """Open a run folder, a checkpoint, an ONNX file, or weights from here or elsewhere."""
     source = Path(path).expanduser().absolute()
-    model = open_model(source, network=network, device=device)
-    folder = source if source.is_dir() else source.parent
-    return FaceModel(model, folder.parents[1] if folder.parent.name == "checkpoints" else folder)
+    return FaceModel(open_model(source, network, device), run_of(source))
 
 
 def train(config: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
     """Train from a config file or a preset, and return what `train --json` prints."""
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.job import run_job
+    from oneflow_face.launch.launcher import run_job
+    from oneflow_face.training import job
 
     with _noted() as notes:
         resolved = load_settings(os.fspath(config), settings)
     check_engine(resolved)
-    return run_job("oneflow_face.training.job:train", resolved, {"notes": notes})
+    return run_job(job.train, resolved, {"notes": notes})
 
 
 @contextmanager

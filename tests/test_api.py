@@ -70,7 +70,7 @@ def test_a_misspelt_setting_stops_training_before_it_starts():
 def test_warnings_about_the_config_reach_the_job(tmp_path, monkeypatch):
     config = tmp_path / "mine.py"
     config.write_text("config = dict(network='y1', net_blocks=(1, 1, 1, 1))")
-    monkeypatch.setattr("oneflow_face.launch.job.run_job", lambda _, __, arguments: arguments)
+    monkeypatch.setattr("oneflow_face.launch.launcher.run_job", lambda _, __, arguments: arguments)
     notes = oneflow_face.train(config, network="r18", use_synthetic_data=True, num_classes=9)[
         "notes"
     ]

@@ -7,19 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.datasets.dataset import Dataset, open_dataset
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.open import is_dataset, open_images
 from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.data.formats.pairs import is_pair_set
-from oneflow_face.data.images.decode import ImageError, decode_into
+from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
+from oneflow_face.evaluation.features import Extractor, Health, broadcast_array, gather_arrays
 from oneflow_face.evaluation.interface import EvalModel
-from oneflow_face.inference.features import (
-    Extractor,
-    Health,
-    broadcast_array,
-    gather_arrays,
-    unit,
-)
+from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +39,7 @@ class ClassificationScore:
         return self.top1
 
     def summary(self) -> dict[str, float]:
-        health = self.health
-        return {
-            "top1": self.top1,
-            "top5": self.top5,
-            "xnorm": health.xnorm,
-            "spread": health.spread,
-        }
+        return {"top1": self.top1, "top5": self.top5, **self.health.summary()}
 
     def details(self) -> dict[str, Any]:
         return {**self.summary(), "images": self.images, "unreadable": self.unreadable}
@@ -61,20 +51,20 @@ class ClassificationScore:
 @dataclass(frozen=True)
 class LabelledSet:
     name: str
-    dataset: Dataset
+    dataset: Images
 
     @property
     def image_count(self) -> int:
         return len(self.dataset)
 
-    def score(self, subject: EvalModel) -> ClassificationScore | None:
-        group = subject.context.group
-        extractor = Extractor(subject)
+    def score(self, model: EvalModel) -> ClassificationScore | None:
+        group = model.context.group
+        extractor = Extractor(model)
         unreadable: dict[int, str] = {}
 
         def load(index: int, out: np.ndarray) -> None:
             try:
-                decode_into(self.dataset.image(index), out)
+                self.dataset.load(index, out)
             except ImageError as error:
                 unreadable[index] = f"{self.dataset.locate(index)}: {error}"
                 out[...] = 0
@@ -82,18 +72,18 @@ class LabelledSet:
         places = []
         for start in range(0, self.image_count, _ROUND_IMAGES):
             labels = self.dataset.labels[start : start + _ROUND_IMAGES]
-            indices = [start + index for index in subject.share(len(labels))]
-            features = _from_all_ranks(list(extractor.features(indices, load)), subject)
+            indices = [start + index for index in model.share(len(labels))]
+            features = _from_all_ranks(list(extractor.features(indices, load)), model)
             scores, classes = (
-                gather_arrays(group, best) for best in _best_classes(features, subject)
+                gather_arrays(group, best) for best in _best_classes(features, model)
             )
             if group.rank == 0:
                 places.append(_places(np.hstack(scores), np.hstack(classes), labels))
         health = extractor.health()
         bad = dict(item for items in group.share(list(unreadable.items())) for item in items)
-        return self._tally(np.concatenate(places), bad, health) if group.rank == 0 else None
+        return self._count_hits(np.concatenate(places), bad, health) if group.rank == 0 else None
 
-    def _tally(
+    def _count_hits(
         self, places: np.ndarray, bad: dict[int, str], health: Health
     ) -> ClassificationScore:
         health.warn(self.name)
@@ -108,12 +98,17 @@ class LabelledSet:
 
 
 def is_labelled(path: Path) -> bool:
-    """Whether the set at `path` is neither pairs nor IJB, and so can only be labelled parts."""
-    return path.is_dir() and not is_ijb(path) and not is_pair_set(path)
+    """Whether the set at `path` is neither pairs nor IJB, and so can only be labelled images."""
+    return is_dataset(path) and not is_ijb(path) and not is_pair_set(path)
 
 
 def open_labelled(name: str, path: Path, num_classes: int | None) -> LabelledSet:
-    dataset = open_dataset(path)
+    dataset = open_images(path)
+    if not dataset.numbered:
+        raise UserError(
+            f"{path} names its people, and top-1 needs the labels that the head was trained on. "
+            "Score a split from `convert --split-by image`, or make a pair set with `pairs`."
+        )
     if num_classes is not None and dataset.num_classes > num_classes:
         raise UserError(
             f"{path} has labels up to {dataset.num_classes - 1}, but the head has {num_classes} "
@@ -123,22 +118,22 @@ def open_labelled(name: str, path: Path, num_classes: int | None) -> LabelledSet
     return LabelledSet(name, dataset)
 
 
-def _from_all_ranks(batches: list[np.ndarray], subject: EvalModel) -> np.ndarray:
-    group = subject.context.group
+def _from_all_ranks(batches: list[np.ndarray], model: EvalModel) -> np.ndarray:
+    group = model.context.group
     own = np.concatenate(batches) if batches else np.empty(0)
     pieces = [piece for piece in gather_arrays(group, own) if len(piece)]
     return broadcast_array(group, np.concatenate(pieces) if group.rank == 0 else own[:0])
 
 
-def _best_classes(features: np.ndarray, subject: EvalModel) -> tuple[np.ndarray, np.ndarray]:
+def _best_classes(features: np.ndarray, model: EvalModel) -> tuple[np.ndarray, np.ndarray]:
     """The scores and ids (images, 5) of the best of this rank's classes, padded with id -1."""
-    assert subject.centres is not None
+    assert model.centres is not None
     scores = np.full((len(features), _TOP), -np.inf, np.float32)
     classes = np.full((len(features), _TOP), -1)
-    for first, block in subject.centres():
+    for first, block in model.centres():
         for start in range(0, len(block), _TILE_CLASSES):
             tile = block[start : start + _TILE_CLASSES]
-            logits = _class_scores(features, tile, subject.normalised)
+            logits = _class_scores(features, tile, model.normalised)
             # After the first tiles, few images find a class that beats their fifth.
             rows = np.flatnonzero(logits.max(axis=1) > scores.min(axis=1))
             merged = np.hstack([scores[rows], logits[rows]])
@@ -146,7 +141,7 @@ def _best_classes(features: np.ndarray, subject: EvalModel) -> tuple[np.ndarray,
             earlier = np.take_along_axis(classes[rows], np.minimum(kept, _TOP - 1), axis=1)
             classes[rows] = np.where(kept < _TOP, earlier, first + start + kept - _TOP)
             scores[rows] = np.take_along_axis(merged, kept, axis=1)
-            subject.context.beat()
+            model.context.beat()
     return scores, classes
 
 

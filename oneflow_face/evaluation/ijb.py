@@ -16,9 +16,10 @@ from oneflow_face.data.formats.ijb import IjbProtocol, read_ijb
 from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import metrics, operating_points
+from oneflow_face.evaluation import metrics
+from oneflow_face.evaluation.features import Extractor, Health, gather_arrays
 from oneflow_face.evaluation.interface import EvalModel
-from oneflow_face.inference.features import Extractor, Health, gather_arrays, unit
+from oneflow_face.inference.embed import unit
 
 DEFAULT_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _PAIRS_AT_ONCE = 256
@@ -27,7 +28,7 @@ _PAIRS_AT_ONCE = 256
 
 @dataclass(frozen=True, eq=False)
 class IjbScore:
-    points: operating_points.Points
+    points: metrics.Points
     curve: tuple[np.ndarray, np.ndarray]
     pairs: int
     templates: int
@@ -44,10 +45,9 @@ class IjbScore:
 
     def summary(self) -> dict[str, float]:
         return {
-            **operating_points.summarise(self.points),
+            **metrics.summarise_points(self.points),
             "auc": metrics.area_under(*self.curve),
-            "xnorm": self.health.xnorm,
-            "spread": self.health.spread,
+            **self.health.summary(),
         }
 
     def details(self) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class IjbScore:
             **self.summary(),
             "pairs": self.pairs,
             "templates": self.templates,
-            "operating_points": operating_points.tabulate(self.points),
+            "operating_points": metrics.tabulate_points(self.points),
         }
 
     def __str__(self) -> str:
@@ -75,24 +75,24 @@ class IjbSet:
     def image_count(self) -> int:
         return len(self.protocol.names)
 
-    def score(self, subject: EvalModel) -> IjbScore | None:
-        extractor = Extractor(subject)
-        faces = self._faces_of(subject)
+    def score(self, model: EvalModel) -> IjbScore | None:
+        extractor = Extractor(model)
+        faces = self._faces_of(model)
         pooled = pool(self.protocol, faces, extractor.features(faces.tolist(), self._load))
         health = extractor.health()
-        gathered = gather_arrays(subject.context.group, pooled)
+        gathered = gather_arrays(model.context.group, pooled)
         if not gathered:
             return None
         health.warn(self.name)
         templates = np.concatenate([piece for piece in gathered if len(piece)])
-        return score_templates(self.protocol, templates, self.fars, health, subject.context.beat)
+        return score_templates(self.protocol, templates, self.fars, health, model.context.beat)
 
-    def _faces_of(self, subject: EvalModel) -> np.ndarray:
+    def _faces_of(self, model: EvalModel) -> np.ndarray:
         """The faces, by template, of the templates that start in this rank's share of faces."""
         order = np.argsort(self.protocol.templates, kind="stable")
         templates = self.protocol.templates[order]
         starts = np.searchsorted(templates, templates)
-        share = subject.share(len(order))
+        share = model.share(len(order))
         return order[(share.start <= starts) & (starts < share.stop)]
 
     def _load(self, face: int, out: np.ndarray) -> None:
@@ -154,6 +154,6 @@ def score_templates(
         # The nearest point may lie above the target. Of equally near ones, the last has most TAR.
         nearest = len(far) - 1 - np.abs(far[::-1] - target).argmin()
         point = tar[nearest], far[nearest], min(thresholds[nearest], 1)
-        too_small = operating_points.too_small(target, different)
+        too_small = metrics.too_small(target, different)
         points[target] = too_small or metrics.OperatingPoint(*map(float, point))
     return IjbScore(points, (far, tar), len(cosines), len(templates), health)

@@ -6,17 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from oneflow_face.inference.embed import Embed
 from oneflow_face.ranks.context import RankContext
 
-Embed = Callable[[np.ndarray], np.ndarray]
-"""uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
 Centres = Callable[[], Iterable[tuple[int, np.ndarray]]]
 """Yields (first class id, float32 block of centres) over this rank's share of the classes."""
 
 
 @dataclass(frozen=True)
 class EvalModel:
-    """One rank's hold on the model that is scored."""
+    """The model that is scored, on one rank."""
 
     embed: Embed
     context: RankContext
@@ -55,5 +54,5 @@ class EvaluationSet(Protocol):
     @property
     def image_count(self) -> int: ...
 
-    def score(self, subject: EvalModel) -> Score | None:
+    def score(self, model: EvalModel) -> Score | None:
         """All ranks call this together. Rank 0 gets the score."""

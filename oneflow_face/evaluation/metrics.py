@@ -5,7 +5,9 @@ a pair the same person when it is strictly nearer than the threshold.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,10 @@ class OperatingPoint:
     far: float
     """The rate that was reached, which is only near the one that was asked for."""
     threshold: float
+
+
+Points = Mapping[float, OperatingPoint | str]
+"""For each FAR that was asked for, its point or the reason why it has none."""
 
 
 def fold_accuracies(cosines: np.ndarray, same: np.ndarray, folds: int) -> np.ndarray:
@@ -63,6 +69,31 @@ def fold_operating_point(
 def pairs_needed(far: float) -> int:
     """The fewest non-matching pairs among which one false accept is no more than `far`."""
     return math.ceil(round(1 / far, 6))
+
+
+def too_small(far: float, different: int) -> str | None:
+    """Why `different` non-matching pairs cannot show this FAR, if they cannot."""
+    if different >= pairs_needed(far):
+        return None
+    return (
+        f"the set is too small: it has {different:,} non-matching pairs, "
+        f"and this FAR needs at least {pairs_needed(far):,}"
+    )
+
+
+def summarise_points(points: Points) -> dict[str, float]:
+    return {
+        f"tar_at_far_{far:g}": point.tar
+        for far, point in points.items()
+        if isinstance(point, OperatingPoint)
+    }
+
+
+def tabulate_points(points: Points) -> dict[str, dict[str, Any]]:
+    return {
+        f"{far:g}": {"tar": None, "note": point} if isinstance(point, str) else asdict(point)
+        for far, point in points.items()
+    }
 
 
 def roc_points(cosines: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,46 +4,46 @@ import difflib
 from collections.abc import Sequence
 from pathlib import Path
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import Settings, ValidationSettings
 from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import is_labelled, open_labelled
 from oneflow_face.evaluation.ijb import open_ijb
 from oneflow_face.evaluation.interface import Centres, Embed, EvalModel, EvaluationSet, Score
-from oneflow_face.evaluation.verification import VerificationScore, open_verification
+from oneflow_face.evaluation.verification import open_verification
 from oneflow_face.ranks.context import RankContext
-
-__all__ = ["EvaluationSet", "Score", "VerificationScore", "open_validation", "validate"]
 
 
 def open_validation(
-    settings: Settings, default_folder: Path | None, fars: Sequence[float] | None = None
+    settings: ValidationSettings,
+    default_folder: Path | None,
+    image_size: int,
+    num_classes: int | None = None,
+    fars: Sequence[float] | None = None,
 ) -> list[EvaluationSet]:
     """The sets that `val_targets` names, checked so that scoring them later does not fail."""
-    given = settings.val_dataset_dir
-    paths = find_sets(settings.val_targets, Path(given).expanduser() if given else default_folder)
-    return [_open(name, path, settings, fars) for name, path in paths.items()]
+
+    def open_set(name: str, path: Path) -> EvaluationSet:
+        if is_ijb(path):
+            return open_ijb(name, path, fars)
+        if is_labelled(path):
+            return open_labelled(name, path, num_classes)
+        return open_verification(name, path, image_size, settings.nrof_folds, fars)
+
+    return [open_set(name, path) for name, path in find_sets(settings, default_folder).items()]
 
 
-def validate(
-    sets: Sequence[EvaluationSet],
-    embed: Embed,
-    context: RankContext,
-    settings: Settings,
-    centres: Centres | None = None,
-) -> dict[str, Score]:
+def score_sets(sets: Sequence[EvaluationSet], model: EvalModel) -> dict[str, Score]:
     """All ranks call this together. Rank 0 gets the scores by name; the others get none."""
-    normalised = settings.loss != "softmax"
-    subject = EvalModel(
-        embed, context, settings.image_size, settings.val_batch_size, centres, normalised
-    )
-    scores = {each.name: each.score(subject) for each in sets}
+    scores = {each.name: each.score(model) for each in sets}
     return {name: score for name, score in scores.items() if score is not None}
 
 
-def find_sets(targets: Sequence[str], folder: Path | None) -> dict[str, Path]:
+def find_sets(settings: ValidationSettings, default_folder: Path | None) -> dict[str, Path]:
     """Each target's name and path. Sets whose names would clash go by what was typed."""
-    paths = {_find(target, folder): target for target in targets}
+    given = settings.val_dataset_dir
+    folder = Path(given).expanduser() if given else default_folder
+    paths = {_find(target, folder): target for target in settings.val_targets}
     names = [path.stem if path.is_file() else path.name for path in paths]
     return {
         name if names.count(name) == 1 else target: path
@@ -72,9 +72,12 @@ def _find(target: str, folder: Path | None) -> Path:
     raise UserError(f"there is no set {target!r} in {folder}, and no such path. {advice}")
 
 
-def _open(name: str, path: Path, settings: Settings, fars: Sequence[float] | None) -> EvaluationSet:
-    if is_ijb(path):
-        return open_ijb(name, path, fars)
-    if is_labelled(path):
-        return open_labelled(name, path, settings.num_classes)
-    return open_verification(name, path, settings.image_size, settings.nrof_folds, fars)
+def validate(
+    sets: Sequence[EvaluationSet],
+    embed: Embed,
+    context: RankContext,
+    settings: Settings,
+    centres: Centres | None = None,
+) -> dict[str, Score]:
+    sizes = settings.image_size, settings.val_batch_size
+    return score_sets(sets, EvalModel(embed, context, *sizes, centres, settings.loss != "softmax"))

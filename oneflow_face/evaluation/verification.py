@@ -15,9 +15,10 @@ from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
 from oneflow_face.data.formats.pairs import PairSet, read_pair_set
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import metrics, operating_points
+from oneflow_face.evaluation import metrics
+from oneflow_face.evaluation.features import Extractor, Health, gather_arrays
 from oneflow_face.evaluation.interface import EvalModel
-from oneflow_face.inference.features import Extractor, Health, gather_arrays, unit
+from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +45,10 @@ class VerificationScore:
         return metrics.best_threshold(self.cosines, self.pairs.same)
 
     @cached_property
-    def points(self) -> operating_points.Points:
+    def points(self) -> metrics.Points:
         same = self.pairs.same
         return {
-            far: operating_points.too_small(far, int((~same).sum()))
+            far: metrics.too_small(far, int((~same).sum()))
             or metrics.fold_operating_point(self.cosines, same, self.folds, far)
             or "no fold has both matching and non-matching pairs"
             for far in self.fars
@@ -67,9 +68,8 @@ class VerificationScore:
             "std": float(self.accuracies.std()),
             "threshold": self.threshold,
             "auc": metrics.area_under(*self.roc()),
-            **operating_points.summarise(self.points),
-            "xnorm": self.health.xnorm,
-            "spread": self.health.spread,
+            **metrics.summarise_points(self.points),
+            **self.health.summary(),
         }
 
     def details(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class VerificationScore:
             **self.summary(),
             "pairs": len(self.cosines),
             "fold_accuracies": self.accuracies.tolist(),
-            "operating_points": operating_points.tabulate(self.points),
+            "operating_points": metrics.tabulate_points(self.points),
         }
 
     def __str__(self) -> str:
@@ -98,8 +98,8 @@ class VerificationSet:
     def image_count(self) -> int:
         return len(self.pairs.images)
 
-    def score(self, subject: EvalModel) -> VerificationScore | None:
-        share = subject.share(len(self.pairs.same))
+    def score(self, model: EvalModel) -> VerificationScore | None:
+        share = model.share(len(self.pairs.same))
         # Pair sets repeat their images, and each distinct one is embedded once.
         seen: dict[bytes, int] = {}
         firsts = [
@@ -107,7 +107,7 @@ class VerificationSet:
             for index in range(2 * share.start, 2 * share.stop)
         ]
         distinct, places, uses = np.unique(firsts, return_inverse=True, return_counts=True)
-        extractor = Extractor(subject)
+        extractor = Extractor(model)
         batches = extractor.features(distinct.tolist(), self._load, uses)
         features = list(chain.from_iterable(batches))
         cosines = [
@@ -115,7 +115,7 @@ class VerificationSet:
             for one, other in places.reshape(-1, 2).tolist()
         ]
         health = extractor.health()
-        gathered = gather_arrays(subject.context.group, np.array(cosines))
+        gathered = gather_arrays(model.context.group, np.array(cosines))
         if not gathered:
             return None
         health.warn(self.name)

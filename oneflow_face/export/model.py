@@ -11,9 +11,10 @@ import numpy as np
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.export.standard import with_prelu, with_usual_eps, with_usual_input
 from oneflow_face.inference.destination import prepare
+from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.model import model_from_weights
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder, require_onnx
-from oneflow_face.models.registry import IRESNET, MOBILEFACENET, VIT, network_named
+from oneflow_face.models.registry import network_named
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.system import atomic
 from oneflow_face.weights.foreign.oneflow_folder import (
@@ -23,8 +24,6 @@ from oneflow_face.weights.foreign.oneflow_folder import (
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import open_weights
-
-Embed = Callable[[np.ndarray], np.ndarray]
 
 TOLERANCE = 1e-3
 """The largest distance between two embeddings of one image, as a share of their length."""
@@ -123,9 +122,8 @@ def _write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]
 
 def _write_arcface_torch(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
     network = network_named(spec.network)
-    known = network.family in (IRESNET, MOBILEFACENET, VIT) and spec.network != "y1"
     usual_end = (spec.fc_type == "GDC") == (network.fc_type == "GDC")
-    if not (known and usual_end and spec.image_size == 112):
+    if not (network.in_arcface_torch and usual_end and spec.image_size == 112):
         end = f" with fc_type {spec.fc_type}" if spec.fc_type else ""
         raise UserError(
             f"arcface_torch has no {spec.network}{end} at {spec.image_size} pixels. It has ResNets "

@@ -1,4 +1,4 @@
-"""The ONNX file: a free batch, and metadata that says how to prepare the input."""
+"""The ONNX file: a free batch, BatchNorm folded where that is exact, and the input described."""
 
 import contextlib
 import io
@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from onnxscript import ir
+from onnxscript import ir, optimizer, rewriter
+from onnxscript.rewriter import pattern
 
 from oneflow_face import __version__
 from oneflow_face.errors import UserError
-from oneflow_face.export.folding import simplify
 from oneflow_face.export.standard import with_usual_input
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
@@ -22,6 +23,9 @@ INPUT, OUTPUT = "data", "embedding"
 METADATA_VERSION = 1
 _OPSET, _IR_VERSION = 18, 8
 _MOST_BYTES = 2_100_000_000  # A protobuf message holds 2 GiB, and the graph needs some.
+# CPUs are many times slower on denormals (under 1e-38). The product of two values above this
+# limit cannot be one, and a value below it vanishes in any float32 sum that matters.
+_NEGLIGIBLE = 1e-19
 
 
 def write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
@@ -36,7 +40,7 @@ def write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
     spec, weights = with_usual_input(spec, weights)
     with _quietly():
         model = _trace(spec, weights)
-        counts = simplify(model)
+        counts = _simplify(model)
     _describe(model, spec)
     path.write_bytes(ir.to_proto(model).SerializeToString())
     return counts
@@ -100,3 +104,72 @@ def _describe(model: ir.Model, spec: ModelSpec) -> None:
         "input_std": spec.input_std,
     }
     model.metadata_props.update({key: str(value) for key, value in metadata.items()})
+
+
+def _simplify(model: ir.Model) -> dict[str, int]:
+    """Change the model in place, and count what was folded and zeroed.
+
+    A BatchNorm that only feeds a padded convolution stays, as its shift must not reach the padding.
+    """
+    before = _count_batch_norms(model)
+    optimizer.optimize_ir(model)  # This folds each one that follows a convolution or linear layer.
+    rewriter.rewrite(model, [_FoldIntoNextLinear.rule()])
+    kept = _count_batch_norms(model)
+    return {
+        "batch_norms_folded": before - kept,
+        "batch_norms_kept": kept,
+        "denormals_zeroed": sum(map(_zero_negligible, model.graph.initializers.values())),
+    }
+
+
+class _FoldIntoNextLinear(pattern.RewriteRuleClassBase):
+    """BatchNorm, flatten, linear becomes flatten, linear."""
+
+    def pattern(self, op: Any, x: Any, shape: Any, weight: Any, bias: Any) -> Any:
+        normed = op.BatchNormalization(x, _allow_other_inputs=True, _outputs=["normed"])
+        return op.Gemm(op.Reshape(normed, shape), weight, bias, transB=1)
+
+    def check(  # type: ignore[override]
+        self, context: Any, x: Any, weight: Any, bias: Any, normed: Any, **_: Any
+    ) -> Any:
+        constants = [weight, bias, *normed.producer().inputs[1:]]
+        if x.shape is None or any(value.const_value is None for value in constants):
+            return False
+        factors = {context.root.attributes.get_float(name, 1.0) for name in ("alpha", "beta")}
+        sides = x.shape[1:]
+        fixed = all(isinstance(side, int) for side in sides)
+        return factors == {1.0} and fixed and bool(np.prod(sides) == weight.shape[1])
+
+    def rewrite(self, op: Any, x: Any, weight: Any, bias: Any, normed: Any, **_: Any) -> Any:
+        norm = normed.producer()
+        gain, offset, mean, variance = (_array(each).astype(np.float64) for each in norm.inputs[1:])
+        scale = gain / np.sqrt(variance + norm.attributes.get_float("epsilon", 1e-5))
+        matrix = _array(weight)
+        positions = matrix.shape[1] // len(scale)
+        folded = {
+            "weight": matrix * scale.repeat(positions),
+            "bias": _array(bias) + matrix @ (offset - mean * scale).repeat(positions),
+        }
+        constants = [
+            op.initializer(ir.tensor(array.astype(np.float32)), f"{normed.name}.{name}")
+            for name, array in folded.items()
+        ]
+        return op.Gemm(op.Flatten(x), *constants, transB=1)
+
+
+def _count_batch_norms(model: ir.Model) -> int:
+    return sum(node.op_type == "BatchNormalization" for node in model.graph)
+
+
+def _array(value: Any) -> np.ndarray:
+    return value.const_value.numpy()
+
+
+def _zero_negligible(value: ir.Value) -> int:
+    array = _array(value)
+    if array.dtype != np.float32 or array.ndim == 0:  # A tiny scalar may guard a division.
+        return 0
+    negligible = (np.abs(array) < _NEGLIGIBLE) & (array != 0)
+    if negligible.any():
+        value.const_value = ir.tensor(np.where(negligible, np.float32(0), array), name=value.name)
+    return int(negligible.sum())

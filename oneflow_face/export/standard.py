@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from oneflow_face.models.registry import IRESNET, NETWORKS
+from oneflow_face.models.registry import network_named
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 
 
@@ -12,7 +12,7 @@ def with_usual_input(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weig
     """For input `(x - 127.5) / 127.5`. The first convolution absorbs the difference."""
     if spec.input_std == INPUT_MEAN:
         return spec, weights
-    key = "conv1.weight" if NETWORKS[spec.network].family == IRESNET else "layers.0.layers.0.weight"
+    key = network_named(spec.network).family.first_conv
     scaled = weights[key] * np.float32(INPUT_MEAN / spec.input_std)
     return replace(spec, input_std=INPUT_MEAN), weights | {key: scaled}
 

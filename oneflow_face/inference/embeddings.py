@@ -1,22 +1,20 @@
-"""Embed many images batch by batch, into memory or into a `.npy` with a list of names."""
+"""Embeddings for a user to keep: in memory, or as a `.npy` with a list of names."""
 
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from oneflow_face.data.images.decode import ImageError
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import UserError
 from oneflow_face.inference.destination import prepare
-from oneflow_face.inference.features import unit
-from oneflow_face.inference.images import Images
+from oneflow_face.inference.embed import EmbeddedBatch, embed_batches, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.system import atomic
-from oneflow_face.system.progress import progress
+from oneflow_face.system.console import progress
 
 log = logging.getLogger(__name__)
 
@@ -35,65 +33,12 @@ class EmbedOptions:
             raise UserError(f"batch_size is {self.batch_size}. Give 1 or more.")
 
 
-@dataclass(frozen=True)
-class Embedded:
-    """One batch."""
-
-    indices: list[int]
-    embeddings: np.ndarray
-    resized: int
-
-
-def embed_batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Embedded]:
-    """The readable images in order. One thread decodes the next batch meanwhile."""
-    size, step = model.image_size, options.batch_size
-    left_out = 0
-
-    def load(start: int) -> tuple[list[int], np.ndarray, int]:
-        nonlocal left_out
-        wanted = range(start, min(start + step, images.count))
-        pixels = np.empty((len(wanted), size, size, 3), np.uint8)
-        indices: list[int] = []
-        resized = 0
-        for index in wanted:
-            try:
-                resized += images.load(index, pixels[len(indices)])
-                indices.append(index)
-            except (ImageError, OSError) as error:
-                left_out += 1
-                _leave_out(f"{images.locate(index)}: {error}", left_out, options.max_bad_images)
-        return indices, pixels[: len(indices)], resized
-
-    with ThreadPoolExecutor(1) as loader:
-        coming = loader.submit(load, 0)
-        for start in range(0, images.count, step):
-            indices, pixels, resized = coming.result()
-            coming = loader.submit(load, start + step)
-            if indices:
-                yield Embedded(indices, _embed(model, pixels, options), resized)
-
-
-def _leave_out(fault: str, count: int, limit: int) -> None:
-    if count <= limit:
-        log.warning("%s. It is left out.", fault)
-    elif limit:
-        raise UserError(
-            f"{fault}. That makes more than {limit} unreadable images. "
-            "Mend them, or raise --max-bad-images."
-        )
-    else:
-        raise UserError(f"{fault}. Mend it, or leave it out.")
-
-
-def _embed(model: Model, pixels: np.ndarray, options: EmbedOptions) -> np.ndarray:
-    embeddings = model.embed(pixels)
-    if options.mirror:
-        embeddings = embeddings + model.embed(pixels[:, :, ::-1].copy())
-    if not np.isfinite(embeddings).all():
-        raise UserError(
-            "the model gives NaN or infinity. Use a checkpoint from before it diverged."
-        )
-    return unit(embeddings, np.float32) if options.normalise else embeddings
+def embed_images(model: Model, images: Images, options: EmbedOptions) -> np.ndarray:
+    """float32 (images, width). For the rows to match, `options` must leave no image out."""
+    embeddings = np.empty((len(images), model.embedding_size), np.float32)
+    for batch in _batches(model, images, options):
+        embeddings[batch.rows] = _combine_views(batch, options)
+    return embeddings
 
 
 def save_embeddings(
@@ -128,9 +73,40 @@ def save_embeddings(
         "names": str(names_path),
         "images": rows,
         "embedding_size": model.embedding_size,
-        "left_out": images.count - rows,
+        "left_out": len(images) - rows,
         "resized": resized,
     }
+
+
+def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[EmbeddedBatch]:
+    left_out, limit = 0, options.max_bad_images
+
+    def leave_out(row: int, error: Exception) -> None:
+        nonlocal left_out
+        left_out += 1
+        fault = f"{images.locate(row)}: {error}"
+        if not limit:
+            raise UserError(f"{fault}. Mend it, or leave it out.")
+        if left_out > limit:
+            raise UserError(
+                f"{fault}. That makes more than {limit} unreadable images. "
+                "Mend them, or raise --max-bad-images."
+            )
+        log.warning("%s. It is left out.", fault)
+
+    rows, sizes = range(len(images)), (model.image_size, options.batch_size)
+    return embed_batches(
+        model.embed, images.load, rows, *sizes, mirror=options.mirror, leave_out=leave_out
+    )
+
+
+def _combine_views(batch: EmbeddedBatch, options: EmbedOptions) -> np.ndarray:
+    embeddings = np.sum(batch.views, axis=0)
+    if not np.isfinite(embeddings).all():
+        raise UserError(
+            "the model gives NaN or infinity. Use a checkpoint from before it diverged."
+        )
+    return unit(embeddings, np.float32) if options.normalise else embeddings
 
 
 def _write(
@@ -138,15 +114,15 @@ def _write(
 ) -> tuple[int, int]:
     rows = resized = 0
     _write_header(array_file, rows, model.embedding_size)
-    with progress("Embedding", images.count) as advance:
-        for batch in embed_batches(model, images, options):
-            array_file.write(batch.embeddings.astype("<f4").tobytes())
-            names_file.writelines(_line(images.name(index)) for index in batch.indices)
-            rows += len(batch.indices)
+    with progress("Embedding", len(images)) as advance:
+        for batch in _batches(model, images, options):
+            array_file.write(_combine_views(batch, options).astype("<f4").tobytes())
+            names_file.writelines(_line(images.name(row)) for row in batch.rows)
+            rows += len(batch.rows)
             resized += batch.resized
-            advance(len(batch.indices))
+            advance(len(batch.rows))
     if not rows:
-        raise UserError(f"none of the {images.count} images can be read. Check the source.")
+        raise UserError(f"none of the {len(images)} images can be read. Check the source.")
     _write_header(array_file, rows, model.embedding_size)
     return rows, resized
 

@@ -1,34 +1,30 @@
 """A trained model of any kind, ready to embed images."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from oneflow_face.errors import UserError
+from oneflow_face.inference.embed import Embed
+from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.spec import ModelSpec, Weights, check_weights
-from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.open import is_onnx, open_weights
 
 
 @dataclass(frozen=True)
 class Model:
     image_size: int
     embedding_size: int
-    embed: Callable[[np.ndarray], np.ndarray]
-    """uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
+    embed: Embed
 
 
 def open_model(
-    path: str | Path, *, network: str | None = None, device: str = "auto", local_rank: int = 0
+    path: str | Path, network: str | None = None, device: str = "auto", local_rank: int = 0
 ) -> Model:
     """Open a run folder, a checkpoint, a file or folder of weights, or an ONNX file."""
     path = Path(path).expanduser()
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(f"device {device!r} is not one of auto, cpu, cuda.")
-    if path.suffix.lower() == ".onnx" and path.is_file():
-        from oneflow_face.inference.onnx_embedder import OnnxEmbedder
-
+    if is_onnx(path):
         if network is not None:
             raise UserError(f"{path} holds its own network. Leave out --network.")
         onnx = OnnxEmbedder(path, device, local_rank)

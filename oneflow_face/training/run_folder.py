@@ -2,25 +2,25 @@
 
 import fcntl
 import filecmp
-import json
 import logging
 import os
 import shutil
 from pathlib import Path
 
-from oneflow_face.config.json_file import FORMAT_VERSION
+from oneflow_face.config.json_file import saved_text
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
-from oneflow_face.weights.checkpoint import MODEL
+from oneflow_face.weights import run_files
 
 log = logging.getLogger(__name__)
 
-_RESULTS = ("metrics.jsonl", MODEL, "checkpoints")
-_CONTENTS = ("config.json", "train.log", "report.html", *_RESULTS)
-_EXTRAS = ("tensorboard", "profile")
+PROBE = ".probe-"
+_RESULTS = (run_files.METRICS, run_files.MODEL, run_files.CHECKPOINTS)
+_CONTENTS = (run_files.CONFIG, run_files.LOG, run_files.REPORT, *_RESULTS)
+_EXTRAS = (run_files.TENSORBOARD, run_files.PROFILE)
 
 
 class RunFolder:
@@ -29,7 +29,7 @@ class RunFolder:
     def __init__(self, path: Path, launch_id: str) -> None:
         self.path, self._launch_id = path, launch_id
         path.mkdir(parents=True, exist_ok=True)
-        self._lock = (path / ".lock").open("a+")
+        self._lock = (path / run_files.LOCK).open("a+")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -69,8 +69,7 @@ class RunFolder:
         self._lock.truncate(0)
         self._lock.write(self._launch_id or "begun")
         self._lock.flush()
-        saved = {"format_version": FORMAT_VERSION, **settings.model_dump(mode="json")}
-        atomic.write_text(self.path / "config.json", json.dumps(saved, indent=2) + "\n")
+        atomic.write_text(self.path / run_files.CONFIG, saved_text(settings))
         if names_file is not None:
             with atomic.replacing(names) as temporary:
                 shutil.copyfile(names_file, temporary)
@@ -81,7 +80,7 @@ class RunFolder:
 
 def ranks_that_see(folder: Path, context: RankContext) -> list[bool]:
     """Which ranks find rank 0's run folder at their own `folder`, as on a shared disk."""
-    probe = folder / context.group.announce(f".probe-{os.urandom(8).hex()}")
+    probe = folder / context.group.announce(PROBE + os.urandom(8).hex())
     try:
         if context.rank == 0:
             probe.touch()

@@ -39,6 +39,13 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx" and path.is_file()
 
 
+def require_model(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise UserError(f"{path} does not exist. {_KINDS}")
+    return path
+
+
 def open_weights(
     path: str | Path, network: str | None = None, *, to_build: bool = True
 ) -> tuple[ModelSpec, Weights]:
@@ -49,7 +56,7 @@ def open_weights(
     """
     if network is not None:
         network_named(network)
-    source = _locate(Path(path).expanduser())
+    source = _locate(require_model(path))
     if source.is_dir() and is_snapshot(source):
         spec, weights = read_snapshot(source, network)
         if (network, spec.network) == ("mbf", "y1"):
@@ -101,8 +108,6 @@ def _checkpoint_in(folder: Path) -> Path | None:
 
 def _locate(path: Path) -> Path:
     """The file, or OneFlow's folder, that `path` stands for."""
-    if not path.exists():
-        raise UserError(f"{path} does not exist. {_KINDS}")
     if is_onnx(path):
         raise UserError(f"{path} is an ONNX file, which can only be run. {_KINDS}")
     if path.is_file():

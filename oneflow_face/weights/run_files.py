@@ -4,10 +4,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from oneflow_face.config import json_file
 from oneflow_face.errors import UserError
 from oneflow_face.weights.checkpoint import MANIFEST, Manifest, read_manifest
 
-CONFIG = "config.json"
+CONFIG = json_file.FILE_NAME
 LOG = "train.log"
 METRICS = "metrics.jsonl"
 REPORT = "report.html"

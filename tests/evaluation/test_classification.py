@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import classification
-from oneflow_face.evaluation.validation import open_validation, validate
+from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.validation import open_validation, score_sets
 
 RANDOM = np.random.default_rng(0)
 PROJECTION = RANDOM.normal(size=(16 * 16 * 3, 6)).astype(np.float32)
@@ -35,13 +36,12 @@ def ranking(loss):
 
 
 def scorer(folder, loss="arcface", embed=embed):
-    settings = Settings(val_targets=("val",), image_size=16, val_batch_size=4, loss=loss)
-    sets = open_validation(settings, folder)
+    sets = open_validation(ValidationSettings(val_targets=("val",)), folder, 16)
 
     def work(context):
         pieces = list(shard_of(len(CENTRES), context.rank, context.size).pieces(7))
         blocks = [(piece.start, CENTRES[piece.start : piece.stop]) for piece in pieces]
-        return validate(sets, embed, context, settings, lambda: blocks)
+        return score_sets(sets, EvalModel(embed, context, 16, 4, lambda: blocks, loss != "softmax"))
 
     return work
 
@@ -72,7 +72,15 @@ def test_a_tie_is_a_miss(tmp_path, on_ranks):
     assert on_ranks(1, work)[0]["val"].top1 == 0
 
 
+def test_a_folder_that_numbers_its_own_people_is_refused(tmp_path):
+    for person, image in zip(("ann", "bob"), IMAGES, strict=False):
+        (tmp_path / "val" / person).mkdir(parents=True)
+        (tmp_path / "val" / person / "1.jpg").write_bytes(image)
+    with pytest.raises(UserError, match="names its people"):
+        scorer(tmp_path)
+
+
 def test_labels_past_the_head_are_refused_at_the_start(tmp_path):
     write_parts(tmp_path, IMAGES, range(61))
     with pytest.raises(UserError, match="labels up to 60, but the head has 23"):
-        open_validation(Settings(val_targets=("val",), num_classes=23), tmp_path)
+        open_validation(ValidationSettings(val_targets=("val",)), tmp_path, 16, num_classes=23)

@@ -5,10 +5,11 @@ import pytest
 from PIL import Image
 from sklearn.metrics import auc, roc_curve
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.images.align import TEMPLATE, align
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.validation import open_validation, validate
+from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.validation import open_validation, score_sets
 from oneflow_face.ranks.context import RankContext
 
 SIZE = 32
@@ -67,8 +68,8 @@ def plain_reference(folder):
 
 
 def score(folder, context):
-    settings = Settings(val_targets=(str(folder),), image_size=SIZE, val_batch_size=11)
-    return validate(open_validation(settings, None, FARS), embed, context, settings).get("IJBC")
+    sets = open_validation(ValidationSettings(val_targets=(str(folder),)), None, SIZE, fars=FARS)
+    return score_sets(sets, EvalModel(embed, context, SIZE, 11)).get("IJBC")
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -107,7 +108,7 @@ def test_a_wrong_line_is_refused_at_the_start(folder, name, line, reason):
     with (folder / "meta" / f"ijbc_{name}.txt").open("a") as file:
         file.write(line)
     with pytest.raises(UserError, match=rf"{name}.*{reason}"):
-        open_validation(Settings(val_targets=("IJBC",)), folder.parent)
+        open_validation(ValidationSettings(val_targets=("IJBC",)), folder.parent, SIZE)
 
 
 def test_a_missing_image_is_refused_at_the_start_and_a_broken_one_is_named(folder):
@@ -116,4 +117,4 @@ def test_a_missing_image_is_refused_at_the_start_and_a_broken_one_is_named(folde
         score(folder, RankContext())
     (folder / "loose_crop" / "7.jpg").unlink()
     with pytest.raises(UserError, match=r"7\.jpg is named in the meta files"):
-        open_validation(Settings(val_targets=("IJBC",)), folder.parent)
+        open_validation(ValidationSettings(val_targets=("IJBC",)), folder.parent, SIZE)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
-from oneflow_face.evaluation.origin import validation_of
+from oneflow_face.evaluation.job import validation_of
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.weights import checkpoint
+from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import save_model
 from tests.models.trained import embed, trained_weights
 
@@ -33,7 +34,7 @@ def run(tmp_path_factory):
     records = [encode_record({"encoded": images[k], "label": k}) for k in range(12)]
     (data / "val" / "part-0").write_bytes(b"".join(records))
 
-    weights, folder = trained_weights(SPEC), checkpoint.folder_for(run, 5)
+    weights, folder = trained_weights(SPEC), run_files.checkpoint_folder(run, 5)
     pixels = np.stack([decode(image) for image in images[:12]])
     centres = embed(SPEC, weights, pixels) + embed(SPEC, weights, pixels[:, :, ::-1].copy())
     folder.mkdir(parents=True)
@@ -80,7 +81,7 @@ def test_with_no_set_named_the_runs_own_are_scored_and_drawn(run, command, tmp_p
     plot = tmp_path / "plots" / "roc.png"
     text = command("eval", run, "--plot", plot, "--far", "1e-4,0.2")
     assert "cosine threshold" in text
-    assert "0.0001 the set is too small" in text
+    assert "0.0001  the set is too small" in text
     assert Image.open(plot).format == "PNG"
     assert "--overwrite" in command("eval", run, "--plot", plot, status=2)
 
@@ -104,11 +105,36 @@ def test_an_onnx_export_scores_as_its_checkpoint_does(run, command, tmp_path):
         (["--far", "2"], "between 0 and 1"),
         (["--folds", "30"], "too few for 30 folds"),
         (["--plot", "roc.txt"], ".png"),
-        (["--device", "tpu"], "auto, cpu or cuda"),
+        (["--device", "tpu"], "tpu"),
     ],
 )
 def test_a_mistake_is_one_message(run, command, arguments, message):
     assert message in command("eval", run, *arguments, status=2)
+
+
+def test_no_training_settings_are_built(run, command, monkeypatch):
+    monkeypatch.setattr(Settings, "_problems", lambda _: pytest.fail("Settings were built"))
+    with pytest.raises(pytest.fail.Exception):
+        Settings()
+    assert command("eval", run, "faces", "val", "--json").keys() == {"faces", "val"}
+
+
+def test_a_config_of_a_later_format_is_not_read(run, command, tmp_path, warnings_logged):
+    shutil.copy(run / "model.safetensors", tmp_path)
+    data = run.parent / "data"
+    later = {"val_targets": ["faces"], "val_dataset_dir": str(data), "ofrecord_path": None}
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": 99, **later}))
+    assert "format_version 99" in command("eval", tmp_path, status=2)
+    assert "no set at faces" in command("eval", tmp_path, "faces", status=2)
+    assert command("eval", tmp_path, data / "faces.bin", "--json")["faces"]["auc"] == 1
+    assert "format_version 99" in warnings_logged()
+
+
+def test_a_head_from_another_step_than_the_model_is_refused(run, command, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    later = {key: array + 1 for key, array in trained_weights(SPEC).items()}
+    save_model(copy / "model.safetensors", SPEC, later)
+    assert "another step" in command("eval", copy, run.parent / "data" / "val", status=2)
 
 
 @pytest.mark.slow

@@ -4,12 +4,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.formats.pairs import write_bin, write_records
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.validation import open_validation, validate
+from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.validation import open_validation, score_sets
 from oneflow_face.ranks.context import RankContext
 
 SIZE = 16
@@ -28,15 +29,15 @@ def made_up(count, size=SIZE):
     return [encode(image) for pair in pixels for image in pair], same
 
 
-def settings_for(*targets, **more):
-    return Settings(val_targets=targets, image_size=SIZE, **{"val_batch_size": 7, **more})
-
-
-def score(folder, embed=embed, context=None, **more):
-    settings = settings_for("faces", **more)
-    return validate(
-        open_validation(settings, folder), embed, context or RankContext(), settings, None
+def sets_in(folder, *targets, fars=None, **settings):
+    return open_validation(
+        ValidationSettings(val_targets=targets, **settings), folder, SIZE, fars=fars
     )
+
+
+def score(folder, embed=embed, context=None, batch_size=7, **more):
+    model = EvalModel(embed, context or RankContext(), SIZE, batch_size)
+    return score_sets(sets_in(folder, "faces", **more), model)
 
 
 @pytest.mark.parametrize(("ranks", "count"), [(1, 23), (2, 23), (3, 23), (4, 3)])
@@ -68,9 +69,7 @@ def test_validation_records_score_as_their_bin_does(tmp_path):
 
 def test_a_far_that_the_set_is_too_small_for_gets_a_note_and_no_number(tmp_path):
     write_bin(tmp_path / "faces.bin", *made_up(600))
-    settings = settings_for("faces", val_batch_size=64)
-    sets = open_validation(settings, tmp_path, fars=[1e-4, 1e-2])
-    details = validate(sets, embed, RankContext(), settings)["faces"].details()
+    details = score(tmp_path, batch_size=64, fars=[1e-4, 1e-2])["faces"].details()
     assert details["operating_points"]["0.0001"]["tar"] is None
     assert "300 non-matching" in details["operating_points"]["0.0001"]["note"]
     assert "tar_at_far_0.0001" not in details
@@ -93,14 +92,14 @@ def test_a_constant_backbone_scores_a_half_and_is_warned_of(
 def test_a_healthy_set_and_model_get_no_warning(tmp_path, warnings_logged):
     write_bin(tmp_path / "faces.bin", *made_up(20))
     context = RankContext()
-    score(tmp_path, context=context, val_batch_size=10)
+    score(tmp_path, context=context, batch_size=10)
     assert not warnings_logged()
     assert context.beats == 4
 
 
 def test_other_sizes_and_lopsided_folds_are_warned_of(tmp_path, warnings_logged):
     write_bin(tmp_path / "faces.bin", made_up(20, size=24)[0], np.arange(20) < 10)
-    open_validation(settings_for("faces"), tmp_path)
+    sets_in(tmp_path, "faces")
     assert "40 of 40 images are not 16x16" in warnings_logged()
     assert "--balance" in warnings_logged()
 
@@ -118,27 +117,27 @@ def test_sets_that_cannot_be_scored_are_refused_when_they_are_opened(tmp_path):
         "zzz": "It has broken, few, matches",
     }.items():
         with pytest.raises(UserError, match=reason):
-            open_validation(settings_for(target), tmp_path)
+            sets_in(tmp_path, target)
 
 
 def test_sets_are_found_by_name_or_path_and_keep_distinct_names(tmp_path):
     for path in ("a/lfw.bin", "b/lfw.bin", "a/cfp.bin"):
         write_bin(tmp_path / path, *made_up(10))
     other = str(tmp_path / "b" / "lfw.bin")
-    settings = settings_for("lfw", other, "cfp.bin", val_dataset_dir=str(tmp_path / "a"))
-    assert [each.name for each in open_validation(settings, None)] == ["lfw", other, "cfp"]
+    sets = sets_in(None, "lfw", other, "cfp.bin", val_dataset_dir=str(tmp_path / "a"))
+    assert [each.name for each in sets] == ["lfw", other, "cfp"]
 
 
 def test_memory_grows_with_the_encoded_bytes_and_not_with_the_pixels(tmp_path):
-    settings = Settings(val_targets=("faces",), val_batch_size=8)
+    model = EvalModel(lambda batch: batch[:, 0, 0].astype(np.float32), RankContext(), 112, 8)
     blank = encode(np.zeros((112, 112, 3), np.uint8))
 
     def peak(count):
         images = [blank + str(index).encode() for index in range(2 * count)]
         write_bin(tmp_path / "faces.bin", images, np.arange(count) % 2 == 0)
         tracemalloc.start()
-        sets = open_validation(settings, tmp_path)
-        validate(sets, lambda batch: batch[:, 0, 0].astype(np.float32), RankContext(), settings)
+        sets = open_validation(ValidationSettings(val_targets=("faces",)), tmp_path, 112)
+        score_sets(sets, model)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_tables import write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.errors import UserError
 from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
-from oneflow_face.inference.images import open_images
 from oneflow_face.inference.model import Model
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import save_model
@@ -41,7 +41,8 @@ def faces(tmp_path):
 
 def run(source, out, overwrite=False, **options):
     options = EmbedOptions(batch_size=2, **options)
-    result = save_embeddings(lambda: CORNER, open_images(source), out, options, overwrite=overwrite)
+    found = open_images(source, labelled=False)
+    result = save_embeddings(lambda: CORNER, found, out, options, overwrite=overwrite)
     return result, np.load(out), out.with_suffix(".names.txt").read_text("utf-8").splitlines()
 
 
@@ -106,9 +107,9 @@ def test_neither_file_is_replaced_unasked(tmp_path, faces, existing):
 
 def test_a_source_without_images_is_refused(tmp_path):
     with pytest.raises(UserError, match="holds no parts and no"):
-        open_images(tmp_path)
+        open_images(tmp_path, labelled=False)
     with pytest.raises(UserError, match="does not exist"):
-        open_images(tmp_path / "absent")
+        open_images(tmp_path / "absent", labelled=False)
 
 
 @pytest.mark.parametrize("name", ["rec", "rec/train.rec"])

@@ -15,8 +15,8 @@ from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
-from oneflow_face.weights import checkpoint
-from oneflow_face.weights.model_file import read_model
+from oneflow_face.weights import checkpoint, run_files
+from oneflow_face.weights.open import open_weights
 
 TINY = {"network": "y1", "net_blocks": (1, 1, 1, 1), "image_size": 16, "embedding_size": 16}
 TINY |= {"batch_size": 8, "graph": False, "precision": "fp32", "device": "cpu", "log_every": 1}
@@ -28,7 +28,7 @@ def run(output, **changes):
 
 
 def centres_of(folder):
-    path = checkpoint.latest_checkpoint(folder)
+    path = run_files.finished_checkpoints(folder)[0]
     ((_, rows),) = checkpoint.read_rows(path, checkpoint.read_manifest(path), 0, 1000)
     return rows["centres"]
 
@@ -53,14 +53,14 @@ def seven_people(tmp_path_factory):
 def test_a_frozen_backbone_stays_as_loaded_under_a_new_head(
     trained, seven_people, tmp_path, prefix
 ):
-    source, (_, weights) = trained, read_model(trained / "model.safetensors")
+    source, (_, weights) = trained, open_weights(trained / "model.safetensors")
     if prefix is not None:
         source = tmp_path / "model.pt"
         torch.save({prefix + key: torch.tensor(value) for key, value in weights.items()}, source)
     tuned = run(
         tmp_path / "run", model_load_dir=str(source), freeze_backbone_steps=2, **seven_people
     )
-    _, after = read_model(tuned / "model.safetensors")
+    _, after = open_weights(tuned / "model.safetensors")
     assert all(np.array_equal(after[key], value) for key, value in weights.items())
     assert centres_of(tuned).shape == (7, 16)
     lines = [json.loads(line) for line in (tuned / "metrics.jsonl").read_text().splitlines()]

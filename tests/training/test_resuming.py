@@ -8,15 +8,13 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.training_data import StoredImages
 from oneflow_face.errors import UserError
-from oneflow_face.launch.job import run_job
+from oneflow_face.launch.launcher import run_job
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.training.run_folder import RunFolder
 from tests.conftest import ROOT
 from tests.training import tiny
 from tests.training.tiny import assert_same_state, logged, saved_steps, train_here
-
-TRAIN = "oneflow_face.training.job:train"
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +38,7 @@ def test_a_resumed_run_ends_with_the_bits_of_an_unbroken_one(on_three_ranks, tmp
     stopped, settings = on_three_ranks
     resumed, unbroken = shutil.copytree(stopped, tmp_path / "resumed"), tmp_path / "unbroken"
     for run in (resumed, unbroken):
-        run_job(TRAIN, Settings(**settings, output=str(run), resume="auto"), {})
+        run_job(train, Settings(**settings, output=str(run), resume="auto"), {})
 
     assert "Resuming from" in (resumed / "train.log").read_text()
     assert_same_state(resumed, unbroken, 12)

@@ -7,9 +7,9 @@ import safetensors.numpy
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.weights import checkpoint
-from oneflow_face.weights.model_file import METADATA_KEY, read_model, save_model
-from oneflow_face.weights.open import read_weights
+from oneflow_face.weights import checkpoint, run_files
+from oneflow_face.weights.model_file import METADATA_KEY, save_model
+from oneflow_face.weights.open import open_weights
 
 SPEC = ModelSpec("y1", 24, "E", (2, 1, 1, 3), 48, 0.3, 2e-5, 1e-4, 128.0, "relu")
 
@@ -17,7 +17,7 @@ SPEC = ModelSpec("y1", 24, "E", (2, 1, 1, 3), 48, 0.3, 2e-5, 1e-4, 128.0, "relu"
 def test_a_model_file_gives_back_its_spec_and_arrays_whatever_their_strides(tmp_path):
     weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3).T, "count": np.array(5)}
     save_model(tmp_path / "model.safetensors", SPEC, weights)
-    spec, found = read_model(tmp_path / "model.safetensors")
+    spec, found = open_weights(tmp_path / "model.safetensors")
     assert spec == SPEC
     assert {key: w.tolist() for key, w in found.items()} == {
         "w": [[0, 3], [1, 4], [2, 5]],
@@ -38,7 +38,7 @@ def test_a_description_that_cannot_be_followed_is_refused(tmp_path, description,
     path = tmp_path / "model.safetensors"
     safetensors.numpy.save_file({"w": np.ones(1)}, path, {METADATA_KEY: description})
     with pytest.raises(UserError, match=message):
-        read_weights(path)
+        open_weights(path)
 
 
 def test_a_file_that_is_cut_short_is_named(tmp_path):
@@ -46,11 +46,11 @@ def test_a_file_that_is_cut_short_is_named(tmp_path):
     save_model(path, SPEC, {"w": np.ones(100)})
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(UserError, match=r"model\.safetensors cannot be read"):
-        read_weights(tmp_path)
+        open_weights(tmp_path)
 
 
 def write_checkpoint(run, step, *, finished=True):
-    folder = checkpoint.folder_for(run, step)
+    folder = run_files.checkpoint_folder(run, step)
     folder.mkdir(parents=True)
     save_model(folder / checkpoint.BACKBONE, SPEC, {"step": np.array(step)})
     record = checkpoint.FileRecord.of((folder / checkpoint.BACKBONE).read_bytes())
@@ -67,24 +67,24 @@ def write_checkpoint(run, step, *, finished=True):
 
 def test_a_run_means_its_model_or_else_its_latest_finished_checkpoint(tmp_path):
     with pytest.raises(UserError, match="no model and no finished checkpoint"):
-        read_weights(tmp_path)
+        open_weights(tmp_path)
     early = write_checkpoint(tmp_path, 9)
     write_checkpoint(tmp_path, 10)
     write_checkpoint(tmp_path, 11, finished=False)
-    assert read_weights(tmp_path)[1]["step"] == 10
-    assert read_weights(early)[1]["step"] == 9
+    assert open_weights(tmp_path)[1]["step"] == 10
+    assert open_weights(early)[1]["step"] == 9
     save_model(tmp_path / "model.safetensors", SPEC, {"step": np.array(12)})
-    assert read_weights(str(tmp_path))[1]["step"] == 12
+    assert open_weights(str(tmp_path))[1]["step"] == 12
 
 
 def test_a_checkpoint_whose_backbone_has_changed_is_refused(tmp_path):
     folder = write_checkpoint(tmp_path, 1)
     save_model(folder / checkpoint.BACKBONE, SPEC, {"step": np.array(2)})
     with pytest.raises(UserError, match="checksum"):
-        read_weights(tmp_path)
+        open_weights(tmp_path)
 
 
 def test_a_network_that_contradicts_the_file_is_refused(tmp_path):
     save_model(tmp_path / "model.safetensors", SPEC, {"w": np.ones(1)})
     with pytest.raises(UserError, match="holds y1, but the network is given as r50"):
-        read_weights(tmp_path, "r50")
+        open_weights(tmp_path, "r50")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from oneflow_face.cli.model_options import Device, DeviceOption, NetworkOption
 from oneflow_face.cli.output import JsonFlag, print_result
 
 
@@ -22,19 +23,19 @@ def command(
     max_bad_images: Annotated[
         int, typer.Option(min=0, help="Unreadable images to leave out before stopping.")
     ] = 100,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    network: Annotated[str | None, typer.Option(help="The network of foreign weights.")] = None,
+    device: DeviceOption = Device.AUTO,
+    network: NetworkOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace both files.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a folder or a dataset into a .npy of embeddings and a list of names."""
+    from oneflow_face.data.datasets.open import open_images
     from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
-    from oneflow_face.inference.images import open_images
     from oneflow_face.inference.model import open_model
 
     result = save_embeddings(
-        lambda: open_model(model, network=network, device=device),
-        open_images(source),
+        lambda: open_model(model, network, device.value),
+        open_images(source, labelled=False),
         out,
         EmbedOptions(mirror, normalise, batch_size, max_bad_images),
         overwrite=overwrite,

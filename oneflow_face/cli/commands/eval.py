@@ -5,17 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
-from oneflow_face.cli.output import JsonFlag, print_result
+from oneflow_face.cli.model_options import Device, DeviceOption, NetworkOption
+from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.errors import UserError
 
-_LINES = {
-    "accuracy": "accuracy          {accuracy:.4f} +/- {std:.4f}, on {pairs:,} pairs",
-    "threshold": "cosine threshold  {threshold:.3f}",
-    "templates": "templates         {templates:,}, in {pairs:,} pairs",
-    "top1": "top-1             {top1:.4f}, on {images:,} images",
-    "top5": "top-5             {top5:.4f}",
-    "auc": "AUC               {auc:.4f}",
-    "xnorm": "embeddings        mean length {xnorm:.2f}, spread {spread:.3f}",
+_ROWS = {
+    "accuracy": ("accuracy", "{accuracy:.4f} +/- {std:.4f}, on {pairs:,} pairs"),
+    "threshold": ("cosine threshold", "{threshold:.3f}"),
+    "templates": ("templates", "{templates:,}, in {pairs:,} pairs"),
+    "top1": ("top-1", "{top1:.4f}, on {images:,} images"),
+    "top5": ("top-5", "{top5:.4f}"),
+    "auc": ("AUC", "{auc:.4f}"),
+    "xnorm": ("embeddings", "mean length {xnorm:.2f}, spread {spread:.3f}"),
 }
 
 
@@ -31,7 +32,7 @@ def command(
             "the run's validation folder. Left out, the run's own sets.",
         ),
     ] = None,
-    network: Annotated[str | None, typer.Option(help="The network of foreign weights.")] = None,
+    network: NetworkOption = None,
     far: Annotated[
         list[str] | None, typer.Option(help="FARs to give the TAR at, such as 1e-3,1e-2.")
     ] = None,
@@ -40,40 +41,38 @@ def command(
     ] = None,
     folds: Annotated[int, typer.Option(min=1, help="Folds of a pair set.")] = 10,
     devices: Annotated[int, typer.Option(min=1, max=256, help="Ranks to spread over.")] = 1,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    device: DeviceOption = Device.AUTO,
     batch_size: Annotated[int, typer.Option(min=1, help="Images per rank at a time.")] = 64,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the plot.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on verification sets, IJB-B/C or labelled parts."""
-    from oneflow_face.config.settings import Settings
-    from oneflow_face.evaluation.job import evaluate
+    from oneflow_face.evaluation.job import EvalSettings, evaluate
     from oneflow_face.evaluation.plot import check_plot_path
-    from oneflow_face.launch.process import keep_freed_memory
+    from oneflow_face.launch.launcher import run_job
+    from oneflow_face.launch.rank import keep_freed_memory
     from oneflow_face.ranks.context import RankContext
 
-    if device not in ("auto", "cpu", "cuda"):
-        raise UserError(f"--device is {device!r}. Use auto, cpu or cuda.")
-    fars = sorted({_rate(word) for words in far or () for word in words.split(",")})
+    arguments = {
+        "model": str(model),
+        "network": network,
+        "device": device.value,
+        "fars": sorted({_rate(word) for words in far or () for word in words.split(",")}),
+        "plot": plot and str(plot),
+    }
     if plot:
         check_plot_path(plot, overwrite)
-    settings = Settings.model_validate(
-        {
-            "val_targets": sets or (),
-            "val_batch_size": batch_size,
-            "nrof_folds": folds,
-            "device": device,
-            "device_num_per_node": devices,
-        }
+    settings = EvalSettings(
+        val_targets=tuple(sets or ()),
+        val_batch_size=batch_size,
+        nrof_folds=folds,
+        device_num_per_node=devices,
     )
-    arguments = {"model": str(model), "network": network, "fars": fars, "plot": plot and str(plot)}
     if devices == 1:
         keep_freed_memory()
         result = evaluate(settings, RankContext(), arguments)
     else:
-        from oneflow_face.launch.job import run_job
-
-        result = run_job("oneflow_face.evaluation.job:evaluate", settings, arguments)
+        result = run_job(evaluate, settings, arguments)
     text = "\n".join(_describe(name, figures) for name, figures in result.items())
     print_result(result, text, as_json=as_json)
 
@@ -88,8 +87,10 @@ def _rate(word: str) -> float:
 
 
 def _describe(name: str, figures: dict[str, Any]) -> str:
-    lines = [line.format(**figures) for key, line in _LINES.items() if key in figures]
+    rows = [
+        (label, text.format(**figures)) for key, (label, text) in _ROWS.items() if key in figures
+    ]
     for far, point in figures.get("operating_points", {}).items():
         found = point.get("note") or "{tar:.4f}, at cosine {threshold:.3f}".format(**point)
-        lines.append(f"TAR at FAR {far:<6} {found}")
-    return "\n  ".join([name, *lines])
+        rows.append((f"TAR at FAR {far}", found))
+    return f"{name}\n{table(rows, indent=2)}"

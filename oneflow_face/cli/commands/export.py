@@ -1,30 +1,37 @@
 """`oneflow-face export`."""
 
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from oneflow_face.cli.model_options import NetworkOption
 from oneflow_face.cli.output import JsonFlag, print_result
+
+
+class Format(str, Enum):
+    ONNX = "onnx"
+    ARCFACE_TORCH = "arcface_torch"
+    ONEFLOW = "oneflow"
+    SAFETENSORS = "safetensors"
 
 
 def command(
     model: Annotated[Path, typer.Argument(help="A run folder, a checkpoint or weights.")],
     out: Annotated[Path, typer.Argument(help="NAME.onnx, NAME.pt, NAME.safetensors or a folder.")],
     file_format: Annotated[
-        str | None,
-        typer.Option(
-            "--format", help="onnx, arcface_torch, oneflow or safetensors. Unset, by OUT's suffix."
-        ),
+        Format | None, typer.Option("--format", help="Unset, by OUT's suffix.")
     ] = None,
-    network: Annotated[str | None, typer.Option(help="The network of foreign weights.")] = None,
+    network: NetworkOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model as ONNX, or for arcface_torch or OneFlow, and check the result."""
     from oneflow_face.export.model import export_model
 
-    result = export_model(model, out, file_format=file_format, network=network, overwrite=overwrite)
+    asked = file_format.value if file_format else None
+    result = export_model(model, out, file_format=asked, network=network, overwrite=overwrite)
     lines = [
         "Wrote {path} ({format}): {network}, {image_size}x{image_size} RGB to {embedding_size} "
         "values.",

@@ -1,28 +1,40 @@
-"""Which checkpoint a job goes on from, and whether it can."""
+"""Which checkpoint a job goes on from, whether it can, and loading it on any number of ranks."""
 
 import logging
 import os
-from collections.abc import Callable
+from dataclasses import asdict, astuple
 from pathlib import Path
+from typing import Any
 
+import safetensors.numpy
+
+from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.training_data import TrainingData
+from oneflow_face.data.loader.shard import Shard
+from oneflow_face.engines.interface import Engine
 from oneflow_face.errors import UserError
-from oneflow_face.models.spec import ModelSpec
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
-from oneflow_face.training.run_folder import RunFolder
+from oneflow_face.training.run_folder import PROBE, RunFolder
 from oneflow_face.weights import checkpoint
-from oneflow_face.weights.checkpoint import MODEL, DamagedCheckpointError, Manifest
+from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
+from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
 
-_ARCHITECTURE = ("network", "embedding_size", "fc_type", "net_blocks", "image_size")
-_NOT_WORTH_LISTING = {"resume", "overwrite", "max_steps"}
+Candidates = list[tuple[Path, Manifest]]
+"""The checkpoints to try, latest first. None at all means a fresh start."""
 
 
-def candidates(settings: Settings, run: RunFolder) -> list[Path]:
-    """The checkpoints to try, latest first. None at all means a fresh start."""
-    own, resume = checkpoint.list_checkpoints(run.path), settings.resume
+def find_checkpoints(settings: Settings, run: RunFolder | None, context: RankContext) -> Candidates:
+    """Those that rank 0 finds, on every rank."""
+    found = _with_manifests(_candidate_paths(settings, run)) if run else []
+    told = context.group.announce([(str(path), manifest.model_dump()) for path, manifest in found])
+    return [(Path(path), Manifest.model_validate(fields)) for path, fields in told]
+
+
+def _candidate_paths(settings: Settings, run: RunFolder) -> list[Path]:
+    own, resume = list_checkpoints(run.path), settings.resume
     if own and (run.restarted or resume in (True, "auto")):
         return own
     if resume == "auto" and run.was_begun and not (run.path / MODEL).exists():
@@ -53,7 +65,7 @@ def candidates(settings: Settings, run: RunFolder) -> list[Path]:
 def _checkpoints_at(path: Path) -> list[Path]:
     if (path / checkpoint.MANIFEST).exists():
         return [path]
-    if found := checkpoint.list_checkpoints(path):
+    if found := list_checkpoints(path):
         return found
     problem = "is neither a checkpoint nor a run with one" if path.exists() else "does not exist"
     raise UserError(
@@ -62,7 +74,7 @@ def _checkpoints_at(path: Path) -> list[Path]:
     )
 
 
-def whole_manifests(paths: list[Path]) -> list[tuple[Path, Manifest]]:
+def _with_manifests(paths: list[Path]) -> Candidates:
     """Those of the checkpoints that have a sound manifest. Loading checks their other files."""
     found, problem = [], None
     for path in paths:
@@ -78,12 +90,12 @@ def whole_manifests(paths: list[Path]) -> list[tuple[Path, Manifest]]:
 
 
 def load_latest(
-    found: list[tuple[Path, Manifest]], load: Callable[[Path, Manifest], None]
+    found: Candidates, engine: Engine, shard: Shard, context: RankContext
 ) -> tuple[Path, Manifest]:
     """Load the first checkpoint that is whole."""
     for path, manifest in found:
         try:
-            load(path, manifest)
+            load(path, manifest, engine, shard, context)
         except DamagedCheckpointError as error:
             problem = error
             log.warning("Passing over %s: %s.", path.name, error)
@@ -92,45 +104,91 @@ def load_latest(
     raise UserError(f"there is no whole checkpoint to resume from: {problem}.")
 
 
-def check_fit(
-    settings: Settings, spec: ModelSpec, training_data: TrainingData, manifest: Manifest
+def load(
+    folder: Path, manifest: Manifest, engine: Engine, shard: Shard, context: RankContext
 ) -> None:
-    """Refuse what cannot work."""
-    pairs = {key: (getattr(manifest.model, key), getattr(spec, key)) for key in _ARCHITECTURE}
-    for key in ("optimizer", "sub_centres"):
-        pairs[key] = manifest.settings.get(key, getattr(settings, key)), getattr(settings, key)
-    pairs["num_classes"] = manifest.num_classes, training_data.num_classes
-    for key, (saved, asked) in pairs.items():
-        if saved != asked:
+    """All ranks call this together, and all raise if any file is damaged.
+
+    A rank that finds the same checkpoint at `folder` reads it. Rank 0 sends the others their files.
+    """
+    group = context.group
+    try:
+        names = (name for _, _, name in manifest.head_files(shard.start, shard.stop))
+        sees = checkpoint.read_manifest(folder) == manifest
+        sees = sees and all(os.access(folder / name, os.R_OK) for name in names)
+    except (UserError, OSError):
+        sees = False
+    places = group.share({"sees": sees, "shard": astuple(shard)})
+    problems: list[str] = []
+
+    def read(name: str) -> bytes:
+        """Empty once anything is damaged, so that the exchange still runs to its end."""
+        context.beat()
+        try:
+            return b"" if problems else checkpoint.read_file(folder, manifest, name)
+        except (DamagedCheckpointError, OSError) as error:
+            problems.append(str(error))
+            return b""
+
+    weights, optimiser = (
+        group.broadcast(read(name) if group.rank == 0 else b"")
+        for name in (checkpoint.BACKBONE, checkpoint.OPTIMISER)
+    )
+    if weights and optimiser:
+        engine.load_weights(safetensors.numpy.load(weights))
+        engine.load_optimiser_state(safetensors.numpy.load(optimiser))
+    if group.rank == 0:
+        for rank, place in enumerate(places):
+            if rank and not place["sees"]:
+                for _, _, name in manifest.head_files(*place["shard"]):
+                    group.send(read(name), rank)
+    for first, _, name in manifest.head_files(shard.start, shard.stop):
+        if data := read(name) if sees or group.rank == 0 else group.receive(0):
+            engine.load_rows(*checkpoint.cut_rows(data, first, shard.start, shard.stop))
+    for theirs in group.share(problems):
+        if theirs:
+            raise DamagedCheckpointError(theirs[0])
+
+
+def check_fit(saved: Manifest, now: Manifest) -> None:
+    """Refuse a change that cannot work."""
+    before, asked = _values_in_effect(saved), _values_in_effect(now)
+    for key in Settings.marked(Mark.FIXED):
+        if before.get(key, asked[key]) != asked[key]:
             raise UserError(
-                f"the checkpoint has {key}={saved}, and this job has {asked}. Resume with the "
-                "run's config.json, or start a new run from its weights with model_load_dir."
+                f"the checkpoint has {key}={before[key]}, and this job has {asked[key]}. Resume "
+                "with the run's config.json, or start a new run from its weights with "
+                "model_load_dir."
             )
 
 
-def list_changes(settings: Settings, training_data: TrainingData, manifest: Manifest) -> None:
-    now = settings.model_dump(mode="json", exclude=_NOT_WORTH_LISTING)
+def _values_in_effect(manifest: Manifest) -> dict[str, Any]:
+    """The settings, with what the network and the data made of those that were unset."""
+    return manifest.settings | asdict(manifest.model) | {"num_classes": manifest.num_classes}
+
+
+def log_changes(saved: Manifest, now: Manifest) -> None:
     changes = [
-        f"{key} {manifest.settings[key]!r} -> {value!r}"
-        for key, value in now.items()
-        if manifest.settings.get(key, value) != value
+        f"{key} {saved.settings[key]!r} -> {value!r}"
+        for key, value in now.settings.items()
+        if saved.settings.get(key, value) != value and key not in Settings.marked(Mark.ONE_START)
     ]
     if changes:
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
         log.info("The schedule is worked out from the new settings.")
-    if manifest.fingerprint != training_data.fingerprint:
+    if saved.fingerprint != now.fingerprint:
         log.warning("The dataset has changed since the checkpoint, and so has the epoch's order.")
 
 
 def tidy(run_folder: Path, step: int) -> None:
     """Remove half-written checkpoints, and set aside the damaged ones past `step`."""
-    for path in run_folder.glob("checkpoints/step-*.partial"):
+    for path in run_folder.glob(f"{CHECKPOINTS}/step-*.partial"):
         log.warning("Passing over %s, which is half-written, and removing it.", path.name)
         atomic.remove(path)
-    for pattern in ("checkpoints/step-*.pruned", f".{MODEL}.*.partial", ".probe-*"):
+    for pattern in (f"{CHECKPOINTS}/step-*.pruned", f".{MODEL}.*.partial", f"{PROBE}*"):
         for path in run_folder.glob(pattern):
             atomic.remove(path)
-    for path in checkpoint.list_checkpoints(run_folder):
-        if int(path.name.removeprefix("step-")) > step:
+    for path in list_checkpoints(run_folder):
+        if step_of(path) > step:
             aside = path.rename(path.with_name(f"{path.name}.damaged-{os.urandom(2).hex()}"))
             log.info("%s is kept as %s.", path.name, aside.name)

@@ -20,15 +20,15 @@ from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
-from oneflow_face.training.checkpoints.pruning import best_checkpoints, prune
 from oneflow_face.training.run_folder import ranks_that_see
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.checkpoint import FileRecord, Manifest
 from oneflow_face.weights.model_file import model_bytes
+from oneflow_face.weights.run_files import best_checkpoints, checkpoint_folder, readable_manifests
 
 log = logging.getLogger(__name__)
 
-Piece = tuple[str, bytes]
+File = tuple[str, bytes]
 """A file's name and contents."""
 
 FILE_BYTES = 64 << 20
@@ -58,28 +58,28 @@ class Saver:
 
     def save(self, manifest: Manifest) -> None:
         self.wait()
-        share = shard_of(manifest.num_classes, self.context.rank, self.context.size)
-        backbone = self._backbone_pieces(manifest.model) if self.context.rank == 0 else []
-        size = len(share) * row_bytes(self.settings) + sum(len(data) for _, data in backbone)
+        shard = shard_of(manifest.num_classes, self.context.rank, self.context.size)
+        backbone = self._backbone_files(manifest.model) if self.context.rank == 0 else []
+        size = len(shard) * row_bytes(self.settings) + sum(len(data) for _, data in backbone)
 
-        def pieces() -> Iterator[Piece]:
+        def files() -> Iterator[File]:
             yield from backbone
-            for piece in share.pieces(max(FILE_BYTES // row_bytes(self.settings), 1)):
+            for piece in shard.pieces(max(FILE_BYTES // row_bytes(self.settings), 1)):
                 rows = self.engine.rows(piece.start, piece.stop)
                 yield checkpoint.head_file(piece.start, piece.stop), safetensors.numpy.save(rows)
 
         if size <= self.settings.checkpoint_memory_mb * 2**20:
-            self._writing = in_thread(self._write, manifest, list(pieces()))
+            self._writing = in_thread(self._write, manifest, list(files()))
         else:
             # Training pauses, so the rows can be read from the engine a file at a time.
-            failure = self._write(manifest, pieces())
+            failure = self._write(manifest, files())
             self._writing = Future()
             self._writing.set_result(failure)
 
     def rate(self, step: int, score: float | None) -> None:
         """Add its validation score to the checkpoint of `step`, if there is one."""
         self.wait()
-        folder, rated = checkpoint.folder_for(self.folder, step), False
+        folder, rated = checkpoint_folder(self.folder, step), False
         if self.context.rank == 0 and score is not None and folder.is_dir():
             try:
                 manifest = checkpoint.read_manifest(folder)
@@ -87,7 +87,7 @@ class Saver:
                 now = {"score": score, "settings": settings}
                 if manifest.score is None:
                     checkpoint.write_manifest(folder, manifest.model_copy(update=now))
-                prune(self.folder, self.settings.keep_checkpoints)
+                _prune(self.folder, self.settings.keep_checkpoints)
                 rated = True
             except OSError as error:
                 log.warning("The score could not be added to %s: %s.", folder, error)
@@ -102,37 +102,37 @@ class Saver:
         """A job that fails still finishes the save that it has begun, if it can."""
         wait([self._writing] if self._writing else [])
 
-    def _backbone_pieces(self, spec: ModelSpec) -> list[Piece]:
+    def _backbone_files(self, spec: ModelSpec) -> list[File]:
         return [
             (checkpoint.BACKBONE, model_bytes(spec, self.engine.weights())),
             (checkpoint.OPTIMISER, safetensors.numpy.save(self.engine.optimiser_state())),
         ]
 
-    def _write(self, manifest: Manifest, pieces: Iterable[Piece]) -> str | None:
+    def _write(self, manifest: Manifest, files: Iterable[File]) -> str | None:
         group = self.context.background
-        final = checkpoint.folder_for(self.folder, manifest.step)
-        draft = _Draft(final.with_name(f"{final.name}.partial"), self.context.beat)
+        final = checkpoint_folder(self.folder, manifest.step)
+        partial = _PartialFolder(final.with_name(f"{final.name}.partial"), self.context.beat)
         if group.rank == 0:
-            draft.create()
+            partial.create()
         group.barrier()
         if self.sees_folder[group.rank]:
-            for name, data in pieces:
-                draft.add(name, data)
+            for name, data in files:
+                partial.add(name, data)
         else:
-            for name, data in pieces:
+            for name, data in files:
                 group.send(name.encode(), 0)
                 group.send(data, 0)
             group.send(b"", 0)
         if group.rank == 0:
             for rank in (rank for rank, sees in enumerate(self.sees_folder) if not sees):
                 while name := group.receive(rank).decode():
-                    draft.add(Path(name).name, group.receive(rank))
-        reports = group.gather(draft.report())
-        failure = self._finish(manifest, draft.path, final, reports) if reports else None
+                    partial.add(Path(name).name, group.receive(rank))
+        reports = group.gather(partial.report())
+        failure = self._finish(manifest, partial.path, final, reports) if reports else None
         return group.announce(failure)
 
     def _finish(
-        self, manifest: Manifest, draft: Path, final: Path, reports: list[bytes]
+        self, manifest: Manifest, partial: Path, final: Path, reports: list[bytes]
     ) -> str | None:
         files: dict[str, FileRecord] = {}
         try:
@@ -140,21 +140,30 @@ class Saver:
                 if report["error"]:
                     raise OSError(report["error"])
                 files |= {name: FileRecord(**fields) for name, fields in report["files"].items()}
-            checkpoint.write_manifest(draft, manifest.model_copy(update={"files": files}))
-            draft.rename(final)
+            checkpoint.write_manifest(partial, manifest.model_copy(update={"files": files}))
+            partial.rename(final)
             atomic.sync(final.parent)
         except OSError as error:
-            atomic.remove(draft)
+            atomic.remove(partial)
             failure = f"{final} could not be written: {error}."
             log.warning("%s Earlier checkpoints are kept.", failure)
             return failure
         log.debug("Saved %s.", final)
         with suppress(OSError):  # The next save tries again.
-            prune(self.folder, self.settings.keep_checkpoints)
+            _prune(self.folder, self.settings.keep_checkpoints)
         return None
 
 
-class _Draft:
+def _prune(run: Path, keep: int) -> None:
+    """Keep the latest few checkpoints, and the best."""
+    best = {path for path, _ in best_checkpoints(run).values()}
+    for path in list(readable_manifests(run))[keep:]:
+        if path not in best:
+            # Renamed first, so that an interrupted removal leaves nothing that looks whole.
+            atomic.remove(path.rename(path.with_name(f"{path.name}.pruned")))
+
+
+class _PartialFolder:
     """The files that one rank writes. After a failure it drops the rest, so that nobody waits."""
 
     def __init__(self, path: Path, beat: Callable[[], None]) -> None:

@@ -15,6 +15,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.spec import Weights
 from oneflow_face.system.atomic import sync
 from oneflow_face.system.safe_pickle import read_pickle
+from oneflow_face.system.text import read_text
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.foreign.state_dict import find_backbone
 
@@ -95,7 +96,7 @@ def read_tensor(subfolder: Path, *, needs_meta: bool = True) -> np.ndarray:
 
 
 def _read_meta(path: Path) -> tuple[tuple[int, ...], str]:
-    text = path.read_text(encoding="ascii", errors="replace") if path.is_file() else ""
+    text = read_text(path) if path.is_file() else ""
     kind = re.search(r"data_type:\s*(\w+)", text)
     if kind is None or kind[1] not in _TYPES:
         raise UserError(

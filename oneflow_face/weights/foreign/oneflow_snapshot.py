@@ -6,6 +6,7 @@ There are two dialects, that of `insightface_train.py` (driven by flags) and tha
 
 import logging
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ import numpy as np
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, read_tensor, tensor_folders
-from oneflow_face.weights.foreign.snapshot_names import resnet_module, y1_module
 from oneflow_face.weights.foreign.state_dict import identify
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,31 @@ _HEAD = "fc7"
 _EPS, _UNIT_EPS = 2e-5, 1e-3
 _LOSSES = ("softmax", "nsoftmax", "arcface", "cosface", "combined")
 _NORM_AFTER = {"conv1": "bn2", "conv2": "bn3", "gdc": "bn2", "fc": "features", "0": "1", "2": "3"}
+
+# The old layer names, as ours. A name that is unknown stays as it is.
+_BLOCK_LAYERS = {"relu1": "prelu", "conv1sc": "downsample.0", "sc": "downsample.1"}
+_RESNET_LAYERS = {
+    "relu0": "prelu",
+    "conv_6dw7_7_conv2d": "gdc",
+    "conv_6dw7_7_batchnorm": "bn2",
+    "pre_fc1": "fc",
+    "fc1": "features",
+}
+_RESNET_LAYERS_BY_FLAGS = {**_RESNET_LAYERS, "conv0": "conv1", "bn0": "bn1", "bn1": "bn2"}
+
+_Y1_LAYERS = {
+    "bn1": "features.layers.0",
+    "pre_fc1": "features.layers.2",
+    "fc1": "features.layers.3",
+}
+_Y1_UNITS = {
+    "conv_1": "layers.0",
+    "conv_2_dw": "layers.1",
+    "conv_6sep": "conv_sep",
+    "conv_6dw7_7": "features.layers.0",
+}
+_UNIT_LAYERS = ("conv2d", "batchnorm", "relu")
+_BOTTLENECK_UNITS = ("sep", "dw", "proj")
 
 
 def is_snapshot(folder: Path) -> bool:
@@ -50,7 +75,7 @@ def read_snapshot(folder: Path, network: str | None) -> tuple[ModelSpec, Weights
         layer, _, field = name.rpartition("-")
         if field not in _FIELDS or layer == _HEAD:
             continue
-        module = y1_module(layer) if is_y1 else resnet_module(layer, by_flags)
+        module = _y1_module(layer) if is_y1 else _resnet_module(layer, by_flags)
         array = read_tensor(subfolder, needs_meta=False)
         if field == "weight" and array.ndim == 1:
             flat[module] = subfolder
@@ -73,6 +98,35 @@ def read_snapshot(folder: Path, network: str | None) -> tuple[ModelSpec, Weights
 def _y1_is_by_flags(folder: Path, network: str | None) -> bool:
     """y1's names are the same in both. `train.py` calls it mbf, and saves under the loss's name."""
     return network != "mbf" and folder.resolve().parent.name not in _LOSSES
+
+
+def _resnet_module(layer: str, by_flags: bool) -> str:
+    if found := re.fullmatch(r"stage(\d)_unit(\d+)_(\w+)", layer):
+        return f"layer{found[1]}.{int(found[2]) - 1}.{_BLOCK_LAYERS.get(found[3], found[3])}"
+    if layer.endswith("_relu1"):
+        return layer.replace("_relu1", ".prelu")
+    return (_RESNET_LAYERS_BY_FLAGS if by_flags else _RESNET_LAYERS).get(layer, layer)
+
+
+def _y1_module(layer: str) -> str:
+    unit, _, kind = layer.rpartition("_")
+    if kind not in _UNIT_LAYERS:
+        return _Y1_LAYERS.get(layer, layer)
+    return f"{_y1_unit(unit)}.layers.{_UNIT_LAYERS.index(kind)}"
+
+
+def _y1_unit(unit: str) -> str:
+    found = re.fullmatch(r"(?:dconv_(\d)\d|res_(\d)_block(\d+))_conv_(sep|dw|proj)", unit)
+    if not found:
+        return _Y1_UNITS.get(unit, unit)
+    halving, stack, index, kind = found.groups()
+    # res_2, dconv_23, res_3 ... res_5 are layers 1, 2, 3 ... 7.
+    bottleneck = (
+        f"layers.{2 * int(halving) - 2}"
+        if halving
+        else f"layers.{2 * int(stack) - 3}.layers.{index}"
+    )
+    return f"{bottleneck}.layers.{_BOTTLENECK_UNITS.index(kind)}"
 
 
 def _unflatten(weights: Weights, module: str, subfolder: Path) -> np.ndarray:

@@ -11,9 +11,9 @@ from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.training.checkpoints import loading, saving
+from oneflow_face.training.checkpoints import resuming, saving
 from oneflow_face.training.checkpoints.saving import Saver
-from oneflow_face.weights import checkpoint
+from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
 from tests.ranks.threads import PATIENCE, on_ranks
 from tests.training.tiny import saved_arrays, saved_steps
@@ -83,14 +83,14 @@ def save(run, size, shared=True, step=1, **settings):
 
 
 def load(run, size, shared):
-    manifest = checkpoint.read_manifest(checkpoint.folder_for(run, 1))
+    manifest = checkpoint.read_manifest(run_files.checkpoint_folder(run, 1))
 
     def work(context):
         engine, folder = (
             HeldArrays(context, 0),
-            checkpoint.folder_for(seen_by(context, run, shared), 1),
+            run_files.checkpoint_folder(seen_by(context, run, shared), 1),
         )
-        loading.load(folder, manifest, engine, engine.shard, context)
+        resuming.load(folder, manifest, engine, engine.shard, context)
         return engine
 
     return on_ranks(size, work)
@@ -113,7 +113,7 @@ def test_every_class_keeps_its_rows_from_four_ranks_to_any(tmp_path, budget, sha
 @pytest.mark.parametrize("shared", [True, False])
 def test_all_ranks_learn_of_a_file_that_one_needs_and_is_missing(tmp_path, shared):
     save(tmp_path, 4)
-    (checkpoint.folder_for(tmp_path, 1) / "head-9-11.safetensors").unlink()
+    (run_files.checkpoint_folder(tmp_path, 1) / "head-9-11.safetensors").unlink()
     for error in load(tmp_path, 3, shared):
         assert isinstance(error, DamagedCheckpointError)
         assert "head-9-11.safetensors is missing" in str(error)

@@ -12,7 +12,7 @@ from oneflow_face.export.model import export_model
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.model_file import save_model
-from oneflow_face.weights.open import read_weights
+from oneflow_face.weights.open import open_weights
 from tests.models.trained import distance, embed, images, scaled, trained_weights
 from tests.weights.foreign.old_networks import OldNetwork
 
@@ -41,14 +41,14 @@ def snapshot(folder, blocks=(1, 1, 1, 1), fc_type="GDC", by_flags=True, meta=Tru
 def test_a_snapshot_gives_the_embeddings_it_gave(tmp_path, blocks, fc_type, by_flags, meta):
     folder = tmp_path / ("y1-arcface-emore" if by_flags else "arcface") / "snapshot_3"
     expected = snapshot(folder, blocks, fc_type, by_flags, meta)
-    spec, weights = read_weights(folder)
+    spec, weights = open_weights(folder)
     assert (spec.network, spec.image_size) == ("y1" if blocks else "r18", 48)
     assert distance(embed(spec, weights, PIXELS), expected) < 1e-5
 
 
 def test_mbf_is_taken_as_the_config_driven_trainers_name_for_y1(tmp_path):
     expected = snapshot(tmp_path, by_flags=False)
-    assert distance(embed(*read_weights(tmp_path, "mbf"), PIXELS), expected) < 1e-5
+    assert distance(embed(*open_weights(tmp_path, "mbf"), PIXELS), expected) < 1e-5
 
 
 @pytest.mark.parametrize("meta", [True, False])
@@ -57,7 +57,7 @@ def test_a_variable_that_is_cut_short_is_named(tmp_path, meta):
     data = tmp_path / "conv_6sep_conv2d-weight" / "out"
     data.write_bytes(data.read_bytes()[:-8])
     with pytest.raises(UserError, match="conv_6sep_conv2d-weight"):
-        read_weights(tmp_path)
+        open_weights(tmp_path)
 
 
 def test_a_folder_named_by_keys_needs_no_counters_and_its_head_is_passed_over(tmp_path):
@@ -65,7 +65,7 @@ def test_a_folder_named_by_keys_needs_no_counters_and_its_head_is_passed_over(tm
     weights = {key: w for key, w in trained_weights(spec).items() if w.ndim}
     saved = {f"backbone.{key}": w for key, w in weights.items()} | {"fc.weight": np.ones((5, 8))}
     write_oneflow_folder(tmp_path / "epoch_0", saved)
-    found_spec, found = read_weights(tmp_path / "epoch_0")
+    found_spec, found = open_weights(tmp_path / "epoch_0")
     assert found_spec == spec
     assert found.keys() == trained_weights(spec).keys()
     np.testing.assert_equal({key: found[key] for key in weights}, weights)
@@ -75,7 +75,7 @@ def test_a_pickle_of_anything_but_tensors_is_not_loaded(tmp_path):
     saved = {"protocol_version": 1, "data": Path("weights")}
     (tmp_path / "pickled_data").write_bytes(pickle.dumps(saved))
     with pytest.raises(UserError, match="could run code"):
-        read_weights(tmp_path)
+        open_weights(tmp_path)
 
 
 IN_ONEFLOW = """
@@ -83,10 +83,10 @@ import json, sys
 from pathlib import Path
 import numpy as np
 from oneflow_face.errors import UserError
-from oneflow_face.weights.open import read_weights
+from oneflow_face.weights.open import open_weights
 
 folder = Path(sys.argv[1])
-spec, _ = read_weights(folder / "ours")
+spec, _ = open_weights(folder / "ours")
 assert not {"torch", "oneflow"} & set(sys.modules)
 
 import oneflow as flow
@@ -102,7 +102,7 @@ flow.save(whole.state_dict(), str(folder / "theirs"))
 whole.to_global(flow.placement("cpu", [0]), flow.sbp.broadcast)
 flow.save(whole.state_dict(), str(folder / "global"), global_dst_rank=0)
 try:
-    read_weights(folder / "x.npy")
+    open_weights(folder / "x.npy")
 except UserError as error:
     print(json.dumps(str(error)))
 """
@@ -127,11 +127,11 @@ def test_oneflow_runs_what_we_export_and_we_read_what_it_saves(tmp_path, oneflow
     assert "needs PyTorch" in json.loads(done.stdout.splitlines()[-1])
     assert distance(np.load(tmp_path / "embeddings.npy"), embed(spec, weights, PIXELS)) < 1e-4
     for name in ("theirs", "global"):
-        found_spec, found = read_weights(tmp_path / name)
+        found_spec, found = open_weights(tmp_path / name)
         assert found_spec == spec
         np.testing.assert_equal(found, weights)
 
     for subfolder in list((tmp_path / "theirs").glob("tensor_*"))[:5]:
         shutil.rmtree(subfolder)
     with pytest.raises(UserError, match="no tensor in"):
-        read_weights(tmp_path / "theirs")
+        open_weights(tmp_path / "theirs")

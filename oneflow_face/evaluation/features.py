@@ -1,0 +1,109 @@
+"""Features of images, as every protocol takes them: the embedding plus that of the mirror image."""
+
+import io
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.inference.embed import Load, embed_batches, unit
+from oneflow_face.ranks.group import Group
+
+log = logging.getLogger(__name__)
+
+COLLAPSED_BELOW = 0.05
+"""At this spread the mean squared distance of a pair is half a step of the threshold grid."""
+
+
+@dataclass(frozen=True)
+class Health:
+    """What the embeddings look like, whatever the labels say."""
+
+    xnorm: float
+    """The mean length of a raw embedding."""
+    spread: float
+    """The RMS distance of the unit features from their mean: 0 if all are equal, 1 at most."""
+    not_finite: int
+    """Embeddings with a NaN or an infinity. They count as zero."""
+
+    def summary(self) -> dict[str, float]:
+        return {"xnorm": self.xnorm, "spread": self.spread}
+
+    def warn(self, name: str) -> None:
+        if self.not_finite:
+            log.warning(
+                f"{name}: {self.not_finite:,} embeddings are not finite, and count as zero. "
+                "The weights or the BatchNorm statistics have diverged."
+            )
+        elif self.spread < COLLAPSED_BELOW:
+            log.warning(
+                f"{name}: the embeddings have collapsed: their spread is {self.spread:.4f}, and a "
+                "healthy one is near 1. An untrained model may do this. Otherwise, lower `lr`, "
+                "or set `warmup_epoch` or `margin_warmup_epoch`."
+            )
+
+
+class Extractor:
+    """Embeds one rank's images batch by batch, and keeps the sums that `Health` needs."""
+
+    def __init__(self, model: EvalModel) -> None:
+        self._model = model
+        self._count = self._not_finite = 0
+        self._lengths = self._squares = 0.0
+        self._directions = np.zeros(1)
+
+    def features(
+        self, rows: Sequence[int], load: Load, uses: np.ndarray | None = None
+    ) -> Iterator[np.ndarray]:
+        """float32 (n, width) for `rows` in order. `uses` is how often each counts for health."""
+        model, uses = self._model, np.ones(len(rows)) if uses is None else uses
+        for batch in embed_batches(
+            model.embed, load, rows, model.image_size, model.batch_size, mirror=True
+        ):
+            counts, uses = np.split(uses, [len(batch.rows)])
+            plain, mirrored = (self._finite(view, counts) for view in batch.views)
+            features = plain + mirrored
+            directions = unit(features)
+            self._count += int(counts.sum())
+            self._directions = self._directions + counts @ directions
+            self._squares += float(counts @ np.square(directions).sum(axis=1))
+            model.context.beat()
+            yield features
+
+    def health(self) -> Health:
+        """Over the images of all ranks, which call this together."""
+        sums = [self._count, self._not_finite, self._lengths, self._squares]
+        shared = self._model.context.group.share([sums, self._directions.tolist()])
+        count, not_finite, lengths, squares = np.sum([sums for sums, _ in shared], axis=0)
+        mean = sum(np.array(directions) for _, directions in shared) / count
+        variance = max(squares / count - np.square(mean).sum(), 0)
+        return Health(float(lengths / (2 * count)), float(np.sqrt(variance)), int(not_finite))
+
+    def _finite(self, embeddings: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            lengths = np.linalg.norm(embeddings, axis=1)
+        finite = np.isfinite(lengths)
+        self._not_finite += int(counts[~finite].sum())
+        self._lengths += float(counts[finite] @ lengths[finite].astype(np.float64))
+        return np.where(finite[:, None], embeddings, 0).astype(np.float32)
+
+
+def gather_arrays(group: Group, array: np.ndarray) -> list[np.ndarray]:
+    """Rank 0 gets every rank's array in rank order; the others get an empty list."""
+    return [_unpacked(data) for data in group.gather(_packed(array))]
+
+
+def broadcast_array(group: Group, array: np.ndarray) -> np.ndarray:
+    return _unpacked(group.broadcast(_packed(array)))
+
+
+def _packed(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _unpacked(data: bytes) -> np.ndarray:
+    return np.load(io.BytesIO(data), allow_pickle=False)

@@ -1,0 +1,69 @@
+"""The one loop that embeds images, for `embed`, evaluation and the first centres of a head."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from oneflow_face.data.images.decode import ImageError
+
+Embed = Callable[[np.ndarray], np.ndarray]
+"""uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
+Load = Callable[[int, np.ndarray], bool | None]
+"""Fills a uint8 square with the image of that row. True says that it had to be resized."""
+
+
+@dataclass(frozen=True)
+class EmbeddedBatch:
+    rows: list[int]
+    views: list[np.ndarray]
+    """Raw embeddings (rows, width) of the images and then, if asked, of their mirror images."""
+    resized: int
+
+
+def embed_batches(
+    embed: Embed,
+    load: Load,
+    rows: Sequence[int],
+    image_size: int,
+    batch_size: int,
+    *,
+    mirror: bool = False,
+    leave_out: Callable[[int, Exception], None] | None = None,
+) -> Iterator[EmbeddedBatch]:
+    """The images of `rows` in order. One thread loads the next batch meanwhile.
+
+    An unreadable image raises its error, unless there is a `leave_out` to tell of it.
+    """
+
+    def load_batch(start: int) -> tuple[list[int], np.ndarray, int]:
+        wanted = rows[start : start + batch_size]
+        pixels = np.empty((len(wanted), image_size, image_size, 3), np.uint8)
+        loaded: list[int] = []
+        resized = 0
+        for row in wanted:
+            try:
+                resized += bool(load(row, pixels[len(loaded)]))
+                loaded.append(row)
+            except (ImageError, OSError) as error:
+                if leave_out is None:
+                    raise
+                leave_out(row, error)
+        return loaded, pixels[: len(loaded)], resized
+
+    with ThreadPoolExecutor(1) as loader:
+        coming = loader.submit(load_batch, 0)
+        for start in range(0, len(rows), batch_size):
+            loaded, pixels, resized = coming.result()
+            coming = loader.submit(load_batch, start + batch_size)
+            if loaded:
+                views = [pixels, pixels[:, :, ::-1].copy()] if mirror else [pixels]
+                yield EmbeddedBatch(loaded, [embed(view) for view in views], resized)
+
+
+def unit(vectors: np.ndarray, dtype: type = np.float64) -> np.ndarray:
+    """Rows scaled to length 1. A row of zeros stays as it is."""
+    vectors = vectors.astype(dtype)
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-20)
+    return vectors
