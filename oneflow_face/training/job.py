@@ -8,32 +8,33 @@ from typing import Any
 
 import numpy as np
 
+from oneflow_face.config.losses import LOSSES
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.interface import Engine
 from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError
-from oneflow_face.evaluation.interface import Score
-from oneflow_face.evaluation.validation import validate
+from oneflow_face.evaluation.interface import EvalModel, Score
+from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.training.checkpoints.resuming import tidy
+from oneflow_face.training.checkpoints.resuming import find_checkpoints, tidy
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.inputs import Inputs, open_inputs
 from oneflow_face.training.loop import Loop
 from oneflow_face.training.memory.check import check_memory
 from oneflow_face.training.meter import Meter
-from oneflow_face.training.reporting import summary
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Reporter, Run
+from oneflow_face.training.reporting.summary import log_job
 from oneflow_face.training.reporting.trackers.threads import check_trackers
 from oneflow_face.training.reporting.train_log import TrainLog
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.training.schedule import Schedule
-from oneflow_face.training.start import Start, find_checkpoints, start_job
+from oneflow_face.training.start import start_job
 from oneflow_face.weights.bfloat16 import to_float32
-from oneflow_face.weights.checkpoint import MODEL
 from oneflow_face.weights.model_file import save_model
+from oneflow_face.weights.run_files import MODEL
 
 _CENTRES_AT_ONCE = 16384
 
@@ -77,9 +78,16 @@ def _set_up(
     start = start_job(settings, inputs.training_data, inputs.shard, context, checkpoints)
     schedule = Schedule(settings, len(inputs.training_data), start.state.step, start.state.position)
     reporter = Reporter()
-    if run:
-        reporter = _begin_run(settings, run, inputs, start, schedule, log_file)
+    if run:  # The first changes to the run folder, now that nothing is left to refuse.
+        step = start.state.step
+        run.begin(settings, inputs.names_file, start.resumed_from)
+        log_file.open(folder)
+        tidy(folder, step)
+        log_job(settings, inputs, schedule, start.engine.description)
+        steps = step, max(schedule.last_step, step), schedule.steps_per_epoch
+        reporter = open_reporters(Run(settings, folder, *steps))
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
+    score = partial(_score, inputs, start.engine, context, settings)
     return Loop(
         settings=settings,
         context=context,
@@ -88,29 +96,9 @@ def _set_up(
         meter=Meter(settings, context, start.state.bad_images),
         saver=stack.enter_context(closing(Saver(settings, start.engine, context, folder))),
         reporter=reporter,
-        score_sets=partial(_score, inputs, start.engine, context, settings)
-        if inputs.sets
-        else None,
+        score_sets=score if inputs.sets else None,
         start=start.state,
     )
-
-
-def _begin_run(
-    settings: Settings,
-    run: RunFolder,
-    inputs: Inputs,
-    start: Start,
-    schedule: Schedule,
-    log_file: TrainLog,
-) -> Reporter:
-    """Rank 0's first changes to the run folder, once nothing is left to refuse."""
-    step = start.state.step
-    run.begin(settings, inputs.names_file, start.resumed_from)
-    log_file.open(run.path)
-    tidy(run.path, step)
-    summary.log_job(settings, inputs, schedule, start.engine.description)
-    steps = step, max(schedule.last_step, step), schedule.steps_per_epoch
-    return open_reporters(Run(settings, run.path, *steps))
 
 
 def _finish(loop: Loop, step: int) -> dict[str, Any]:
@@ -128,7 +116,7 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
     loop.context.group.barrier()
     if failure:
         raise JobError(f"the model is saved, but not the last checkpoint. {failure}")
-    summary.log_images(loop.meter, loop.settings.image_size)
+    loop.meter.log_totals()
     loop.context.expects_slow_work = True
     loop.reporter.close("stopped" if step < loop.schedule.total_steps else "finished")
     loop.engine.close()
@@ -151,7 +139,11 @@ def _score(
         for piece in share.pieces(_CENTRES_AT_ONCE):
             yield piece.start, to_float32(engine.rows(piece.start, piece.stop)["centres"])
 
-    return validate(inputs.sets, engine.embed, context, settings, centres)
+    sizes, normalised = (
+        (settings.image_size, settings.val_batch_size),
+        LOSSES[settings.loss].normalised,
+    )
+    return score_sets(inputs.sets, EvalModel(engine.embed, context, *sizes, centres, normalised))
 
 
 def _summaries(scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:

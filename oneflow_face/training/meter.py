@@ -56,6 +56,13 @@ class Meter:
         seconds = time.perf_counter() - self._since
         return self._steps * self._settings.global_batch / seconds, min(self._waited / seconds, 1)
 
+    def log_totals(self) -> None:
+        if self.bad_images:
+            log.warning("%d unreadable image(s) were left out.", len(self.bad_images))
+        if self.resized:
+            size = self._settings.image_size
+            log.info("Images were resized to %d pixels %d times.", size, self.resized)
+
     def _log_warnings(self, warnings: Sequence[list[str]]) -> None:
         """Log what only other ranks have warned of, once."""
         seen = set(warnings[0])

@@ -1,11 +1,11 @@
-"""What the log says about a job before its first step, and after its last."""
+"""What the log says about a job before its first step."""
 
 import logging
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.losses import LOSSES
+from oneflow_face.config.settings import HeadSettings, Settings
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.training.inputs import Inputs
-from oneflow_face.training.meter import Meter
 from oneflow_face.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
@@ -27,16 +27,10 @@ def log_job(settings: Settings, inputs: Inputs, schedule: Schedule, engine: str)
         log.info("%s", line)
 
 
-def _loss(settings: Settings) -> str:
-    if settings.loss == "softmax":
-        return "plain softmax loss"
-    if settings.loss == "adaface":
-        numbers = f"s={settings.loss_s:g}, m={settings.adaface_m:g}, h={settings.adaface_h:g}"
-        return f"adaface loss ({numbers})"
-    return (
-        f"{settings.loss} loss (s={settings.loss_s:g}, m1={settings.loss_m1:g}, "
-        f"m2={settings.loss_m2:g}, m3={settings.loss_m3:g})"
-    )
+def _loss(settings: HeadSettings) -> str:
+    keys = LOSSES[settings.loss].keys
+    numbers = ", ".join(f"{key.rpartition('_')[2]}={getattr(settings, key):g}" for key in keys)
+    return f"{settings.loss} loss ({numbers})" if keys else f"plain {settings.loss} loss"
 
 
 def _head(settings: Settings, shard: Shard) -> str:
@@ -51,10 +45,3 @@ def _head(settings: Settings, shard: Shard) -> str:
     if most > budget:
         text += f", or every positive if there are more (up to rate {most / len(shard):.3g})"
     return text
-
-
-def log_images(meter: Meter, image_size: int) -> None:
-    if meter.bad_images:
-        log.warning("%d unreadable image(s) were left out.", len(meter.bad_images))
-    if meter.resized:
-        log.info("Images were resized to %d pixels %d times.", image_size, meter.resized)

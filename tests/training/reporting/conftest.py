@@ -6,8 +6,8 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.demo.faces import draw_face
+from oneflow_face.evaluation.features import Health
 from oneflow_face.evaluation.verification import VerificationScore
-from oneflow_face.inference.features import Health
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Progress, Run
 
