@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from oneflow_face.config.draft import Draft
+from oneflow_face.config.losses import LOSS_KEYS, LOSSES
 from oneflow_face.config.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,11 +30,12 @@ def _idle(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         yield "aug_level is 0", ["aug_strength"]
     if settings.freeze_bn and settings.sync_bn:
         yield "freeze_bn is on", ["sync_bn"]
-    if settings.loss != "adaface":
-        yield f"the loss is {settings.loss}", ["adaface_m", "adaface_h"]
-    if settings.loss in ("softmax", "nsoftmax") and settings.margin_warmup_epoch:
-        yield f"{settings.loss} has no margin", ["margin_warmup_epoch"]
-    if settings.loss in ("softmax", "nsoftmax", "cosface"):
+    loss = LOSSES[settings.loss]
+    others = [key for other in LOSSES.values() for key in other.keys]
+    yield f"the loss is {settings.loss}", [k for k in others if k not in (*LOSS_KEYS, *loss.keys)]
+    if loss.margin == "combined" and (settings.loss_m1, settings.loss_m2) == (1, 0):
+        if settings.margin_warmup_epoch and not settings.loss_m3:
+            yield f"{settings.loss} has no margin", ["margin_warmup_epoch"]
         yield f"{settings.loss} has no angular margin", ["margin_gradient"]
     if settings.optimizer == "adamw":
         yield "AdamW's decay is always decoupled", ["weight_decay_mode"]

@@ -2,31 +2,47 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from oneflow_face.config.draft import Level
 from oneflow_face.config.python_file import MAX_BYTES
+from oneflow_face.config.section import Mark
+from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.system.text import read_text
 
+FILE_NAME = "config.json"
 FORMAT_VERSION = 1
 
 
-def saved_level(path: Path, resuming: bool) -> Level:
-    """The saved settings, less those that were orders for one invocation."""
+def saved_text(settings: Settings) -> str:
+    saved = {"format_version": FORMAT_VERSION, **settings.model_dump(mode="json")}
+    return json.dumps(saved, indent=2) + "\n"
+
+
+def read_saved(path: Path) -> dict[str, Any]:
+    """The file's values. One that a person wrote may lack `format_version`."""
     try:
         values = json.loads(read_text(path, MAX_BYTES))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}. Correct or restore it.") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no JSON object of settings. Give a run's config.json.")
-    by_hand = "format_version" not in values
-    version = values.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if (version := values.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(
             f"{path} has format_version {version!r}, and this program reads {FORMAT_VERSION}. "
             "Use the version of oneflow-face that wrote it."
         )
+    return values
+
+
+def saved_level(path: Path, resuming: bool) -> Level:
+    """The saved settings, less those that were orders for one start."""
+    values = read_saved(path)
+    by_hand = values.pop("format_version", None) is None
     if not by_hand:
-        for key in ("overwrite", "resume", *(["max_steps"] if resuming else [])):
-            values.pop(key, None)
+        for key in Settings.marked(Mark.ONE_START):
+            # A run that is repeated stops where the first did.
+            if resuming or key != "max_steps":
+                values.pop(key, None)
     return Level(str(path), values, by_hand=by_hand)

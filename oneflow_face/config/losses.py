@@ -1,23 +1,49 @@
-"""The named losses, as the four numbers of the target logit s * (cos(m1 * theta + m2) - m3)."""
+"""What each loss needs. A new one is an entry here and, if its margin is new, a margin function."""
+
+from dataclasses import dataclass
 
 LOSS_KEYS = ("loss_s", "loss_m1", "loss_m2", "loss_m3")
+NEED_COSINES = {"sub_centres": 1, "interclass_filtering_threshold": 0}
+"""Settings that only a normalised loss takes, with the value that turns each off."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    margin: str
+    """Its margin function, by which engines know it. `combined` is cos(m1 * theta + m2) - m3."""
+    numbers: tuple[float, float, float, float]
+    """The defaults of `LOSS_KEYS`."""
+    keys: tuple[str, ...] = LOSS_KEYS
+    """The settings that it reads. Those of `LOSS_KEYS` that are left out cannot be changed."""
+    normalised: bool = True
+    """Its logits are cosines, and not plain dot products."""
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        return dict(zip(LOSS_KEYS, self.numbers, strict=True))
+
 
 LOSSES = {
-    "softmax": (1.0, 1.0, 0.0, 0.0),
-    "nsoftmax": (64.0, 1.0, 0.0, 0.0),
-    "arcface": (64.0, 1.0, 0.5, 0.0),
-    "cosface": (64.0, 1.0, 0.0, 0.4),
-    "combined": (64.0, 1.0, 0.3, 0.2),
-    "adaface": (64.0, 1.0, 0.0, 0.0),  # Its margins differ from image to image.
+    "softmax": Loss("combined", (1.0, 1.0, 0.0, 0.0), keys=(), normalised=False),
+    "nsoftmax": Loss("combined", (64.0, 1.0, 0.0, 0.0)),
+    "arcface": Loss("combined", (64.0, 1.0, 0.5, 0.0)),
+    "cosface": Loss("combined", (64.0, 1.0, 0.0, 0.4)),
+    "combined": Loss("combined", (64.0, 1.0, 0.3, 0.2)),
+    "adaface": Loss("adaface", (64.0, 1.0, 0.0, 0.0), keys=("loss_s", "adaface_m", "adaface_h")),
 }
 
 
-def numbers_of(loss: str) -> dict[str, float]:
-    return dict(zip(LOSS_KEYS, LOSSES[loss], strict=True))
+def fixed_number(name: str) -> str:
+    """Why one of `LOSS_KEYS` cannot be set for this loss, and what to do."""
+    if own := " and ".join(each for each in LOSSES[name].keys if each not in LOSS_KEYS):
+        return f"loss={name} has no margin of that name. Remove it, and shape the loss with {own}."
+    return f"loss={name} has no scale or margin to set. Remove it, or use loss=combined."
 
 
-def name_of(m1: float, m2: float, m3: float) -> str:
-    """The normalised loss that has margins of this kind."""
+def true_name(name: str, m1: float, m2: float, m3: float) -> str:
+    """Three names state which margin is used, so they follow the margins. Any other stays."""
+    if name not in ("nsoftmax", "arcface", "cosface"):
+        return name
     if m1 != 1 or (m2 and m3):
         return "combined"
     return "arcface" if m2 else "cosface" if m3 else "nsoftmax"

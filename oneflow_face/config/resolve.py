@@ -1,16 +1,16 @@
 """Settling keys that speak about the same thing: the higher level wins, and the loser is named."""
 
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 from oneflow_face.config.draft import Draft
 from oneflow_face.config.idle import name_idle_keys
 from oneflow_face.config.legacy.older import translate
-from oneflow_face.config.losses import LOSS_KEYS, name_of, numbers_of
+from oneflow_face.config.losses import LOSS_KEYS, LOSSES, NEED_COSINES, fixed_number, true_name
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
+from oneflow_face.models.registry import NETWORKS
 
 _STEPS_AND_EPOCHS = (
     ("total_steps", "num_epoch"),
@@ -23,7 +23,7 @@ _STEPS_AND_EPOCHS = (
 def resolve(draft: Draft, origin: str, run_name: str | None = None) -> Settings:
     """The settings of a draft. Keys without effect are named in one warning."""
     translate(draft)
-    for rule in (_units, _schedule, _scales, _backbone, _synthetic, _plain_softmax):
+    for rule in (_units, _schedule, _scales, _backbone, _synthetic, _cosine_options):
         rule(draft)
     derived = _loss(draft) | _sampling(draft) | _precision(draft)
     derived["output"] = _output(draft, run_name or _run_name(draft, derived["loss"]))
@@ -71,14 +71,16 @@ def _scales(draft: Draft) -> None:
 
 def _backbone(draft: Draft) -> None:
     """A file's options for other networks are passed over. Typed ones are left to be refused."""
-    network = draft["network"]
-    if network != "y1" and draft["net_blocks"] and draft.height("net_blocks") < draft.top:
+    name = draft["network"]
+    network = NETWORKS.get(name)
+    takes_blocks = network and network.takes_blocks
+    if draft["net_blocks"] and not takes_blocks and draft.height("net_blocks") < draft.top:
         draft.drop("net_blocks", "only y1 has them")
-    inherited = draft.height("fc_type") < draft.height("network")
-    if not re.fullmatch(r"r\d+|y1|mbf\w*", network) and draft["fc_type"] and inherited:
-        draft.drop("fc_type", f"it was set for another network, and {network} has no choice")
-    if network.startswith(("y1", "mbf")) and draft["fc_type"] in ("E", "FC") and inherited:
-        draft.drop("fc_type", f"it was set for another network, and {network} ends in GDC")
+    if draft["fc_type"] and draft.height("fc_type") < draft.height("network"):
+        if not (network and network.fc_type):
+            draft.drop("fc_type", f"it was set for another network, and {name} has no choice")
+        elif network.fc_type == "GDC" and draft["fc_type"] != "GDC":
+            draft.drop("fc_type", f"it was set for another network, and {name} ends in GDC")
 
 
 def _synthetic(draft: Draft) -> None:
@@ -87,38 +89,28 @@ def _synthetic(draft: Draft) -> None:
         draft.remark(draft.entries["ofrecord_path"], "use_synthetic_data is on")
 
 
-def _plain_softmax(draft: Draft) -> None:
+def _cosine_options(draft: Draft) -> None:
     """Options for cosines give way to a higher `loss`. Others are left to be refused."""
-    for key, off in (("sub_centres", 1), ("interclass_filtering_threshold", 0)):
+    for key, off in NEED_COSINES.items():
         inherited = draft.height(key) < draft.height("loss")
-        if draft["loss"] == "softmax" and draft[key] != off and inherited:
-            draft.drop(key, "loss=softmax takes no cosines")
+        if not LOSSES[draft["loss"]].normalised and draft[key] != off and inherited:
+            draft.drop(key, f"loss={draft['loss']} takes no cosines")
 
 
 def _loss(draft: Draft) -> dict[str, Any]:
     """Naming a loss sets its four numbers. Those given at its level or above then replace them."""
-    loss = draft["loss"]
-    numbers = numbers_of(loss)
+    name = draft["loss"]
+    numbers = LOSSES[name].defaults
     for key in LOSS_KEYS:
         if key not in draft or draft[key] == numbers[key]:
             continue
         if draft.height(key) < draft.height("loss"):
-            draft.drop(key, f"loss={loss} brings its own numbers")
-        elif loss == "softmax":
-            raise UserError(
-                f"{draft.entries[key].label} is set, but loss=softmax has no scale or margin. "
-                "Remove it, or use loss=combined."
-            )
-        elif loss == "adaface" and key != "loss_s":
-            raise UserError(
-                f"{draft.entries[key].label} is set, but loss=adaface works out each image's "
-                "margins. Remove it, and set their size with adaface_m."
-            )
-        else:
+            draft.drop(key, f"loss={name} brings its own numbers")
+        elif key in LOSSES[name].keys:
             numbers[key] = draft[key]
-    if loss not in ("softmax", "combined", "adaface"):
-        loss = name_of(*(numbers[key] for key in LOSS_KEYS[1:]))
-    return {"loss": loss, **numbers}
+        else:
+            raise UserError(f"{draft.entries[key].label} is set, but {fixed_number(name)}")
+    return {"loss": true_name(name, *(numbers[key] for key in LOSS_KEYS[1:])), **numbers}
 
 
 def _sampling(draft: Draft) -> dict[str, Any]:

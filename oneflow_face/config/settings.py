@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
-from oneflow_face.config.losses import LOSSES, numbers_of
+from oneflow_face.config.losses import LOSSES, NEED_COSINES, fixed_number
 from oneflow_face.config.section import Mark, Section
 
 LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
@@ -105,7 +105,7 @@ class ModelSettings(Section):
 class HeadSettings(Section):
     """Head and loss"""
 
-    loss: Literal["softmax", "nsoftmax", "arcface", "cosface", "combined", "adaface"] = "arcface"
+    loss: Literal[tuple(LOSSES)] = "arcface"  # type: ignore[valid-type]
     """The loss. nsoftmax, arcface, cosface and combined are presets for the four numbers below."""
     loss_s: float = Field(64.0, gt=0)
     """The scale s of the target logit s * (cos(m1 * theta + m2) - m3)."""
@@ -140,19 +140,20 @@ class HeadSettings(Section):
     def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         implied = super()._implied(given)
         if isinstance(loss := given.get("loss"), str) and loss in LOSSES:
-            implied |= numbers_of(loss)
+            implied |= LOSSES[loss].defaults
         if isinstance(rate := given.get("sample_rate"), int | float):
             implied["partial_fc"] = rate < 1
         return implied
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
-        margins = (self.loss_m1, self.loss_m2, self.loss_m3)
-        if self.loss in ("softmax", "adaface") and margins != (1, 0, 0):
-            yield f"loss={self.loss} takes no margins, but got {margins}. Use loss=combined."
-        for key, off in (("sub_centres", 1), ("interclass_filtering_threshold", 0)):
-            if self.loss == "softmax" and getattr(self, key) != off:
-                yield f"{key} works on cosines, and loss=softmax has none. Use loss=nsoftmax."
+        loss = LOSSES[self.loss]
+        for key, number in loss.defaults.items():
+            if key not in loss.keys and getattr(self, key) != number:
+                yield f"{key} is set, but {fixed_number(self.loss)}"
+        for key, off in NEED_COSINES.items():
+            if not loss.normalised and getattr(self, key) != off:
+                yield f"{key} works on cosines, and loss={self.loss} has none. Use loss=nsoftmax."
         if self.sample_rate < 1 and not self.model_parallel:
             yield (
                 f"sample_rate={self.sample_rate:g} needs a split head, but model_parallel is off. "

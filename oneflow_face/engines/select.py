@@ -1,7 +1,7 @@
 """The one place that knows which engines there are. A framework loads only once it is chosen."""
 
 from oneflow_face.config.model_spec import spec_from_settings
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import HeadSettings, Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.interface import Engine
 from oneflow_face.errors import UserError
@@ -18,7 +18,7 @@ def check_engine(settings: Settings) -> None:
         check_settings(settings)
 
 
-def held_shard(settings: Settings, num_classes: int, context: RankContext) -> Shard:
+def held_shard(settings: HeadSettings, num_classes: int, context: RankContext) -> Shard:
     """The classes that a rank holds: its share of a split head, or all of a replicated one."""
     if not settings.model_parallel:
         return Shard(0, num_classes)

@@ -1,10 +1,14 @@
-"""From a ModelSpec to a module, on whichever framework answers to the name `torch`."""
+"""From a ModelSpec to a module and its first weights, on whichever framework answers to `torch`."""
 
-from pkgutil import resolve_name
+import math
+import zlib
 from typing import Any
 
-from oneflow_face.models.registry import network_named
-from oneflow_face.models.spec import ModelSpec
+import numpy as np
+from torch import nn
+
+from oneflow_face.models.registry import OWN, network_named
+from oneflow_face.models.spec import ModelSpec, Weights
 
 
 def build_backbone(spec: ModelSpec) -> Any:
@@ -16,4 +20,36 @@ def build_backbone(spec: ModelSpec) -> Any:
 
     A network named `module:function` is imported, so that name must come from the user.
     """
-    return resolve_name(network_named(spec.network).family)(spec)
+    return network_named(spec.network).family.module_class()(spec)
+
+
+def initial_weights(backbone: nn.Module, spec: ModelSpec, seed: int) -> Weights:
+    """A whole state dict, drawn with NumPy so that every engine and rank starts alike.
+
+    Each tensor depends only on the seed, its key and its shape. A user's own backbone initialises
+    itself, from the seed.
+    """
+    network = network_named(spec.network)
+    if network.family == OWN:
+        state = OWN.module_class()(spec, seed).state_dict()
+        return {key: tensor.numpy(force=True) for key, tensor in state.items()}
+    modules: dict[str, Any] = dict(backbone.named_modules())
+    weights = {}
+    for key, tensor in backbone.state_dict().items():
+        owner, _, name = key.rpartition(".")
+        module, shape = modules[owner], tuple(tensor.shape)
+        random = np.random.default_rng([seed, zlib.crc32(key.encode())])
+        if key in network.family.uniform_keys:
+            bound = math.prod(module.weight.shape[1:]) ** -0.5
+            weights[key] = (2 * random.random(shape, np.float32) - 1) * np.float32(bound)
+        elif len(shape) > 1:
+            fan_out = shape[0] * math.prod(shape[2:])
+            std = math.sqrt(2 / fan_out) if network.kaiming else network.family.std
+            weights[key] = random.standard_normal(shape, np.float32) * np.float32(std)
+        elif name == "num_batches_tracked":
+            weights[key] = np.zeros(shape, np.int64)
+        elif isinstance(module, nn.PReLU):
+            weights[key] = np.full(shape, 0.25, np.float32)
+        else:
+            weights[key] = np.full(shape, name in ("weight", "running_var"), np.float32)
+    return weights

@@ -42,7 +42,7 @@ class ModelSpec:
 
     def _check_blocks(self, network: Network) -> None:
         blocks = self.net_blocks
-        if self.network != "y1":
+        if not network.takes_blocks:
             if blocks != network.blocks:
                 raise UserError(
                     f"net_blocks={blocks} is set, but only y1 takes it and the network is "
@@ -52,10 +52,10 @@ class ModelSpec:
             raise UserError(f"net_blocks={blocks} must be four counts from 1 to {MAX_BLOCKS}.")
 
     def _check_layers(self, network: Network) -> None:
-        if self.image_size < network.smallest_image:
+        if self.image_size < network.family.smallest_image:
             raise UserError(
                 f"image_size={self.image_size} is too small for {self.network}. "
-                f"Use at least {network.smallest_image}."
+                f"Use at least {network.family.smallest_image}."
             )
         if self.fc_type and not network.fc_type:
             raise UserError(

@@ -34,7 +34,7 @@ def test_both_conventions_of_scales_are_taken(scales):
         ({"ssh_user": "me\n"}, "ssh_user"),
         ({"profile_start": 5, "profile_stop": 4}, "before profile_start"),
         ({"profile_stop": 4}, "without profile_start"),
-        ({"loss": "softmax", "loss_m3": 0.2}, "no margin"),
+        ({"loss": "softmax", "loss_m3": 0.2}, "no scale or margin"),
         ({"loss": "adaface", "loss_m2": 0.2}, "no margin"),
         ({"min_random_scale": 1.2}, "above max_random_scale"),
         ({"sample_rate": 0.1, "model_parallel": False}, "split head"),

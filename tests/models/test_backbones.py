@@ -8,8 +8,7 @@ import torch
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
-from oneflow_face.models.build import build_backbone
-from oneflow_face.models.initial import initial_weights
+from oneflow_face.models.build import build_backbone, initial_weights
 from oneflow_face.models.registry import NETWORKS
 from oneflow_face.models.spec import FC_TYPES, ModelSpec, check_weights
 from tests.models.trained import empty_backbone

@@ -9,7 +9,7 @@ from oneflow_face.inference.model import open_model
 from oneflow_face.models.registry import NETWORKS, network_named
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
-from oneflow_face.weights.model_file import read_model
+from oneflow_face.weights.open import open_weights
 from tests.models.trained import distance, images
 
 FAMILIES = [
@@ -36,7 +36,7 @@ JOB = {
 
 def trained(folder, family, **more):
     train(load_settings("base", JOB | family | more | {"output": str(folder)}), RankContext(), {})
-    return read_model(folder / "model.safetensors")[1]
+    return open_weights(folder / "model.safetensors")[1]
 
 
 def test_no_family_is_left_out():

@@ -11,8 +11,7 @@ from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import UserError
 from oneflow_face.export.model import export_model
 from oneflow_face.inference.model import open_model
-from oneflow_face.models.build import build_backbone
-from oneflow_face.models.initial import initial_weights
+from oneflow_face.models.build import build_backbone, initial_weights
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import save_model
 

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from oneflow_face.models.build import build_backbone
-from oneflow_face.models.initial import initial_weights
+from oneflow_face.models.build import build_backbone, initial_weights
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.models.vit import Block
 from tests.models.trained import empty_backbone

@@ -4,7 +4,8 @@ import math
 
 import oneflow as flow
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.losses import LOSSES
+from oneflow_face.config.settings import HeadSettings, Settings
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT
 
 _EDGE = 1 - 1e-6
@@ -20,11 +21,12 @@ def sample_losses(
     settings: Settings,
 ) -> flow.Tensor:
     """The loss of each image of the global batch. `share` scales the margins; None is all."""
+    normalised = LOSSES[settings.loss].normalised
     by_image = BROADCAST if settings.model_parallel else SPLIT
     labels = labels.to_global(sbp=by_image)
     # Without grad_sbp every rank runs backward on the whole batch, and BatchNorm's goes wrong.
     embeddings = embeddings.to_global(sbp=by_image, grad_sbp=SPLIT)
-    if settings.loss != "softmax":
+    if normalised:
         embeddings, centres = _normalise(embeddings), _normalise(centres)
     # (images, slots), split by class or else by image. Mixed precision ends at this product.
     logits = flow._C.amp_black_identity(flow.matmul(embeddings, centres, transpose_b=True))
@@ -32,7 +34,7 @@ def sample_losses(
     is_target = (slots.unsqueeze(0) == labels.unsqueeze(1)).float()
     plain = (logits * is_target).sum(dim=1, keepdim=True).to_global(sbp=by_image)
     target = plain
-    if settings.loss != "softmax":
+    if normalised:
         target = settings.loss_s * _apply_margin(plain, share, settings)
         logits, plain = settings.loss_s * logits, settings.loss_s * plain
     logits = logits + is_target * (target - plain) + mask.unsqueeze(0)
@@ -41,10 +43,11 @@ def sample_losses(
 
     # OneFlow's eager class-split softmax floors probabilities at 1e-20, which stops the gradient
     # of the worst images. Far below the best class the loss is linear in the target logit, to
-    # within exp(-gap), so the target is lifted by a constant that is added to the loss again.
+    # within exp(-gap), so the target is raised by a constant that is added to the loss again.
     best = logits.detach().amax(dim=1, keepdim=True).to_global(sbp=by_image)
-    lift = flow.relu(best - target.detach() - _WIDEST_GAP)
-    return flow._C.sparse_softmax_cross_entropy(logits + is_target * lift, labels) + lift.squeeze(1)
+    offset = flow.relu(best - target.detach() - _WIDEST_GAP)
+    losses = flow._C.sparse_softmax_cross_entropy(logits + is_target * offset, labels)
+    return losses + offset.squeeze(1)
 
 
 def _normalise(rows: flow.Tensor) -> flow.Tensor:
@@ -53,7 +56,7 @@ def _normalise(rows: flow.Tensor) -> flow.Tensor:
 
 
 def _apply_margin(
-    cosine: flow.Tensor, share: flow.Tensor | None, settings: Settings
+    cosine: flow.Tensor, share: flow.Tensor | None, settings: HeadSettings
 ) -> flow.Tensor:
     """cos(m1 * theta + m2) - m3 for (images, 1), continued with slope 1 past pi."""
     m1, m2, m3 = settings.loss_m1, settings.loss_m2, settings.loss_m3

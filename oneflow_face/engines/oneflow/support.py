@@ -1,11 +1,22 @@
 """What this engine can do, known without importing OneFlow."""
 
-from oneflow_face.config.settings import Settings
+from collections.abc import Iterator
+
+from oneflow_face.config import settings as sections
+from oneflow_face.config.losses import LOSSES
+from oneflow_face.config.settings import EngineSettings, Settings
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import network_named
 from oneflow_face.system.gpus import gpu_generations
 
 _GENERATIONS = range(6, 9)  # The wheel has code for sm_60 to sm_86, and no PTX.
+
+SHARED_SECTIONS = (
+    *(sections.DataSettings, sections.AugmentSettings, sections.FineTuneSettings),
+    *(sections.LaunchSettings, sections.RunSettings, sections.ValidationSettings),
+    sections.TrackerSettings,
+)
+"""Code above the engines honours these."""
 _GRAPH_ONLY = (
     "nccl_fusion_threshold_mb",
     "nccl_fusion_max_ops",
@@ -13,48 +24,57 @@ _GRAPH_ONLY = (
     "enable_fuse_add_to_output",
     "cudnn_conv_heuristic_search_algo",
 )
+ALLOWED = {
+    *(key for section in SHARED_SECTIONS for key in section.model_fields),
+    *_GRAPH_ONLY,
+    *("engine", "device", "precision", "fp16", "graph", "cuda_graphs", "seed", "num_threads"),
+    *("network", "embedding_size", "fc_type", "net_blocks", "image_size", "dropout", "freeze_bn"),
+    *("loss", "loss_s", "loss_m1", "loss_m2", "loss_m3", "margin_gradient", "margin_warmup_epoch"),
+    *("model_parallel", "partial_fc", "sample_rate", "batch_size", "memory_check"),
+    *("lr", "lr_reference_batch", "head_lr", "momentum", "weight_decay", "weight_decay_mode"),
+    *("clip_grad_norm", "num_epoch", "total_steps", "warmup_epoch"),
+    *("lr_schedule", "lr_power", "decay_epoch", "lr_steps", "scales"),
+    # These act only together with a setting that is refused.
+    *("adaface_m", "adaface_h", "adam_beta2", "adam_eps", "profile_stop", "profile_unit"),
+}
+"""The keys that may leave their defaults. Any other is refused, and so is a new one."""
 
 
 def check_settings(settings: Settings) -> None:
     """Refuse, by name, every setting that this engine cannot honour."""
-    half = settings.precision == "fp16"
-    network = network_named(settings.network)
-    limits = {
-        f"network={settings.network} (use a ResNet or a MobileFaceNet)": not network.on_oneflow,
-        "head_storage=bf16 (use fp32)": settings.head_storage == "bf16",
-        "precision=bf16 (use auto, fp16 or fp32)": settings.precision == "bf16",
-        "precision=fp16 with graph=False (only graphs mix precisions)": half and not settings.graph,
-        "precision=fp16 on the CPU (use auto or fp32)": half and settings.device == "cpu",
-        "allreduce_precision=bf16 (use fp32)": settings.allreduce_precision == "bf16",
-        "cuda_graphs=True (turn it off)": settings.cuda_graphs is True,
-        "profile_start (leave it unset)": settings.profile_start is not None,
-        "optimizer=adamw (use sgd)": settings.optimizer == "adamw",
-        "loss=adaface (use another)": settings.loss == "adaface",
-        "gradient_acc (use 1)": settings.gradient_acc > 1,
-        "sub_centres (use 1)": settings.sub_centres > 1,
-        "interclass_filtering_threshold (use 0)": settings.interclass_filtering_threshold > 0,
-        "sync_bn=True (turn it off)": settings.sync_bn,
-        "activation_checkpointing=True (turn it off)": settings.activation_checkpointing,
-        "cudnn_enabled=False (leave it on)": not settings.cudnn_enabled,
-        "cudnn_benchmark=False (use cudnn_conv_heuristic_search_algo)": (
-            not settings.cudnn_benchmark
-        ),
-    }
-    if refused := [limit for limit, met in limits.items() if met]:
+    if refused := "; ".join(_refusals(settings)):
         raise UserError(
-            f"engine=oneflow cannot honour {'; '.join(refused)}. Change that, or use engine=torch."
+            f"engine=oneflow cannot honour {refused}. Change that, or use engine=torch."
         )
 
 
-def idle_settings(settings: Settings) -> list[str]:
+def _refusals(settings: Settings) -> Iterator[str]:
+    for key, field in type(settings).model_fields.items():
+        if key not in ALLOWED and (value := getattr(settings, key)) != field.default:
+            yield f"{key}={value} (use {field.default})"
+    if not network_named(settings.network).family.on_oneflow:
+        yield f"network={settings.network} (use a ResNet or a MobileFaceNet)"
+    if LOSSES[settings.loss].margin != "combined":
+        yield f"loss={settings.loss} (use another)"
+    if settings.cuda_graphs is True:
+        yield "cuda_graphs=True (turn it off)"
+    if settings.precision not in ("auto", "fp16", "fp32"):
+        yield f"precision={settings.precision} (use auto, fp16 or fp32)"
+    if settings.precision == "fp16" and not settings.graph:
+        yield "precision=fp16 with graph=False (only graphs mix precisions)"
+    if settings.precision == "fp16" and settings.device == "cpu":
+        yield "precision=fp16 on the CPU (use auto or fp32)"
+
+
+def idle_settings(settings: EngineSettings) -> list[str]:
     """Those that were changed, but that only a graph reads."""
     if settings.graph:
         return []
-    fields = Settings.model_fields
+    fields = EngineSettings.model_fields
     return [name for name in _GRAPH_ONLY if getattr(settings, name) != fields[name].default]
 
 
-def choose_device(settings: Settings, local_rank: int) -> str:
+def choose_device(settings: EngineSettings, local_rank: int) -> str:
     """`cpu` or `cuda`."""
     generations = [] if settings.device == "cpu" else gpu_generations()
     if not generations and settings.device != "cuda":

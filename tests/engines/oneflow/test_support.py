@@ -1,7 +1,10 @@
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
+from oneflow_face import engines
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.oneflow import runtime, support
 from oneflow_face.errors import UserError
@@ -18,11 +21,42 @@ from oneflow_face.ranks.context import RankContext
         {"allreduce_precision": "bf16"},
         {"cuda_graphs": True},
         {"profile_start": 3},
+        {"loss": "adaface"},
+        {"network": "vit_t"},
+        {"optimizer": "adamw"},
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(given):
     with pytest.raises(UserError, match=next(iter(given))):
         support.check_settings(Settings(engine="oneflow", **given))
+
+
+REFUSED = {
+    *("sync_bn", "activation_checkpointing", "optimizer", "gradient_acc"),
+    *("sub_centres", "interclass_filtering_threshold", "head_storage"),
+    *("allreduce_precision", "cudnn_enabled", "cudnn_benchmark", "profile_start"),
+}
+
+
+def test_every_key_is_classified():
+    advice = "list a new key in support.ALLOWED if the engine honours it, and else in REFUSED"
+    assert set(Settings.model_fields) ^ support.ALLOWED == REFUSED, advice
+
+
+def test_the_torch_engine_reads_no_key_of_the_sections_that_are_allowed_whole():
+    files = Path(engines.__file__).with_name("torch").rglob("*.py")
+    read = {key for file in files for key in re.findall(r"settings\.(\w+)", file.read_text())}
+    assert "sync_bn" in read
+    assert not [key for each in support.SHARED_SECTIONS for key in each.model_fields if key in read]
+
+
+def test_a_new_key_is_refused_once_it_is_set():
+    class Newer(Settings):
+        label_smoothing: float = 0
+
+    support.check_settings(Newer())
+    with pytest.raises(UserError, match=r"label_smoothing=0\.1"):
+        support.check_settings(Newer(label_smoothing=0.1))
 
 
 @pytest.mark.parametrize(

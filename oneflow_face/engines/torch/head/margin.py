@@ -1,12 +1,15 @@
 """How cosines become logits. The target's is s * (cos(m1 * theta + m2) - m3)."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.losses import LOSS_KEYS, LOSSES
+from oneflow_face.config.settings import HeadSettings
 
 # The slope has sin(theta) below the line, so the angle is kept away from 0 and pi.
 COSINE_LIMIT = 1 - 1e-6
@@ -31,13 +34,13 @@ class Margin:
     filter_above: float = 0.0
     """Other classes with a higher cosine are left out. 0 is off."""
 
-    @classmethod
-    def from_settings(cls, settings: Settings) -> "Margin":
-        if settings.loss == "softmax":
-            return cls(s=1, m2=0, normalise=False)
-        return cls(
-            *(settings.loss_s, settings.loss_m1, settings.loss_m2, settings.loss_m3),
-            adaptive=settings.adaface_m if settings.loss == "adaface" else 0,
+    @staticmethod
+    def from_settings(settings: HeadSettings) -> "Margin":
+        loss = LOSSES[settings.loss]
+        return MARGINS[loss.margin](
+            *(getattr(settings, key) for key in LOSS_KEYS),
+            **{key: getattr(settings, key) for key in loss.keys if key not in LOSS_KEYS},
+            normalise=loss.normalised,
             straight=settings.margin_gradient == "straight",
             sub_centres=settings.sub_centres,
             filter_above=settings.interclass_filtering_threshold,
@@ -57,3 +60,12 @@ class Margin:
         value = torch.where(past_pi, cosine - 1 - ((math.pi - m2) / m1).cos(), angle.cos())
         slope = torch.where(past_pi | self.straight, 1, m1 * angle.sin() / theta.sin())
         return value - m3, slope
+
+
+def _adaface(*numbers: float, adaface_m: float, adaface_h: float, **options: Any) -> Margin:
+    """`adaface_h` shapes the quality, which the head keeps."""
+    return replace(Margin(*numbers, **options), adaptive=adaface_m)
+
+
+MARGINS: dict[str, Callable[..., Margin]] = {"combined": Margin, "adaface": _adaface}
+"""By `Loss.margin`. A new one is a subclass with its own `apply`, and its loss's keys as fields."""

@@ -1,0 +1,1 @@
+from oneflow_face.config.settings import OptimiserSettings as OptimiserSettings
