@@ -25,6 +25,8 @@ from typing import Any
 
 import psutil
 
+from oneflow_face.weights import run_files
+
 STEPS = 48
 JOB = [
     *["base", "network=y1", "net_blocks=[1,1,1,1]", "image_size=16", "embedding_size=16"],
@@ -93,13 +95,13 @@ class Run:
     def final_files(self) -> dict[str, bytes]:
         if self.launcher.wait(PATIENCE_SECONDS):
             sys.exit(f"The job failed:\n{self._log.read_text()}")
-        last = self.folder / "checkpoints" / f"step-{STEPS}"
-        paths = [self.folder / "model.safetensors", *last.glob("*.safetensors")]
+        last = run_files.checkpoint_folder(self.folder, STEPS)
+        paths = [self.folder / run_files.MODEL, *last.glob("*.safetensors")]
         return {path.name: path.read_bytes() for path in paths}
 
     def _freeze_in_save(self, victim: psutil.Process, delay: float) -> bool:
         """True only if a checkpoint is half-written while the victim stands still."""
-        if draft := next(self.folder.glob("checkpoints/*.partial"), None):
+        if draft := next(self.folder.glob(f"{run_files.CHECKPOINTS}/*.partial"), None):
             time.sleep(delay * 0.01)
             victim.suspend()
             self._wait_for(lambda: victim.status() == psutil.STATUS_STOPPED, 0.001)

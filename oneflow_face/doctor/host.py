@@ -5,12 +5,11 @@ import shutil
 from pathlib import Path
 
 from oneflow_face import __version__
-from oneflow_face.config.settings import DataSettings, EngineSettings, Settings
+from oneflow_face.config.settings import EngineSettings, Settings
 from oneflow_face.data.loader.loader import decode_threads
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.system.cpus import own_allowance, rank_cpus
 from oneflow_face.system.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus
-from oneflow_face.system.memory import host_memory, size_text
+from oneflow_face.system.resources import host_memory, own_allowance, rank_cpus, size_text
 from oneflow_face.training.memory.check import certain_plan, require_fit, room, with_backbone
 
 Finding = tuple[bool, str]
@@ -42,7 +41,7 @@ def driver(settings: EngineSettings) -> Finding:
     return True, "No GPU is visible."
 
 
-def cpus(settings: DataSettings, on_gpu: bool) -> Finding:
+def cpus(settings: Settings, on_gpu: bool) -> Finding:
     share, own = rank_cpus(), own_allowance()
     quota = f", a cgroup quota of {min(own['quotas'].values()):g}" if own["quotas"] else ""
     found = (

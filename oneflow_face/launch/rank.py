@@ -33,7 +33,7 @@ from oneflow_face.ranks.rendezvous import Rendezvous
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
-from oneflow_face.system.cpus import agree_on_cpus, own_allowance, rank_cpus
+from oneflow_face.system.resources import agree_on_cpus, own_allowance, rank_cpus
 
 # When a rank dies, its peers' collectives fail too. They wait this long for the true cause.
 _ROOT_CAUSE_SECONDS = 1.5

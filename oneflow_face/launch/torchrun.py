@@ -18,7 +18,7 @@ from pathlib import Path
 from oneflow_face.config.settings import EngineSettings, LaunchSettings
 from oneflow_face.errors import UserError
 from oneflow_face.system.background import in_thread
-from oneflow_face.system.cpus import rank_cpus
+from oneflow_face.system.resources import rank_cpus
 
 
 def worker_python(settings: LaunchSettings, node_python: str = sys.executable) -> str:

@@ -17,8 +17,8 @@ def test_a_mask_that_is_one_tasks_is_not_divided_again(tmp_path):
         "import os\n"
         "first = 6 * int(os.environ['SLURM_PROCID'])\n"
         "os.sched_getaffinity = lambda _: set(range(first, first + 6))\n"
-        "import oneflow_face.system.cgroups as cgroups\n"
-        "cgroups.cpu_quotas = dict\n"
+        "import oneflow_face.system.resources as resources\n"
+        "resources.cpu_quotas = dict\n"
     )
     env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     env |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}

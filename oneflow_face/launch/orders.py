@@ -1,1 +1,0 @@
-from oneflow_face.launch.spec import JobSpec  # noqa: F401

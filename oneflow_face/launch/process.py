@@ -1,1 +1,0 @@
-from oneflow_face.launch.rank import keep_freed_memory  # noqa: F401
