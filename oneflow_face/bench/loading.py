@@ -12,13 +12,13 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from simplejpeg import decode_jpeg
+from PIL import Image
+from simplejpeg import decode_jpeg, encode_jpeg
 
-from oneflow_face.bench.pictures import write_parts
-from oneflow_face.bench.subject import peak_host_bytes
-from oneflow_face.bench.timing import Clock, Turn, summarise
+from oneflow_face.bench.timing import Clock, Turn, peak_host_bytes, summarise
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.datasets.dataset import Dataset, open_dataset
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
+from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.data.loader.loader import Loader, batches_ahead, decode_threads
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
@@ -32,6 +32,10 @@ _SAMPLES = 512
 _DRAWN_CLASSES = 1000
 _RAM_DISK = "/dev/shm"
 
+_PARTS, _IMAGES_PER_PART, _DISTINCT = 4, 1024, 128
+# Cells across the image, and the contrast of each: as in a photo, finer detail is fainter.
+_OCTAVES = ((3, 50), (8, 25), (24, 10), (64, 4))
+
 
 def time_loading(settings: Settings, clock: Clock) -> dict[str, Any]:
     threads = decode_threads(settings)
@@ -43,7 +47,7 @@ def time_loading(settings: Settings, clock: Clock) -> dict[str, Any]:
             "bare": _bare_turn(settings, samples, pool, batches),
         }
         warm_up = sum(clock.warm_up(turn) for turn in turns.values())
-        timings = clock.race(turns)
+        timings = clock.interleave(turns)
     return summarise(timings["loader"], settings.global_batch) | {
         "num_classes": training_data.num_classes,
         "source": source,
@@ -59,7 +63,7 @@ def time_loading(settings: Settings, clock: Clock) -> dict[str, Any]:
 
 
 @contextmanager
-def _images(settings: Settings) -> Iterator[tuple[Dataset, TrainingData, str]]:
+def _images(settings: Settings) -> Iterator[tuple[OFRecordImages, TrainingData, str]]:
     if settings.ofrecord_path and (dataset := open_training_set(settings)):
         yield dataset, open_training_data(settings, dataset), str(dataset.parts[0].parent)
         return
@@ -67,11 +71,11 @@ def _images(settings: Settings) -> Iterator[tuple[Dataset, TrainingData, str]]:
     classes = settings.num_classes or _DRAWN_CLASSES
     with tempfile.TemporaryDirectory(prefix="oneflow-face-", dir=parent) as folder:
         write_parts(Path(folder), settings.image_size, classes)
-        dataset = open_dataset(folder)
+        dataset = OFRecordImages(Path(folder))
         yield dataset, StoredImages(dataset, classes), f"drawn JPEGs in {parent}"
 
 
-def _samples(dataset: Dataset, side: int) -> list[bytes]:
+def _samples(dataset: OFRecordImages, side: int) -> list[bytes]:
     """Readable images from all over the dataset."""
     samples, out = [], np.empty((side, side, 3), np.uint8)
     for position in np.linspace(0, len(dataset) - 1, _SAMPLES, dtype=np.int64).tolist():
@@ -130,3 +134,26 @@ def _barest_decoder(
         if all(decode_jpeg(sample).shape == shape for sample in samples):
             return lambda sample, out: decode_jpeg(sample, buffer=out)
     return decode_into
+
+
+def draw_jpegs(count: int, side: int, seed: int = 0) -> list[bytes]:
+    random = np.random.default_rng(seed)
+    return [encode_jpeg(_draw(random, side), 95, colorsubsampling="420") for _ in range(count)]
+
+
+def write_parts(folder: Path, side: int, num_classes: int) -> None:
+    jpegs, random = draw_jpegs(_DISTINCT, side), np.random.default_rng(0)
+    for part in range(_PARTS):
+        labels = random.integers(num_classes, size=_IMAGES_PER_PART).tolist()
+        with (folder / f"part-{part:05d}").open("wb") as file:
+            for place, label in enumerate(labels):
+                file.write(encode_record({"encoded": jpegs[place % _DISTINCT], "label": label}))
+
+
+def _draw(random: np.random.Generator, side: int) -> np.ndarray:
+    pixels = np.full((side, side, 3), 128.0)
+    for cells, contrast in _OCTAVES:
+        shades = random.normal(size=(cells, cells, 1)) + 0.3 * random.normal(size=(cells, cells, 3))
+        coarse = Image.fromarray((128 + contrast * shades).clip(0, 255).astype(np.uint8))
+        pixels += np.asarray(coarse.resize((side, side), Image.Resampling.BICUBIC)) - 128.0
+    return pixels.clip(0, 255).astype(np.uint8)

@@ -1,8 +1,10 @@
-"""Text files as people save them: any byte-order mark, UTF-16, any line ending."""
+"""Text files as people save them: Unicode or a Windows code page, with any line ending."""
 
-import codecs
 import logging
+import math
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from oneflow_face.errors import UserError
 
@@ -10,14 +12,10 @@ log = logging.getLogger(__name__)
 
 MAX_BYTES = 8 << 30
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# Offered every code page, the library takes short Windows-1252 files for Big5 or Windows-1250.
+# Windows-1252 lacks five bytes, and Windows-1256 has a character for each of the 256, so names in
+# any other code page are misspelt but stay distinct.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1256"]
 
 
 def read_text(path: str | Path, max_bytes: int = MAX_BYTES) -> str:
@@ -46,30 +44,19 @@ def read_bytes(path: str | Path, max_bytes: int) -> bytes:
 
 
 def decode_text(data: bytes, path: str | Path) -> str:
-    """What is not Unicode is read as Windows-1252, with a warning."""
-    encoding = _evident_encoding(data)
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        if encoding or b"\0" in data:
-            raise UserError(
-                f"{path} is not valid text at byte {error.start}. Save it as UTF-8."
-            ) from None
-        line = data.count(b"\n", 0, error.start) + 1
-        log.warning("%s, line %d, is not UTF-8. Reading the file as Windows-1252.", path, line)
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UserError(f"{path} holds zero bytes, so it is not a text file. Check the path.")
+    """As `read_text`, for bytes that came from `path`. A guess at the encoding is warned of."""
+    # Paths and numbers are not prose, so no reading is ruled out for looking unlike it. A word
+    # such as "coding" in a table declares nothing.
+    match = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise UserError(f"{path} is not a text file, or is damaged. Check the path.")
+    if not match.bom and match.encoding not in ("ascii", "utf_8"):
+        log.warning(
+            "Reading %s as %s, which is a guess. If names look wrong, save it as UTF-8 with a "
+            "byte-order mark.",
+            path,
+            match.encoding,
+        )
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 of mostly ASCII text has a zero in every other byte.
-    head = data[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 40:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None

@@ -1,6 +1,6 @@
 """The `meta/` files of IJB-B and IJB-C, as InsightFace distributes them."""
 
-import codecs
+import io
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
+from oneflow_face.system.text import read_text
 
 _FACES = "_name_5pts_score.txt"
 _MEDIA = "_face_tid_mid.txt"
@@ -84,14 +85,12 @@ def _meta_files(folder: Path) -> list[Path]:
 
 
 def _read_table(path: Path, row: np.dtype, expected: str) -> np.ndarray:
-    """Streamed into an array, since the pairs of IJB-C are 15 million lines."""
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if wide else "utf-8-sig"
+    # IJB-C's pairs are 15 million lines, and a StringIO would take four bytes a character.
+    lines = io.BytesIO(read_text(path).encode())
     try:
-        with path.open(encoding=encoding) as file, warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # That there are no rows is said below.
-            table = np.loadtxt(file, dtype=row, comments=None, ndmin=1)
+            table = np.loadtxt(lines, dtype=row, comments=None, ndmin=1, encoding="utf-8")
     except ValueError as error:
         found = str(error).split(";")[0].rstrip(".")
         raise UserError(f"{path}: {found}. Each line should be {expected}.") from error

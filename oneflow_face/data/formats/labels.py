@@ -1,9 +1,10 @@
 """What every dataset format accepts as a label, and as the size of a record."""
 
+from oneflow_face.data.images.file import MAX_IMAGE_BYTES
 from oneflow_face.errors import UserError
 
 MAX_LABEL = 2**31 - 2
-MAX_RECORD_BYTES = 64 << 20
+MAX_RECORD_BYTES = MAX_IMAGE_BYTES
 
 
 def checked_label(value: float, where: str) -> int:

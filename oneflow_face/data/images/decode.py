@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from simplejpeg import decode_jpeg, decode_jpeg_header
 
-from oneflow_face.data.formats.image_file import ImageError as ImageError
+from oneflow_face.data.images.file import ImageError as ImageError
 
 MAX_PIXELS = 80_000_000
 

@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import AugmentSettings
 from oneflow_face.errors import UserError
 from oneflow_face.seeds import Purpose, bits, uniform
 
@@ -35,8 +35,8 @@ _RGB = np.linalg.inv(_YIQ)
 class Augmentation:
     """Create it in the main thread, as OpenCV's import swaps `sys.path`. Any thread applies it."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: AugmentSettings, seed: int, *, mirror: bool) -> None:
+        self._settings, self._seed, self._mirror = settings, seed, mirror
         zooms = settings.min_random_scale, settings.max_random_scale
         self._warping = settings.aug_level > 0 or zooms != (1, 1)
         if self._warping or settings.aug_blur or settings.aug_low_resolution:
@@ -44,10 +44,9 @@ class Augmentation:
 
     def apply(self, images: np.ndarray, positions: np.ndarray) -> None:
         """Change contiguous uint8 `images` (n, side, side, 3) in place."""
-        settings = self._settings
-        seed, side = settings.seed, images.shape[1]
+        settings, seed, side = self._settings, self._seed, images.shape[1]
         coins = bits(seed, Purpose.MIRROR, positions) & np.uint64(1)
-        mirrored = np.flatnonzero(coins * settings.mirror)
+        mirrored = np.flatnonzero(coins * self._mirror)
         if self._warping:
             self._warp_and_recolour(images, positions, mirrored)
         else:
@@ -65,11 +64,11 @@ class Augmentation:
     def _warp_and_recolour(
         self, images: np.ndarray, positions: np.ndarray, mirrored: np.ndarray
     ) -> None:
-        side = images.shape[1]
-        warps = _warps(positions, self._settings, side)
+        settings, seed, side = self._settings, self._seed, images.shape[1]
+        warps = _warps(positions, settings, seed, side)
         # To warp the mirror image, read column side - 1 - x in place of x.
         warps[mirrored, 0] = (0, 0, side - 1) - warps[mirrored, 0]
-        colours = _colours(positions, self._settings) if self._settings.aug_level >= 2 else None
+        colours = _colours(positions, settings, seed) if settings.aug_level >= 2 else None
         warped = np.empty_like(images[0])
         for place, image in enumerate(images):
             self._pixels.warp(image, warps[place], warped)
@@ -100,10 +99,10 @@ def _mirror(images: np.ndarray, chosen: np.ndarray) -> None:
     images[chosen] = flipped
 
 
-def _warps(positions: np.ndarray, settings: Settings, side: int) -> np.ndarray:
+def _warps(positions: np.ndarray, settings: AugmentSettings, seed: int, side: int) -> np.ndarray:
     """(n, 2, 3): the matrices from a pixel (x, y, 1) of the output to one of the input."""
     low, high = settings.min_random_scale, settings.max_random_scale
-    draws = uniform(settings.seed, Purpose.WARP, positions, 6)
+    draws = uniform(seed, Purpose.WARP, positions, 6)
     signed = (2 * draws - 1) * settings.aug_strength
     zoom = low + (high - low) * draws[:, 0]
     # A close crop may lie anywhere in the picture.
@@ -120,9 +119,9 @@ def _warps(positions: np.ndarray, settings: Settings, side: int) -> np.ndarray:
     return np.concatenate([linear, offset[:, :, None]], 2)
 
 
-def _colours(positions: np.ndarray, settings: Settings) -> np.ndarray:
+def _colours(positions: np.ndarray, settings: AugmentSettings, seed: int) -> np.ndarray:
     """(n, 3, 4): the matrices from (red, green, blue, 1) to the new colour."""
-    draws = uniform(settings.seed, Purpose.COLOUR, positions, 3)
+    draws = uniform(seed, Purpose.COLOUR, positions, 3)
     hue, saturation, lightness = (2 * draws.T - 1) * settings.aug_strength
     change = np.tile(np.eye(3), (len(positions), 1, 1))
     change[:, 1:, 1:] = _rotations(_HUE * hue) * (1 + _SATURATION * saturation)[:, None, None]

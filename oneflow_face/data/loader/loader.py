@@ -6,19 +6,39 @@ A batch is a pure function of the seed and the position in the run, so no rank a
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.augment import Augmentation
-from oneflow_face.data.loader.batch import Batch
 from oneflow_face.data.loader.order import SampleOrder
 from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.data.loader.training_data import TrainingData
-from oneflow_face.system.cpus import rank_cpus
+from oneflow_face.system.resources import rank_cpus
 
 # The shuffle holds the GIL for a millisecond a call, and hardly longer for this many positions.
 _ORDERED_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int
+    """From 1."""
+    images: np.ndarray
+    """This rank's images: uint8 RGB, (batch, size, size, 3)."""
+    weights: np.ndarray
+    """float32 (batch,): 1, or 0 for an image that could not be read."""
+    labels: np.ndarray
+    """int64 (global batch,): every rank's class ids, in rank order."""
+    rows: np.ndarray | None
+    """int64, ascending: the rows of this rank's shard that take part. None means all."""
+    targets: np.ndarray
+    """int64 (global batch,): where each label is among those rows, or -1 in another shard."""
+    problems: tuple[str, ...] = ()
+    """One message for each image that could not be read."""
+    resized: int = 0
+    """How many of the images were stored at another size."""
 
 
 def decode_threads(settings: Settings) -> int:
@@ -48,11 +68,11 @@ class Loader:
         self._settings = settings
         self._training_data = training_data
         self._shard = shard
-        self._mine = slice(rank * settings.rank_batch, (rank + 1) * settings.rank_batch)
+        self._own = slice(rank * settings.rank_batch, (rank + 1) * settings.rank_batch)
         self._order = SampleOrder(
             len(training_data), settings.seed, settings.shuffle, settings.shuffle_run
         )
-        self._augmentation = Augmentation(settings)
+        self._augmentation = Augmentation(settings, settings.seed, mirror=settings.mirror)
         self._threads = ThreadPoolExecutor(decode_threads(settings), "decode")
         self._requests = self._request_from(step, position)
         self._ahead = deque(next(self._requests) for _ in range(batches_ahead(settings)))
@@ -81,18 +101,18 @@ class Loader:
             position += count
 
     def _make(self, step: int, position: int, ordered: Future[np.ndarray], first: int) -> Batch:
-        settings, mine = self._settings, self._mine
-        everyones = ordered.result()[first : first + settings.global_batch]
-        self._training_data.will_need(everyones[mine])
-        labels = self._training_data.labels(everyones)
+        settings, own = self._settings, self._own
+        global_images = ordered.result()[first : first + settings.global_batch]
+        self._training_data.will_need(global_images[own])
+        labels = self._training_data.labels(global_images)
         rows, targets = sample_rows(self._shard, labels, settings.sample_rate, settings.seed, step)
 
         side = settings.image_size
         images = np.empty((settings.rank_batch, side, side, 3), np.uint8)
-        reading = self._training_data.read(everyones[mine].tolist(), images)
+        problems, resized = self._training_data.read(global_images[own].tolist(), images)
         weights = np.ones(settings.rank_batch, np.float32)
-        weights[list(reading.problems)] = 0
-        self._augmentation.apply(images, position + np.arange(mine.start, mine.stop))
+        weights[list(problems)] = 0
+        self._augmentation.apply(images, position + np.arange(own.start, own.stop))
         return Batch(
             step=step,
             images=images,
@@ -100,6 +120,6 @@ class Loader:
             labels=labels,
             rows=rows,
             targets=targets,
-            problems=tuple(reading.problems.values()),
-            resized=reading.resized,
+            problems=tuple(problems.values()),
+            resized=resized,
         )

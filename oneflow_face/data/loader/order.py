@@ -14,14 +14,14 @@ WINDOW_RUNS = 256
 """With long runs, how many are in use at a time. A batch mixes images from all of them."""
 
 
-def permute(values: np.ndarray, count: int, secret: int) -> np.ndarray:
-    """Send values in [0, count) through the permutation of [0, count) that `secret` picks.
+def permute(values: np.ndarray, count: int, order_key: int) -> np.ndarray:
+    """Send values in [0, count) through the permutation of [0, count) that `order_key` picks.
 
     A Feistel network permutes the next even power of two; results past `count` go round again.
     """
     half = np.uint64(max(((count - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    round_keys = mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(secret))
+    round_keys = mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(order_key))
     result = values.astype(np.uint64)
     pending = np.arange(len(result))
     while len(pending):
@@ -51,18 +51,18 @@ class SampleOrder:
         return places
 
     def _shuffled(self, places: np.ndarray, epoch: int) -> np.ndarray:
-        secret = key(self.seed, Purpose.ORDER, epoch)
+        order_key = key(self.seed, Purpose.ORDER, epoch)
         if self.run == 1:
-            return permute(places, self.count, secret)
+            return permute(places, self.count, order_key)
         # Shuffle within each window, then swap whole runs about. A last short run stays last.
         width = self.run * WINDOW_RUNS
         windows, slots = np.divmod(places, width)
         for window in np.unique(windows).tolist():
             chosen = windows == window
             size = min(width, self.count - window * width)
-            window_secret = key(self.seed, Purpose.ORDER, epoch, window + 1)
-            slots[chosen] = permute(slots[chosen], size, window_secret)
+            window_key = key(self.seed, Purpose.ORDER, epoch, window + 1)
+            slots[chosen] = permute(slots[chosen], size, window_key)
         runs, within = np.divmod(windows * width + slots, self.run)
         whole = runs < self.count // self.run
-        runs[whole] = permute(runs[whole], self.count // self.run, secret)
+        runs[whole] = permute(runs[whole], self.count // self.run, order_key)
         return runs * self.run + within

@@ -1,23 +1,13 @@
 """Where a job's images come from: a dataset's parts, or noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from oneflow_face.data.datasets.dataset import Dataset
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.seeds import Purpose, bits, generator
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What went unusually in reading some images."""
-
-    problems: dict[int, str]
-    """By place among those images."""
-    resized: int = 0
 
 
 class TrainingData(Protocol):
@@ -30,12 +20,15 @@ class TrainingData(Protocol):
 
     def will_need(self, images: np.ndarray) -> None: ...
 
-    def read(self, images: Sequence[int], out: np.ndarray) -> Reading:
-        """Fill `out`. Several threads call this at once."""
+    def read(self, images: Sequence[int], out: np.ndarray) -> tuple[dict[int, str], int]:
+        """Fill `out`, and return the problems by place in it and how many images were resized.
+
+        Several threads call this at once.
+        """
 
 
 class StoredImages:
-    def __init__(self, dataset: Dataset, num_classes: int) -> None:
+    def __init__(self, dataset: OFRecordImages, num_classes: int) -> None:
         self.dataset = dataset
         self.fingerprint = dataset.fingerprint
         self.num_classes = num_classes
@@ -49,7 +42,7 @@ class StoredImages:
     def will_need(self, images: np.ndarray) -> None:
         self.dataset.will_need(images)
 
-    def read(self, images: Sequence[int], out: np.ndarray) -> Reading:
+    def read(self, images: Sequence[int], out: np.ndarray) -> tuple[dict[int, str], int]:
         problems, resized = {}, 0
         for place, image in enumerate(images):
             try:
@@ -59,7 +52,7 @@ class StoredImages:
                 where = self.dataset.locate(image).removeprefix(f"{self.dataset.parts[0].parent}/")
                 problems[place] = f"{where}: {error}"
                 out[place] = 128
-        return Reading(problems, resized)
+        return problems, resized
 
 
 class SyntheticImages:
@@ -85,6 +78,6 @@ class SyntheticImages:
     def will_need(self, images: np.ndarray) -> None:
         """They are in memory already."""
 
-    def read(self, images: Sequence[int], out: np.ndarray) -> Reading:
+    def read(self, images: Sequence[int], out: np.ndarray) -> tuple[dict[int, str], int]:
         out[:] = self._pixels[np.asarray(images) % self._DISTINCT]
-        return Reading({})
+        return {}, 0

@@ -1,8 +1,7 @@
 import pytest
 
-from oneflow_face.data.formats.dataset_tables import read_name_map, write_name_map
-from oneflow_face.data.formats.lists.image_list import read_entries
-from oneflow_face.data.formats.lists.landmark_list import read_landmarks
+from oneflow_face.data.formats.dataset_folder import read_name_map, write_name_map
+from oneflow_face.data.formats.lists.image_list import read_entries, read_landmarks
 from oneflow_face.data.formats.lists.table import read_rows
 from oneflow_face.data.formats.recordio.sidecars import read_class_count, read_offsets
 from oneflow_face.errors import UserError

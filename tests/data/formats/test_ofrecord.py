@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oneflow_face.data.formats.ofrecord import scan as ofrecord_scan
-from oneflow_face.data.formats.ofrecord.frame import frame_samples
+from oneflow_face.data.formats.ofrecord import samples as ofrecord_samples
 from oneflow_face.data.formats.ofrecord.records import encode_record, read_records
+from oneflow_face.data.formats.ofrecord.samples import frame_samples
 from oneflow_face.errors import UserError
 from tests.data.samples import (
     damaged,
@@ -40,7 +40,7 @@ def part(tmp_path_factory):
 
 def scan(path, data):
     path.write_bytes(data)
-    rows = (row for block in ofrecord_scan.scan_part(path) for row in zip(*block, strict=True))
+    rows = (row for block in ofrecord_samples.scan_part(path) for row in zip(*block, strict=True))
     return [(label, data[offset : offset + length]) for offset, length, label in rows]
 
 
@@ -75,8 +75,8 @@ def test_usual_records_need_no_protobuf_wherever_blocks_end(part, samples, block
         for at, (label, image) in enumerate(samples)
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ofrecord_scan, "_BLOCK_BYTES", block)
-        patch.delattr(ofrecord_scan, "decode_message")
+        patch.setattr(ofrecord_samples, "_BLOCK_BYTES", block)
+        patch.delattr(ofrecord_samples, "decode_message")
         assert scan(part, data) == samples
 
 

@@ -2,12 +2,11 @@ import struct
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from oneflow_face.data.datasets.recordio import open_recordio
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.recordio import records as recordio
-from oneflow_face.data.formats.recordio import scan as recordio_scan
 from oneflow_face.errors import UserError
 from tests.data.samples import MAGIC, damaged, numbered, rec_record
 
@@ -22,7 +21,7 @@ def rec(tmp_path_factory):
 
 def read(path, data):
     path.write_bytes(data)
-    source = open_recordio(path)
+    source = open_images(path)
     return [(source.labels[row], source.image(row)) for row in range(len(source))]
 
 
@@ -47,7 +46,7 @@ def test_the_magic_number_in_images_and_block_ends_do_no_harm(rec, samples, bloc
     cut = b"".join(recordio.encode_record(recordio.pack(0, *sample)) for sample in samples)
     uncut = b"".join(rec_record([label, 1], image) for label, image in samples)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recordio_scan, "_BLOCK_BYTES", block)
+        patch.setattr(recordio, "_BLOCK_BYTES", block)
         assert read(rec, cut) == read(rec, uncut) == samples
 
 
@@ -88,6 +87,7 @@ def test_a_bad_record_is_named_by_file_and_offset(rec, record, message):
 
 
 @settings(max_examples=200)
+@example(None, [(6, b"\xf0")])  # The first record claims 15 MiB, which is within the limit.
 @given(
     st.none() | st.integers(0, 999),
     st.lists(
@@ -97,6 +97,7 @@ def test_a_bad_record_is_named_by_file_and_offset(rec, record, message):
 )
 def test_damage_gives_what_the_record_reader_reads_or_a_clear_error(rec, cut, edits):
     data = damaged(b"".join(rec_record(*sample) for sample in numbered(6)), cut, edits)
+    read(rec, rec_record(0, b"fine"))  # What is imported on first use is not the reader's memory.
     tracemalloc.start()
     try:
         found = read(rec, data)

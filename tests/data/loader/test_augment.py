@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageFilter
 from scipy import ndimage
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import AugmentSettings, Settings
 from oneflow_face.data.loader import augment_pixels
 from oneflow_face.data.loader.augment import Augmentation
 from oneflow_face.data.loader.loader import Loader
@@ -26,9 +26,9 @@ EVERYTHING = {
 NOISE = np.random.default_rng(0).integers(0, 256, (112, 112, 3), np.uint8)
 
 
-def augmented(image, count=64, **fields):
+def augmented(image, count=64, seed=0, mirror=False, **fields):
     images = np.tile(image, (count, 1, 1, 1))
-    Augmentation(Settings(**{"mirror": False} | fields)).apply(images, np.arange(count))
+    Augmentation(AugmentSettings(**fields), seed, mirror=mirror).apply(images, np.arange(count))
     return images
 
 
@@ -198,11 +198,11 @@ def in_new_process(python, **fields):
     """A digest of some augmented images, and whether OpenCV was imported for them."""
     script = f"""
 import hashlib, random, sys, numpy
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import AugmentSettings
 from oneflow_face.data.loader.loader import Augmentation
 noise = bytearray(random.Random(0).randbytes(64 * 112 * 112 * 3))
 images = numpy.frombuffer(noise, "uint8").reshape(64, 112, 112, 3)
-Augmentation(Settings(**{fields})).apply(images, numpy.arange(64))
+Augmentation(AugmentSettings(**{fields}), 0, mirror=True).apply(images, numpy.arange(64))
 print(hashlib.sha256(images).hexdigest(), "cv2" in sys.modules)
 """
     return subprocess.check_output([python, "-c", script], text=True).split()
@@ -223,4 +223,4 @@ def test_a_missing_opencv_is_named_with_its_remedy(monkeypatch):
     monkeypatch.delitem(sys.modules, "oneflow_face.data.loader.augment_pixels")
     monkeypatch.delattr("oneflow_face.data.loader.augment_pixels")
     with pytest.raises(UserError, match=r"opencv-python-headless.*setup_oneflow"):
-        Augmentation(Settings(aug_blur=0.1))
+        Augmentation(AugmentSettings(aug_blur=0.1), 0, mirror=True)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.formats.ofrecord import records as ofrecord
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.order import SampleOrder
@@ -34,7 +34,7 @@ def training_data(request, tmp_path):
             for n in islice(numbers, size)
         )
         (tmp_path / f"part-{part}").write_bytes(b"".join(records))
-    return StoredImages(open_dataset(tmp_path), COUNT)
+    return StoredImages(OFRecordImages(tmp_path), COUNT)
 
 
 def stream(training_data, ranks, steps, step=0, position=0, **changes):

@@ -31,7 +31,7 @@ def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
     """The pairs in order, with their files found under `root`. None is ever left out."""
     delimiter, rows = read_table(path)
     pairs: list[ListedPair] = []
-    promised = None
+    stated = None
     for line, cells in rows:
         where = f"{path}, line {line}"
         if parsed := _parse(_joined(cells) if delimiter == SPACES else cells):
@@ -42,16 +42,16 @@ def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
         counts = [_whole(word) for word in text.split()]
         if not pairs and len(counts) <= 2 and None not in counts:
             # LFW's first line: the folds, if there are several, and the matches in each.
-            promised = 2 * math.prod(filter(None, counts))
+            stated = 2 * math.prod(filter(None, counts))
         elif not pairs and _is_heading(cells):
             log.info("%s: taking %r as a heading", where, text[:80])
         else:
             raise UserError(f"{where}: {text[:200]!r} is not a pair. {_FORMS}")
     if not pairs:
         raise UserError(f"{path} lists no pairs. {_FORMS}")
-    if promised not in (None, len(pairs)):
+    if stated not in (None, len(pairs)):
         raise UserError(
-            f"{path} starts by promising {promised:,} pairs, but lists {len(pairs):,}. Fetch it "
+            f"{path} starts by promising {stated:,} pairs, but lists {len(pairs):,}. Fetch it "
             "again, or remove that line if you changed the list."
         )
     return pairs

@@ -16,7 +16,7 @@ def read_offsets(path: Path) -> np.ndarray:
     """The offsets in an `.idx`, whose lines are a key and an offset."""
     try:
         # NumPy streams the usual form at C speed, and warns of anything odd.
-        with warnings.catch_warnings(), path.open(encoding="ascii") as file:
+        with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("error")
             table = np.loadtxt(file, np.int64, ndmin=2)
         if table.shape[1] == 2:

@@ -1,8 +1,7 @@
 import pytest
 
-from oneflow_face.system import cpus
-from oneflow_face.system.cgroups import cpu_quotas
-from oneflow_face.system.cpus import Allowance, rank_cpus, share_of
+from oneflow_face.system import resources
+from oneflow_face.system.resources import Allowance, cpu_quotas, rank_cpus, share_of
 
 
 def allowance(first, stop, host="a", **quotas):
@@ -28,8 +27,8 @@ def test_a_mask_or_a_quota_is_divided_among_the_ranks_that_have_it(everyone, sha
 
 
 def test_a_launcher_divides_its_own_quota(monkeypatch):
-    monkeypatch.setattr(cpus.os, "sched_getaffinity", lambda _: set(range(96)))
-    monkeypatch.setattr(cpus, "cpu_quotas", lambda: {"pod": 12.0})
+    monkeypatch.setattr(resources.os, "sched_getaffinity", lambda _: set(range(96)))
+    monkeypatch.setattr(resources, "cpu_quotas", lambda: {"pod": 12.0})
     assert (rank_cpus(), rank_cpus(4)) == (12, 3)
 
 
