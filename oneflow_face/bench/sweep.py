@@ -1,7 +1,6 @@
 """One benchmark for each class count and kind of head, each in a job of its own."""
 
 import csv
-import io
 import logging
 import re
 from collections.abc import Sequence
@@ -92,7 +91,7 @@ def sweep(
         found = f"{row['images_per_s']:,.1f} img/s" if row["outcome"] == "ok" else row["outcome"]
         point = f"{row['num_classes']:,} classes, {row['head']}"
         log.info("%d of %d: %s: %s", len(rows), len(jobs), point, found)
-        atomic.write_text(folder / TABLE, _csv(rows))
+        _write_csv(rows, folder / TABLE)
         _plot(rows, folder / PLOT, simulated=bool(options.simulate_ranks))
     files = {"csv": str(folder / TABLE), "plot": str(folder / PLOT)}
     return {"rows": rows, "simulated": bool(options.simulate_ranks), **files}
@@ -112,13 +111,12 @@ def _run(settings: Settings, options: BenchOptions) -> Row:
     return point | {"outcome": outcome} | {name: result.get(name) for name in _FIGURES}
 
 
-def _csv(rows: Sequence[Row]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        writer.writerow(row | {name: round(row[name], 3) for name in _FIGURES if row[name]})
-    return text.getvalue()
+def _write_csv(rows: Sequence[Row], path: Path) -> None:
+    with atomic.replacing(path) as temporary, temporary.open("w") as file:
+        writer = csv.DictWriter(file, _COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        for row in rows:
+            writer.writerow(row | {name: round(row[name], 3) for name in _FIGURES if row[name]})
 
 
 def _plot(rows: Sequence[Row], path: Path, *, simulated: bool) -> None:

@@ -59,8 +59,6 @@ class Clock:
             count += 1
         return timings
 
-    race = interleave
-
     def split(self, step: Step, phases: Phases) -> dict[str, float]:
         """This rank's median milliseconds in each phase, from steps of their own."""
         seen: list[dict[str, float]] = []

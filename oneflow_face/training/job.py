@@ -47,7 +47,12 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
         log_file = TrainLog(arguments.get("notes", ()))
         if context.rank == 0:
             stack.enter_context(log_file.attached())
-        inputs = _checked_inputs(settings, context)
+        # Refuse what can be refused before the run folder is touched or the head allocated.
+        check_engine(settings)
+        inputs = open_inputs(settings, context)
+        check_memory(settings, inputs.training_data.num_classes, len(inputs.training_data), context)
+        if context.rank == 0:
+            check_trackers(settings)
         loop = _set_up(settings, context, inputs, log_file, stack)
         if loop.start.step == 0 and (settings.model_load_dir or arguments.get("baseline")):
             loop.validate(0)
@@ -56,16 +61,6 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
         with closing(Loader(settings, inputs.training_data, inputs.shard, *place)) as batches:
             step = loop.run(batches)
         return _finish(loop, step) | {"baseline": baseline}
-
-
-def _checked_inputs(settings: Settings, context: RankContext) -> Inputs:
-    """Refuse what can be refused before the run folder is touched or the head allocated."""
-    check_engine(settings)
-    inputs = open_inputs(settings, context)
-    check_memory(settings, inputs.training_data.num_classes, len(inputs.training_data), context)
-    if context.rank == 0:
-        check_trackers(settings)
-    return inputs
 
 
 def _set_up(

@@ -10,7 +10,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.launch.job import run_job
+from oneflow_face.launch.launcher import run_job
 from oneflow_face.training import job
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.weights import checkpoint
@@ -18,7 +18,7 @@ from tests.conftest import ROOT
 from tests.launch.running import PROGRAM
 from tests.ranks.threads import PATIENCE
 from tests.training import tiny
-from tests.training.faults import before_each_step, overflowing
+from tests.training.faults import before_each_step, overflow_on_rank_1, overflowing
 from tests.training.tiny import logged, saved_arrays, saved_steps, train_here
 
 DAMAGED = {3: lambda image: b"", 8: lambda image: image[: len(image) // 2]}
@@ -31,7 +31,7 @@ def test_all_ranks_skip_one_ranks_overflow_and_stop_at_the_twentieth(tmp_path, m
     settings |= {"device_num_per_node": 2, "checkpoint_every": 1, "keep_checkpoints": 99}
     with pytest.raises(JobError, match=r"20 steps in a row .* from step 5 to step 24"):
         run_job(
-            "tests.training.faults:overflow_on_rank_1",
+            overflow_on_rank_1,
             Settings(**settings, output=str(run)),
             {"steps": [1, 3, *range(5, 40)]},
         )

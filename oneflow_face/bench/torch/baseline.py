@@ -6,6 +6,7 @@ through autograd, so every centre gets a gradient and an optimiser step, sampled
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -67,92 +68,78 @@ class BaselineHead(nn.Module):
         return self.centres[rows], torch.searchsorted(rows, targets)
 
 
-def head_step(
-    settings: Settings,
-    shard: Shard,
-    hardware: Hardware,
-    collectives: Collectives,
-    inputs: Iterator[tuple[Tensor, Tensor]],
-) -> Step:
-    """`inputs` are this rank's embeddings and labels."""
-    head = _head(settings, shard, hardware, collectives)
-    optimiser = _optimiser(settings, head)
+@dataclass(frozen=True)
+class Baseline:
+    settings: Settings
+    shard: Shard
+    hardware: Hardware
+    collectives: Collectives
 
-    def step() -> None:
-        embeddings, labels = next(inputs)
-        head(embeddings.detach().requires_grad_(), labels).backward()
-        optimiser.step()
-        optimiser.zero_grad()
+    def head_step(self, inputs: Iterator[tuple[Tensor, Tensor]]) -> Step:
+        """`inputs` are this rank's embeddings and labels."""
+        head = self._head()
+        optimiser = self._optimiser(head)
 
-    return step
+        def step() -> None:
+            embeddings, labels = next(inputs)
+            head(embeddings.detach().requires_grad_(), labels).backward()
+            optimiser.step()
+            optimiser.zero_grad()
 
+        return step
 
-def whole_step(
-    settings: Settings,
-    spec: ModelSpec,
-    shard: Shard,
-    hardware: Hardware,
-    collectives: Collectives,
-    batches: Iterator[Batch],
-) -> Step:
-    backbone = _backbone(settings, spec, hardware, collectives)
-    head = _head(settings, shard, hardware, collectives)
-    optimiser = _optimiser(settings, backbone, head)
-    cuda = hardware.device.type == "cuda"
-    scaler = torch.amp.GradScaler("cuda", enabled=cuda)
+    def whole_step(self, spec: ModelSpec, batches: Iterator[Batch]) -> Step:
+        settings, hardware, collectives = self.settings, self.hardware, self.collectives
+        backbone = self._backbone(spec)
+        head = self._head()
+        optimiser = self._optimiser(backbone, head)
+        cuda = hardware.device.type == "cuda"
+        scaler = torch.amp.GradScaler("cuda", enabled=cuda)
 
-    def step() -> None:
-        batch = next(batches)
-        images = hardware.upload(batch.images).permute(0, 3, 1, 2).contiguous()
-        labels = hardware.upload(batch.labels).chunk(collectives.size)[collectives.rank]
-        with torch.autocast(hardware.device.type, torch.float16, enabled=cuda):
-            embeddings = backbone((images - INPUT_MEAN) / spec.input_std)
-        if settings.model_parallel:
-            # DDP takes the mean over ranks of what is a sum here.
-            embeddings.register_hook(lambda gradient: gradient * collectives.size)
-        scaler.scale(head(embeddings.float(), labels)).backward()
-        scaler.unscale_(optimiser)
-        nn.utils.clip_grad_norm_(backbone.parameters(), settings.clip_grad_norm or _CLIP)
-        scaler.step(optimiser)
-        scaler.update()
-        optimiser.zero_grad()
+        def step() -> None:
+            batch = next(batches)
+            images = hardware.upload(batch.images).permute(0, 3, 1, 2).contiguous()
+            labels = hardware.upload(batch.labels).chunk(collectives.size)[collectives.rank]
+            with torch.autocast(hardware.device.type, torch.float16, enabled=cuda):
+                embeddings = backbone((images - INPUT_MEAN) / spec.input_std)
+            if settings.model_parallel:
+                # DDP takes the mean over ranks of what is a sum here.
+                embeddings.register_hook(lambda gradient: gradient * collectives.size)
+            scaler.scale(head(embeddings.float(), labels)).backward()
+            scaler.unscale_(optimiser)
+            nn.utils.clip_grad_norm_(backbone.parameters(), settings.clip_grad_norm or _CLIP)
+            scaler.step(optimiser)
+            scaler.update()
+            optimiser.zero_grad()
 
-    return step
+        return step
 
+    def _backbone(self, spec: ModelSpec) -> nn.Module:
+        backbone = build_backbone(spec)
+        weights = initial_weights(backbone, spec, self.settings.seed)
+        backbone.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+        for module in backbone.modules():
+            if self.settings.freeze_bn and isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+        return self._replicated(backbone.to(self.hardware.device))
 
-def _backbone(
-    settings: Settings, spec: ModelSpec, hardware: Hardware, collectives: Collectives
-) -> nn.Module:
-    backbone = build_backbone(spec)
-    weights = initial_weights(backbone, spec, settings.seed)
-    backbone.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-    for module in backbone.modules():
-        if settings.freeze_bn and isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
-    return _replicated(backbone.to(hardware.device), settings, collectives)
+    def _head(self) -> nn.Module:
+        split = self.settings.model_parallel
+        head = BaselineHead(self.settings, self.shard, self.collectives if split else Collectives())
+        head = head.to(self.hardware.device)
+        return head if split else self._replicated(head)
 
+    def _replicated(self, module: nn.Module) -> nn.Module:
+        if self.collectives.size == 1:
+            return module
+        cap = max(round(self.settings.nccl_fusion_threshold_mb), 1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch 2.13 renames broadcast_buffers.
+            return DistributedDataParallel(module, broadcast_buffers=False, bucket_cap_mb=cap)
 
-def _head(
-    settings: Settings, shard: Shard, hardware: Hardware, collectives: Collectives
-) -> nn.Module:
-    if settings.model_parallel:
-        return BaselineHead(settings, shard, collectives).to(hardware.device)
-    return _replicated(
-        BaselineHead(settings, shard, Collectives()).to(hardware.device), settings, collectives
-    )
-
-
-def _replicated(module: nn.Module, settings: Settings, collectives: Collectives) -> nn.Module:
-    if collectives.size == 1:
-        return module
-    cap = max(round(settings.nccl_fusion_threshold_mb), 1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # torch 2.13 renames broadcast_buffers.
-        return DistributedDataParallel(module, broadcast_buffers=False, bucket_cap_mb=cap)
-
-
-def _optimiser(settings: Settings, *modules: nn.Module) -> torch.optim.Optimizer:
-    parameters = [parameter for module in modules for parameter in module.parameters()]
-    if settings.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, LR, weight_decay=settings.weight_decay)
-    return torch.optim.SGD(parameters, LR, settings.momentum, weight_decay=settings.weight_decay)
+    def _optimiser(self, *modules: nn.Module) -> torch.optim.Optimizer:
+        parameters = [parameter for module in modules for parameter in module.parameters()]
+        decay = self.settings.weight_decay
+        if self.settings.optimizer == "adamw":
+            return torch.optim.AdamW(parameters, LR, weight_decay=decay)
+        return torch.optim.SGD(parameters, LR, self.settings.momentum, weight_decay=decay)

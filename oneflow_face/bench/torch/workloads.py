@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oneflow_face.bench.timing import Step
-from oneflow_face.bench.torch import baseline
+from oneflow_face.bench.torch.baseline import Baseline
 from oneflow_face.bench.workload import LR, Workload, quick_centres, whole_step
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.batch import Batch
@@ -47,6 +47,7 @@ class TorchWorkloads:
             if settings.world_size == context.size
             else Collectives(size=settings.world_size)
         )
+        self._baseline = Baseline(settings, shard, self._hardware, self._collectives)
         rows = shard.budget(settings.sample_rate) * settings.sub_centres
         self._head_shape = rows, settings.global_batch, settings.embedding_size
         # Three products: the logits, the embeddings' gradient and the centres' gradient.
@@ -60,7 +61,7 @@ class TorchWorkloads:
         backbone = footprint(spec)
         flops = backbone.flops * settings.rank_batch + self._head_flops if backbone else None
         return self._with_references(
-            workload, flops, lambda: baseline.whole_step(*parts, batches())
+            workload, flops, lambda: self._baseline.whole_step(spec, batches())
         )
 
     def head(self, training_data: TrainingData) -> Workload:
@@ -76,8 +77,8 @@ class TorchWorkloads:
             (embeddings, hardware.upload(labels).chunk(collectives.size)[collectives.rank])
             for embeddings, labels in self._inputs(training_data)
         )
-        parts = self._settings, self._shard, hardware, collectives, own_inputs
-        return self._with_references(workload, self._head_flops, lambda: baseline.head_step(*parts))
+        baseline = partial(self._baseline.head_step, own_inputs)
+        return self._with_references(workload, self._head_flops, baseline)
 
     def _head_step(self, training_data: TrainingData) -> Step:
         """Rows are drawn inside the step, though in training the loader does that beside it."""

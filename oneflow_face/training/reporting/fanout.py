@@ -5,10 +5,9 @@ from collections.abc import Callable, Mapping
 
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
-from oneflow_face.training.reporting.loader_advice import LoaderAdvice
 from oneflow_face.training.reporting.metrics import MetricsFile
 from oneflow_face.training.reporting.report.page import ReportWriter
-from oneflow_face.training.reporting.terminal import Terminal
+from oneflow_face.training.reporting.terminal import LoaderAdvice, Terminal
 from oneflow_face.training.reporting.trackers.threads import Trackers
 from oneflow_face.weights import run_files
 

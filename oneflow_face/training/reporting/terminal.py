@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, plain lines anywhere else, and the same lines in the log."""
+"""What a person who watches a run is told: its progress, and when the loader holds it back."""
 
 import logging
 from collections import deque
@@ -11,12 +11,17 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from oneflow_face.config.settings import DataSettings
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.system.console import console
 from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 
 log = logging.getLogger(__name__)
 
+# Waiting counts once it has lasted this many reports and steps; a cold start does not.
+HIGH_WAIT = 0.2
+LASTING_REPORTS = 3
+LASTING_STEPS = 30
 # Rich answers a broken pipe with SystemExit.
 _TERMINAL_MAY_BE_GONE = suppress(OSError, SystemExit)
 
@@ -27,6 +32,8 @@ def clock(seconds: float) -> str:
 
 
 class Terminal(Reporter):
+    """A progress bar on a terminal, plain lines anywhere else, and the same lines in the log."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._speeds: deque[float] = deque(maxlen=15)
@@ -99,3 +106,42 @@ def _figures(progress: Progress) -> str:
     if progress.skipped:
         figures.append(f"{progress.skipped} skipped")
     return "  ".join(figures)
+
+
+class LoaderAdvice(Reporter):
+    def __init__(self, run: Run) -> None:
+        self._settings = run.settings
+        self._calm_step = run.start_step
+        self._waits: list[float] = []
+        self._said = False
+
+    def progress(self, progress: Progress) -> None:
+        if self._said:
+            return
+        if not progress.data_wait >= HIGH_WAIT:
+            self._calm_step, self._waits = progress.step, []
+            return
+        self._waits.append(progress.data_wait)
+        steps = progress.step - self._calm_step
+        if len(self._waits) >= LASTING_REPORTS and steps >= LASTING_STEPS:
+            self._said = True
+            log.warning(
+                "The loader limits this run: the last %d steps spent %.0f%% of their time "
+                "waiting for data. %s",
+                steps,
+                100 * sum(self._waits) / len(self._waits),
+                _remedies(self._settings),
+            )
+
+
+def _remedies(settings: DataSettings) -> str:
+    if settings.use_synthetic_data:
+        return "The data is synthetic, so the ranks are short of CPU cores."
+    now = f" (now {settings.decode_threads})" if settings.decode_threads else ""
+    cores = f"If cores are idle, raise decode_threads{now}."
+    if settings.stage_dir:
+        return cores
+    disk = "If the disk is slow, set stage_dir to a RAM disk such as /dev/shm"
+    if settings.shuffle and settings.shuffle_run < 256:
+        disk += ", or read longer runs with shuffle_run=256"
+    return f"{disk}. {cores}"

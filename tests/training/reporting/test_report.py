@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from oneflow_face.training.reporting.report import page as writer
-from oneflow_face.training.reporting.report.charts import axis_over
-from oneflow_face.training.reporting.report.history import MOST_POINTS, Curve
+from oneflow_face.training.reporting.report.charts import MOST_POINTS, Curve, axis_over
 
 
 class Page(HTMLParser):

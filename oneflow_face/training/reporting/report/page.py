@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,8 +15,7 @@ from oneflow_face.system import atomic
 from oneflow_face.training.reporting import metrics
 from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 from oneflow_face.training.reporting.redact import public_settings
-from oneflow_face.training.reporting.report.charts import Chart, Trace, axis_over, percent
-from oneflow_face.training.reporting.report.history import Curve, History
+from oneflow_face.training.reporting.report.charts import Chart, Curve, Trace, axis_over, percent
 from oneflow_face.training.reporting.report.pairs import PairSection, pair_section
 from oneflow_face.weights.run_files import REPORT
 
@@ -36,6 +36,24 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters["shown"] = format
+
+
+class History:
+    """The lines of `metrics.jsonl` as curves."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.training: dict[str, Curve] = defaultdict(Curve)
+        self.accuracies: dict[str, Curve] = defaultdict(Curve)
+
+    def add(self, line: metrics.Line) -> None:
+        self.step = max(self.step, line["step"])
+        for key, value in metrics.figures_of(line).items():
+            if "set" not in line:
+                self.training[key].add(line["step"], value)
+            elif key == "accuracy" or key.startswith("top"):
+                name = line["set"] if key == "accuracy" else f"{line['set']} {key}"
+                self.accuracies[name].add(line["step"], value)
 
 
 class ReportWriter(Reporter):
@@ -85,7 +103,7 @@ class ReportWriter(Reporter):
             recipe=_recipe(run.settings),
             tiles=_tiles(run, history),
             charts=_charts(run, history),
-            accuracies=_accuracies(history),
+            accuracies=history.accuracies,
             sections=self._sections,
             chosen=chosen,
             defaults=defaults,
@@ -107,19 +125,10 @@ def _recipe(settings: Settings) -> str:
     return " · ".join(str(fact) for fact in facts if fact)
 
 
-def _accuracies(history: History) -> dict[str, Curve]:
-    return {
-        name if key == "accuracy" else f"{name} {key}": curve
-        for name, curves in history.validation.items()
-        for key, curve in curves.items()
-        if key == "accuracy" or key.startswith("top")
-    }
-
-
 def _tiles(run: Run, history: History) -> list[tuple[str, str, str]]:
     epoch = history.step / run.steps_per_epoch
     tiles = [("Step", f"{history.step:,}", f"of {run.last_step:,}, epoch {epoch:.1f}")]
-    for name, curve in _accuracies(history).items():
+    for name, curve in history.accuracies.items():
         tiles.append((name, f"{curve.last[1]:.2%}", f"at step {curve.last[0]:,}"))
     for key, (title, form) in _FIGURES.items():
         if key in history.training:
@@ -140,7 +149,7 @@ def _charts(run: Run, history: History) -> list[Chart]:
                 y = axis_over(min(0, *values), max(values))
             x_name = "step" if curve.span == 1 else f"step (means of {curve.span:,} reports)"
             charts.append(Chart(title, [Trace(points, filled=True)], x, y, x_name))
-    if accuracies := _accuracies(history):
+    if accuracies := history.accuracies:
         traces = [Trace(curve.points(), name, dots=True) for name, curve in accuracies.items()]
         values = [value for trace in traces for _, value in trace.points]
         y = axis_over(min(0.99, *values), max(0.01, *values), percent)
