@@ -1,24 +1,25 @@
-"""Settings on their way to being resolved: each value with the level that gave it."""
+"""Settings on their way to being resolved: each value with the layer that gave it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from oneflow_face.config.keys import FIELDS, NO_EFFECT, ONLY_VALUE, key_of
-from oneflow_face.config.values import typed_value
+from oneflow_face.config.keys import FIELDS, key_of, typed_value
+from oneflow_face.config.legacy.keys import NO_EFFECT, ONLY_VALUE
+from oneflow_face.config.overrides import COMMAND_LINE
 from oneflow_face.errors import UserError
 
 
 @dataclass(frozen=True)
-class Level:
+class Layer:
     """What one source says: a base file, a config file or the command line."""
 
     origin: str
     values: Mapping[str, Any]
     lines: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The lines of the file that name each key."""
-    by_hand: bool = True
-    """Off for values that nobody typed, which are passed over without remark."""
+    explicit: bool = True
+    """Off for values that nobody typed, which are passed over without a warning."""
 
     def where(self, spelling: str) -> str:
         lines = self.lines.get(spelling, ())
@@ -28,11 +29,15 @@ class Level:
 @dataclass(frozen=True)
 class Entry:
     value: Any
-    height: int
-    """The position of its level. The higher one wins."""
+    priority: int
+    """The position of its layer. The higher one wins."""
     spelling: str
     where: str
-    by_hand: bool
+    explicit: bool
+
+    @property
+    def on_command_line(self) -> bool:
+        return self.where == COMMAND_LINE
 
     @property
     def label(self) -> str:
@@ -40,19 +45,18 @@ class Entry:
 
 
 class Draft:
-    """The highest value of every key, typed. The last level is the command line."""
+    """The highest value of every key, typed. Layers are given lowest first."""
 
-    def __init__(self, levels: Sequence[Level]) -> None:
-        self.top = len(levels) - 1
+    def __init__(self, layers: Sequence[Layer]) -> None:
         self.entries: dict[str, Entry] = {}
-        self.without_effect: dict[str, str] = {}
+        self.unused: dict[str, str] = {}
         highest: dict[str, Entry] = {}
-        for height, level in enumerate(levels):
-            highest |= _entries_of(level, height)
+        for priority, layer in enumerate(layers):
+            highest |= _entries_of(layer, priority)
         for key, entry in highest.items():
             if key in NO_EFFECT:
                 _check_only_value(key, entry)
-                self.without_effect[key] = NO_EFFECT[key]
+                self.unused[key] = NO_EFFECT[key]
             else:
                 self.put(key, entry.value, entry)
 
@@ -65,19 +69,26 @@ class Draft:
             return self.entries[key].value
         return None if FIELDS[key].is_required() else FIELDS[key].default
 
-    def height(self, key: str) -> int:
-        return self.entries[key].height if key in self.entries else -1
+    def priority(self, key: str) -> int:
+        return self.entries[key].priority if key in self.entries else -1
+
+    def on_command_line(self, key: str) -> bool:
+        return key in self.entries and self.entries[key].on_command_line
+
+    def beats(self, key: str, other: str) -> bool:
+        """Whether `key` was given in a higher layer than `other`, which may be unset."""
+        return self.priority(key) > self.priority(other)
 
     def put(self, key: str, value: Any, source: Entry) -> None:
-        """Set a key as if at the level of `source`."""
+        """Set a key as if at the layer of `source`."""
         self.entries[key] = replace(source, value=typed_value(key, value, source.label))
 
     def offer(self, key: str, value: Any, source: Entry) -> None:
-        """Like `put`, but the key's own value wins at the same or a higher level."""
-        if source.height > self.height(key):
+        """Like `put`, but the key's own value wins at the same or a higher layer."""
+        if source.priority > self.priority(key):
             self.put(key, value, source)
-        elif source.height == self.height(key) and value != self[key]:
-            self.remark(source, f"{self.entries[key].spelling} is set too")
+        elif source.priority == self.priority(key) and value != self[key]:
+            self.note_unused(source, f"{self.entries[key].spelling} is set too")
 
     def take(self, key: str) -> Entry | None:
         return self.entries.pop(key, None)
@@ -85,18 +96,18 @@ class Draft:
     def drop(self, key: str, why: str) -> None:
         """Remove a key, and name it as having no effect."""
         if entry := self.take(key):
-            self.remark(entry, why)
+            self.note_unused(entry, why)
 
-    def remark(self, entry: Entry, why: str) -> None:
-        if entry.by_hand:
-            self.without_effect.setdefault(entry.spelling, why)
+    def note_unused(self, entry: Entry, why: str) -> None:
+        if entry.explicit:
+            self.unused.setdefault(entry.spelling, why)
 
 
-def _entries_of(level: Level, height: int) -> dict[str, Entry]:
+def _entries_of(layer: Layer, priority: int) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for name, value in level.values.items():
+    for name, value in layer.values.items():
         spelling = str(name)
-        entry = Entry(value, height, spelling, level.where(spelling), level.by_hand)
+        entry = Entry(value, priority, spelling, layer.where(spelling), layer.explicit)
         key = key_of(spelling, entry.where)
         if (twin := entries.get(key)) and len({_typed(key, twin), _typed(key, entry)}) > 1:
             raise UserError(

@@ -4,15 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.config.draft import Level
+from oneflow_face.config.draft import Layer
 from oneflow_face.config.python_file import MAX_BYTES
 from oneflow_face.config.section import Mark
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import Settings, unknown_address
 from oneflow_face.errors import UserError
 from oneflow_face.system.text import read_text
 
 FILE_NAME = "config.json"
 FORMAT_VERSION = 1
+_OLD_UNKNOWN_ADDRESS = "not in node_ips"  # Saved runs that torchrun or Slurm started may hold it.
 
 
 def saved_text(settings: Settings) -> str:
@@ -33,16 +34,21 @@ def read_saved(path: Path) -> dict[str, Any]:
             f"{path} has format_version {version!r}, and this program reads {FORMAT_VERSION}. "
             "Use the version of oneflow-face that wrote it."
         )
+    if isinstance(addresses := values.get("node_ips"), list):
+        values["node_ips"] = [
+            unknown_address(node) if address == _OLD_UNKNOWN_ADDRESS else address
+            for node, address in enumerate(addresses)
+        ]
     return values
 
 
-def saved_level(path: Path, resuming: bool) -> Level:
+def saved_layer(path: Path, resuming: bool) -> Layer:
     """The saved settings, less those that were orders for one start."""
     values = read_saved(path)
-    by_hand = values.pop("format_version", None) is None
-    if not by_hand:
+    explicit = values.pop("format_version", None) is None
+    if not explicit:
         for key in Settings.marked(Mark.ONE_START):
             # A run that is repeated stops where the first did.
             if resuming or key != "max_steps":
                 values.pop(key, None)
-    return Level(str(path), values, by_hand=by_hand)
+    return Layer(str(path), values, explicit=explicit)

@@ -1,122 +1,26 @@
-"""Every key that is understood besides the settings' own names."""
+"""One key and its value, as a file holds them or as they were typed, made a name and a type."""
 
+import ast
+import os
+import reprlib
+from contextlib import suppress
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from oneflow_face.config.legacy.keys import ALIASES, MEANS_DEFAULT, NO_EFFECT, OlderKeys
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 
-ALIASES = {
-    "batch_num_in_snapshot": "checkpoint_every",
-    "data_part_num": "train_data_part_num",
-    "dataset_dir": "ofrecord_path",
-    "emb_size": "embedding_size",
-    "frequent": "log_every",
-    "gpu_num_per_node": "device_num_per_node",
-    "gradient_accumulation_steps": "gradient_acc",
-    "gradient_checkpointing": "activation_checkpointing",
-    "loss_print_frequency": "log_every",
-    "mom": "momentum",
-    "num_epochs": "num_epoch",
-    "num_part": "train_data_part_num",
-    "num_parts": "train_data_part_num",
-    "num_subcenters": "sub_centres",
-    "num_workers": "decode_threads",
-    "ofrecord_part_num": "train_data_part_num",
-    "optimiser": "optimizer",
-    "part_num": "train_data_part_num",
-    "random_mirror": "mirror",
-    "sample_ratio": "sample_rate",
-    "sub_centers": "sub_centres",
-    "synthetic": "use_synthetic_data",
-    "total_batch_num": "total_steps",
-    "total_img_num": "num_image",
-    "train_batch_size_per_device": "batch_size",
-    "use_fp16": "fp16",
-    "val_batch_size_per_device": "val_batch_size",
-    "verbose": "val_every",
-    "wd": "weight_decay",
-}
-
-OLD_SETS = ("lfw", "cfp_fp", "agedb_30")
-
-
-class OlderKeys(BaseModel):
-    """Keys that take more than a new name to become settings."""
-
-    model_config = ConfigDict(use_attribute_docstrings=True)
-
-    train_unit: Literal["batch", "epoch"] = "batch"
-    """What the next three keys count."""
-    train_iter: float = Field(gt=0)
-    """`total_steps` or `num_epoch`."""
-    iter_num_in_snapshot: float = Field(gt=0)
-    """`checkpoint_every` or `checkpoint_every_epochs`."""
-    validation_interval: float = Field(gt=0)
-    """`val_every` or `val_every_epochs`."""
-    train_batch_size: int = Field(ge=1)
-    """The global batch. `batch_size` becomes its share per rank and forward pass."""
-    margin_list: tuple[float, float, float]
-    """`loss_m1`, `loss_m2` and `loss_m3`."""
-    bn_is_training: bool
-    """The opposite of `freeze_bn`."""
-    rec: str | None
-    """`synthetic` turns `use_synthetic_data` on. Anything else is `ofrecord_path`."""
-    dali_aug: bool
-    """On, `aug_low_resolution` is 0.1 and `aug_blur` 0.2."""
-    models_root: Annotated[str | None, Mark.PATH]
-    """The folder in which the run folder is made, in place of `runs`."""
-    do_validation_while_train: bool
-    """Off, `val_targets` is emptied."""
-    eval_ofrecord_path: Annotated[str | None, Mark.PATH]
-    """`val_dataset_dir`. It beats that key in any file."""
-    lfw_dataset_dir: Annotated[str | None, Mark.PATH]
-    """The path of `lfw` in `val_targets`."""
-    cfp_fp_dataset_dir: Annotated[str | None, Mark.PATH]
-    """The path of `cfp_fp` in `val_targets`."""
-    agedb_30_dataset_dir: Annotated[str | None, Mark.PATH]
-    """The path of `agedb_30` in `val_targets`."""
-    nvprof_on: bool
-    """Off, there is no trace. On without a range, steps 11 to 20 are traced."""
-    nvprof_start_batch: int | None
-    """`profile_start` in steps. A negative number leaves it unset, here and below."""
-    nvprof_stop_batch: int | None
-    """`profile_stop` in steps."""
-    nvprof_start_epoch: int | None
-    """`profile_start` in epochs."""
-    nvprof_stop_epoch: int | None
-    """`profile_stop` in epochs."""
-
-
 FIELDS = Settings.model_fields | OlderKeys.model_fields
 
-_WITHOUT_EFFECT = {
-    "validation sets are counted when they are read": (
-        *(f"{name}_total_images_num" for name in OLD_SETS),
-        "val_data_part_num",
-        "val_image_num",
-    ),
-    "the engine chooses the memory layout": ("data_format", "channel_last"),
-    "the log is train.log in the run folder": ("log_dir",),
-    "the last step is always saved, with all its state": ("save_last_snapshot", "save_all_states"),
-    "the loss is scaled whenever the precision is fp16": ("scale_grad",),
-    "DALI is not used": ("dali",),
-    "there is no Weights & Biases tracker": (
-        "using_wandb",
-        "notes",
-        "save_artifacts",
-        "suffix_run_name",
-        *(f"wandb_{name}" for name in ("key", "entity", "project", "log_all", "resume")),
-    ),
-    "y1's last stage has 512 channels": ("input_channel",),
-}
-NO_EFFECT = {key: why for why, keys in _WITHOUT_EFFECT.items() for key in keys}
-
-# Keys of NO_EFFECT for which any other value would ask for different training.
-ONLY_VALUE: dict[str, Any] = {"input_channel": 512}
+_BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "on", "1"), True) | dict.fromkeys(
+    ("no", "false", "f", "n", "off", "0"), False
+)
 
 
 def is_known(spelling: str) -> bool:
@@ -130,3 +34,102 @@ def key_of(spelling: str, where: str) -> str:
     nearest = get_close_matches(spelling[:80].lower(), [*FIELDS, *ALIASES, *NO_EFFECT], 1, 0.5)
     advice = f"Did you mean {nearest[0]}?" if nearest else "docs/settings.md lists them all."
     raise UserError(f"Unknown setting {spelling[:80]!r} ({where}). {advice}")
+
+
+def is_switch(key: str) -> bool:
+    return bool in _kinds(FIELDS[key].annotation)
+
+
+def typed_value(key: str, given: Any, label: str) -> Any:
+    """The checked value. `label` names the key and its place, for the error."""
+    field = FIELDS[key]
+    try:
+        value = _converted(_plain(given), field.annotation)
+        if value in MEANS_DEFAULT.get(key, ()):
+            return field.default
+        if isinstance(value, str) and Mark.PATH in field.metadata:
+            value = os.path.expanduser(value)  # noqa: PTH111 (Path would also respell the rest)
+        return _adapter(key).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = "it has too few items" if first["type"] == "missing" else first["msg"]
+    except ValueError as error:
+        problem = str(error)
+    problem = problem.replace("Input should", "it should").replace("Tuple should", "it should")
+    raise UserError(f"{label} is {reprlib.repr(given)}, but {problem}.")
+
+
+@cache
+def _adapter(key: str) -> TypeAdapter[Any]:
+    field = FIELDS[key]
+    kind: Any = field.annotation
+    for bound in field.metadata:
+        kind = Annotated[kind, bound]
+    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
+
+
+def _kinds(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _plain(value: Any) -> Any:
+    """Paths, ranges and NumPy values as Python's own."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range):
+        return list(value)
+    return value.tolist() if hasattr(value, "dtype") and hasattr(value, "tolist") else value
+
+
+def _converted(value: Any, annotation: Any) -> Any:
+    kinds = _kinds(annotation)
+    kind = kinds[0]
+    unset = value is None or (isinstance(value, str) and value.strip() in ("", "None"))
+    if unset and NoneType in kinds:
+        return None
+    if get_origin(kind) is tuple:
+        items = [] if unset else _items(value)
+        return tuple(_converted(_plain(item), get_args(kind)[0]) for item in items)
+    if kind is bool and str in kinds:
+        return False if unset else _BOOLEANS.get(str(value).lower(), _text(value))
+    if kind is bool:
+        words = [word for each in kinds for word in get_args(each)]
+        if (word := str(_text(value)).strip().lower()) not in (*_BOOLEANS, *words):
+            others = "".join(f"{each}, " for each in words)
+            raise ValueError(f"it should be {others}true or false (or yes, no, 1, 0)")
+        return _BOOLEANS.get(word, word)
+    return _text(value) if kind is str or get_origin(kind) is Literal else _number(value)
+
+
+def _text(value: Any) -> Any:
+    if type(value) in (int, float):
+        return str(value)
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("it should hold no zero byte")
+    if isinstance(value, str) and len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+        return value[1:-1]
+    return value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    if not isinstance(value, str):
+        return value
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(value)
+    return value
+
+
+def _items(value: Any) -> list[Any]:
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else [value]
+    text = value.strip()
+    if text[0] + text[-1] in ("[]", "()"):
+        text = text[1:-1]
+    # Quoted items may hold commas. Bare ones keep their spelling, so 1e5 can name a folder.
+    if text.lstrip().startswith(("'", '"')):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return list(ast.literal_eval(f"[{text}]"))
+    return [item.strip() for item in text.split(",") if item.strip()]

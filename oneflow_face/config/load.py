@@ -1,25 +1,21 @@
 """From a CONFIG argument and its overrides to checked settings."""
 
+import ast
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.config.draft import Draft, Level
-from oneflow_face.config.flat_file import flat_levels, merged, mind_older_mobilefacenet
-from oneflow_face.config.json_file import saved_level
-from oneflow_face.config.legacy import arcface_torch
-from oneflow_face.config.legacy.table_file import (
-    TABLES,
-    choose_rows,
-    is_table_file,
-    share_validation_batch,
-)
+from oneflow_face.config.draft import Draft, Layer
+from oneflow_face.config.json_file import saved_layer
+from oneflow_face.config.keys import typed_value
+from oneflow_face.config.legacy import arcface_torch, table_file
+from oneflow_face.config.legacy.translate import adjust_older_mobilefacenet
 from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
 from oneflow_face.config.presets import find_config
-from oneflow_face.config.python_file import PythonFile, run_file
+from oneflow_face.config.python_file import PythonFile, parse_file, run_file
 from oneflow_face.config.resolve import resolve
 from oneflow_face.config.settings import Settings
-from oneflow_face.config.values import typed_value
+from oneflow_face.errors import UserError
 
 
 def load_settings(
@@ -34,30 +30,86 @@ def load_settings(
     if path.suffix.lower() == ".json":
         return _from_json(path, typed)
     file = run_file(path)
-    return _from_table(file, typed) if is_table_file(file) else _from_flat(file, typed)
+    return _from_table(file, typed) if table_file.is_table_file(file) else _from_flat(file, typed)
 
 
 def _from_json(path: Path, typed: dict[str, Any]) -> Settings:
     resuming = bool(typed_value("resume", typed.get("resume"), f"resume ({COMMAND_LINE})"))
-    return resolve(Draft([saved_level(path, resuming), Level(COMMAND_LINE, typed)]), str(path))
+    return resolve(Draft([saved_layer(path, resuming), Layer(COMMAND_LINE, typed)]), str(path))
 
 
 def _from_table(file: PythonFile, typed: dict[str, Any]) -> Settings:
-    choice = choose_rows(file, typed)
-    rest = {key: value for key, value in typed.items() if key not in TABLES}
-    draft = Draft([*choice.levels, Level(COMMAND_LINE, rest)])
-    share_validation_batch(draft)
+    choice = table_file.choose_rows(file, typed)
+    rest = {key: value for key, value in typed.items() if key not in table_file.TABLES}
+    draft = Draft([*choice.layers, Layer(COMMAND_LINE, rest)])
+    table_file.share_validation_batch(draft)
     return resolve(draft, str(file.path), choice.run_name)
 
 
 def _from_flat(file: PythonFile, typed: dict[str, Any]) -> Settings:
-    levels = flat_levels(file, typed)
-    if arcface_torch.is_its_file(values := merged(levels)):
-        implied = Level(str(file.path), arcface_torch.implied(values | typed), by_hand=False)
-        draft = Draft([implied, *levels, Level(COMMAND_LINE, typed)])
-        arcface_torch.mind_adamw(draft)
+    layers = _flat_layers(file, typed)
+    if arcface_torch.is_its_file(values := _merged(layers)):
+        implied = Layer(str(file.path), arcface_torch.implied(values | typed), explicit=False)
+        draft = Draft([implied, *layers, Layer(COMMAND_LINE, typed)])
+        arcface_torch.drop_sgd_momentum(draft)
         # Its files often differ in nothing that the usual name of a run holds.
         return resolve(draft, str(file.path), file.path.stem)
-    draft = Draft([*levels, Level(COMMAND_LINE, typed)])
-    mind_older_mobilefacenet(draft, levels)
+    draft = Draft([*layers, Layer(COMMAND_LINE, typed)])
+    adjust_older_mobilefacenet(draft, values, str(file.path))
     return resolve(draft, str(file.path))
+
+
+def _flat_layers(file: PythonFile, overrides: Mapping[str, Any]) -> list[Layer]:
+    """A flat file is one `config` mapping, over that of a base.py beside it. Lowest first."""
+    values = _config_of(file)
+    layers = []
+    if base := _base_beside(file.path):
+        inherited = _config_of(base)
+        layers.append(Layer(str(base.path), inherited, base.lines))
+        if file.imports_neighbours:
+            values = {
+                key: value
+                for key, value in values.items()
+                if key in file.lines or key not in inherited or repr(value) != repr(inherited[key])
+            }
+    layers.append(Layer(str(file.path), values, file.lines))
+    _refuse_another_dataset(file.path, _merged(layers), overrides)
+    return layers
+
+
+def _merged(layers: Sequence[Layer]) -> dict[str, Any]:
+    return {key: value for layer in layers for key, value in layer.values.items()}
+
+
+def _config_of(file: PythonFile) -> dict[str, Any]:
+    config = file.names.get("config")
+    if not isinstance(config, Mapping):
+        raise UserError(
+            f"{file.path} defines no mapping named `config`. "
+            "Start it with `config = EasyDict()`, then set `config.key = value`."
+        )
+    return dict(config)
+
+
+def _base_beside(path: Path) -> PythonFile | None:
+    """A base.py that never names `config` belongs to something else, and is not run."""
+    base = path.with_name("base.py")
+    if path.name == base.name or not base.is_file():
+        return None
+    for node in ast.walk(parse_file(base)):
+        assigned = isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store) and node.id
+        imported = isinstance(node, ast.alias) and (node.asname or node.name)
+        if "config" in (assigned, imported):
+            return run_file(base)
+    return None
+
+
+def _refuse_another_dataset(
+    path: Path, values: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> None:
+    own = values.get("dataset")
+    if own and "dataset" in overrides and str(overrides["dataset"]) != str(own):
+        raise UserError(
+            f"dataset={overrides['dataset']} cannot be applied to {path}, which has already chosen "
+            f"its paths, counts and schedule for {own!r}. Edit the file, or take another config."
+        )

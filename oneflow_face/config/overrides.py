@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oneflow_face.config.keys import NO_EFFECT, is_known, key_of
-from oneflow_face.config.values import is_switch
+from oneflow_face.config.keys import is_known, is_switch, key_of
+from oneflow_face.config.legacy.keys import NO_EFFECT
 from oneflow_face.errors import UserError
 
 COMMAND_LINE = "command line"

@@ -2,12 +2,10 @@
 
 import ast
 import builtins
-import io
 import sys
-import tokenize
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -40,12 +38,12 @@ def run_file(path: Path) -> PythonFile:
 
 def parse_file(path: Path) -> ast.Module:
     data = read_bytes(path, MAX_BYTES)
-    with suppress(SyntaxError, UnicodeError, LookupError):
-        declared, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-        if not declared.startswith("utf"):
-            data = data.decode(declared).encode()
     with running(path):
-        return ast.parse(decode_text(data, path), str(path))
+        try:
+            return ast.parse(data, str(path))
+        except (SyntaxError, ValueError):
+            # Python refuses some text that editors save, such as UTF-16. A true mistake recurs.
+            return ast.parse(decode_text(data, path), str(path))
 
 
 @contextmanager

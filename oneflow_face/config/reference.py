@@ -8,7 +8,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from oneflow_face.config.keys import ALIASES, NO_EFFECT, ONLY_VALUE, OlderKeys
+from oneflow_face.config.legacy.keys import ALIASES, NO_EFFECT, ONLY_VALUE, OlderKeys
+from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "settings.md"
@@ -70,7 +71,8 @@ def _default(field: FieldInfo) -> str:
 
 def _meaning(key: str, field: FieldInfo) -> str:
     aliases = ", ".join(f"`{alias}`" for alias, target in ALIASES.items() if target == key)
-    return f"{field.description} Also {aliases}." if aliases else str(field.description)
+    marks = [mark.value for mark in field.metadata if isinstance(mark, Mark)]
+    return " ".join([str(field.description), *marks]) + (f" Also {aliases}." if aliases else "")
 
 
 def _why(key: str) -> str:

@@ -1,16 +1,19 @@
-"""Settling keys that speak about the same thing: the higher level wins, and the loser is named."""
+"""Settling keys that speak about the same thing: the higher layer wins, and the loser is named."""
 
+import logging
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from oneflow_face.config.draft import Draft
-from oneflow_face.config.idle import name_idle_keys
-from oneflow_face.config.legacy.older import translate
+from oneflow_face.config.legacy.translate import translate
 from oneflow_face.config.losses import LOSS_KEYS, LOSSES, NEED_COSINES, fixed_number, true_name
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import NETWORKS
+
+log = logging.getLogger(__name__)
 
 _STEPS_AND_EPOCHS = (
     ("total_steps", "num_epoch"),
@@ -29,19 +32,19 @@ def resolve(draft: Draft, origin: str, run_name: str | None = None) -> Settings:
     derived["output"] = _output(draft, run_name or _run_name(draft, derived["loss"]))
     given = {key: entry.value for key, entry in draft.entries.items()}
     settings = Settings.checked(given | derived, f"In the settings from {origin}: ")
-    name_idle_keys(draft, settings)
+    _warn_of_unused_keys(draft, settings)
     return settings
 
 
 def _units(draft: Draft) -> None:
     for steps, epochs in _STEPS_AND_EPOCHS:
-        if draft.height(epochs) > draft.height(steps):
+        if draft.beats(epochs, steps):
             draft.take(steps)
-        elif draft.height(epochs) < draft.height(steps):
+        elif draft.beats(steps, epochs):
             if draft[steps] == ():
                 draft.take(epochs)
         elif draft[steps] and draft[epochs]:
-            draft.remark(draft.entries[epochs], f"{draft.entries[steps].spelling} beats it")
+            draft.note_unused(draft.entries[epochs], f"{draft.entries[steps].spelling} beats it")
 
 
 def _schedule(draft: Draft) -> None:
@@ -55,7 +58,9 @@ def _schedule(draft: Draft) -> None:
 def _scales(draft: Draft) -> None:
     """Scales that were written for other boundaries must not change convention by accident."""
     scales = draft["scales"]
-    if not scales or draft.height("scales") >= max(map(draft.height, ("lr_steps", "decay_epoch"))):
+    if not scales or draft.priority("scales") >= max(
+        map(draft.priority, ("lr_steps", "decay_epoch"))
+    ):
         return
     count = len(draft["lr_steps"] or draft["decay_epoch"])
     factors = scales[1:] if scales[0] == 1 else scales
@@ -74,9 +79,9 @@ def _backbone(draft: Draft) -> None:
     name = draft["network"]
     network = NETWORKS.get(name)
     takes_blocks = network and network.takes_blocks
-    if draft["net_blocks"] and not takes_blocks and draft.height("net_blocks") < draft.top:
+    if draft["net_blocks"] and not takes_blocks and not draft.on_command_line("net_blocks"):
         draft.drop("net_blocks", "only y1 has them")
-    if draft["fc_type"] and draft.height("fc_type") < draft.height("network"):
+    if draft["fc_type"] and draft.beats("network", "fc_type"):
         if not (network and network.fc_type):
             draft.drop("fc_type", f"it was set for another network, and {name} has no choice")
         elif network.fc_type == "GDC" and draft["fc_type"] != "GDC":
@@ -84,27 +89,27 @@ def _backbone(draft: Draft) -> None:
 
 
 def _synthetic(draft: Draft) -> None:
-    path_is_higher = draft.height("ofrecord_path") > draft.height("use_synthetic_data")
+    path_is_higher = draft.beats("ofrecord_path", "use_synthetic_data")
     if draft["use_synthetic_data"] and draft["ofrecord_path"] and path_is_higher:
-        draft.remark(draft.entries["ofrecord_path"], "use_synthetic_data is on")
+        draft.note_unused(draft.entries["ofrecord_path"], "use_synthetic_data is on")
 
 
 def _cosine_options(draft: Draft) -> None:
     """Options for cosines give way to a higher `loss`. Others are left to be refused."""
     for key, off in NEED_COSINES.items():
-        inherited = draft.height(key) < draft.height("loss")
+        inherited = draft.beats("loss", key)
         if not LOSSES[draft["loss"]].normalised and draft[key] != off and inherited:
             draft.drop(key, f"loss={draft['loss']} takes no cosines")
 
 
 def _loss(draft: Draft) -> dict[str, Any]:
-    """Naming a loss sets its four numbers. Those given at its level or above then replace them."""
+    """Naming a loss sets its four numbers. Those given at its layer or above then replace them."""
     name = draft["loss"]
     numbers = LOSSES[name].defaults
     for key in LOSS_KEYS:
         if key not in draft or draft[key] == numbers[key]:
             continue
-        if draft.height(key) < draft.height("loss"):
+        if draft.beats("loss", key):
             draft.drop(key, f"loss={name} brings its own numbers")
         elif key in LOSSES[name].keys:
             numbers[key] = draft[key]
@@ -116,18 +121,18 @@ def _loss(draft: Draft) -> dict[str, Any]:
 def _sampling(draft: Draft) -> dict[str, Any]:
     unsampled = {"sample_rate": 1.0, "partial_fc": False}
     if draft["sample_rate"] == 1:
-        if draft["partial_fc"] and draft.height("partial_fc") >= draft.height("sample_rate"):
+        if draft["partial_fc"] and not draft.beats("sample_rate", "partial_fc"):
             draft.drop("partial_fc", "sample_rate is 1")
         return unsampled
-    if not draft["partial_fc"] and draft.height("partial_fc") >= draft.height("sample_rate"):
+    if not draft["partial_fc"] and not draft.beats("sample_rate", "partial_fc"):
         draft.drop("sample_rate", "partial_fc is off")
         return unsampled
-    asked = max(draft.height("sample_rate"), draft.height("partial_fc"))
-    if not draft["model_parallel"] and draft.height("model_parallel") > asked:
+    asked = max(draft.priority("sample_rate"), draft.priority("partial_fc"))
+    if not draft["model_parallel"] and draft.priority("model_parallel") > asked:
         for key in unsampled:
             draft.drop(key, "model_parallel is off, and only a split head is sampled")
         return unsampled
-    if not draft["model_parallel"] and draft.height("model_parallel") < asked:
+    if not draft["model_parallel"] and draft.priority("model_parallel") < asked:
         draft.drop("model_parallel", "a sampled head is always split")
     return {"partial_fc": True}
 
@@ -135,7 +140,7 @@ def _sampling(draft: Draft) -> dict[str, Any]:
 def _precision(draft: Draft) -> dict[str, Any]:
     if draft["fp16"] is None:
         return {}
-    if draft.height("fp16") > draft.height("precision"):
+    if draft.beats("fp16", "precision"):
         return {"precision": "auto" if draft["fp16"] else "fp32"}
     if draft["fp16"] == (draft["precision"] == "fp32"):
         draft.drop("fp16", f"precision is {draft['precision']}")
@@ -154,7 +159,53 @@ def _run_name(draft: Draft, loss: str) -> str:
 def _output(draft: Draft, run_name: str) -> str:
     root = draft.take("models_root")
     if root and root.value:
-        if not draft["output"] or root.height > draft.height("output"):
+        if not draft["output"] or root.priority > draft.priority("output"):
             return str(Path(root.value, run_name))
-        draft.remark(root, "output names the run folder")
+        draft.note_unused(root, "output names the run folder")
     return draft["output"] or str(Path("runs", run_name))
+
+
+def _warn_of_unused_keys(draft: Draft, settings: Settings) -> None:
+    """One warning, for these and for the keys that the draft has already lost."""
+    for why, keys in _unused(settings):
+        for key in keys:
+            if key in draft and draft[key] is not None:
+                draft.note_unused(draft.entries[key], why)
+    keys_by_reason: dict[str, list[str]] = {}
+    for key, why in draft.unused.items():
+        keys_by_reason.setdefault(why, []).append(key)
+    if keys_by_reason:
+        lines = [f"  {', '.join(keys)}: {why}" for why, keys in keys_by_reason.items()]
+        log.warning("These keys have no effect:\n%s", "\n".join(lines))
+
+
+def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
+    """Each reason that holds, with the keys that it concerns."""
+    if settings.aug_level == 0:
+        yield "aug_level is 0", ["aug_strength"]
+    if settings.freeze_bn and settings.sync_bn:
+        yield "freeze_bn is on", ["sync_bn"]
+    loss = LOSSES[settings.loss]
+    others = [key for other in LOSSES.values() for key in other.keys]
+    yield f"the loss is {settings.loss}", [k for k in others if k not in (*LOSS_KEYS, *loss.keys)]
+    if loss.margin == "combined" and (settings.loss_m1, settings.loss_m2) == (1, 0):
+        if settings.margin_warmup_epoch and not settings.loss_m3:
+            yield f"{settings.loss} has no margin", ["margin_warmup_epoch"]
+        yield f"{settings.loss} has no angular margin", ["margin_gradient"]
+    if settings.optimizer == "adamw":
+        yield "AdamW's decay is always decoupled", ["weight_decay_mode"]
+    else:
+        yield "the optimiser is SGD", ["adam_beta2", "adam_eps"]
+    if settings.lr_schedule != "polynomial":
+        yield f"lr_schedule is {settings.lr_schedule}", ["lr_power"]
+    if settings.cudnn_conv_heuristic_search_algo and settings.cudnn_benchmark:
+        yield "cudnn_conv_heuristic_search_algo beats it", ["cudnn_benchmark"]
+    if not settings.val_targets:
+        yield "val_targets is empty", ["val_every", "val_every_epochs"]
+    if settings.use_synthetic_data:
+        yield "the data is synthetic", ["stage_dir"]
+    if settings.num_nodes == 1:
+        yield "there is one node", ["ssh_user", "ssh_port", "ssh_options", "remote_python"]
+    if settings.engine != "oneflow":
+        switches = ["enable_fuse_model_update_ops", "enable_fuse_add_to_output"]
+        yield "only the oneflow engine has this switch", switches

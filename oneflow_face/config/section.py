@@ -12,13 +12,16 @@ SectionT = TypeVar("SectionT", bound="Section")
 
 
 class Mark(Enum):
-    """A fact about a key, written on its field: `Annotated[str, Mark.PATH]`."""
+    """A fact about a key, written on its field: `Annotated[str, Mark.PATH]`.
 
-    PATH = "A leading `~` is expanded."
+    Its value is what the reference says of such a key.
+    """
+
+    PATH = "A leading `~` is the home folder."
     SECRET = "Reports and trackers show no password in it."
     LOCAL = "It may differ between nodes."
     FIXED = "It cannot change on resuming."
-    ONE_START = "It is an order for one start, and no change to the run."
+    ONE_START = "A resumed run does not take it from `config.json`."
 
 
 class Section(BaseModel):

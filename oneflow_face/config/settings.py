@@ -16,6 +16,11 @@ from oneflow_face.config.section import Mark, Section
 LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
 
 
+def unknown_address(node: int) -> str:
+    """No name under .invalid resolves, so ssh can never reach a stranger by it."""
+    return f"node-{node}.invalid"
+
+
 class DataSettings(Section):
     """Data"""
 
@@ -337,8 +342,7 @@ class LaunchSettings(Section):
     def with_nodes(self: LaunchT, num_nodes: int, **changes: Any) -> LaunchT:
         """For nodes that are imagined, or that others started: they may have no known address."""
         known = changes.pop("node_ips", self.node_ips)
-        # No name under .invalid resolves, so ssh can never reach a stranger by it.
-        unknown = [f"node-{node}.invalid" for node in range(len(known), num_nodes)]
+        unknown = map(unknown_address, range(len(known), num_nodes))
         return self.changed(num_nodes=num_nodes, node_ips=(*known, *unknown), **changes)
 
     def _problems(self) -> Iterator[str]:

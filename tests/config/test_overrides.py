@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import settings as examples
 from hypothesis import strategies as st
 
-from oneflow_face.config.keys import ALIASES, FIELDS, NO_EFFECT
+from oneflow_face.config.keys import FIELDS
+from oneflow_face.config.legacy.keys import ALIASES, NO_EFFECT
 from oneflow_face.config.load import load_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError

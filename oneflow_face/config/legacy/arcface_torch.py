@@ -28,9 +28,9 @@ def implied(values: Mapping[str, Any]) -> dict[str, Any]:
     return _ALWAYS | {"activation_checkpointing": deep}
 
 
-def mind_adamw(draft: Draft) -> None:
+def drop_sgd_momentum(draft: Draft) -> None:
     """Its `momentum` is left over from SGD, and never reaches AdamW."""
-    in_a_file = draft.height("momentum") < draft.top
+    in_a_file = not draft.on_command_line("momentum")
     if draft["optimizer"] == "adamw" and in_a_file and draft["momentum"] != 0.9:
         draft.drop("momentum", "arcface_torch's AdamW has a first beta of 0.9")
 
@@ -47,7 +47,7 @@ def replace_dali_aug(draft: Draft) -> None:
     entry = draft.take("dali_aug")
     if entry and entry.value:
         for key, share in _DALI_AUGMENTATION.items():
-            if entry.height > draft.height(key):
+            if entry.priority > draft.priority(key):
                 draft.put(key, share, entry)
         log.warning(
             "%s turns on low resolution and blur, but not DALI's changes of colour. "

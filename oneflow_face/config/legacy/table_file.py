@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from oneflow_face.config.draft import Draft, Level
+from oneflow_face.config.draft import Draft, Layer
+from oneflow_face.config.keys import typed_value
 from oneflow_face.config.losses import LOSSES
 from oneflow_face.config.python_file import PythonFile, running
-from oneflow_face.config.values import typed_value
 from oneflow_face.errors import UserError
 
 TABLES = ("network", "dataset", "loss")
@@ -18,7 +18,7 @@ TABLES = ("network", "dataset", "loss")
 class Choice:
     """One row of each table."""
 
-    levels: list[Level]
+    layers: list[Layer]
     run_name: str
 
 
@@ -32,9 +32,9 @@ def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> Choice:
     values = _generated(file, rows) | rows
     values["network"] = _network(file, values.pop("net_name", None), rows["network"])
     values["loss"] = _loss(file, values.pop("loss_name", None), rows["loss"])
-    implied = Level(str(file.path), {"weight_decay_mode": "decoupled"}, by_hand=False)
+    implied = Layer(str(file.path), {"weight_decay_mode": "decoupled"}, explicit=False)
     run_name = f"{rows['network']}-{rows['loss']}-{rows['dataset']}"
-    return Choice([implied, Level(str(file.path), values, file.lines)], run_name)
+    return Choice([implied, Layer(str(file.path), values, file.lines)], run_name)
 
 
 def share_validation_batch(draft: Draft) -> None:
