@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.formats.image_file import read_image_file
-from oneflow_face.data.images.decode import ImageError, decode_into, fit, pixels_of
+from oneflow_face.data.images.decode import decode_into, fit, pixels_of
+from oneflow_face.data.images.file import ImageError, read_image_file
 
 AnyImage = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
 

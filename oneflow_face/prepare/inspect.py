@@ -17,7 +17,8 @@ from oneflow_face.data.datasets.open import find_source
 from oneflow_face.data.datasets.recordio import RecordIOImages
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.pairs import PairSet, is_pair_set, read_pair_set
-from oneflow_face.data.images.decode import ImageError, decode, fit, image_shape
+from oneflow_face.data.images.decode import decode, fit, image_shape
+from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.weights import checkpoint, run_files
@@ -122,8 +123,7 @@ def _describe_dataset(images: Images, verify: bool, sheet: Path | None) -> dict[
     facts["skipped"] = [entry._asdict() for entry in images.skipped]
     if sheet:
         rows = _some_of_each(images.labels, used)
-        names = images.names
-        captions = [f"{label} {names.get(label, '')}" for label in images.labels[rows].tolist()]
+        captions = [f"{label} {images.names.get(label, '')}" for label in images.labels[rows]]
         _draw(sheet, images, rows, captions)
     return facts | _describe_images(images, verify)
 

@@ -10,11 +10,11 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, map_images
 from oneflow_face.data.datasets.open import is_dataset, open_images
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
-from oneflow_face.data.formats.image_file import read_image_file
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.lists.pair_list import read_pair_list
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
 from oneflow_face.data.images.decode import decode, image_shape
+from oneflow_face.data.images.file import read_image_file
 from oneflow_face.data.images.normalise import normalise
 from oneflow_face.errors import UserError
 

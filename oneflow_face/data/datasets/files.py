@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.formats.image_file import ImageError, read_image_file
 from oneflow_face.data.formats.image_folder import (
     IMAGE_SUFFIXES,
     PathList,
@@ -23,6 +22,7 @@ from oneflow_face.data.formats.image_folder import (
 from oneflow_face.data.formats.labels import checked_label
 from oneflow_face.data.formats.lists.image_list import landmark_key, read_entries, read_landmarks
 from oneflow_face.data.formats.lists.table import parse_number
+from oneflow_face.data.images.file import ImageError, read_image_file
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -195,7 +195,7 @@ class ListImages(LooseImages):
             return
         self.skipped = [Skipped(self.locate(row), "listed before") for row in repeats]
         kept, paths = np.delete(np.arange(len(self)), repeats), PathList()
-        for row in kept:
+        for row in kept.tolist():
             paths.append(self.paths[row])
         self.paths, self.labels, self._lines = paths, self.labels[kept], self._lines[kept]
         if self.landmarks is not None:

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from oneflow_face.data.formats.image_file import ImageError
 from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.system.console import progress
 from oneflow_face.system.resources import rank_cpus

@@ -51,11 +51,9 @@ class OFRecordImages(Images):
         if folder.name not in SPLITS:
             return folder
         # The old shuffling converter, used as its README says, writes DEST/train/train.
-        if folder.name == folder.parent.name == "train" and not read_dataset_manifest(
-            folder.parent
-        ):
-            return folder.parent.parent
-        return folder.parent
+        above = folder.parent
+        nested = folder.name == above.name == "train" and not read_dataset_manifest(above)
+        return above.parent if nested else above
 
     @property
     def names_file(self) -> Path | None:

@@ -39,8 +39,7 @@ class Source:
         return self.path if self.path.is_dir() else self.path.parent
 
     def open(self) -> Images:
-        arguments = (self.path, *self.options)
-        return self.reader(*arguments)
+        return self.reader(*(self.path, *self.options))
 
 
 def open_images(path: str | Path, **options: Any) -> Images:
@@ -83,7 +82,7 @@ def find_source(
 
 
 def is_dataset(path: Path) -> bool:
-    """For commands that take other files too, such as pairs: there, no file is a list of images."""
+    """Whether `path` is a folder or a packed dataset. Any other file might list pairs instead."""
     return path.is_dir() or path.suffix.lower() in _READERS
 
 
