@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 
 from rich.console import Console
 
@@ -41,18 +42,19 @@ def show_messages(level: int = logging.INFO) -> None:
 
 @contextmanager
 def recorded_messages() -> Iterator[list[str]]:
-    """A list that gains each message that is printed inside the block."""
+    """The messages of the block, once it ends. They still go where logging is set to send them."""
+    logger, kept = logging.getLogger("oneflow_face"), BufferingHandler(capacity=10_000)
+    # Python prints warnings by itself only while a logger has no handler at all.
+    handlers = [kept] if logger.hasHandlers() else [kept, logging.lastResort or kept]
     messages: list[str] = []
-
-    def record(entry: logging.LogRecord) -> bool:
-        messages.append(entry.getMessage())
-        return True
-
-    _HANDLER.addFilter(record)
+    for handler in handlers:
+        logger.addHandler(handler)
     try:
         yield messages
     finally:
-        _HANDLER.removeFilter(record)
+        for handler in handlers:
+            logger.removeHandler(handler)
+    messages += [record.getMessage() for record in kept.buffer]
 
 
 @contextmanager
