@@ -14,6 +14,7 @@ from oneflow_face.training.job import train
 from oneflow_face.training.run_folder import RunFolder
 from tests.conftest import ROOT
 from tests.training import tiny
+from tests.training.faults import sigterm_on_last_rank
 from tests.training.tiny import assert_same_state, logged, saved_steps, train_here
 
 
@@ -28,7 +29,7 @@ def on_three_ranks(tmp_path_factory):
         patch.setenv("PYTHONPATH", str(ROOT), prepend=":")
         patch.setenv("OMP_NUM_THREADS", "1")
         stopped = Settings(**settings, output=str(folder / "run"))
-        result = run_job("tests.training.faults:sigterm_on_last_rank", stopped, {"step": 7})
+        result = run_job(sigterm_on_last_rank, stopped, {"step": 7})
     assert (result["outcome"], result["step"]) == ("stopped", 7)
     return folder / "run", settings
 

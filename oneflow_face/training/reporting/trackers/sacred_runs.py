@@ -76,7 +76,7 @@ class _SacredRun:
 
 class _AtomicFileObserver(FileStorageObserver):
     def save_json(self, obj: Any, filename: str) -> None:
-        with atomic.replacing(Path(self.dir, filename).absolute(), durable=False) as temporary:
+        with atomic.replacing(Path(str(self.dir), filename).absolute(), durable=False) as temporary:
             super().save_json(obj, temporary)
 
 
