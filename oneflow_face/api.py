@@ -1,11 +1,8 @@
 """The Python interface. `oneflow_face` exports these names; mistakes raise `UserError`."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cached_property
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +15,7 @@ from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_name_map
 from oneflow_face.inference.embeddings import EmbedOptions, embed_images
 from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model, open_model
+from oneflow_face.system.console import recorded_messages
 from oneflow_face.weights.run_files import run_of
 
 
@@ -83,24 +81,7 @@ def train(config: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
     from oneflow_face.launch.launcher import run_job
     from oneflow_face.training import job
 
-    with _noted() as notes:
+    with recorded_messages() as notes:
         resolved = load_settings(os.fspath(config), settings)
     check_engine(resolved)
     return run_job(job.train, resolved, {"notes": notes})
-
-
-@contextmanager
-def _noted() -> Iterator[list[str]]:
-    """The messages of the block, once it ends. They still go where the caller's logging says."""
-    logger, kept = logging.getLogger("oneflow_face"), BufferingHandler(capacity=10_000)
-    # Python prints warnings by itself only while a logger has no handler at all.
-    handlers = [kept] if logger.hasHandlers() else [kept, logging.lastResort or kept]
-    notes: list[str] = []
-    for handler in handlers:
-        logger.addHandler(handler)
-    try:
-        yield notes
-    finally:
-        for handler in handlers:
-            logger.removeHandler(handler)
-    notes += [record.getMessage() for record in kept.buffer]

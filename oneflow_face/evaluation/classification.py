@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.data.formats.pairs import is_pair_set
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import Extractor, Health, broadcast_array, gather_arrays
+from oneflow_face.evaluation.features import Extractor, Health, broadcast_array, gather_rows
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.inference.embed import unit
 
@@ -73,20 +74,20 @@ class LabelledSet:
         for start in range(0, self.image_count, _ROUND_IMAGES):
             labels = self.dataset.labels[start : start + _ROUND_IMAGES]
             indices = [start + index for index in model.share(len(labels))]
-            features = _from_all_ranks(list(extractor.features(indices, load)), model)
+            own = np.array(list(chain.from_iterable(extractor.features(indices, load))))
+            features = broadcast_array(group, gather_rows(group, own))
             scores, classes = (
-                gather_arrays(group, best) for best in _best_classes(features, model)
+                gather_rows(group, best.T).T for best in _best_classes(features, model)
             )
             if group.rank == 0:
-                places.append(_places(np.hstack(scores), np.hstack(classes), labels))
-        health = extractor.health()
+                places.append(_places(scores, classes, labels))
+        health = extractor.health(self.name)
         bad = dict(item for items in group.share(list(unreadable.items())) for item in items)
         return self._count_hits(np.concatenate(places), bad, health) if group.rank == 0 else None
 
     def _count_hits(
         self, places: np.ndarray, bad: dict[int, str], health: Health
     ) -> ClassificationScore:
-        health.warn(self.name)
         if bad:
             places[list(bad)] = _TOP
             log.warning(
@@ -116,13 +117,6 @@ def open_labelled(name: str, path: Path, num_classes: int | None) -> LabelledSet
             "pair set with `pairs`."
         )
     return LabelledSet(name, dataset)
-
-
-def _from_all_ranks(batches: list[np.ndarray], model: EvalModel) -> np.ndarray:
-    group = model.context.group
-    own = np.concatenate(batches) if batches else np.empty(0)
-    pieces = [piece for piece in gather_arrays(group, own) if len(piece)]
-    return broadcast_array(group, np.concatenate(pieces) if group.rank == 0 else own[:0])
 
 
 def _best_classes(features: np.ndarray, model: EvalModel) -> tuple[np.ndarray, np.ndarray]:

@@ -72,14 +72,18 @@ class Extractor:
             model.context.beat()
             yield features
 
-    def health(self) -> Health:
-        """Over the images of all ranks, which call this together."""
+    def health(self, name: str) -> Health:
+        """Over the images of all ranks, which call this together. Rank 0 warns of a bad one."""
+        group = self._model.context.group
         sums = [self._count, self._not_finite, self._lengths, self._squares]
-        shared = self._model.context.group.share([sums, self._directions.tolist()])
+        shared = group.share([sums, self._directions.tolist()])
         count, not_finite, lengths, squares = np.sum([sums for sums, _ in shared], axis=0)
         mean = sum(np.array(directions) for _, directions in shared) / count
         variance = max(squares / count - np.square(mean).sum(), 0)
-        return Health(float(lengths / (2 * count)), float(np.sqrt(variance)), int(not_finite))
+        health = Health(float(lengths / (2 * count)), float(np.sqrt(variance)), int(not_finite))
+        if group.rank == 0:
+            health.warn(name)
+        return health
 
     def _finite(self, embeddings: np.ndarray, counts: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -90,9 +94,13 @@ class Extractor:
         return np.where(finite[:, None], embeddings, 0).astype(np.float32)
 
 
-def gather_arrays(group: Group, array: np.ndarray) -> list[np.ndarray]:
-    """Rank 0 gets every rank's array in rank order; the others get an empty list."""
-    return [_unpacked(data) for data in group.gather(_packed(array))]
+def gather_rows(group: Group, array: np.ndarray) -> np.ndarray:
+    """Rank 0 gets every rank's rows in rank order; the others get none.
+
+    A rank without rows need not know their width.
+    """
+    pieces = [piece for piece in map(_unpacked, group.gather(_packed(array))) if len(piece)]
+    return np.concatenate(pieces) if pieces else array[:0]
 
 
 def broadcast_array(group: Group, array: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
-from oneflow_face.evaluation.features import Extractor, Health, gather_arrays
+from oneflow_face.evaluation.features import Extractor, Health, gather_rows
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.inference.embed import unit
 
@@ -79,12 +79,10 @@ class IjbSet:
         extractor = Extractor(model)
         faces = self._faces_of(model)
         pooled = pool(self.protocol, faces, extractor.features(faces.tolist(), self._load))
-        health = extractor.health()
-        gathered = gather_arrays(model.context.group, pooled)
-        if not gathered:
+        health = extractor.health(self.name)
+        templates = gather_rows(model.context.group, pooled)
+        if model.context.rank:
             return None
-        health.warn(self.name)
-        templates = np.concatenate([piece for piece in gathered if len(piece)])
         return score_templates(self.protocol, templates, self.fars, health, model.context.beat)
 
     def _faces_of(self, model: EvalModel) -> np.ndarray:

@@ -4,14 +4,13 @@ import difflib
 from collections.abc import Sequence
 from pathlib import Path
 
-from oneflow_face.config.settings import Settings, ValidationSettings
+from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import is_labelled, open_labelled
 from oneflow_face.evaluation.ijb import open_ijb
-from oneflow_face.evaluation.interface import Centres, Embed, EvalModel, EvaluationSet, Score
+from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score
 from oneflow_face.evaluation.verification import open_verification
-from oneflow_face.ranks.context import RankContext
 
 
 def open_validation(
@@ -70,14 +69,3 @@ def _find(target: str, folder: Path | None) -> Path:
     else:
         advice = "Give its path, set `val_dataset_dir`, or make one with `pairs`."
     raise UserError(f"there is no set {target!r} in {folder}, and no such path. {advice}")
-
-
-def validate(
-    sets: Sequence[EvaluationSet],
-    embed: Embed,
-    context: RankContext,
-    settings: Settings,
-    centres: Centres | None = None,
-) -> dict[str, Score]:
-    sizes = settings.image_size, settings.val_batch_size
-    return score_sets(sets, EvalModel(embed, context, *sizes, centres, settings.loss != "softmax"))

@@ -16,7 +16,7 @@ from oneflow_face.data.formats.pairs import PairSet, read_pair_set
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
-from oneflow_face.evaluation.features import Extractor, Health, gather_arrays
+from oneflow_face.evaluation.features import Extractor, Health, gather_rows
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.inference.embed import unit
 
@@ -114,13 +114,11 @@ class VerificationSet:
             float(np.dot(*unit(np.stack([features[one], features[other]]))))
             for one, other in places.reshape(-1, 2).tolist()
         ]
-        health = extractor.health()
-        gathered = gather_arrays(model.context.group, np.array(cosines))
-        if not gathered:
+        health = extractor.health(self.name)
+        gathered = gather_rows(model.context.group, np.array(cosines)).clip(-1, 1)
+        if model.context.rank:
             return None
-        health.warn(self.name)
-        all_cosines = np.concatenate(gathered).clip(-1, 1)
-        return VerificationScore(self.pairs, all_cosines, health, self.folds, self.fars)
+        return VerificationScore(self.pairs, gathered, health, self.folds, self.fars)
 
     def _load(self, index: int, out: np.ndarray) -> None:
         decode_into(self.pairs.images[index], out)

@@ -2,20 +2,19 @@
 
 import tempfile
 from collections.abc import Callable
-from importlib.util import find_spec
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.export.standard import with_prelu, with_usual_eps, with_usual_input
 from oneflow_face.inference.destination import prepare
 from oneflow_face.inference.embed import Embed
-from oneflow_face.inference.model import model_from_weights
+from oneflow_face.inference.model import model_from_weights, weight_shapes
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder, require_onnx
 from oneflow_face.models.registry import network_named
-from oneflow_face.models.spec import ModelSpec, Weights
+from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 from oneflow_face.system import atomic
 from oneflow_face.weights.foreign.oneflow_folder import (
     is_plain_oneflow_folder,
@@ -53,7 +52,7 @@ def export_model(
     expected = source.embed(images).astype(np.float64)
     _check_finite({"the embedding": expected}, model)
     with atomic.replacing(out) as temporary:
-        counts = _WRITERS[file_format](temporary, spec, weights)
+        counts = _WRITERS[file_format](temporary, spec, weights) or {}
         difference = _difference(_reopen(temporary, file_format, spec), images, expected)
         if not difference <= TOLERANCE:
             raise JobError(
@@ -85,9 +84,7 @@ def _choose_format(out: Path, asked: str | None) -> str:
     if by_suffix not in (None, chosen):
         raise UserError(f"{out} is named like {by_suffix}, but --format is {chosen}. Change one.")
     if chosen == "onnx":
-        require_onnx()
-        if find_spec("onnxscript") is None:
-            raise UserError("writing ONNX needs onnxscript. Run: pip install onnxscript")
+        require_onnx("onnxscript")
     return chosen
 
 
@@ -117,10 +114,11 @@ def _remove_old_folder(out: Path) -> None:
 def _write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
     from oneflow_face.export.onnx_file import write_onnx
 
-    return write_onnx(path, spec, weights)
+    # The insightface package reads no metadata and always divides by 127.5.
+    return write_onnx(path, *_with_usual_input(spec, weights))
 
 
-def _write_arcface_torch(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
+def _write_arcface_torch(path: Path, spec: ModelSpec, weights: Weights) -> None:
     network = network_named(spec.network)
     usual_end = (spec.fc_type == "GDC") == (network.fc_type == "GDC")
     if not (network.in_arcface_torch and usual_end and spec.image_size == 112):
@@ -130,33 +128,62 @@ def _write_arcface_torch(path: Path, spec: ModelSpec, weights: Weights) -> dict[
             "with E or FC, mbf and mbf_large with GDC, and ViTs, all at 112. "
             "Export to ONNX instead."
         )
-    _, weights = with_prelu(*with_usual_eps(*with_usual_input(spec, weights)))
+    _, weights = _with_prelu(*_with_usual_eps(*_with_usual_input(spec, weights)))
     write_torch_weights(path, weights)
-    return {}
 
 
-def _write_oneflow(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
+def _write_oneflow(path: Path, spec: ModelSpec, weights: Weights) -> None:
     if not network_named(spec.network).on_oneflow or spec.image_size % 16:
         raise UserError(
             f"{spec.network} at {spec.image_size} pixels cannot be told from a OneFlow folder, "
             "which holds a ResNet or MobileFaceNet at a multiple of 16. Export to ONNX instead."
         )
-    _, weights = with_usual_eps(*with_usual_input(spec, weights))
+    _, weights = _with_usual_eps(*_with_usual_input(spec, weights))
     write_oneflow_folder(path, weights)
-    return {}
 
 
-def _write_safetensors(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
-    save_model(path, spec, weights)
-    return {}
-
-
-_WRITERS: dict[str, Callable[[Path, ModelSpec, Weights], dict[str, int]]] = {
+_WRITERS: dict[str, Callable[[Path, ModelSpec, Weights], dict[str, int] | None]] = {
     "onnx": _write_onnx,
     "arcface_torch": _write_arcface_torch,
     "oneflow": _write_oneflow,
-    "safetensors": _write_safetensors,
+    "safetensors": save_model,
 }
+"""Each may return counts for the result."""
+
+
+# Other programs assume a network's usual constants. These restate the same function in those.
+
+
+def _with_usual_input(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:
+    """For input `(x - 127.5) / 127.5`. The first convolution absorbs the difference."""
+    if spec.input_std == INPUT_MEAN:
+        return spec, weights
+    key = network_named(spec.network).family.first_conv
+    scaled = weights[key] * np.float32(INPUT_MEAN / spec.input_std)
+    return replace(spec, input_std=INPUT_MEAN), weights | {key: scaled}
+
+
+def _with_usual_eps(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:
+    """For the network's own BatchNorm epsilons. The running variances absorb the difference."""
+    usual = replace(spec, bn_eps=0.0, embedding_bn_eps=0.0)
+    shifted = dict(weights)
+    for key, variance in weights.items():
+        if key in ("features.running_var", "features.layers.3.running_var"):
+            shifted[key] = variance + np.float32(spec.embedding_bn_eps - usual.embedding_bn_eps)
+        elif key.endswith(".running_var"):
+            shifted[key] = variance + np.float32(spec.bn_eps - usual.bn_eps)
+    return usual, shifted
+
+
+def _with_prelu(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:
+    """For PReLU, which is ReLU when its slopes are zero."""
+    if spec.activation == "prelu":
+        return spec, weights
+    spec = replace(spec, activation="prelu")
+    return spec, {
+        key: weights[key] if key in weights else np.zeros(shape, np.float32)
+        for key, shape in weight_shapes(spec).items()
+    }
 
 
 def _reopen(path: Path, file_format: str, spec: ModelSpec) -> Embed:

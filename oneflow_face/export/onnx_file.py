@@ -15,7 +15,6 @@ from onnxscript.rewriter import pattern
 
 from oneflow_face import __version__
 from oneflow_face.errors import UserError
-from oneflow_face.export.standard import with_usual_input
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 
@@ -36,8 +35,6 @@ def write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
             f"{spec.network} has {size / 1e9:.1f} GB of weights, and one ONNX file holds "
             f"{_MOST_BYTES / 1e9:.1f}. Export it as .safetensors or .pt."
         )
-    # The insightface package reads no metadata and always divides by 127.5.
-    spec, weights = with_usual_input(spec, weights)
     with _quietly():
         model = _trace(spec, weights)
         counts = _simplify(model)

@@ -36,15 +36,20 @@ def model_from_weights(
     spec: ModelSpec, weights: Weights, origin: Path, device: str = "auto", local_rank: int = 0
 ) -> Model:
     """`origin` is named if the weights do not fit."""
-    import torch
-
     from oneflow_face.engines.torch.backbone.embedder import Embedder
-    from oneflow_face.models.build import build_backbone
 
-    with torch.device("meta"):
-        expected = build_backbone(spec).state_dict()
     try:
-        check_weights({key: tensor.shape for key, tensor in expected.items()}, weights)
+        check_weights(weight_shapes(spec), weights)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from error
     return Model(spec.image_size, spec.embedding_size, Embedder(spec, weights, device, local_rank))
+
+
+def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Found without allocating them, as a damaged file may describe a network of any size."""
+    import torch
+
+    from oneflow_face.models.build import build_backbone
+
+    with torch.device("meta"):
+        return {key: tensor.shape for key, tensor in build_backbone(spec).state_dict().items()}

@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 
-def require_onnx() -> None:
-    missing = [name for name in ("onnx", "onnxruntime") if find_spec(name) is None]
+def require_onnx(*more: str) -> None:
+    missing = [name for name in ("onnx", "onnxruntime", *more) if find_spec(name) is None]
     if missing:
         raise UserError(
             f"ONNX files need {' and '.join(missing)}, which this Python does not have. "

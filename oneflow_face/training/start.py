@@ -21,7 +21,6 @@ from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
 from oneflow_face.training.checkpoints import resuming
-from oneflow_face.training.checkpoints.resuming import find_checkpoints  # noqa: F401
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest
 from oneflow_face.weights.model_file import model_bytes
@@ -123,7 +122,8 @@ def _centre_on_means(
     classes, width = labels[rows], settings.embedding_size
 
     def load(row: int, out: np.ndarray) -> None:
-        if problems := training_data.read([row], out[None]).problems:
+        problems, _ = training_data.read([row], out[None])
+        if problems:
             raise ImageError(problems[0])
 
     for piece in shard.pieces(_CLASSES_AT_ONCE):

@@ -22,10 +22,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 BACKBONE = "backbone.safetensors"
 OPTIMISER = "optimiser.safetensors"
-MODEL = "model.safetensors"
-"""The backbone that a run leaves beside its `checkpoints` folder."""
 
-_FOLDER = re.compile(r"step-(\d+)")
 _HEAD_FILE = re.compile(r"head-(\d+)-(\d+)\.safetensors")
 
 
@@ -68,24 +65,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
         return [(first, end, name) for first, end, name in ranges if first < stop and end > start]
 
 
-def folder_for(run_folder: Path, step: int) -> Path:
-    return run_folder / "checkpoints" / f"step-{step}"
-
-
 def head_file(start: int, stop: int) -> str:
     return f"head-{start}-{stop}.safetensors"
-
-
-def list_checkpoints(run_folder: Path) -> list[Path]:
-    """A run's checkpoint folders, whole or not, latest first."""
-    matches = filter(None, (_FOLDER.fullmatch(p.name) for p in run_folder.glob("checkpoints/*")))
-    ordered = sorted(matches, key=lambda match: -int(match[1]))
-    return [run_folder / "checkpoints" / match[0] for match in ordered]
-
-
-def latest_checkpoint(run_folder: Path) -> Path | None:
-    """The latest checkpoint that has a manifest."""
-    return next((path for path in list_checkpoints(run_folder) if (path / MANIFEST).exists()), None)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

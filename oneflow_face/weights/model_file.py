@@ -31,13 +31,6 @@ def save_model(path: Path, spec: ModelSpec, weights: Weights) -> None:
         temporary.write_bytes(model_bytes(spec, weights))
 
 
-def read_model(path: Path) -> tuple[ModelSpec, Weights]:
-    metadata, weights = read_safetensors(path)
-    if METADATA_KEY not in metadata:
-        raise UserError(f"{path} does not say which network it holds. Give a model.safetensors.")
-    return parse_spec(metadata[METADATA_KEY], path), weights
-
-
 def read_safetensors(path: Path) -> tuple[dict[str, str], Weights]:
     try:
         with safetensors.safe_open(str(path), framework="np") as file:

@@ -73,7 +73,7 @@ def test_the_command_zeroes_denormals_and_records_the_input(tmp_path, program):
 def test_an_export_that_differs_fails_and_keeps_the_old_file(tmp_path, monkeypatch):
     saved(tmp_path)
     (tmp_path / "out.onnx").write_text("old")
-    monkeypatch.setattr("oneflow_face.export.folding._NEGLIGIBLE", 0.05)
+    monkeypatch.setattr("oneflow_face.export.onnx_file._NEGLIGIBLE", 0.05)
     with pytest.raises(JobError, match="differ"):
         export_model(tmp_path, tmp_path / "out.onnx", overwrite=True)
     assert (tmp_path / "out.onnx").read_text() == "old"

@@ -6,7 +6,7 @@ import torch
 
 from oneflow_face import load_model
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.data.images.decode import decode_into
@@ -71,7 +71,7 @@ def test_a_frozen_backbone_stays_as_loaded_under_a_new_head(
 def test_the_head_can_start_from_class_means_and_has_its_own_rate(trained, seven_people, tmp_path):
     options = {"head_init": "mean", "head_lr": 1e-12, "model_load_dir": str(trained)}
     tuned = run(tmp_path, **options, **seven_people)
-    dataset, model = open_dataset(seven_people["ofrecord_path"]), load_model(trained)
+    dataset, model = open_images(seven_people["ofrecord_path"]), load_model(trained)
     images = np.empty((28, 16, 16, 3), np.uint8)
     for number, image in enumerate(images):
         decode_into(dataset.image(number), image)
