@@ -45,10 +45,13 @@ def read_bytes(path: str | Path, max_bytes: int) -> bytes:
 
 def decode_text(data: bytes, path: str | Path) -> str:
     """As `read_text`, for bytes that came from `path`. A guess at the encoding is warned of."""
-    # Paths and numbers are not prose, so no reading is ruled out for looking unlike it. A word
-    # such as "coding" in a table declares nothing.
     match = from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        data,
+        cp_isolation=_ENCODINGS,
+        # Any even number of bytes is valid UTF-16, but a line of it has a zero byte.
+        cp_exclusion=[] if b"\0" in data else ["utf_16_le", "utf_16_be"],
+        threshold=math.inf,  # Paths and numbers are not prose, and need not look like it.
+        preemptive_behaviour=False,  # A word such as "coding" in a table declares nothing.
     ).best()
     if match is None or "\0" in (text := str(match)):
         raise UserError(f"{path} is not a text file, or is damaged. Check the path.")

@@ -66,7 +66,6 @@ def test_names_in_another_code_page_stay_distinct(tmp_path, form, encoding, name
     assert len({entry.label for entry in read_entries(tmp_path / "list", tmp_path)}) == len(names)
 
 
-@pytest.mark.xfail(reason="The library takes these for UTF-16 without a mark.")
 @pytest.mark.parametrize(
     "data", ["a\nJosé".encode("cp1252"), "1.jpg,松田\r\n2.jpg,西田\r\n".encode("shift_jis")]
 )
