@@ -8,7 +8,7 @@ from typing import Any
 
 from oneflow_face import __version__
 from oneflow_face.config.section import Mark
-from oneflow_face.config.settings import LaunchSettings
+from oneflow_face.config.settings import LaunchSettings, unknown_address
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group, require_same
@@ -79,7 +79,8 @@ def master_address(settings: LaunchSettings) -> str:
 
 def has_unknown_nodes(settings: LaunchSettings) -> bool:
     """Whether `with_nodes` had to make up an address."""
-    return settings.node_ips[settings.num_nodes - 1].endswith(".invalid")
+    last = settings.num_nodes - 1
+    return settings.node_ips[last] == unknown_address(last)
 
 
 def require_same_settings(group: Group, settings: LaunchSettings) -> None:
