@@ -63,7 +63,7 @@ class Extractor:
             model.embed, load, rows, model.image_size, model.batch_size, mirror=True
         ):
             counts, uses = np.split(uses, [len(batch.rows)])
-            plain, mirrored = (self._finite(view, counts) for view in batch.views)
+            plain, mirrored = (self._measure(view, counts) for view in batch.views)
             features = plain + mirrored
             directions = unit(features)
             self._count += int(counts.sum())
@@ -85,7 +85,8 @@ class Extractor:
             health.warn(name)
         return health
 
-    def _finite(self, embeddings: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def _measure(self, embeddings: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Add the lengths to the sums, and zero the embeddings that are not finite."""
         with np.errstate(over="ignore"):
             lengths = np.linalg.norm(embeddings, axis=1)
         finite = np.isfinite(lengths)

@@ -62,12 +62,8 @@ def command(
     }
     if plot:
         check_plot_path(plot, overwrite)
-    settings = EvalSettings(
-        val_targets=tuple(sets or ()),
-        val_batch_size=batch_size,
-        nrof_folds=folds,
-        device_num_per_node=devices,
-    )
+    validation = {"val_targets": sets or (), "val_batch_size": batch_size, "nrof_folds": folds}
+    settings = EvalSettings.checked(validation | {"device_num_per_node": devices})
     if devices == 1:
         keep_freed_memory()
         result = evaluate(settings, RankContext(), arguments)

@@ -1,1 +1,0 @@
-from oneflow_face.evaluation.features import Health  # noqa: F401
