@@ -1,3 +1,4 @@
+import logging
 import os
 import subprocess
 import sys
@@ -48,3 +49,10 @@ def oneflow_python():
     if not python.exists():
         pytest.skip("no OneFlow environment; run ./run.sh setup-oneflow")
     return python
+
+
+@pytest.fixture
+def messages(caplog, monkeypatch):
+    """The package's log, even after another test has sent it to the console."""
+    monkeypatch.setattr(logging.getLogger("oneflow_face"), "propagate", True)
+    return caplog

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import oneflow_face
-from oneflow_face.data.formats.dataset_tables import write_name_map
+from oneflow_face.data.formats.dataset_folder import write_name_map
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import save_model
 from tests.models.trained import distance, embed, images, trained_weights

@@ -51,14 +51,15 @@ create_environment() {
         "and run this again."
 }
 
-# The project's own dependencies less torch, then those of the extra [oneflow].
+# The project's own dependencies less torch, then those of OneFlow and of the trackers.
 list_requirements() {
     "$python" - "$root/pyproject.toml" <<'PYTHON'
 import re, sys, tomli
 
 with open(sys.argv[1], "rb") as file:
     project = tomli.load(file)["project"]
-for line in project["dependencies"] + project["optional-dependencies"]["oneflow"]:
+extras = project["optional-dependencies"]
+for line in project["dependencies"] + extras["oneflow"] + extras["tensorboard"] + extras["sacred"]:
     if re.match(r"[\w.-]+", line)[0] != "torch":
         print(line)
 PYTHON

@@ -22,7 +22,7 @@ from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.select import held_shard, open_engine
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.system.memory import host_memory, size_text
+from oneflow_face.system.resources import host_memory, size_text
 from oneflow_face.training.inputs import open_training_data
 from oneflow_face.training.memory import check
 from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan

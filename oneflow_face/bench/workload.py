@@ -7,7 +7,7 @@ import numpy as np
 
 from oneflow_face.bench.timing import Step, peak_host_bytes
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.interface import Engine, Rates

@@ -109,16 +109,13 @@ def _entries_of(layer: Layer, priority: int) -> dict[str, Entry]:
         spelling = str(name)
         entry = Entry(value, priority, spelling, layer.where(spelling), layer.explicit)
         key = key_of(spelling, entry.where)
-        if (twin := entries.get(key)) and len({_typed(key, twin), _typed(key, entry)}) > 1:
+        twin = entries.get(key)
+        if twin and len({typed_value(key, one.value, one.label) for one in (twin, entry)}) > 1:
             raise UserError(
                 f"{twin.label} and {entry.label} are one setting, with two values. Keep one."
             )
         entries[key] = entry
     return entries
-
-
-def _typed(key: str, entry: Entry) -> Any:
-    return typed_value(key, entry.value, entry.label)
 
 
 def _check_only_value(key: str, entry: Entry) -> None:

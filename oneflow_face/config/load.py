@@ -39,11 +39,11 @@ def _from_json(path: Path, typed: dict[str, Any]) -> Settings:
 
 
 def _from_table(file: PythonFile, typed: dict[str, Any]) -> Settings:
-    choice = table_file.choose_rows(file, typed)
+    layers, run_name = table_file.choose_rows(file, typed)
     rest = {key: value for key, value in typed.items() if key not in table_file.TABLES}
-    draft = Draft([*choice.layers, Layer(COMMAND_LINE, rest)])
+    draft = Draft([*layers, Layer(COMMAND_LINE, rest)])
     table_file.share_validation_batch(draft)
-    return resolve(draft, str(file.path), choice.run_name)
+    return resolve(draft, str(file.path), run_name)
 
 
 def _from_flat(file: PythonFile, typed: dict[str, Any]) -> Settings:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.engines.phases import Phases
 
 Arrays = dict[str, np.ndarray]

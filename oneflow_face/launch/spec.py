@@ -32,10 +32,6 @@ class JobSpec:
     """The launch section, alone or with whatever else the function reads."""
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if isinstance(self.function, str):
-            object.__setattr__(self, "function", resolve_name(self.function))
-
     def to_json(self) -> str:
         return json.dumps(
             {

@@ -17,8 +17,8 @@ from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvaluationSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
-from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import require_same
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.engines.interface import Engine, StepStats
 from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score

@@ -137,7 +137,3 @@ def _read_safetensors(path: Path, network: str | None) -> tuple[ModelSpec, Weigh
     if METADATA_KEY in metadata:
         return parse_spec(metadata[METADATA_KEY], path), weights
     return identify(find_backbone(weights, np.ndarray, path), network, path)
-
-
-def read_weights(path: str | Path, network: str | None = None) -> tuple[ModelSpec, Weights]:
-    return open_weights(path, network, to_build=False)

@@ -6,8 +6,8 @@ import torch
 
 from oneflow_face.bench import sweep
 from oneflow_face.bench.job import bench
+from oneflow_face.bench.loading import draw_jpegs, write_parts
 from oneflow_face.bench.options import BenchOptions
-from oneflow_face.bench.pictures import draw_jpegs, write_parts
 from oneflow_face.cli.commands.bench import describe
 from oneflow_face.config.load import load_settings
 from oneflow_face.errors import JobError, RankLostError, UserError

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from oneflow_face.data.datasets.open import open_images
-from oneflow_face.data.formats.dataset_tables import write_name_map
+from oneflow_face.data.formats.dataset_folder import write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.errors import UserError
 from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings

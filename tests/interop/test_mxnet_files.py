@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.recordio.records import MAGIC, write_dataset
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_we_read_what_mxnet_wrote(there, awkward, program, tmp_path, label):
         file.close()
     """)
     program("convert", tmp_path / "theirs", tmp_path / "parts")
-    dataset = open_dataset(tmp_path / "parts")
+    dataset = open_images(tmp_path / "parts")
     found = [(label, bytes(dataset.image(i))) for i, label in enumerate(dataset.labels)]
     assert sorted(found) == sorted(awkward)
 

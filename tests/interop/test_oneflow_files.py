@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from oneflow_face.data.datasets.dataset import open_dataset
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.images.decode import decode_into
 from oneflow_face.inference.model import open_model
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
-from oneflow_face.weights.open import read_weights
+from oneflow_face.weights.open import open_weights
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +34,7 @@ def test_oneflows_reader_and_decoder_read_our_parts(there, samples, program, tmp
         np.save("decoded.npy", images.numpy())
         print(flow.nn.OFRecordRawDecoder("label", shape=(), dtype=flow.int32)(records).tolist())
     """)
-    dataset = open_dataset(tmp_path / "ours")
+    dataset = open_images(tmp_path / "ours")
     assert labels == dataset.labels.tolist()
     assert sorted(labels) == [label for label, _ in samples]
     ours = np.empty((112, 112, 3), np.uint8)
@@ -57,7 +57,7 @@ def test_we_read_parts_written_with_oneflows_schema(there, samples, tmp_path):
             with open(f"theirs/part-{int(number >= 5)}", "ab") as part:
                 part.write(struct.pack("q", record.ByteSize()) + record.SerializeToString())
     """)
-    dataset = open_dataset(tmp_path / "theirs")
+    dataset = open_images(tmp_path / "theirs")
     assert [(label, bytes(dataset.image(i))) for i, label in enumerate(dataset.labels)] == samples
 
 
@@ -74,7 +74,7 @@ def test_weights_travel_from_flow_save_and_back_to_flow_load(there, tmp_path):
     ours = open_model(tmp_path / "theirs", device="cpu").embed(images)
     np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
 
-    write_oneflow_folder(tmp_path / "ours", read_weights(tmp_path / "theirs")[1])
+    write_oneflow_folder(tmp_path / "ours", open_weights(tmp_path / "theirs")[1])
     again = there(f"""{BUILD}
         model.load_state_dict(flow.load("ours"))
         print(model.eval()(x).tolist())

@@ -16,13 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 from oneflow_face.bench.timing import Step
 from oneflow_face.bench.workload import LR, quick_centres
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.margin import COSINE_LIMIT, Margin
-from oneflow_face.models.build import build_backbone
-from oneflow_face.models.initial import initial_weights
+from oneflow_face.models.build import build_backbone, initial_weights
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec
 
 _CLIP = 5.0

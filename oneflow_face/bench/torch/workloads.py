@@ -15,7 +15,7 @@ from oneflow_face.bench.timing import Step
 from oneflow_face.bench.torch.baseline import Baseline
 from oneflow_face.bench.workload import LR, Workload, quick_centres, whole_step
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.engines.phases import Phases

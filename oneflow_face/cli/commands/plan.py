@@ -5,7 +5,7 @@ import typer
 
 from oneflow_face.cli.job_options import Config
 from oneflow_face.cli.output import JsonFlag, print_result, table
-from oneflow_face.system.memory import parse_size, size_text
+from oneflow_face.system.resources import parse_size, size_text
 
 _MIB = 2**20
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from oneflow_face.config.draft import Draft, Layer
@@ -14,27 +13,19 @@ from oneflow_face.errors import UserError
 TABLES = ("network", "dataset", "loss")
 
 
-@dataclass(frozen=True)
-class Choice:
-    """One row of each table."""
-
-    layers: list[Layer]
-    run_name: str
-
-
 def is_table_file(file: PythonFile) -> bool:
     return all(isinstance(file.names.get(name), Mapping) for name in (*TABLES, "default"))
 
 
-def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> Choice:
-    """The rows that the overrides name, or else those of `default`."""
+def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> tuple[list[Layer], str]:
+    """The rows that the overrides name, or else those of `default`, and a name for the run."""
     rows = {table: _row_name(file, table, overrides) for table in TABLES}
     values = _generated(file, rows) | rows
     values["network"] = _network(file, values.pop("net_name", None), rows["network"])
     values["loss"] = _loss(file, values.pop("loss_name", None), rows["loss"])
     implied = Layer(str(file.path), {"weight_decay_mode": "decoupled"}, explicit=False)
     run_name = f"{rows['network']}-{rows['loss']}-{rows['dataset']}"
-    return Choice([implied, Layer(str(file.path), values, file.lines)], run_name)
+    return [implied, Layer(str(file.path), values, file.lines)], run_name
 
 
 def share_validation_batch(draft: Draft) -> None:

@@ -31,8 +31,7 @@ class Backbone:
     def __init__(self, settings: Settings, spec: ModelSpec, layout: Layout) -> None:
         self._settings, self._spec, self._layout = settings, spec, layout
         with mock_torch.enable():
-            from oneflow_face.models.build import build_backbone
-            from oneflow_face.models.initial import initial_weights
+            from oneflow_face.models.build import build_backbone, initial_weights
 
             self.module, self._own = build_backbone(spec), build_backbone(spec)
             first = initial_weights(self._own, spec, settings.seed)

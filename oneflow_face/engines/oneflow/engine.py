@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.interface import Arrays, Rates, StepStats
@@ -17,8 +17,8 @@ from oneflow_face.engines.oneflow.support import check_settings, choose_device, 
 from oneflow_face.engines.phases import Phases
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import require_same
 
 log = logging.getLogger(__name__)
 

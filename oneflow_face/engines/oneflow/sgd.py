@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import oneflow as flow
 
-from oneflow_face.config.recipe_settings import OptimiserSettings
+from oneflow_face.config.settings import OptimiserSettings
 
 
 @dataclass(frozen=True)

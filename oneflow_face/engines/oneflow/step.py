@@ -7,7 +7,7 @@ import numpy as np
 import oneflow as flow
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.backbone import Backbone

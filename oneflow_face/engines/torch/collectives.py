@@ -15,8 +15,8 @@ from torch import Tensor
 
 from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.phases import Phases
-from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import require_same
 from oneflow_face.ranks.rendezvous import listen
 
 # The watchdog notices a lost or hung rank long before this, and can name it.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.interface import Arrays, Rates, StepStats
 from oneflow_face.engines.phases import Phases
@@ -20,9 +20,8 @@ from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.agreement import require_same
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
+from oneflow_face.ranks.group import Group, require_same
 
 log = logging.getLogger(__name__)
 

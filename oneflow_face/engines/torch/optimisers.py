@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from oneflow_face.config.recipe_settings import OptimiserSettings
+from oneflow_face.config.settings import OptimiserSettings
 
 State = dict[str, Tensor]
 

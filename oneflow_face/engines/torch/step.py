@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
@@ -30,7 +30,7 @@ from oneflow_face.engines.torch.inputs import InputBuffer, Inputs
 from oneflow_face.engines.torch.loss_scaler import LossScaler
 from oneflow_face.engines.torch.optimisers import optimiser_for
 from oneflow_face.engines.torch.replay import Replay
-from oneflow_face.models.initial import initial_weights
+from oneflow_face.models.build import initial_weights
 from oneflow_face.models.own import OwnBackbone
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.seeds import Purpose, key

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.graph_mode import PARTS, Part
 from oneflow_face.engines.interface import Rates

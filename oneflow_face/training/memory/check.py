@@ -12,7 +12,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.gpus import gpu_generations, gpu_memory
-from oneflow_face.system.memory import host_memory, size_text
+from oneflow_face.system.resources import host_memory, size_text
 from oneflow_face.training.memory.plan import HEAD, MemoryPlan
 
 REFUSAL = "not enough memory"

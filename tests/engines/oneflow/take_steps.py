@@ -13,7 +13,7 @@ import numpy as np
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.batch import Batch
+from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import sample_rows
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.select import held_shard, open_engine

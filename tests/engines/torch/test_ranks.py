@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.launch.job import run_job
+from oneflow_face.launch.launcher import run_job
 from tests.engines.torch.head.heads import MARGINS
+from tests.engines.torch.jobs import compare
 
 # Relative distance of the velocities, which magnify any difference, and of the weights.
 TOLERANCE = 1e-3
@@ -28,7 +29,7 @@ def importable_jobs(monkeypatch):
 
 def launch(ranks, device="cpu", **arguments):
     settings = Settings(device_num_per_node=ranks, device=device)
-    return run_job("tests.engines.torch.jobs:compare", settings, arguments)
+    return run_job(compare, settings, arguments)
 
 
 @cache

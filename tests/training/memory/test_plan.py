@@ -15,9 +15,8 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.system.cgroups import memory_limits
 from oneflow_face.system.gpus import gpu_memory
-from oneflow_face.system.memory import parse_size
+from oneflow_face.system.resources import memory_limits, parse_size
 from oneflow_face.training.memory import check as memory_check
 from oneflow_face.training.memory.check import certain_plan, check_memory, with_backbone
 from oneflow_face.training.memory.plan import HEAD

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,7 +38,10 @@ class Margin:
     def from_settings(settings: HeadSettings) -> "Margin":
         loss = LOSSES[settings.loss]
         return MARGINS[loss.margin](
-            *(getattr(settings, key) for key in LOSS_KEYS),
+            s=settings.loss_s,
+            m1=settings.loss_m1,
+            m2=settings.loss_m2,
+            m3=settings.loss_m3,
             **{key: getattr(settings, key) for key in loss.keys if key not in LOSS_KEYS},
             normalise=loss.normalised,
             straight=settings.margin_gradient == "straight",
@@ -62,9 +65,9 @@ class Margin:
         return value - m3, slope
 
 
-def _adaface(*numbers: float, adaface_m: float, adaface_h: float, **options: Any) -> Margin:
+def _adaface(adaface_m: float, adaface_h: float, **options: Any) -> Margin:
     """`adaface_h` shapes the quality, which the head keeps."""
-    return replace(Margin(*numbers, **options), adaptive=adaface_m)
+    return Margin(adaptive=adaface_m, **options)
 
 
 MARGINS: dict[str, Callable[..., Margin]] = {"combined": Margin, "adaface": _adaface}

@@ -1,1 +1,0 @@
-from oneflow_face.bench.loading import *  # noqa: F403

@@ -1,1 +1,0 @@
-from oneflow_face.config.settings import OptimiserSettings as OptimiserSettings

@@ -1,3 +1,0 @@
-from oneflow_face.data.datasets.ofrecord import OFRecordImages
-
-Dataset = open_dataset = OFRecordImages

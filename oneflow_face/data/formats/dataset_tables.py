@@ -1,1 +1,0 @@
-from oneflow_face.data.formats.dataset_folder import *  # noqa: F403

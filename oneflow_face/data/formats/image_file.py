@@ -1,1 +1,0 @@
-from oneflow_face.data.images.file import *  # noqa: F403

@@ -1,1 +1,0 @@
-from oneflow_face.data.formats.ofrecord.samples import *  # noqa: F403

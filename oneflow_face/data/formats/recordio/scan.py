@@ -1,1 +1,0 @@
-from oneflow_face.data.formats.recordio.records import *  # noqa: F403

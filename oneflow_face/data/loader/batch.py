@@ -1,1 +1,0 @@
-from oneflow_face.data.loader.loader import *  # noqa: F403

@@ -1,1 +1,0 @@
-from oneflow_face.system.resources import *  # noqa: F403

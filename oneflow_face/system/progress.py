@@ -1,1 +1,0 @@
-from oneflow_face.system.console import *  # noqa: F403
