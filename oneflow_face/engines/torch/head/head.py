@@ -5,7 +5,7 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -39,6 +39,14 @@ class Pending:
     grad_scale: Tensor
     max_logits: list[Tensor]
     kept: list[Tensor]
+
+    def scaled(self, factor: Tensor) -> "Pending":
+        """As if the loss had been multiplied by `factor`."""
+        log_total, others, target = self.slopes
+        slopes = Slopes(log_total, others * factor, target * factor)
+        return replace(
+            self, slopes=slopes, grad_scale=self.grad_scale / factor.abs().clamp_min(1e-9)
+        )
 
     @classmethod
     def joined(cls, passes: Sequence["Pending"]) -> "Pending":

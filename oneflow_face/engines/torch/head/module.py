@@ -1,5 +1,7 @@
 """The sharded head as an `nn.Module`, for a training loop of your own."""
 
+import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,11 @@ from oneflow_face.engines.torch.head.head import Head, Pending
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.optimisers import SGD
+
+_FACTOR_IGNORED = (
+    "PartialFC's loss was multiplied by a factor before backward, and its centres ignore that. "
+    "step(lr, loss_scale=1) makes them follow it; with a loss scaler, give the scaler's scale."
+)
 
 
 class PartialFC(nn.Module):
@@ -73,7 +80,8 @@ class PartialFC(nn.Module):
         self.steps: Tensor = nn.Buffer(torch.zeros((), dtype=torch.int64))
         for first, block in initial_centres(shard, embedding_size, seed):
             self.centres[first - shard.start :][: len(block)] = torch.from_numpy(block)
-        self._pending: tuple[Pending, Tensor] | None = None
+        self._pending: tuple[Pending, Tensor, list[Tensor]] | None = None
+        self._warned = False
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """The mean loss over all ranks' samples."""
@@ -91,16 +99,33 @@ class PartialFC(nn.Module):
         with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
             samples = embeddings.detach(), ones, labels, self._head.upload_rows(rows)
             loss, gradient, pending = self._head.forward(*samples, ones[0])
+        loss = _KnownGradient.apply(embeddings, loss, gradient * self._collectives.size)
         if torch.is_grad_enabled():
-            self._pending = pending, loss.isfinite()
-        return _KnownGradient.apply(embeddings, loss, gradient * self._collectives.size)
+            factors: list[Tensor] = []
+            self._pending = pending, loss.isfinite(), factors
+            if loss.requires_grad:
+                loss.register_hook(factors.append)
+        return loss
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Update the rows that the last forward pass used, unless its loss was not finite."""
+    def step(self, lr: float, loss_scale: float | None = None) -> None:
+        """Update the rows that the last forward pass used, unless its loss was not finite.
+
+        With `loss_scale`, their gradient is that of what went backward, divided by `loss_scale`.
+        Without, it is that of the loss itself, whatever the loss was multiplied by.
+        """
         if self._pending is None:
             raise RuntimeError("step(lr) needs a forward pass before it")
-        (pending, finite), self._pending = self._pending, None
+        pending, finite, factors = self._pending
+        if loss_scale is not None:
+            if not (factors and 0 < loss_scale < math.inf):
+                raise ValueError("loss_scale must be above 0, and needs backward() before step()")
+            factor = self._collectives.gather(torch.stack(factors).sum() / loss_scale).mean()
+            pending, finite = pending.scaled(factor), finite & factor.isfinite()
+        elif factors and not self._warned and sum(factors) != 1:
+            self._warned = True
+            warnings.warn(_FACTOR_IGNORED, stacklevel=3)
+        self._pending = None
         self.steps += 1
         seed = rounding_seed(self._seed, int(self.steps), self._head.shard)
         upload = self._hardware.upload
