@@ -11,7 +11,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from oneflow_face.config.foreign_names import FOREIGN_NAMES
 from oneflow_face.config.legacy.keys import ALIASES, MEANS_DEFAULT, NO_EFFECT, OlderKeys
+from oneflow_face.config.secrets import MONGO_PASSWORD, quotable
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
@@ -31,9 +33,19 @@ def key_of(spelling: str, where: str) -> str:
     """The key that a spelling stands for. An unknown one is refused, with the nearest name."""
     if is_known(spelling):
         return ALIASES.get(spelling, spelling)
-    nearest = get_close_matches(spelling[:80].lower(), [*FIELDS, *ALIASES, *NO_EFFECT], 1, 0.5)
-    advice = f"Did you mean {nearest[0]}?" if nearest else "docs/settings.md lists them all."
-    raise UserError(f"Unknown setting {spelling[:80]!r} ({where}). {advice}")
+    shown = quotable(spelling)[:80]
+    raise UserError(f"Unknown setting {shown!r} ({where}). {_advice(shown.lower())}")
+
+
+def _advice(spelling: str) -> str:
+    if "passw" in spelling:
+        return f"MongoDB's password is taken from the environment variable {MONGO_PASSWORD}."
+    names = {name: name for name in (*FIELDS, *ALIASES, *NO_EFFECT)} | FOREIGN_NAMES
+    # Another trainer's name is a good guide only if it is nearly exact.
+    nearest = get_close_matches(spelling, names, 1, 0.8) or get_close_matches(
+        spelling, [name for name in names if name not in FOREIGN_NAMES], 1, 0.5
+    )
+    return f"Did you mean {names[nearest[0]]}?" if nearest else "docs/settings.md lists them all."
 
 
 def is_switch(key: str) -> bool:
@@ -56,7 +68,7 @@ def typed_value(key: str, given: Any, label: str) -> Any:
     except ValueError as error:
         problem = str(error)
     problem = problem.replace("Input should", "it should").replace("Tuple should", "it should")
-    raise UserError(f"{label} is {reprlib.repr(given)}, but {problem}.")
+    raise UserError(f"{label} is {reprlib.repr(quotable(given))}, but {problem}.")
 
 
 @cache

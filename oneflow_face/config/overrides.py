@@ -7,6 +7,7 @@ from typing import Any
 
 from oneflow_face.config.keys import is_known, is_switch, key_of
 from oneflow_face.config.legacy.keys import NO_EFFECT
+from oneflow_face.config.secrets import quotable
 from oneflow_face.errors import UserError
 
 COMMAND_LINE = "command line"
@@ -33,10 +34,10 @@ def _take_setting(words: deque[str]) -> tuple[str, Any]:
     word = words.popleft()
     name, equals, value = word.partition("=")
     spelling = _spelling(name)
-    if not spelling or not (equals or word.startswith("-")):
+    if not spelling or ":" in name or not (equals or word.startswith("-")):
         raise UserError(
-            f"{word!r} on the command line is not a setting. Write key=value or --key value, "
-            "with commas and no spaces in lists."
+            f"{quotable(word)!r} on the command line is not a setting. Write key=value or "
+            "--key value, with commas and no spaces in lists."
         )
     if equals:
         return spelling, value

@@ -1,10 +1,14 @@
 """Finding the file that a CONFIG argument names: a path, a run folder or a preset."""
 
+import logging
 import os
 from difflib import get_close_matches
 from pathlib import Path
 
+from oneflow_face.config.secrets import quotable
 from oneflow_face.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel holds the checkout's configs/ as the package oneflow_face.presets.
@@ -27,9 +31,11 @@ def find_config(config: str | Path) -> Path:
         candidates.append(FOLDER / f"{name}.py")
     for candidate in candidates:
         if os.path.exists(candidate) and not candidate.is_dir():  # noqa: PTH110 (never raises)
+            if path.parent == Path("configs") and candidate.parent == FOLDER:
+                log.warning("There is no %s here, so the built-in preset %s is used.", path, name)
             return candidate
     nearest = "".join(f" Did you mean {near}?" for near in get_close_matches(name, names, 1))
     raise UserError(
-        f"{str(config)!r} is not a config file, a run folder or a preset.{nearest} "
+        f"{quotable(str(config))!r} is not a config file, a run folder or a preset.{nearest} "
         f"The presets are {', '.join(names)}."
     )

@@ -33,6 +33,13 @@ def resolve(draft: Draft, origin: str, run_name: str | None = None) -> Settings:
     given = {key: entry.value for key, entry in draft.entries.items()}
     settings = Settings.checked(given | derived, f"In the settings from {origin}: ")
     _warn_of_unused_keys(draft, settings)
+    if settings.host_held_secrets:
+        log.warning(
+            "%s holds a password, which others may read there. It is used but not saved, so "
+            "set %s instead, also to resume.",
+            draft.entries["sacred_mongo_host"].label,
+            " and ".join(settings.secrets()),
+        )
     return settings
 
 

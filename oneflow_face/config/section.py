@@ -29,6 +29,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(
         frozen=True,
+        hide_input_in_errors=True,
         extra="forbid",
         allow_inf_nan=False,
         use_attribute_docstrings=True,
@@ -54,6 +55,10 @@ class Section(BaseModel):
     def changed(self: SectionT, **changes: Any) -> SectionT:
         """A checked copy. What follows from a change comes with it, such as a loss's numbers."""
         return self.checked(dict(self) | self._implied(changes) | changes)
+
+    def secrets(self) -> dict[str, str]:
+        """What the ranks need in their environment, because no dump of the settings holds it."""
+        return {}
 
     @classmethod
     def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:

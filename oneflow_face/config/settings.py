@@ -4,16 +4,19 @@ The keys are one flat set. `Settings` is an instance of every section, so a func
 just the section that it reads, and each section can also be built and checked alone.
 """
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr, model_validator
 
 from oneflow_face.config.losses import LOSSES, NEED_COSINES, fixed_number
+from oneflow_face.config.secrets import VARIABLES, part_secrets
 from oneflow_face.config.section import Mark, Section
 
 LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
+TrackerT = TypeVar("TrackerT", bound="TrackerSettings")
 
 
 def unknown_address(node: int) -> str:
@@ -409,11 +412,40 @@ class TrackerSettings(Section):
     sacred_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
     """The folder of Sacred's file observer."""
     sacred_mongo_host: Annotated[str | None, Mark.SECRET] = None
-    """The host of Sacred's MongoDB observer."""
+    """Sacred's MongoDB: a host or `mongodb://user@host`, with `$ONEFLOW_FACE_MONGO_PASSWORD`."""
     sacred_mongo_port: int = Field(27017, ge=1, le=65535)
     """That server's port."""
     sacred_mongo_db: str = "sacred"
     """The database on that server."""
+
+    # No field, so that no dump and no repr holds them.
+    _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def secrets(self) -> dict[str, str]:
+        if not self.sacred_mongo_host:
+            return {}
+        return {name: os.environ[name] for name in VARIABLES if os.getenv(name)} | self._secrets
+
+    @property
+    def host_held_secrets(self) -> bool:
+        return bool(self._secrets)
+
+    def changed(self: TrackerT, **changes: Any) -> TrackerT:
+        copy = super().changed(**changes)
+        if "sacred_mongo_host" not in changes:
+            copy._secrets = self._secrets
+        return copy
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _part_secrets(cls, given: Any, build: Callable[[Any], TrackerT]) -> TrackerT:
+        host = given.get("sacred_mongo_host") if isinstance(given, dict) else None
+        if not isinstance(host, str):
+            return build(given)
+        public, secrets = part_secrets(host)
+        settings = build(given | {"sacred_mongo_host": public})
+        settings._secrets = secrets
+        return settings
 
 
 class Settings(

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from oneflow_face.config.secrets import split_address
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 
@@ -20,5 +21,4 @@ def public_settings(settings: Settings) -> dict[str, Any]:
 
 def bare_host(address: str) -> str:
     """`host:port` from `mongodb://user:password@host:port/database?options`, or from less."""
-    address = re.sub(r"^[\w+]+://|\?\w+=.*", "", address, flags=re.DOTALL)
-    return address.rpartition("@")[2].partition("/")[0]
+    return re.split(r"[/?]", split_address(address)[2])[0]

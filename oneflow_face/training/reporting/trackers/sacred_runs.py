@@ -101,13 +101,13 @@ class FileRun(_SacredRun):
 
 
 class MongoRun(_SacredRun):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, login: dict[str, Any]) -> None:
         import pymongo
 
-        host, port = run.settings.sacred_mongo_host, run.settings.sacred_mongo_port
+        port = run.settings.sacred_mongo_port
         # No limit on a reply: a write that timed out and was sent again could be stored twice.
         self._client: Any = pymongo.MongoClient(
-            host, port, serverSelectionTimeoutMS=1000 * CONNECT_SECONDS
+            port=port, serverSelectionTimeoutMS=1000 * CONNECT_SECONDS, **login
         )
         try:
             self._ping()

@@ -13,6 +13,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Protocol
 
+from oneflow_face.config.secrets import mongo_login
 from oneflow_face.config.settings import TrackerSettings
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import Score
@@ -76,7 +77,7 @@ class Trackers(Reporter):
             with self._adding(f"Sacred's MongoDB on {bare_host(host)}") as add:
                 from oneflow_face.training.reporting.trackers.sacred_runs import MongoRun
 
-                add(partial(MongoRun, run))
+                add(partial(MongoRun, run, mongo_login(host, run.settings.secrets())))
 
     def progress(self, progress: Progress) -> None:
         self._send([metrics.progress_line(progress)])
