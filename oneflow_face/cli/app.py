@@ -21,6 +21,7 @@ from oneflow_face.cli.commands import (
 )
 from oneflow_face.cli.job_options import SETTINGS_FOLLOW
 from oneflow_face.errors import JobError, UserError
+from oneflow_face.system.atomic import NO_ROOM
 from oneflow_face.system.console import console, show_messages
 
 app = typer.Typer(
@@ -60,5 +61,14 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="oneflow-face")
     except (UserError, JobError, OSError) as error:
-        console.print(f"error: {error}", style="red")
+        console.print(f"error: {_describe(error)}", style="red")
         sys.exit(1 if isinstance(error, JobError) else 2)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in NO_ROOM and error.filename:
+        return (
+            f"{error.filename} could not be written: {error.strerror}. "
+            "Make room there, or write to another disk."
+        )
+    return str(error)

@@ -1,17 +1,37 @@
 """Files and folders that appear whole or not at all."""
 
+import errno
+import fcntl
+import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_PARTIAL, _LOCK = ".partial", ".writing"
+_TOKEN = "[0-9a-f]" * 8
+
+
+@contextmanager
+def writing_to(path: Path | str) -> Iterator[None]:
+    """Name `path` if the block runs out of room, as the error of a failed write names nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and (not error.filename or _is_hidden(error.filename)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
 
 
 def sync(path: Path) -> None:
     """Wait until a file's bytes, or a folder's list of names, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with writing_to(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -25,24 +45,69 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
+def scratch(path: Path) -> Iterator[Path]:
+    """Yield a hidden name beside `path`, and remove what the block made under it.
+
+    A locked file beside it shows that its writer lives. What a killed writer left goes when
+    anything is next written in that folder.
+    """
+    _remove_abandoned(path)
+    with writing_to(path):
+        lock, descriptor = _new_lock(path)
+        try:
+            yield lock.with_suffix(_PARTIAL)
+        finally:
+            remove(lock.with_suffix(_PARTIAL))
+            os.close(descriptor)
+            remove(lock)
+
+
+@contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary name to create, and rename it to `path` if the block succeeds.
 
     `durable` also syncs it, so that it survives a power cut.
     """
-    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
+    with scratch(path) as temporary:
         yield temporary
         if durable:
             sync(temporary)
         temporary.replace(path)
         if durable:
             sync(path.parent)
-    finally:
-        remove(temporary)
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
     """Replace `path` with UTF-8 text."""
     with replacing(path, durable=durable) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def _is_hidden(filename: object) -> bool:
+    """Whether it is, or lies in, a temporary name, which would mean nothing to the user."""
+    return any(part.endswith((_PARTIAL, _LOCK)) for part in Path(str(filename)).parts)
+
+
+def _new_lock(path: Path) -> tuple[Path, int]:
+    while True:
+        lock = path.with_name(f".{path.name}.{os.urandom(4).hex()}{_LOCK}")
+        # NFS shares a lock between hosts only on a file that is open for writing.
+        descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        with suppress(OSError):  # Where there are no locks, nothing counts as abandoned.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if lock.exists():  # Until it was locked, another writer could take it for abandoned.
+            return lock, descriptor
+        os.close(descriptor)
+
+
+def _remove_abandoned(path: Path) -> None:
+    for lock in path.parent.glob(f".*.{_TOKEN}{_LOCK}"):
+        with suppress(OSError), lock.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove(lock.with_suffix(_PARTIAL))
+            remove(lock)
+    # Other programs name their files alike, so without a lock only this very name is ours.
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.{_TOKEN}{_PARTIAL}"):
+        with suppress(OSError):
+            if not partial.with_suffix(_LOCK).exists():
+                remove(partial)
