@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 _STAMP = "source.json"
 
 
-def as_parts(source: Source, image_size: int = DEFAULT_IMAGE_SIZE) -> OFRecordImages:
+def as_parts(
+    source: Source, image_size: int = DEFAULT_IMAGE_SIZE, label_column: str | None = None
+) -> OFRecordImages:
     """One process converts, while the others wait for it. Packed images keep their own size."""
     if source.reader is OFRecordImages:
         return OFRecordImages(source.path, *source.options)
@@ -33,7 +35,9 @@ def as_parts(source: Source, image_size: int = DEFAULT_IMAGE_SIZE) -> OFRecordIm
     stamp = _stamp(source)
     if not (copy := _current_copy(places, stamp)):
         with locked(path.parent, lambda: log.info("Waiting for the conversion of %s.", path)):
-            copy = _current_copy(places, stamp) or _make_copy(source.path, places, stamp, size)
+            copy = _current_copy(places, stamp) or _make_copy(
+                source.path, places, stamp, size, label_column
+            )
     log.info("Reading %s from its converted copy, %s.", source.path, copy)
     return OFRecordImages(copy)
 
@@ -46,12 +50,14 @@ def _current_copy(places: list[Path], stamp: str) -> Path | None:
     return None
 
 
-def _make_copy(path: Path, places: list[Path], stamp: str, image_size: int | None) -> Path:
+def _make_copy(
+    path: Path, places: list[Path], stamp: str, image_size: int | None, label_column: str | None
+) -> Path:
     beside, cached = places
     copy = beside if _has_room(beside, path.stat().st_size) else cached
     log.info("Converting %s, once.", path)
     atomic.remove(copy / _STAMP)
-    convert([path], copy, image_size=image_size, overwrite=True)
+    convert([path], copy, image_size=image_size, label_column=label_column, overwrite=True)
     atomic.write_text(copy / _STAMP, stamp)
     return copy
 
@@ -68,6 +74,8 @@ def _stamp(source: Source) -> str:
         with suppress(OSError):
             file = images.file(row).stat()
             digest.update(ascii((images.name(row), file.st_size, file.st_mtime_ns)).encode())
+    if source.path.is_file():  # One list gives other labels when another column is taken.
+        digest.update(images.labels.tobytes())
     # A folder's own time also changes with files that are no images, such as a new pair set.
     return json.dumps({**(stamp if source.path.is_file() else {}), "images": digest.hexdigest()})
 

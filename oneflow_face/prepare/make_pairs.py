@@ -1,5 +1,6 @@
 """Making a pair set, or rewriting one in the other format."""
 
+import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images, map_images
+from oneflow_face.data.datasets.images import Images, map_images, warn_of_scaling
 from oneflow_face.data.datasets.open import is_dataset, open_images
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
 from oneflow_face.data.formats.image_folder import Skipped
@@ -44,10 +45,12 @@ def make_pairs(
     image_size: int | None = None,
     balance: bool | None = None,
     overwrite: bool = False,
+    label_column: str | None = None,
 ) -> PairsReport:
     """Write a `.bin`, or validation records if `destination` is the name of a folder.
 
     `balance` deals uneven folds again. Unset, a list gets that and a pair set keeps its order.
+    `label_column` says that the source is a list of labelled images, and not of pairs.
     """
     if not source.exists():
         raise UserError(f"{source} does not exist. Give a folder of people, a list or a .bin.")
@@ -55,12 +58,15 @@ def make_pairs(
     size, resized, skipped = image_size or 112, 0, list[str]()
     if is_pair_set(source):
         _refuse("a pair set", {"--images": images, "--count": count, "--image-size": image_size})
+        _refuse("a pair set", {"--label-column": label_column})
         pair_set = read_pair_set(source)
         encoded, same = pair_set.images, pair_set.same
-    elif is_dataset(source):
-        _refuse("a dataset", {"--images": images, "--keep-order": balance is False})
-        dataset = open_images(source)
-        usable, skipped = _usable_rows(dataset, max(_CANDIDATES, 4 * (count or 0)), seed)
+    elif is_dataset(source) or label_column:
+        _refuse("a dataset", {"--keep-order": balance is False})
+        if is_dataset(source):
+            _refuse("a dataset", {"--images": images, "--label-column": label_column})
+        dataset = open_images(source, root=images, label_column=label_column)
+        usable, skipped = _usable_rows(dataset, max(_CANDIDATES, 4 * (count or 0)), seed, size)
         first, second, same = draw_pairs(dataset.labels[usable], count, folds, seed)
         rows = usable[np.column_stack([first, second]).ravel()]
         encoded, resized = _normalised(dataset, rows.tolist(), size)
@@ -70,10 +76,11 @@ def make_pairs(
         encoded, resized = _normalised(listed, listed.first_mentions(), size)
         same, balance = listed.same, balance is not False
     check_kinds(same, folds, str(source))
-    if resized:
+    warn_of_scaling(resized, size)
+    if twins := sum(encoded[2 * pair] == encoded[2 * pair + 1] for pair in range(len(same))):
         log.warning(
-            f"{resized:,} images are not {size}x{size}, and are resized to fit. "
-            "They are not aligned: crop them as the training images were cropped."
+            f"{twins:,} pairs of {source} hold the same image twice, which tests nothing. "
+            "They are kept as given; remove them unless they belong to a standard set."
         )
     if reordered := bool(balance) and not is_balanced(same, folds):
         order = deal_folds(same, folds, seed)
@@ -103,15 +110,24 @@ class _ListedPairs(Images):
         return [firsts.setdefault(file, row) for row, file in enumerate(self._files)]
 
 
-def _usable_rows(images: Images, most: int, seed: int) -> tuple[np.ndarray, list[str]]:
-    """The candidates that can be decoded, and what is left out."""
-    rows = _candidates(images.labels, most, seed)
-    checked = list(map_images(images, rows, lambda _, image: len(decode(image)), "Checking images"))
-    broken = [result for result in checked if isinstance(result, Skipped)]
-    skipped = [f"{where}: {reason}" for where, reason in (*images.skipped, *broken)]
+def _usable_rows(images: Images, most: int, seed: int, size: int) -> tuple[np.ndarray, list[str]]:
+    """The candidates that can be decoded and repeat no other, and what is left out."""
+
+    def digest(_row: int, encoded: bytes) -> bytes:
+        # Of the pixels that a model would see, since copies may differ in their metadata.
+        return hashlib.sha256(decode(normalise(encoded, size)).tobytes()).digest()
+
+    rows, left_out = _candidates(images.labels, most, seed), list(images.skipped)
+    firsts: dict[bytes, int] = {}
+    for row, result in zip(rows, map_images(images, rows, digest, "Checking images"), strict=True):
+        if isinstance(result, Skipped):
+            left_out.append(result)
+        elif (first := firsts.setdefault(result, row)) != row:
+            left_out.append(Skipped(images.locate(row), f"a copy of {images.locate(first)}"))
+    skipped = [f"{where}: {reason}" for where, reason in left_out]
     for line in skipped:
         log.warning("left out %s", line)
-    return np.array(rows)[[not isinstance(result, Skipped) for result in checked]], skipped
+    return np.fromiter(firsts.values(), np.int64), skipped
 
 
 def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.config.settings import DataSettings, Settings
+from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.datasets.open import Source, find_source
 from oneflow_face.data.datasets.stage import stage
@@ -88,8 +89,12 @@ def open_training_data(settings: Settings, dataset: OFRecordImages | None) -> Tr
 
 
 def _compare_counts(settings: Settings, dataset: OFRecordImages) -> None:
-    if dataset.num_classes < 2 and not settings.num_classes:
-        raise UserError(f"every image in {dataset.root} has label 0. Training needs two classes.")
+    used = count_labels(dataset.labels)[0]
+    if len(used) < 2:
+        raise UserError(
+            f"every image in {dataset.root} has label {used[0]}. Training needs two classes, "
+            "whatever num_classes is. Check the labels with `oneflow-face inspect`."
+        )
     counts = {
         "num_image": (settings.num_image, len(dataset)),
         "train_data_part_num": (settings.train_data_part_num, len(dataset.parts)),
@@ -97,11 +102,15 @@ def _compare_counts(settings: Settings, dataset: OFRecordImages) -> None:
     for key, (typed, true) in counts.items():
         if typed not in (None, true):
             log.warning("%s is %d, but the data has %d, which is used.", key, typed, true)
-    seen = np.zeros(dataset.num_classes, bool)
-    seen[dataset.labels] = True
-    if not seen.all():
+    if gaps := dataset.num_classes - len(used):
         log.warning(
             "%d of the labels up to %d have no image, the first being %d. They only act as "
             "negatives; `convert --renumber` closes the gaps.",
-            *(len(seen) - seen.sum(), len(seen) - 1, seen.argmin()),
+            *(gaps, used[-1], np.argmax(used != np.arange(len(used)))),
+        )
+    if settings.num_classes and settings.num_classes > dataset.num_classes:
+        log.warning(
+            f"num_classes is {settings.num_classes:,}, but the data has images of {len(used):,} "
+            "classes. The others only act as negatives. Check the dataset, or leave num_classes "
+            "unset."
         )

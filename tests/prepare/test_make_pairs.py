@@ -60,14 +60,14 @@ def test_the_command_reports_what_it_resized_and_left_out(people, tmp_path, prog
     done = program("pairs", people, tmp_path / "a.bin", "--json")
     result = json.loads(done.stdout)
     assert (result["pairs"], result["resized"], len(result["skipped"])) == (60, 1, 2)
-    assert all(text in done.stderr for text in ("not 112x112", "cut.jpg", "notes.txt"))
+    assert all(text in done.stderr for text in ("to fit 112x112", "cut.jpg", "notes.txt"))
     assert_true_and_balanced(tmp_path / "a.bin")
 
 
 def test_labelled_parts_give_pairs_from_a_bounded_choice_of_images(tmp_path, monkeypatch):
     monkeypatch.setattr("oneflow_face.prepare.make_pairs._CANDIDATES", 400)
-    faces = [face(person, 0) for person in range(5)]
-    records = [encode_record({"encoded": faces[k % 5], "label": k % 5}) for k in range(500)]
+    faces = [face(k % 5, k // 5 % 4) for k in range(20)]
+    records = [encode_record({"encoded": faces[k % 20], "label": k % 5}) for k in range(500)]
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts" / "part-0").write_bytes(b"".join(records))
     assert make_pairs(tmp_path / "parts", tmp_path / "a.bin").pairs == 60
@@ -118,4 +118,27 @@ def test_an_option_that_would_do_nothing_is_refused(matches_first, tmp_path):
 def test_recordio_gives_pairs(tmp_path, name):
     write_rec(tmp_path / "rec", [(k // 4, face(k // 4, k % 4)) for k in range(20)])
     assert make_pairs(tmp_path / name, tmp_path / "a.bin").pairs == 60
+    assert_true_and_balanced(tmp_path / "a.bin")
+
+
+def test_no_copy_is_paired_with_itself_whoever_it_is_filed_under(people, tmp_path):
+    (people / "p 0" / "copy.jpg").write_bytes(face(0, 1))
+    (people / "p 1" / "padded.jpg").write_bytes(face(1, 1) + b"metadata")
+    (people / "p 4" / "stray.jpg").write_bytes(face(2, 1))
+    report = make_pairs(people, tmp_path / "a.bin")
+    assert (report.pairs, sum("a copy of" in line for line in report.skipped)) == (60, 3)
+    greys = np.array([decode(i)[0, 0, 0] for i in read_pair_set(tmp_path / "a.bin").images])
+    assert (greys[::2] != greys[1::2]).all()
+
+
+def test_a_list_that_pairs_copies_is_followed_with_a_warning(matches_first, tmp_path, messages):
+    (matches_first.parent / "p 0" / "1.JPG").write_bytes(face(0, 0))
+    assert make_pairs(matches_first, tmp_path / "a.bin").pairs == 20
+    assert "hold the same image twice" in messages.text
+
+
+def test_a_label_column_draws_pairs_from_a_list_of_images(people, tmp_path):
+    rows = [f"p {k // 4}/{k % 4}.JPG,{k % 2},{k // 4}" for k in range(20)]
+    (tmp_path / "all.csv").write_text("\n".join(rows))
+    make_pairs(tmp_path / "all.csv", tmp_path / "a.bin", images=people, label_column="3")
     assert_true_and_balanced(tmp_path / "a.bin")

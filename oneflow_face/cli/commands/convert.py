@@ -54,6 +54,9 @@ def command(
         SplitBy, Option(help="identity gives .bin pair sets, and image labelled parts.")
     ] = SplitBy.IDENTITY,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the dataset in DEST.")] = False,
+    label_column: Annotated[
+        str | None, Option(help="A list's column of labels: its heading, or its number from 1.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Pack one or more datasets as shuffled OFRecord parts, or unpack them again."""
@@ -76,6 +79,7 @@ def command(
         split=split,
         split_by=split_by.value,
         overwrite=overwrite,
+        label_column=label_column,
     )
     print_result(facts, _summary(facts), as_json=as_json)
 

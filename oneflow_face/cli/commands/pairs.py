@@ -39,6 +39,10 @@ def command(
         ),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a pair set.")] = False,
+    label_column: Annotated[
+        str | None,
+        typer.Option(help="A list's column of labels: its heading, or its number from 1."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a verification set with balanced folds, or change one's format."""
@@ -54,6 +58,7 @@ def command(
         image_size=image_size,
         balance=balance,
         overwrite=overwrite,
+        label_column=label_column,
     )
     text = f"Wrote {report.pairs:,} pairs, {report.matching:,} of them matching, to {destination}"
     if report.reordered:

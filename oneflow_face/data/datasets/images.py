@@ -1,5 +1,6 @@
 """The interface that every command reads images through, whatever holds them."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,8 @@ from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.system.console import progress
 from oneflow_face.system.resources import rank_cpus
+
+log = logging.getLogger(__name__)
 
 _ROWS_PER_TASK = 32
 _LABELS_AT_ONCE = 1 << 22
@@ -130,6 +133,15 @@ def map_images(
             results = waiting.popleft().result()
             advance(len(results))
             yield from results
+
+
+def warn_of_scaling(count: int, size: int) -> None:
+    """Images of another size are often whole photos, in which the face ends up a few pixels."""
+    if count:
+        log.warning(
+            f"{count:,} images were scaled to fit {size}x{size}. "
+            "Faces should be cropped and aligned as the training images were."
+        )
 
 
 def count_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,6 +6,7 @@ import re
 import resource
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.datasets.index import open_index
+from oneflow_face.data.datasets.index import open_index, part_stamps
 from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.dataset_folder import (
     NAME_MAP,
@@ -26,14 +27,19 @@ from oneflow_face.errors import UserError
 log = logging.getLogger(__name__)
 
 
+class DatasetChangedError(UserError):
+    """A part is no longer the one that the index describes."""
+
+
 class OFRecordImages(Images):
-    """Rows count through the parts in order."""
+    """Rows count through the parts in order, as those were when the dataset was opened."""
 
     kind = "OFRecord"
 
     def __init__(self, path: Path, prefix: str = "part-", suffix_length: int | None = None) -> None:
         self.path, self.naming = Path(path), (prefix, suffix_length)
         self.parts = parts = _find_parts(self.path, prefix, suffix_length)
+        self.stamps = part_stamps(parts)
         self.index = index = open_index(parts)
         self.labels, self.lengths, self.fingerprint = index.labels, index.lengths, index.fingerprint
         self._firsts = [0, *accumulate(index.counts)]
@@ -41,6 +47,9 @@ class OFRecordImages(Images):
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         kept = 4096 if limit == resource.RLIM_INFINITY else min(4096, limit // 4)
         self._open = lru_cache(kept)(lambda number: OpenFile(parts[number]))
+        # An open part outlives its name, so a job keeps its data if the dataset is replaced.
+        for number in range(min(kept, len(parts))):
+            self._open(number)
         self._check_count()
 
     @property
@@ -68,14 +77,17 @@ class OFRecordImages(Images):
     def image(self, row: int) -> bytes:
         # A read, unlike a mapping, leaves no pages on the process's account, and a part that
         # shrinks gives an error where a mapping would give SIGBUS.
-        part = self._open(self._part_of(row))
-        length = self.index.lengths.item(row)
-        image = os.pread(part.descriptor, length, self.index.offsets.item(row))
-        if len(image) < length:
-            raise UserError(
-                f"{self.locate(row)}: the part has shrunk since it was opened. "
-                "Restore it, then start again."
-            )
+        number, length = self._part_of(row), self.index.lengths.item(row)
+        try:
+            part = self._open(number)
+            image = os.pread(part.descriptor, length, self.index.offsets.item(row))
+            # After the read, so that a part which is being written over cannot slip through.
+            facts = os.fstat(part.descriptor)
+        except OSError as error:
+            raise self._changed(row, f"can no longer be read ({error.strerror})") from None
+        if len(image) < length or [facts.st_size, facts.st_mtime_ns] != self.stamps[number][1:]:
+            how = "shrunk" if len(image) < length else "changed"
+            raise self._changed(row, f"has {how} since it was opened")
         return image
 
     def will_need(self, wanted: Iterable[int] | np.ndarray) -> None:
@@ -89,14 +101,22 @@ class OFRecordImages(Images):
         starts = self.index.offsets[rows[firsts]]
         sizes = self.index.offsets[lasts] + self.index.lengths[lasts] - starts
         for number, start, size in np.column_stack([parts[firsts], starts, sizes]).tolist():
-            part = self._open(number)
-            # A size of 0 would mean the rest of the file.
-            os.posix_fadvise(part.descriptor, start, max(size, 1), os.POSIX_FADV_WILLNEED)
+            with suppress(OSError):  # The read that follows names the cause.
+                part = self._open(number)
+                # A size of 0 would mean the rest of the file.
+                os.posix_fadvise(part.descriptor, start, max(size, 1), os.POSIX_FADV_WILLNEED)
 
     def locate(self, row: int) -> str:
         part = self._part_of(row)
         record = row - self._firsts[part]
         return f"{self.parts[part]}, record {record}, offset {self.index.offsets[row]}"
+
+    def _changed(self, row: int, problem: str) -> DatasetChangedError:
+        return DatasetChangedError(
+            f"{self.locate(row)}: the part {problem}. Was the dataset converted, staged or "
+            "copied again while in use? Restore it, then start again; a job goes on with "
+            "resume=True."
+        )
 
     def _part_of(self, row: int) -> int:
         return bisect_right(self._firsts, row) - 1

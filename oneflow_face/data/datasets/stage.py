@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from oneflow_face.data.datasets.index import part_stamps, write_index
-from oneflow_face.data.datasets.ofrecord import OFRecordImages
+from oneflow_face.data.datasets.ofrecord import DatasetChangedError, OFRecordImages
 from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
@@ -35,7 +35,8 @@ def stage(dataset: OFRecordImages, stage_dir: str | Path) -> OFRecordImages:
         if _is_current(copy, dataset):
             log.info("Using the staged copy %s", copy)
         else:
-            _make_copy(copy, dataset)
+            with atomic.writing_to(copy):
+                _make_copy(copy, dataset)
         _link_the_rest(copy, dataset)
     return OFRecordImages(copy, *dataset.naming)
 
@@ -55,7 +56,7 @@ def _is_current(copy: Path, dataset: OFRecordImages) -> bool:
     parts = _copied_parts(copy, dataset)
     try:
         listed = [path for path in parts[0].parent.iterdir() if not path.name.startswith(".")]
-        return len(listed) == len(parts) and part_stamps(parts) == part_stamps(dataset.parts)
+        return len(listed) == len(parts) and part_stamps(parts) == dataset.stamps
     except FileNotFoundError:
         return False
 
@@ -74,6 +75,10 @@ def _make_copy(copy: Path, dataset: OFRecordImages) -> None:
         with progress("Staging", size) as advance:
             for source, target in zip(dataset.parts, parts, strict=True):
                 _copy_verified(source, target, advance)
+        if part_stamps(parts) != dataset.stamps or part_stamps(dataset.parts) != dataset.stamps:
+            raise DatasetChangedError(
+                f"{dataset.path} changed while it was staged. Wait for that to end, then try again."
+            )
         write_index(parts, dataset.index)
         partial.rename(copy)
     finally:

@@ -46,7 +46,23 @@ def read_dataset_manifest(root: Path) -> dict[str, Any]:
             f"{root / MANIFEST} has version {manifest.get('version')}, and this release reads "
             f"version {_VERSION}. Upgrade oneflow-face, or convert the dataset again."
         )
+    splits, files = manifest.get("splits", {}), manifest.get("files", [])
+    if not (isinstance(splits, dict) and all(map(_is_counts, splits.values()))):
+        raise _wrong_field(root, "splits", splits, '{"train": {"images": 100, "parts": 1}}')
+    if not (isinstance(files, list) and all(isinstance(name, str) for name in files)):
+        raise _wrong_field(root, "files", files, '["classes.csv", "train"]')
     return manifest
+
+
+def _is_counts(split: object) -> bool:
+    return isinstance(split, dict) and all(type(count) in (int, float) for count in split.values())
+
+
+def _wrong_field(root: Path, key: str, value: object, example: str) -> UserError:
+    return UserError(
+        f'{root / MANIFEST}: "{key}" is {json.dumps(value):.100}, and should be like {example}. '
+        "Correct it, or remove the file: the dataset can be read without it."
+    )
 
 
 def write_name_map(path: Path, rows: Iterable[tuple[int, str, str, int]]) -> None:

@@ -6,11 +6,12 @@ A batch is a pure function of the seed and the position in the run, so no rank a
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.datasets.ofrecord import DatasetChangedError
 from oneflow_face.data.loader.augment import Augmentation
 from oneflow_face.data.loader.order import SampleOrder
 from oneflow_face.data.loader.shard import Shard, sample_rows
@@ -39,6 +40,8 @@ class Batch:
     """One message for each image that could not be read."""
     resized: int = 0
     """How many of the images were stored at another size."""
+    failure: str | None = None
+    """Why no batch can follow this one, which is itself sound."""
 
 
 def decode_threads(settings: Settings) -> int:
@@ -82,7 +85,11 @@ class Loader:
 
     def __next__(self) -> Batch:
         self._ahead.append(next(self._requests))
-        return self._ahead.popleft().result()
+        batch = self._ahead.popleft().result()
+        # Told one step early, the ranks can agree to save before any of them lacks a batch.
+        if isinstance(error := self._ahead[0].exception(), DatasetChangedError):
+            return replace(batch, failure=str(error))
+        return batch
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

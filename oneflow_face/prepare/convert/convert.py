@@ -3,13 +3,14 @@
 import logging
 import shutil
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.data.datasets.files import FolderImages, ListImages, LooseImages
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source, before_conversion, find_source
 from oneflow_face.data.formats.dataset_folder import (
@@ -53,7 +54,7 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
         target.check_free(pair_sets, paths, options.overwrite)
 
-        ready, changed = _normalised(opened, target.work, options)
+        ready, changed = _normalised(opened, target.spools, options)
         merged = MergedSources(ready)
         plan = make_plan(merged, options)
         _check_space(target.folder, merged, plan)
@@ -112,7 +113,9 @@ def _find_sources(
     for path in paths:
         # In place, the parts are an earlier result, which this one replaces.
         given = before_conversion(path) if path.resolve() == destination.resolve() else path
-        source = find_source(given, options.source_prefix, root=options.root)
+        source = find_source(
+            given, options.source_prefix, root=options.root, label_column=options.label_column
+        )
         if source.reader is FolderImages and destination.resolve().is_relative_to(path.resolve()):
             raise UserError(
                 f"{destination} lies in {path}, where it would pass for a person. "
@@ -121,8 +124,9 @@ def _find_sources(
         if source.reader is OFRecordImages and parts_folder(path / "val"):
             log.warning("Only the training parts of %s are converted.", path)
         sources.append(source)
-    if options.root and all(source.reader is not ListImages for source in sources):
-        raise UserError("--root says where a list's paths start, but no source is a list. Drop it.")
+    for flag, value in (("--root", options.root), ("--label-column", options.label_column)):
+        if value and all(source.reader is not ListImages for source in sources):
+            raise UserError(f"{flag} is for a list of images, but no source is a list. Drop it.")
     if len(sources) > 1:
         log.warning(
             "Each source keeps its own classes. A person who is in two sources is not detected, "
@@ -162,18 +166,23 @@ def _name_pair_sets(
 
 
 def _normalised(
-    sources: list[Images], work: Path, options: ConvertOptions
+    sources: list[Images], spools: Path, options: ConvertOptions
 ) -> tuple[list[Images], int]:
     """Loose files are always normalised, and packed images only if a size is asked for."""
-    ready, changed = [], 0
+    ready, changed, scaled = [], 0, 0
+    size, request = (
+        options.image_size or DEFAULT_IMAGE_SIZE,
+        repr(replace(options, overwrite=False)),
+    )
     for number, source in enumerate(sources):
         if source.lengths is None or options.image_size:
             from oneflow_face.prepare.convert.spool import SpooledImages  # Slow to load.
 
-            size = options.image_size or DEFAULT_IMAGE_SIZE
-            source = SpooledImages(source, size, work / f"spool-{number}")
+            source = SpooledImages(source, size, spools / str(number), request)
             changed += source.re_encoded
+            scaled += source.scaled
         ready.append(source)
+    warn_of_scaling(scaled, size)
     return ready, changed
 
 

@@ -28,6 +28,7 @@ class Destination:
         self.folder = folder
         self.work = folder / _WORK
         self.new = self.work / "new"
+        self.spools = self.work / "spools"
         self._old = self.work / "old"
         self._journal = self.work / "journal.json"
 
@@ -67,7 +68,7 @@ class Destination:
         atomic.sync(self.folder)
         self._journal.unlink()
 
-    def clear_up(self) -> None:
+    def clear_up(self, *, keep_spools: bool) -> None:
         """Undo an unfinished `publish`, and remove whatever else is left of a conversion."""
         if self._journal.exists():
             for name in reversed(json.loads(self._journal.read_text())):
@@ -76,12 +77,16 @@ class Destination:
             for path in sorted(self._old.iterdir(), key=lambda p: p.name in _TRAINING_DATA):
                 path.rename(self.folder / path.name)
             self._journal.unlink()
-        atomic.remove(self.work)
+        for path in (self.new, self._old) if keep_spools and self.spools.exists() else (self.work,):
+            atomic.remove(path)
 
 
 @contextmanager
 def open_destination(folder: Path) -> Iterator[Destination]:
-    """Lock the folder and make room to work in it. A failure leaves it as it was found."""
+    """Lock the folder and make room to work in it. A refusal leaves it as it was found.
+
+    After an interruption the spools stay, since they may be hours of work.
+    """
 
     def refuse() -> None:
         raise UserError(f"Another process is writing to {folder}. Wait, or choose another DEST.")
@@ -92,12 +97,18 @@ def open_destination(folder: Path) -> Iterator[Destination]:
     folder.mkdir(parents=True, exist_ok=True)
     destination = Destination(folder)
     with locked(folder, refuse):
+        inherited, keep_spools = destination.spools.exists(), True
         try:
-            destination.clear_up()
+            destination.clear_up(keep_spools=True)
             destination.new.mkdir(parents=True)
-            yield destination
+            with atomic.writing_to(folder):
+                yield destination
+            keep_spools = False
+        except UserError:
+            keep_spools = inherited
+            raise
         finally:
-            destination.clear_up()
+            destination.clear_up(keep_spools=keep_spools)
             for path in made:
                 with suppress(OSError):  # It is not empty after a success.
                     path.rmdir()

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -14,11 +14,14 @@ from oneflow_face.data.datasets.images import Images, count_labels, positions_in
 from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
+from oneflow_face.system.console import progress
 
 log = logging.getLogger(__name__)
 
 Shares = tuple[float, float, float]
 
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 8192
 _ONLY_FOR_PARTS = ("num_parts", "suffix_length", "shuffle", "split_by")
 
 
@@ -40,6 +43,7 @@ class ConvertOptions:
     split: str | Sequence[float] | None = None
     split_by: str = "identity"
     overwrite: bool = False
+    label_column: str | None = None
 
     def __post_init__(self) -> None:
         if not self.shares and self.split_by != "identity":
@@ -101,6 +105,19 @@ class MergedSources:
         }
         return [next(images[owner]) for owner in owners.tolist()]
 
+    def chunks(self, rows: np.ndarray) -> Iterator[slice]:
+        """Cut `rows` into runs whose images take a few megabytes together."""
+        start = 0
+        while start < len(rows):
+            ends = np.cumsum(self.lengths[rows[start : start + _CHUNK_ROWS]], dtype=np.int64)
+            stop = start + max(1, int(np.searchsorted(ends, _CHUNK_BYTES)))
+            yield slice(start, stop)
+            start = stop
+
+    def locate(self, row: int) -> str:
+        owner = int(np.searchsorted(self._first_rows, row, side="right")) - 1
+        return self.sources[owner].locate(row - int(self._first_rows[owner]))
+
     def identify(self, people: np.ndarray) -> list[tuple[str, Images]]:
         """Each person's name, or failing that their old label, and their source."""
         owners = np.searchsorted(self._first_people, people, side="right") - 1
@@ -129,11 +146,22 @@ def make_plan(merged: MergedSources, options: ConvertOptions) -> SplitPlan:
     rows, skipped = _usable_rows(merged, options.min_images)
     splits = {"train": rows}
     if shares := options.shares:
-        if options.split_by == "identity":
+        digests, by_identity = _digests(merged, rows), options.split_by == "identity"
+        if by_identity:
             chosen = _split_people(merged.people[rows], shares, options.seed)
         else:
-            chosen = _split_images(merged, rows, shares, options.seed)
-        splits = {name: rows[chosen == at] for at, name in enumerate(SPLITS) if shares[at]}
+            chosen = _split_images(merged.people[rows], digests, shares, options.seed)
+        # Pairs are drawn within a set of people, so there a copy on the same side is a fault too.
+        originals = _originals(digests, chosen)
+        kept = originals == np.arange(len(rows)) if by_identity else chosen[originals] == chosen
+        kept |= chosen == 0
+        skipped += _report_copies(merged, rows[~kept], rows[originals[~kept]])
+        splits = {name: rows[kept & (chosen == at)] for at, name in enumerate(SPLITS) if shares[at]}
+        if empty := next((name for name, held in splits.items() if not len(held)), None):
+            raise UserError(
+                f"Every image held out for {empty} is a copy of one in another split. "
+                "Remove the copies from the source."
+            )
     people, images = count_labels(merged.people[splits["train"]])
     renumbered = (
         options.renumber
@@ -191,12 +219,13 @@ def _split_people(people: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
     return splits[people]
 
 
-def _split_images(merged: MergedSources, rows: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
+def _split_images(people: np.ndarray, digests: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
     """For each row 0, 1 or 2. Everyone gives about the same share, and keeps a training image."""
-    originals = _first_copies(merged, rows)
-    distinct = np.flatnonzero(originals == np.arange(len(rows)))
-    splits = np.zeros(len(rows), np.int8)
-    splits[distinct] = _split_evenly(merged.people[rows[distinct]], shares, seed)
+    # With the person mixed in, only one person's copies count as the same image.
+    originals = _originals(digests ^ people.astype(np.uint64), people)
+    distinct = np.flatnonzero(originals == np.arange(len(people)))
+    splits = np.zeros(len(people), np.int8)
+    splits[distinct] = _split_evenly(people[distinct], shares, seed)
     return splits[originals]
 
 
@@ -221,17 +250,35 @@ def _split_evenly(people: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
     return splits
 
 
-def _first_copies(merged: MergedSources, rows: np.ndarray) -> np.ndarray:
-    """For each position, the first one with the same person and the very same bytes."""
-    keys = merged.people[rows].astype(np.int64) << 32 | merged.lengths[rows]
-    order = np.argsort(keys, kind="stable")
-    equal = np.diff(keys[order]) == 0
-    originals = np.arange(len(rows))
-    seen: dict[bytes, int] = {}
-    key = None
-    for position in order[np.append(equal, False) | np.append(False, equal)]:
-        if keys[position] != key:
-            key, seen = keys[position], {}
-        digest = hashlib.sha256(merged.read(rows[[position]])[0]).digest()
-        originals[position] = seen.setdefault(digest, position)
-    return originals
+def _digests(merged: MergedSources, rows: np.ndarray) -> np.ndarray:
+    """64 bits of each image's hash. A chance collision would cost one held-out image."""
+    digests = bytearray()
+    with progress("Looking for copies", len(rows)) as advance:
+        for chunk in merged.chunks(rows):
+            images = merged.read(rows[chunk])
+            digests += b"".join(hashlib.sha256(image).digest()[:8] for image in images)
+            advance(len(images))
+    return np.frombuffer(digests, "<u8")
+
+
+def _originals(digests: np.ndarray, precedence: np.ndarray) -> np.ndarray:
+    """For each position, the one with its digest that is lowest in `precedence`, then first."""
+    order = np.argsort(precedence, kind="stable")
+    distinct, firsts = np.unique(digests[order], return_index=True)
+    return order[firsts][np.searchsorted(distinct, digests)]
+
+
+def _report_copies(merged: MergedSources, rows: np.ndarray, originals: np.ndarray) -> list[Skipped]:
+    if len(rows):
+        log.warning(
+            f"{len(rows):,} held-out images are byte-identical copies of others, and are left out."
+        )
+    if strays := np.count_nonzero(merged.people[rows] != merged.people[originals]):
+        log.warning(
+            f"{strays:,} of those copies are filed under another person than the original. If two "
+            "labels are one person, merge them: otherwise the scores mislead."
+        )
+    return [
+        Skipped(merged.locate(row), f"held out, but a copy of {merged.locate(original)}")
+        for row, original in zip(rows.tolist(), originals.tolist(), strict=True)
+    ]

@@ -1,47 +1,197 @@
 """Checking and normalising a source's images into one scratch file.
 
 Files are read once, in their own order, and the broken ones are known before labels and splits
-are settled.
+are settled. A journal, with a line of JSON for each block of images, lets an interrupted
+conversion go on. Its first line says what was asked for.
 """
 
+import hashlib
+import json
+import logging
+import zlib
 from array import array
+from collections.abc import Iterator
+from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from oneflow_face import __version__
+from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.images import Images, map_images
 from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.normalise import normalise
+from oneflow_face.system.console import progress
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+_BLOCK_ROWS = 256
+
+
+class _Block(NamedTuple):
+    stamp: str
+    """Of the source's images, just before they were read."""
+    checksum: int
+    """Of their bytes in the scratch file. It stands in for a sync."""
+    lengths: list[int]
+    """0 for an image that was left out."""
+    reasons: list[str]
+    re_encoded: int
+    scaled: int
 
 
 class SpooledImages(Images):
-    """The source's sound images, as RGB at `size`."""
+    """The source's sound images, as RGB at `size`. Earlier work for the same `request` is used."""
 
     lengths: np.ndarray
 
-    def __init__(self, source: Images, size: int, scratch: Path) -> None:
-        def work(row: int, encoded: bytes) -> tuple[bytes, bool]:
-            image = normalise(encoded, size, source.landmarks_of(row))
-            return image, image is not encoded
-
-        kept, lengths, skipped, self.re_encoded = array("q"), array("i"), list(source.skipped), 0
-        with scratch.open("wb") as file:
-            results = map_images(source, range(len(source)), work, f"Reading {source.path}")
-            for row, result in enumerate(results):
-                if isinstance(result, Skipped):
-                    skipped.append(result)
-                    continue
-                kept.append(row)
-                lengths.append(file.write(result[0]))
-                self.re_encoded += result[1]
+    def __init__(self, source: Images, size: int, scratch: Path, request: str) -> None:
         self.path, self.names, self.numbered = source.path, source.names, source.numbered
-        self.labels, self.lengths = source.labels[np.asarray(kept)], np.asarray(lengths)
-        self.skipped, self._file = skipped, OpenFile(scratch)
-        self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+        # Another release of a codec may give other bytes.
+        codecs = [__version__, version("pillow"), version("simplejpeg")]
+        header = _line([_VERSION, *codecs, request, str(source.path.resolve()), len(source), size])
+        scratch.parent.mkdir(exist_ok=True)
+        with scratch.open("a+b") as file, scratch.with_suffix(".jsonl").open("a+b") as journal:
+            done = _recover(source, header, file, journal)
+            for block, images in _normalise(source, size, done):
+                file.write(images)
+                file.flush()
+                journal.write(_line(block))
+                journal.flush()
+            journal.seek(len(header))
+            self._take_stock(source, journal)
+        self._source, self._file = source, OpenFile(scratch)
 
     def read(self, rows: np.ndarray) -> list[bytes]:
         return self._file.read_spans(self._starts[rows], self.lengths[rows])
 
     def image(self, row: int) -> bytes:
         return self.read(np.array([row]))[0]
+
+    def locate(self, row: int) -> str:
+        return self._source.locate(int(self._kept[row]))
+
+    def _take_stock(self, source: Images, journal: BinaryIO) -> None:
+        lengths, reasons, self.re_encoded, self.scaled = array("i"), [], 0, 0
+        for block in _blocks(journal):
+            lengths.extend(block.lengths)
+            reasons += block.reasons
+            self.re_encoded += block.re_encoded
+            self.scaled += block.scaled
+        sound = np.asarray(lengths) > 0
+        broken = map(source.locate, np.flatnonzero(~sound).tolist())
+        self.skipped = [*source.skipped, *map(Skipped, broken, reasons)]
+        self._kept = np.flatnonzero(sound)
+        self.labels, self.lengths = source.labels[sound], np.asarray(lengths)[sound]
+        self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+
+class _StampedImages(Images):
+    """Notes each image's stamp before reading it, so that no later change goes unseen."""
+
+    def __init__(self, source: Images) -> None:
+        self._source, self.stamps = source, dict[int, bytes]()
+
+    def image(self, row: int) -> bytes:
+        self.stamps[row] = _stamp(self._source, row)
+        return self._source.image(row)
+
+    def locate(self, row: int) -> str:
+        return self._source.locate(row)
+
+
+def _normalise(source: Images, size: int, start: int) -> Iterator[tuple[_Block, bytes]]:
+    def work(row: int, encoded: bytes) -> tuple[bytes, bool, bool]:
+        landmarks = source.landmarks_of(row)
+        image = normalise(encoded, size, landmarks)
+        changed = image is not encoded
+        scaled = changed and landmarks is None and image_shape(encoded) != (size, size)
+        return image, changed, scaled
+
+    stamped, rows = _StampedImages(source), range(start, len(source))
+    results = enumerate(map_images(stamped, rows, work, f"Reading {source.path}"), start)
+    while batch := dict(islice(results, _BLOCK_ROWS)):
+        images, re_encoded, scaled = zip(
+            *((b"", False, False) if isinstance(r, Skipped) else r for r in batch.values()),
+            strict=True,
+        )
+        joined = b"".join(images)
+        block = _Block(
+            stamp=hashlib.sha256(b"".join(map(stamped.stamps.pop, batch))).hexdigest(),
+            checksum=zlib.crc32(joined),
+            lengths=list(map(len, images)),
+            reasons=[result.reason for result in batch.values() if isinstance(result, Skipped)],
+            re_encoded=sum(re_encoded),
+            scaled=sum(scaled),
+        )
+        yield block, joined
+
+
+def _recover(source: Images, header: bytes, file: BinaryIO, journal: BinaryIO) -> int:
+    """Cut both files back to the work that still holds, and return how many rows that is."""
+    journal.seek(0)
+    found = journal.readline()
+    sound = _sound_part(source, file, journal) if found == header else None
+    if found and not sound:
+        log.info("%s or the options have changed, so its conversion starts again.", source.path)
+    rows, file_bytes, journal_bytes = sound or (0, 0, 0)
+    journal.seek(journal_bytes)
+    journal.truncate()
+    file.seek(file_bytes)
+    file.truncate()
+    if sound:
+        log.info("Going on after image %s of %s.", f"{rows:,}", source.path)
+    else:
+        journal.write(header)
+    return rows
+
+
+def _sound_part(source: Images, file: BinaryIO, journal: BinaryIO) -> tuple[int, int, int] | None:
+    """Where the whole blocks end, in rows and in each file. None if their source has changed."""
+    file.seek(0)
+    ends = 0, 0, journal.tell()
+    with progress("Checking the interrupted conversion", len(source)) as advance:
+        for block in _blocks(journal):
+            rows = range(ends[0], ends[0] + len(block.lengths))
+            if (
+                rows.stop > len(source)
+                or zlib.crc32(file.read(sum(block.lengths))) != block.checksum
+            ):
+                break
+            stamps = b"".join(_stamp(source, row) for row in rows)
+            if hashlib.sha256(stamps).hexdigest() != block.stamp:
+                return None
+            ends = rows.stop, file.tell(), journal.tell()
+            advance(len(rows))
+    return ends
+
+
+def _stamp(source: Images, row: int) -> bytes:
+    """Changes whenever the image or its landmarks do."""
+    if not isinstance(source, LooseImages):
+        return hashlib.sha256(source.image(row)).digest()
+    try:
+        facts = (file := source.file(row)).stat()
+        stamp = ascii((file.absolute(), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
+    except (OSError, ValueError):
+        stamp = ascii(source.name(row))
+    landmarks = source.landmarks_of(row)
+    return stamp.encode() + (b"" if landmarks is None else landmarks.tobytes())
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _blocks(journal: BinaryIO) -> Iterator[_Block]:
+    """Up to the first line that is torn."""
+    while (line := journal.readline()).endswith(b"\n"):
+        try:
+            yield _Block(*json.loads(line))
+        except (ValueError, TypeError):
+            return

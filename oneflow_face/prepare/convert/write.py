@@ -24,8 +24,6 @@ from oneflow_face.system.console import Advance, progress
 log = logging.getLogger(__name__)
 
 _PART_BYTES = 512 << 20
-_CHUNK_BYTES = 4 << 20
-_CHUNK_ROWS = 8192
 _PIECES_PER_CALL = os.sysconf("SC_IOV_MAX")
 _FOLDS = 10
 _SUFFIXES = {b"\x89P": ".png", b"BM": ".bmp", b"RI": ".webp", b"P2": ".pgm", b"P5": ".pgm"}
@@ -62,16 +60,6 @@ def write_parts(
     return count
 
 
-def _chunks(merged: MergedSources, rows: np.ndarray) -> Iterator[slice]:
-    """Cut `rows` into runs whose images take a few megabytes together."""
-    start = 0
-    while start < len(rows):
-        ends = np.cumsum(merged.lengths[rows[start : start + _CHUNK_ROWS]], dtype=np.int64)
-        stop = start + max(1, int(np.searchsorted(ends, _CHUNK_BYTES)))
-        yield slice(start, stop)
-        start = stop
-
-
 def _write_part(
     path: Path,
     merged: MergedSources,
@@ -83,7 +71,7 @@ def _write_part(
     """Fill in `offsets`. One chunk is written while the next is read."""
     with path.open("wb", buffering=0) as file, ThreadPoolExecutor(1) as writer:
         size, writing = 0, writer.submit(_write_pieces, file.fileno(), [])
-        for chunk in _chunks(merged, rows):
+        for chunk in merged.chunks(rows):
             pieces, starts = frame_samples(merged.read(rows[chunk]), labels[chunk])
             size += writing.result()
             offsets[chunk] = size + starts
@@ -127,7 +115,7 @@ def _by_label(merged: MergedSources, plan: SplitPlan) -> Iterator[tuple[int, byt
     rows = plan.rows["train"]
     rows = rows[np.argsort(merged.people[rows], kind="stable")]
     with progress("Writing train", len(rows)) as advance:
-        for chunk in _chunks(merged, rows):
+        for chunk in merged.chunks(rows):
             labels = plan.labels[merged.people[rows[chunk]]].tolist()
             yield from zip(labels, merged.read(rows[chunk]), strict=True)
             advance(len(labels))

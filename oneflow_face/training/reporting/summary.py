@@ -4,7 +4,9 @@ import logging
 
 from oneflow_face.config.losses import LOSSES
 from oneflow_face.config.settings import HeadSettings, Settings
+from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.data.loader.shard import Shard
+from oneflow_face.data.loader.training_data import StoredImages, TrainingData
 from oneflow_face.training.inputs import Inputs
 from oneflow_face.training.schedule import Schedule
 
@@ -16,7 +18,7 @@ def log_job(settings: Settings, inputs: Inputs, schedule: Schedule, engine: str)
     source = "synthetic" if settings.use_synthetic_data else settings.ofrecord_path
     steps = schedule.total_steps
     for line in (
-        f"Data: {len(training_data):,} images of {training_data.num_classes:,} classes ({source}).",
+        f"Data: {len(training_data):,} images of {_classes(training_data)} ({source}).",
         f"Model: {settings.network}, width {settings.embedding_size}, {_loss(settings)}.",
         f"Head: {_head(settings, shard)}.",
         f"Engine: {engine}, on {settings.world_size} rank(s).",
@@ -25,6 +27,13 @@ def log_job(settings: Settings, inputs: Inputs, schedule: Schedule, engine: str)
         f"({settings.optimizer}), in {settings.output}.",
     ):
         log.info("%s", line)
+
+
+def _classes(training_data: TrainingData) -> str:
+    used = rows = training_data.num_classes
+    if isinstance(training_data, StoredImages):
+        used = len(count_labels(training_data.dataset.labels)[0])
+    return f"{used:,} classes" + (f", in a head of {rows:,}" if rows > used else "")
 
 
 def _loss(settings: HeadSettings) -> str:

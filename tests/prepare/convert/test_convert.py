@@ -9,7 +9,7 @@ import pytest
 
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert import write as part_writer
+from oneflow_face.prepare.convert import plan
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.system.lock import locked
 from tests.data.samples import files_in, numbered, samples_in, write_parts, write_rec
@@ -59,7 +59,7 @@ def test_images_are_told_from_metadata_by_their_content(tmp_path, out, records, 
 
 def test_the_shuffle_is_global_and_follows_the_seed(rec, tmp_path, monkeypatch):
     convert([rec], tmp_path / "a", num_parts=4)
-    monkeypatch.setattr(part_writer, "_CHUNK_BYTES", 40)
+    monkeypatch.setattr(plan, "_CHUNK_BYTES", 40)
     convert([rec], tmp_path / "b", num_parts=7)
     convert([rec], tmp_path / "c", seed=1)
     a, b, c = (samples_in(tmp_path / name) for name in "abc")
@@ -215,6 +215,7 @@ def test_what_a_killed_conversion_left_does_not_stop_the_next(rec, out):
         {"split_by": "image"},
         {"num_parts": 2, "to": "rec"},
         {"root": Path()},
+        {"label_column": "2"},
         {"landmarks": Path("points.txt")},
         {"min_images": 21},
     ],

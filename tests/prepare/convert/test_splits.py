@@ -68,3 +68,26 @@ def test_a_split_that_the_data_cannot_fill_is_refused(tmp_path, samples, by, mes
             [write_rec(tmp_path / "rec", samples)], tmp_path / "out", split="0.8,0.2", split_by=by
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_a_copy_is_never_paired_with_itself(tmp_path, messages):
+    convert([write_rec(tmp_path / "rec", SAMPLES * 2)], tmp_path / "out", split="0.9,0.1")
+    images = list(map(bytes, read_pair_set(tmp_path / "out" / "val.bin").images))
+    assert all(a != b for a, b in zip(images[::2], images[1::2], strict=True))
+    assert "40 held-out images are byte-identical" in messages.text
+    assert (tmp_path / "out" / "skipped.csv").read_text().count("a copy of") == 40
+
+
+@pytest.mark.parametrize("by", ["identity", "image"])
+def test_copies_under_other_people_never_lie_in_two_splits(tmp_path, messages, by):
+    strays = [((label + 1) % 40, image) for label, image in SAMPLES[:120]]
+    out = tmp_path / "out"
+    convert([write_rec(tmp_path / "rec", SAMPLES + strays)], out, split="60,20,20", split_by=by)
+    splits = [{image for _, image in samples_in(out)}]
+    for name in ("val", "test"):
+        if by == "image":
+            splits.append({image for _, image in samples_in(out / name)})
+        else:
+            splits.append(set(map(bytes, read_pair_set(out / f"{name}.bin").images)))
+    assert len(set.union(*splits)) == sum(map(len, splits))
+    assert "filed under another person" in messages.text
