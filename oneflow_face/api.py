@@ -16,14 +16,17 @@ from oneflow_face.inference.embeddings import EmbedOptions, embed_images
 from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.system.console import recorded_messages
+from oneflow_face.weights.open import choose_model
 from oneflow_face.weights.run_files import run_of
 
 
 class FaceModel:
     """A trained backbone, from `load_model`."""
 
-    def __init__(self, model: Model, folder: Path) -> None:
+    def __init__(self, model: Model, folder: Path, step: int | None = None) -> None:
         self._model, self._folder = model, folder
+        self.step = step
+        """The training step of the weights, where that is known."""
         self.image_size = model.image_size
         self.embedding_size = model.embedding_size
 
@@ -70,9 +73,9 @@ class FaceModel:
 def load_model(
     path: str | os.PathLike[str], *, network: str | None = None, device: str = "auto"
 ) -> FaceModel:
-    """Open a run folder, a checkpoint, an ONNX file, or weights from here or elsewhere."""
-    source = Path(path).expanduser().absolute()
-    return FaceModel(open_model(source, network, device), run_of(source))
+    """Open a run folder, `RUN:best`, a checkpoint, an ONNX file, or anyone's weights."""
+    chosen = choose_model(Path(path).expanduser().absolute())
+    return FaceModel(open_model(chosen.path, network, device), run_of(chosen.path), chosen.step)
 
 
 def train(config: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:

@@ -20,9 +20,11 @@ from oneflow_face.data.formats.pairs import PairSet, is_pair_set, read_pair_set
 from oneflow_face.data.images.decode import decode, fit, image_shape
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
+from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.system import atomic
 from oneflow_face.weights import checkpoint, run_files
-from oneflow_face.weights.open import kind_of, open_weights
+from oneflow_face.weights.model_file import read_step
+from oneflow_face.weights.open import find_model, is_onnx, kind_of, open_weights
 
 _SAMPLED_IMAGES = 1000
 _SHEET_PEOPLE, _SHEET_IMAGES = 25, 4
@@ -40,45 +42,84 @@ def inspect(
     overwrite: bool = False,
     prefix: str = "part-",
     root: Path | None = None,
+    label_column: str | None = None,
 ) -> dict[str, Any]:
     """Facts that always include `kind`, `images` and `classes`, None where they do not apply."""
     if sheet and sheet.exists() and not overwrite:
         raise UserError(f"{sheet} exists. Choose another name, or add --overwrite.")
+    path, source = run_files.expand(path), None
     kind = kind_of(path)
-    source = None if kind or is_pair_set(path) else find_source(path, prefix, root=root)
-    if root and not (source and source.reader is ListImages):
-        raise UserError(f"--root says where a list's paths start, but {path} is no list. Drop it.")
+    if not (kind or is_pair_set(path)):
+        source = find_source(path, prefix, root=root, label_column=label_column)
+    if not (source and source.reader is ListImages):
+        if root:
+            raise UserError(
+                f"--root says where a list's paths start, but {path} is no list. Drop it."
+            )
+        if label_column:
+            raise UserError(
+                f"--label-column names a list's column, but {path} is no list. Drop it."
+            )
     if source:
         return _describe_dataset(source.open(), verify, sheet)
     if not kind:
         return _describe_pairs(path, verify, sheet)
     if sheet:
         raise UserError(f"{path} holds no images to draw. Drop --sheet, or give a dataset.")
+    if is_onnx(path):
+        return _describe_onnx(path, verify)
     describe = {"model": _describe_model, "checkpoint": _describe_checkpoint, "run": _describe_run}
     return describe[kind](path, verify)
 
 
 def _describe_model(path: Path, verify: bool) -> dict[str, Any]:
-    spec, weights = open_weights(path, to_build=False)
+    chosen = find_model(path)
+    spec, weights = open_weights(chosen.path, to_build=False)
     if verify:
         for name, array in weights.items():
             if not abs(array).max(initial=0) < float("inf"):
                 raise UserError(f"{path}: {name} is not finite. Use an earlier checkpoint.")
     learned = (array.size for name, array in weights.items() if not name.endswith(_STATISTICS))
     facts = {"kind": "model", "images": None, "classes": None, "parameters": sum(learned)}
-    return facts | asdict(spec) | {"verified": verify}
+    return facts | asdict(spec) | {"step": chosen.step, "verified": verify}
+
+
+def _describe_onnx(path: Path, verify: bool) -> dict[str, Any]:
+    embed = OnnxEmbedder(path, "cpu")
+    import onnx  # Opening the file has said how to install it.
+
+    if verify:
+        grey = np.full((1, embed.image_size, embed.image_size, 3), 128, np.uint8)
+        if not np.isfinite(embed(grey)).all():
+            raise UserError(f"{path} gives embeddings that are not finite. Export it again.")
+    model = onnx.load(path, load_external_data=False)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return {
+        "kind": "model",
+        "images": None,
+        "classes": None,
+        "format": "onnx",
+        "producer": f"{model.producer_name} {model.producer_version}".strip(),
+        "parameters": sum(math.prod(tensor.dims) for tensor in model.graph.initializer),
+        "network": metadata.pop("network", None),
+        "embedding_size": embed.embedding_size,
+        "image_size": embed.image_size,
+        "metadata": {key: text for key, text in metadata.items() if not key.endswith("_size")},
+        "verified": verify,
+    }
 
 
 def _describe_checkpoint(path: Path, verify: bool) -> dict[str, Any]:
     manifest = checkpoint.read_manifest(path)
     for name in manifest.files if verify else ():
         checkpoint.read_file(path, manifest, name)
-    return _describe_model(path / checkpoint.BACKBONE, verify) | {
+    return _describe_model(path, verify) | {
         "kind": "checkpoint",
         "classes": manifest.num_classes,
         "step": manifest.step,
         "images_seen": manifest.position,
         "score": manifest.score,
+        "val_targets": manifest.settings.get("val_targets", []),
         "bytes": sum(file.size for file in manifest.files.values()),
     }
 
@@ -86,10 +127,18 @@ def _describe_checkpoint(path: Path, verify: bool) -> dict[str, Any]:
 def _describe_run(path: Path, verify: bool) -> dict[str, Any]:
     saved = run_files.finished_checkpoints(path)
     facts = _describe_checkpoint(saved[0], verify) if saved else _describe_model(path, verify)
+    model, best = path / run_files.MODEL, run_files.best_checkpoint(path)
+    if saved and model.is_file() and (verify or (read_step(model) or 0) > facts["step"]):
+        final = _describe_model(model, verify)
+        if (final["step"] or 0) > facts["step"]:  # The last save failed.
+            facts = final
+    manifests = run_files.readable_manifests(path).items()
     return facts | {
         "kind": "run",
         "checkpoints": [folder.name for folder in saved],
-        "has_model": (path / run_files.MODEL).is_file(),
+        "scores": {folder.name: each.score for folder, each in manifests if each.score is not None},
+        "best": best and best.name,
+        "has_model": model.is_file(),
     }
 
 
@@ -119,6 +168,8 @@ def _describe_dataset(images: Images, verify: bool, sheet: Path | None) -> dict[
         facts["metadata_records"] = images.metadata_records
     if isinstance(images, OFRecordImages):
         facts |= {"parts": len(images.parts), "images_per_part": _spread(images.index.counts)}
+    if isinstance(images, ListImages):
+        facts["label_column"] = images.label_column
     facts["pair_sets"] = [path.stem for path in images.pair_sets]
     facts["skipped"] = [entry._asdict() for entry in images.skipped]
     if sheet:

@@ -10,11 +10,14 @@ import numpy as np
 
 from oneflow_face.config.losses import LOSSES
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.datasets.class_names import check_names
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.interface import Engine
 from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError
+from oneflow_face.evaluation.classification import LabelledSet
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.ranks.context import RankContext
@@ -70,7 +73,8 @@ def _set_up(
     if context.rank == 0:
         run = stack.enter_context(closing(RunFolder(folder, context.launch_id)))
     checkpoints = find_checkpoints(settings, run, context)
-    start = start_job(settings, inputs.training_data, inputs.shard, context, checkpoints)
+    named = _checked_names(inputs) if run else None
+    start = start_job(settings, inputs.training_data, inputs.shard, context, checkpoints, named)
     schedule = Schedule(settings, len(inputs.training_data), start.state.step, start.state.position)
     reporter = Reporter()
     if run:  # The first changes to the run folder, now that nothing is left to refuse.
@@ -96,13 +100,22 @@ def _set_up(
     )
 
 
+def _checked_names(inputs: Inputs) -> Images | None:
+    """The dataset, once the labels of every top-1 set are known to mean its people."""
+    if (dataset := inputs.dataset) and inputs.names_file:
+        for each in inputs.sets:
+            if isinstance(each, LabelledSet):
+                check_names(dataset.names, inputs.names_file, each.dataset)
+    return dataset
+
+
 def _finish(loop: Loop, step: int) -> dict[str, Any]:
     folder, failure = loop.saver.folder, loop.saver.wait()
     if loop.meter.failure:
         raise JobError(loop.meter.failure)
     if loop.context.rank == 0:
         try:
-            save_model(folder / MODEL, loop.start.model, loop.engine.weights())
+            save_model(folder / MODEL, loop.start.model, loop.engine.weights(), step)
         except OSError as error:
             raise JobError(
                 f"{folder / MODEL} could not be written: {error}. Put that right, and add "
@@ -113,10 +126,13 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
         raise JobError(f"the model is saved, but not the last checkpoint. {failure}")
     loop.meter.log_totals()
     loop.context.expects_slow_work = True
-    loop.reporter.close("stopped" if step < loop.schedule.total_steps else "finished")
+    unfinished = loop.owes_validation or step < loop.schedule.total_steps
+    loop.reporter.close("stopped" if unfinished else "finished")
     loop.engine.close()
     return {
-        "outcome": "stopped" if step < loop.schedule.last_step else "finished",
+        "outcome": "stopped"
+        if loop.owes_validation or step < loop.schedule.last_step
+        else "finished",
         "step": step,
         "total_steps": loop.schedule.total_steps,
         "output": str(folder),

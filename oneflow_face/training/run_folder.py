@@ -1,15 +1,18 @@
-"""The run folder: one job at a time, and no earlier run overwritten unasked."""
+"""The run folder: one job at a time, and nothing removed but what a run wrote."""
 
 import fcntl
 import filecmp
 import logging
 import os
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
-from oneflow_face.config.json_file import saved_text
+from oneflow_face.config.json_file import read_saved, saved_text
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP
+from oneflow_face.data.datasets.ofrecord import parts_folder
+from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP, read_name_map
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
@@ -18,9 +21,9 @@ from oneflow_face.weights import run_files
 log = logging.getLogger(__name__)
 
 PROBE = ".probe-"
-_RESULTS = (run_files.METRICS, run_files.MODEL, run_files.CHECKPOINTS)
-_CONTENTS = (run_files.CONFIG, run_files.LOG, run_files.REPORT, *_RESULTS)
-_EXTRAS = (run_files.TENSORBOARD, run_files.PROFILE)
+_FILES = (run_files.CONFIG, run_files.LOG, run_files.REPORT, run_files.METRICS, run_files.MODEL)
+_FOLDERS = (run_files.CHECKPOINTS, run_files.TENSORBOARD, run_files.PROFILE)
+_MARK = re.compile(r"begun|[0-9a-f]{16}")
 
 
 class RunFolder:
@@ -29,7 +32,7 @@ class RunFolder:
     def __init__(self, path: Path, launch_id: str) -> None:
         self.path, self._launch_id = path, launch_id
         path.mkdir(parents=True, exist_ok=True)
-        self._lock = (path / run_files.LOCK).open("a+")
+        self._lock = (path / run_files.LOCK).open("a+", errors="replace")
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -40,42 +43,110 @@ class RunFolder:
         except OSError as error:
             log.warning("%s cannot be locked (%s). Keep other jobs out of it.", path, error)
         self._lock.seek(0)
-        mark = self._lock.read()
-        self.was_begun = bool(mark)
-        """Whether any job has begun a run here, so that the files are not the user's own."""
-        self.restarted = bool(launch_id) and mark == launch_id
+        self._mark = self._lock.read(100)
+        self.restarted = bool(launch_id) and self._mark == launch_id
         """Whether an earlier attempt of this very launch has begun the run here."""
+        self.was_begun = self.restarted or bool(_MARK.fullmatch(self._mark)) or _is_copy(path)
+        """Whether any job has begun a run here, so that the files are not the user's own."""
 
     def holds_run(self) -> bool:
         """A run that failed before it had anything to show is not in the way of the next."""
-        found = [path for name in _CONTENTS if (path := self.path / name).exists()]
-        if self.was_begun:
-            found = [path for path in found if path.name in _RESULTS and path.stat().st_size]
-        return bool(found)
+        files = (self.path / name for name in (run_files.METRICS, run_files.MODEL))
+        has_results = any(path.exists() and path.stat().st_size for path in files)
+        return self.was_begun and (has_results or bool(run_files.list_checkpoints(self.path)))
+
+    def check_source(self, source: str) -> None:
+        """Refuse to start from weights that this job would remove or replace."""
+        given = run_files.expand(source).resolve()
+        inside = any(given.is_relative_to(path.resolve()) for path in self._written())
+        if inside or given == self.path.resolve():
+            raise UserError(
+                f"model_load_dir={source} lies in output={self.path}, where the new run would "
+                "replace it. Choose another output, or add resume=True to go on with that run."
+            )
+
+    def check_free(self) -> None:
+        """Refuse a folder in which someone else's files have the names of a run's."""
+        if not self.was_begun:
+            shared = (self.path / run_files.TENSORBOARD, self.path / run_files.PROFILE)
+            needed = (path for path in self._written() if path.parent not in shared)
+            if found := [self.path / run_files.LOCK] if self._mark else list(needed):
+                raise _in_the_way(found[0])
 
     def begin(self, settings: Settings, names_file: Path | None, resumed_from: Path | None) -> None:
         """Make the folder this job's. Until now nothing in it has changed."""
         names = self.path / NAME_MAP
-        theirs = names.exists() and not (self.was_begun or settings.overwrite)
-        if names_file and theirs and not filecmp.cmp(names_file, names, shallow=False):
-            raise UserError(f"{names} is in the way. Move it, or choose another output.")
+        owns_names = self._owns_names(names_file)
         goes_on = resumed_from and resumed_from.resolve().is_relative_to(self.path.resolve())
-        if settings.overwrite and not (self.restarted or goes_on):
-            for name in (*_CONTENTS, *_EXTRAS):
-                atomic.remove(self.path / name)
-            # In a dataset's folder, or where no run was begun, the names are not a run's copy.
-            if self.was_begun and names_file is None and not (self.path / MANIFEST).exists():
-                atomic.remove(names)
-        self._lock.truncate(0)
-        self._lock.write(self._launch_id or "begun")
-        self._lock.flush()
+        if self.was_begun and not (self.restarted or goes_on):
+            if settings.overwrite:
+                self._clear()
+            if owns_names and names_file is None:
+                names.unlink(missing_ok=True)
+        with atomic.writing_to(self.path / run_files.LOCK):
+            self._lock.truncate(0)
+            self._lock.write(self._launch_id or "begun")
+            self._lock.flush()
         atomic.write_text(self.path / run_files.CONFIG, saved_text(settings))
-        if names_file is not None:
+        if owns_names and names_file is not None:
             with atomic.replacing(names) as temporary:
                 shutil.copyfile(names_file, temporary)
 
+    def _owns_names(self, names_file: Path | None) -> bool:
+        """Whether `classes.csv` is the run's to write. Another that would mislead is refused."""
+        names = self.path / NAME_MAP
+        if not names.exists():
+            return True
+        if names_file and filecmp.cmp(names_file, names, shallow=False):
+            return False
+        is_map = read_name_map(names) is not None
+        in_dataset = (self.path / MANIFEST).exists() or parts_folder(self.path, "part-")
+        if is_map and self.was_begun and not in_dataset:
+            return True
+        if names_file or (is_map and not in_dataset):
+            raise _in_the_way(names)
+        return False
+
+    def _written(self) -> list[Path]:
+        """All that is here under a name that a job writes."""
+        found = [path for name in _FILES if os.path.lexists(path := self.path / name)]
+        for name in _FOLDERS:
+            found += run_files.written_inside(self.path, name)
+        return found
+
+    def _clear(self) -> None:
+        for path in self._written():
+            if path.parent == self.path / run_files.CHECKPOINTS:
+                run_files.remove_checkpoint(path)
+            else:
+                path.unlink()
+        for name in _FOLDERS:
+            with suppress(OSError):  # It holds the user's files too, or is not there.
+                (self.path / name).rmdir()
+
     def close(self) -> None:
         self._lock.close()
+
+
+def _is_copy(folder: Path) -> bool:
+    """Whether it is a run without its hidden lock, as `cp -r a/* b` leaves one."""
+    config = folder / run_files.CONFIG
+    if config.exists():
+        try:
+            if not {"format_version", "val_targets"} <= read_saved(config).keys():
+                return False
+        except (UserError, OSError):
+            return False
+        if (folder / run_files.METRICS).exists() and (folder / run_files.LOG).exists():
+            return True
+    return bool(run_files.readable_manifests(folder))
+
+
+def _in_the_way(path: Path) -> UserError:
+    return UserError(
+        f"{path} is in the way: no run wrote it, so even overwrite=True leaves it. Move it, or "
+        "choose another output."
+    )
 
 
 def ranks_that_see(folder: Path, context: RankContext) -> list[bool]:
@@ -83,7 +154,8 @@ def ranks_that_see(folder: Path, context: RankContext) -> list[bool]:
     probe = folder / context.group.announce(PROBE + os.urandom(8).hex())
     try:
         if context.rank == 0:
-            probe.touch()
+            with atomic.writing_to(folder):
+                probe.touch()
         context.group.barrier()
         return context.group.share(os.access(probe, os.F_OK) and os.access(folder, os.W_OK))
     finally:

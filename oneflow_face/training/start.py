@@ -9,6 +9,8 @@ import safetensors.numpy
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.datasets.class_names import check_checkpoint_names, names_checksum
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import TrainingData
@@ -24,7 +26,7 @@ from oneflow_face.training.checkpoints import resuming
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest
 from oneflow_face.weights.model_file import model_bytes
-from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.open import choose_model, open_weights
 
 log = logging.getLogger(__name__)
 
@@ -46,19 +48,24 @@ def start_job(
     shard: Shard,
     context: RankContext,
     checkpoints: resuming.Candidates,
+    named: Images | None,
 ) -> Start:
+    """`named` is the dataset with its class names, which only rank 0 needs."""
     state = Manifest(
         step=0,
         position=0,
         num_classes=training_data.num_classes,
         model=spec_from_settings(settings),
         fingerprint=training_data.fingerprint,
+        names=names_checksum(named.names) if named else None,
         settings=settings.model_dump(mode="json"),
     )
     spec, weights, source = state.model, None, settings.model_load_dir
     if checkpoints:
-        _, latest = checkpoints[0]
+        path, latest = checkpoints[0]
         resuming.check_fit(latest, state)
+        if named:
+            check_checkpoint_names(path, latest, named)
         spec = _inherit(spec, latest.model)
     elif source:
         trained, weights = _broadcast_weights(source, settings.network, context.group)
@@ -71,6 +78,7 @@ def start_job(
         log.info("Resuming from %s.", path)
         resuming.log_changes(saved, state)
         kept = {"step": saved.step, "position": saved.position, "bad_images": saved.bad_images}
+        kept["names"] = state.names or saved.names
         return Start(engine, state.model_copy(update=kept), path)
 
     if weights is not None:
@@ -97,7 +105,7 @@ def _broadcast_weights(path: str, network: str, group: Group) -> tuple[ModelSpec
     """Rank 0 reads them, so that no other node needs the file."""
     fields, data = {}, b""
     if group.rank == 0:
-        spec, weights = open_weights(path, network)
+        spec, weights = open_weights(choose_model(path).path, network)
         fields, data = asdict(spec), model_bytes(spec, weights)
     return ModelSpec(**group.announce(fields)), safetensors.numpy.load(group.broadcast(data))
 

@@ -14,6 +14,7 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 
+from oneflow_face.config.secrets import without_passwords
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.system import atomic
@@ -48,6 +49,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
     model: ModelSpec
     fingerprint: str
     """The dataset's."""
+    names: str | None = None
+    """A checksum of the dataset's class names, if it has any."""
     score: float | None = None
     """The mean of the validation sets' headline figures at this step."""
     bad_images: tuple[str, ...] = ()
@@ -69,6 +72,12 @@ def head_file(start: int, stop: int) -> str:
     return f"head-{start}-{stop}.safetensors"
 
 
+def is_own_file(name: str) -> bool:
+    """Whether a save writes a file of this name into a checkpoint, if only for a moment."""
+    named = name in (MANIFEST, BACKBONE, OPTIMISER) or name.startswith(f".{MANIFEST}.")
+    return named or bool(_HEAD_FILE.fullmatch(name))
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = manifest.model_dump(mode="json")
     fields["sha256"] = _checksum(fields)
@@ -81,6 +90,7 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Without any password that its settings hold, so that none reaches a log or a new file."""
     path = folder / MANIFEST
     try:
         fields = json.loads(path.read_bytes())
@@ -101,7 +111,7 @@ def read_manifest(folder: Path) -> Manifest:
     whole_head = [*starts, manifest.num_classes] == [0, *stops]
     if not (whole_head and {BACKBONE, OPTIMISER} <= manifest.files.keys()):
         raise DamagedCheckpointError(f"{path} does not list every file of a checkpoint")
-    return manifest
+    return manifest.model_copy(update={"settings": without_passwords(manifest.settings)})
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:

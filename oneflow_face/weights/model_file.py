@@ -1,6 +1,9 @@
 """The model file: a backbone's state dict in safetensors, with what is needed to rebuild it."""
 
+import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,32 +17,85 @@ from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.system.atomic import replacing
 
 METADATA_KEY = "oneflow_face.model"
+SAVED_KEY = "oneflow_face.saved"
+"""The step and the checksum. A file need not have them."""
 VERSION = 1
 
 
-def model_bytes(spec: ModelSpec, weights: Weights) -> bytes:
+def model_bytes(spec: ModelSpec, weights: Weights, step: int | None = None) -> bytes:
     """Equal models give equal bytes."""
-    metadata = {METADATA_KEY: json.dumps({"version": VERSION, **asdict(spec)})}
+    description = json.dumps({"version": VERSION, **asdict(spec)})
     # safetensors copies an array's memory as it lies, whatever its strides say.
     arrays = {key: np.asarray(array, order="C") for key, array in weights.items()}
-    return safetensors.numpy.save(arrays, metadata)
+    saved = {"version": VERSION, "step": step, "sha256": _checksum(description, step, arrays)}
+    metadata = {METADATA_KEY: description, SAVED_KEY: json.dumps(saved)}
+    return _with_metadata(safetensors.numpy.save(arrays), metadata)
 
 
-def save_model(path: Path, spec: ModelSpec, weights: Weights) -> None:
+def _with_metadata(data: bytes, metadata: dict[str, str]) -> bytes:
+    """safetensors itself would write the entries in a random order."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    fields = {"__metadata__": metadata, **json.loads(data[8:end])}
+    header = json.dumps(fields, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return b"".join([len(header).to_bytes(8, "little"), header, memoryview(data)[end:]])
+
+
+def _checksum(description: str, step: int | None, arrays: Weights) -> str:
+    layout = [(key, arrays[key].dtype.name, arrays[key].shape) for key in sorted(arrays)]
+    digest = hashlib.sha256(json.dumps([description, step, layout]).encode())
+    for key in sorted(arrays):
+        digest.update(arrays[key].tobytes())
+    return digest.hexdigest()
+
+
+def save_model(path: Path, spec: ModelSpec, weights: Weights, step: int | None = None) -> None:
     """Write the file whole or not at all."""
     with replacing(Path(path)) as temporary:
-        temporary.write_bytes(model_bytes(spec, weights))
+        temporary.write_bytes(model_bytes(spec, weights, step))
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, str], Weights]:
+    """The metadata and the arrays, checked against the file's checksum if it has one."""
+    with _opened(path) as file:
+        metadata, names = file.metadata() or {}, file.keys()
+        arrays = {name: file.get_tensor(name) for name in names}
+    step, checksum = _parse_saved(metadata, path)
+    if checksum is not None and checksum != _checksum(metadata.get(METADATA_KEY, ""), step, arrays):
+        raise UserError(
+            f"{path} does not match its checksum, so it has changed since it was written. "
+            "Copy it again, or use one of the run's checkpoints."
+        )
+    return metadata, arrays
+
+
+def read_step(path: Path) -> int | None:
+    """The training step that the file's header records."""
+    with _opened(path) as file:
+        return _parse_saved(file.metadata() or {}, path)[0]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(str(path), framework="np") as file:
-            names = file.keys()
-            return file.metadata() or {}, {name: file.get_tensor(name) for name in names}
+            yield file
     except (safetensors.SafetensorError, OSError, TypeError) as error:
         raise UserError(
             f"{path} cannot be read as safetensors ({error}). If it is a copy, copy it again."
         ) from error
+
+
+def _parse_saved(metadata: dict[str, str], path: Path) -> tuple[int | None, str | None]:
+    if SAVED_KEY not in metadata:
+        return None, None
+    with suppress(ValueError, RecursionError):
+        match json.loads(metadata[SAVED_KEY]):
+            case {"version": int(version)} if version > VERSION:
+                raise UserError(f"{path} has model format {version}. Upgrade oneflow-face.")
+            case {"step": int() | None as step, "sha256": str(checksum)}:
+                return step, checksum
+    raise UserError(f"{path}: its step and checksum are damaged. Use another copy.")
 
 
 def parse_spec(text: str, path: Path) -> ModelSpec:

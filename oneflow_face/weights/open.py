@@ -1,6 +1,8 @@
 """What model is at a path, whoever wrote it, and which weights of a run."""
 
-from dataclasses import replace
+import logging
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,30 +11,58 @@ import numpy as np
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import OWN, network_named, same_layers
 from oneflow_face.models.spec import ModelSpec, Weights
-from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, read_file, read_manifest
+from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, FileRecord, read_file, read_manifest
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, PICKLE_FILE, read_oneflow_folder
 from oneflow_face.weights.foreign.oneflow_snapshot import is_snapshot, read_snapshot
 from oneflow_face.weights.foreign.state_dict import find_backbone, identify
 from oneflow_face.weights.foreign.torch_weights import read_torch_weights
-from oneflow_face.weights.model_file import METADATA_KEY, parse_spec, read_safetensors
-from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, finished_checkpoints
+from oneflow_face.weights.model_file import METADATA_KEY, parse_spec, read_safetensors, read_step
+from oneflow_face.weights.run_files import (
+    CHECKPOINTS,
+    MODEL,
+    expand,
+    finished_checkpoints,
+    readable_manifests,
+    run_of,
+    step_of,
+)
 
-MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".onnx")
+log = logging.getLogger(__name__)
+
+MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".onnx")
+# How files start: safetensors, torch.save's archive, and its older pickle.
+_SIGNATURES = re.compile(
+    rb'.{4}\0{4}\{"|PK\x03\x04.*/data\.pkl|\x80.{1,10}\x8a\n\x6c\xfc\x9c\x46\xf9\x20', re.DOTALL
+)
 _KINDS = (
     "Give a run folder, a checkpoint, a model.safetensors, arcface_torch's model.pt, "
     "or a folder that OneFlow saved."
 )
 
 
+@dataclass(frozen=True)
+class Chosen:
+    path: Path
+    """One set of weights: never a run folder."""
+    step: int | None
+
+
 def kind_of(path: Path) -> Literal["checkpoint", "run", "model"] | None:
-    """By names alone. None means that `path` does not look like weights."""
+    """None means that `path` does not look like weights."""
     if (path / MANIFEST).is_file() and (path / BACKBONE).is_file():
         return "checkpoint"
     if (path / CHECKPOINTS).is_dir() or (path / MODEL).is_file():
         return "run"
     is_oneflow = (path / DONE_FILE).is_file() or (path / PICKLE_FILE).is_file()
-    is_model_file = path.is_file() and path.suffix.lower() in MODEL_SUFFIXES
+    is_model_file = path.is_file() and (
+        path.suffix.lower() in MODEL_SUFFIXES or _has_signature(path)
+    )
     return "model" if is_oneflow or is_model_file else None
+
+
+def _has_signature(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_SIGNATURES.match(file.read(512)))
 
 
 def is_onnx(path: Path) -> bool:
@@ -40,10 +70,47 @@ def is_onnx(path: Path) -> bool:
 
 
 def require_model(path: str | Path) -> Path:
-    path = Path(path).expanduser()
+    path = expand(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. {_KINDS}")
     return path
+
+
+def choose_model(path: str | Path) -> Chosen:
+    """The weights that `path` stands for, and a line in the log that says their step."""
+    chosen = find_model(path)
+    if chosen.step is not None:
+        log.info("Using the weights of step %d, from %s.", chosen.step, chosen.path)
+    return chosen
+
+
+def find_model(path: str | Path) -> Chosen:
+    """A run stands for its latest weights, in its model or in a checkpoint."""
+    path = require_model(path)
+    if path.is_file():
+        return Chosen(path, _step_of_file(path) if _is_safetensors(path) else None)
+    model, checkpoint = path / MODEL, _checkpoint_in(path)
+    if model.is_file() and checkpoint != path:
+        step = _step_of_file(model)
+        # A job that is killed leaves the model of the job before it.
+        if checkpoint is None or (step is not None and step >= step_of(checkpoint)):
+            return Chosen(model, step)
+        if step is None:
+            log.warning(
+                "%s records no step and matches no checkpoint, so the latest checkpoint is taken. "
+                "To use the file, name it.",
+                model,
+            )
+    return Chosen(checkpoint, read_manifest(checkpoint).step) if checkpoint else Chosen(path, None)
+
+
+def _step_of_file(path: Path) -> int | None:
+    """The step that it records, or else that of the checkpoint of its run that it equals."""
+    step = read_step(path)
+    if step is None and (manifests := readable_manifests(run_of(path)).values()):
+        record = FileRecord.of(path.read_bytes())
+        return next((each.step for each in manifests if each.files[BACKBONE] == record), None)
+    return step
 
 
 def open_weights(
@@ -56,7 +123,7 @@ def open_weights(
     """
     if network is not None:
         network_named(network)
-    source = _locate(require_model(path))
+    source = _locate(find_model(path).path)
     if source.is_dir() and is_snapshot(source):
         spec, weights = read_snapshot(source, network)
         if (network, spec.network) == ("mbf", "y1"):
@@ -84,9 +151,10 @@ def open_weights(
 
 def checkpoint_of(model: Path) -> Path | None:
     """The checkpoint whose head was saved together with the backbone that `model` stands for."""
+    model = find_model(model).path
     folder = model.parent if model.name in (MODEL, BACKBONE) else model
     checkpoint = _checkpoint_in(folder)
-    if checkpoint and (folder / MODEL).is_file():
+    if checkpoint and model.name == MODEL:
         final, saved = (
             {key: array.tobytes() for key, array in read_safetensors(path)[1].items()}
             for path in (folder / MODEL, checkpoint / BACKBONE)
@@ -112,8 +180,6 @@ def _locate(path: Path) -> Path:
         raise UserError(f"{path} is an ONNX file, which can only be run. {_KINDS}")
     if path.is_file():
         return path
-    if (path / MODEL).is_file():
-        return path / MODEL
     if checkpoint := _checkpoint_in(path):
         read_file(checkpoint, read_manifest(checkpoint), BACKBONE)  # For its checksum.
         return checkpoint / BACKBONE

@@ -1,12 +1,13 @@
 """What a run folder holds, and which of its checkpoints is the latest or the best."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from oneflow_face.config import json_file
 from oneflow_face.errors import UserError
-from oneflow_face.weights.checkpoint import MANIFEST, Manifest, read_manifest
+from oneflow_face.weights.checkpoint import MANIFEST, Manifest, is_own_file, read_manifest
 
 CONFIG = json_file.FILE_NAME
 LOG = "train.log"
@@ -18,8 +19,21 @@ CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 PROFILE = "profile"
 LOCK = ".lock"
+BEST = ":best"
+"""After a run's path, it stands for the checkpoint with the best validation score."""
 
 _STEP = re.compile(r"step-(\d+)")
+_WRITTEN_INSIDE = {
+    CHECKPOINTS: r"step-\d+(\.partial|\.pruned|\.damaged-[0-9a-f]{4})?",
+    TENSORBOARD: r"events\.out\.tfevents\.\d+\.\d{6}",
+    PROFILE: r"steps-\d+-\d+-rank-\d+\.json",
+}
+
+
+def written_inside(run: Path, folder: str) -> list[Path]:
+    """What is named as a job names it, in one of the run's folders, which users may share."""
+    pattern = _WRITTEN_INSIDE[folder]
+    return sorted(path for path in run.glob(f"{folder}/*") if re.fullmatch(pattern, path.name))
 
 
 def run_of(path: Path) -> Path:
@@ -54,6 +68,42 @@ def readable_manifests(run: Path) -> dict[Path, Manifest]:
         with suppress(UserError, OSError):
             found[path] = read_manifest(path)
     return found
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Remove what a save wrote. Whatever else was put there stays, as `step-N.kept-…`."""
+    if folder.is_dir() and not folder.is_symlink():
+        for path in folder.iterdir():
+            if is_own_file(path.name):
+                path.unlink()
+    try:
+        folder.rmdir()
+    except OSError:
+        folder.rename(folder.with_suffix(f".kept-{os.urandom(4).hex()}"))
+
+
+def best_checkpoint(run: Path) -> Path | None:
+    """On the validation sets that the run was last scored on."""
+    for manifest in readable_manifests(run).values():
+        if manifest.score is not None:
+            return best_checkpoints(run)[tuple(manifest.settings.get("val_targets", ()))][0]
+    return None
+
+
+def expand(path: str | Path) -> Path:
+    """The path that a user means by `~` and by `RUN:best`."""
+    path = Path(path).expanduser()
+    if not path.name.endswith(BEST) or path.exists():
+        return path
+    run = Path(str(path).removesuffix(BEST)).expanduser()
+    if best := best_checkpoint(run):
+        return best
+    if not finished_checkpoints(run):
+        raise UserError(f"{run} is not a run folder with checkpoints, as {BEST} needs. Check it.")
+    raise UserError(
+        f"no checkpoint of {run} has a validation score, so none is the best. Leave out {BEST} "
+        "for the latest, or train with val_targets."
+    )
 
 
 def best_checkpoints(run: Path) -> dict[tuple[str, ...], tuple[Path, float]]:

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from oneflow_face.models.spec import ModelSpec
 from oneflow_face.prepare.inspect import inspect
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import save_model
+from tests.conftest import ROOT
 from tests.data.samples import picture, write_parts, write_people, write_rec
 
 
@@ -89,9 +91,30 @@ def test_a_run_a_checkpoint_and_a_model_are_described(tmp_path):
         inspect(tmp_path, verify=True)
 
 
+def test_a_runs_scores_are_shown_and_its_model_is_verified(tmp_path):
+    run = shutil.copytree(ROOT / "tests/release/artefacts/run", tmp_path / "run")
+    facts, best = inspect(run), inspect(tmp_path / "run:best")
+    assert (facts["best"], facts["scores"]) == ("step-6", {"step-6": best["score"]})
+    assert inspect(run / run_files.MODEL)["step"] == 6
+    save_model(run / run_files.MODEL, ModelSpec("y1"), {"w": np.ones(1 << 17, "f")}, 6)
+    with (run / run_files.MODEL).open("r+b") as file:
+        file.seek(4096)
+        file.write(bytes(256 << 10))
+    for path in (run, run / run_files.MODEL):
+        with pytest.raises(UserError, match="checksum"):
+            inspect(path, verify=True)
+
+
+def test_our_own_onnx_file_is_described():
+    pytest.importorskip("onnxruntime")
+    facts = inspect(ROOT / "tests/release/artefacts/model.onnx", verify=True)
+    assert (facts["format"], facts["image_size"], facts["embedding_size"]) == ("onnx", 32, 8)
+    assert facts["network"] == "drawn_backbone:build"
+
+
 def test_what_cannot_be_used_is_refused_by_name(parts, tmp_path):
     with pytest.raises(UserError, match="is no list"):
         inspect(parts, root=tmp_path)
     (tmp_path / "a.onnx").write_bytes(bytes(9))
-    with pytest.raises(UserError, match="is an ONNX file"):
+    with pytest.raises(UserError, match=r"cannot load .*a\.onnx"):
         inspect(tmp_path / "a.onnx")

@@ -8,8 +8,8 @@ import safetensors.numpy
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights import checkpoint, run_files
-from oneflow_face.weights.model_file import METADATA_KEY, save_model
-from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.model_file import METADATA_KEY, model_bytes, save_model
+from oneflow_face.weights.open import choose_model, kind_of, open_weights
 
 SPEC = ModelSpec("y1", 24, "E", (2, 1, 1, 3), 48, 0.3, 2e-5, 1e-4, 128.0, "relu")
 
@@ -49,7 +49,7 @@ def test_a_file_that_is_cut_short_is_named(tmp_path):
         open_weights(tmp_path)
 
 
-def write_checkpoint(run, step, *, finished=True):
+def write_checkpoint(run, step, *, finished=True, score=None, sets=()):
     folder = run_files.checkpoint_folder(run, step)
     folder.mkdir(parents=True)
     save_model(folder / checkpoint.BACKBONE, SPEC, {"step": np.array(step)})
@@ -59,7 +59,12 @@ def write_checkpoint(run, step, *, finished=True):
     if finished:
         files = dict.fromkeys(names, record)
         manifest = checkpoint.Manifest(
-            step=step, settings={}, model=asdict(SPEC), files=files, **facts
+            step=step,
+            score=score,
+            settings={"val_targets": sets},
+            model=asdict(SPEC),
+            files=files,
+            **facts,
         )
         checkpoint.write_manifest(folder, manifest)
     return folder
@@ -73,8 +78,74 @@ def test_a_run_means_its_model_or_else_its_latest_finished_checkpoint(tmp_path):
     write_checkpoint(tmp_path, 11, finished=False)
     assert open_weights(tmp_path)[1]["step"] == 10
     assert open_weights(early)[1]["step"] == 9
-    save_model(tmp_path / "model.safetensors", SPEC, {"step": np.array(12)})
+    save_model(tmp_path / "model.safetensors", SPEC, {"step": np.array(12)}, 12)
     assert open_weights(str(tmp_path))[1]["step"] == 12
+
+
+def save_without_checksum(path, weights):
+    description = json.dumps({"version": 1, **asdict(SPEC)})
+    safetensors.numpy.save_file(weights, path, {METADATA_KEY: description})
+
+
+@pytest.mark.parametrize("records_step", [True, False])
+def test_a_model_yields_to_a_later_checkpoint_and_the_step_is_said(tmp_path, caplog, records_step):
+    caplog.set_level("INFO", "oneflow_face")
+    latest, model = write_checkpoint(tmp_path, 60), tmp_path / "model.safetensors"
+    save_model(model, SPEC, {"step": np.array(30)}, 30)
+    if not records_step:
+        save_without_checksum(model, {"step": np.array(30)})
+    assert choose_model(tmp_path).path == latest
+    assert "step 60" in caplog.text
+    assert (open_weights(tmp_path)[1]["step"], open_weights(model)[1]["step"]) == (60, 30)
+
+
+def test_best_is_the_highest_score_on_the_latest_sets(tmp_path):
+    with pytest.raises(UserError, match="not a run folder"):
+        open_weights(f"{tmp_path}:best")
+    write_checkpoint(tmp_path, 9)
+    with pytest.raises(UserError, match="validation score"):
+        open_weights(f"{tmp_path}:best")
+    for step, score, sets in [(1, 0.99, "easy"), (2, 0.8, "hard"), (3, 0.7, "hard")]:
+        write_checkpoint(tmp_path, step, score=score, sets=[sets])
+    for spelling in (f"{tmp_path}:best", f"{tmp_path}/:best"):
+        assert choose_model(spelling).step == open_weights(spelling)[1]["step"] == 2
+
+
+def test_no_changed_bit_gives_another_model(tmp_path):
+    path, weights = tmp_path / "m.safetensors", {"a": np.ones((2, 3), "f"), "b": np.arange(9)}
+    data, refused = model_bytes(SPEC, weights, 5), 0
+    for at in range(len(data)):
+        path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+        try:
+            spec, found = open_weights(path)
+        except UserError:
+            refused += 1
+        else:
+            assert spec == SPEC
+            np.testing.assert_equal(found, weights)
+    assert refused > 0.9 * len(data)
+
+
+def test_equal_models_give_equal_bytes_that_safetensors_reads():
+    weights = {"a": np.ones(3, "f"), "b": np.arange(2)}
+    (data,) = {model_bytes(SPEC, dict(order(weights.items()))) for order in [list, reversed] * 9}
+    np.testing.assert_equal(safetensors.numpy.load(data), weights)
+
+
+def test_a_file_without_a_checksum_opens(tmp_path):
+    save_without_checksum(tmp_path / "model.safetensors", {"w": np.ones(1)})
+    assert open_weights(tmp_path)[0] == SPEC
+
+
+@pytest.mark.parametrize("name", ["x.ckpt", "x.pth.tar", "pytorch_model.bin", "weights"])
+def test_weights_are_known_under_any_name(tmp_path, name):
+    import torch
+
+    for zipped in (True, False):
+        torch.save({"w": torch.ones(1)}, tmp_path / name, _use_new_zipfile_serialization=zipped)
+        assert kind_of(tmp_path / name) == "model"
+    save_model(tmp_path / name, SPEC, {"w": np.ones(1)})
+    assert kind_of(tmp_path / name) == "model"
 
 
 def test_a_checkpoint_whose_backbone_has_changed_is_refused(tmp_path):

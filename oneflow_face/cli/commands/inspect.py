@@ -12,7 +12,9 @@ _ENTRIES_SHOWN = 20
 
 
 def command(
-    path: Annotated[Path, Argument(help="A dataset, pair set, checkpoint, run folder or model.")],
+    path: Annotated[
+        Path, Argument(help="A dataset, pair set, checkpoint, run, RUN:best or model.")
+    ],
     verify: Annotated[
         bool, Option("--verify", help="Decode every image, or check every checksum.")
     ] = False,
@@ -20,12 +22,23 @@ def command(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the sheet.")] = False,
     prefix: Annotated[str, Option(help="How the part names start.")] = "part-",
     root: Annotated[Path | None, Option(help="Where a list's paths start.")] = None,
+    label_column: Annotated[
+        str | None, Option(help="A list's column of labels: its heading, or its number from 1.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Describe a dataset, pair set, checkpoint, run or model."""
     from oneflow_face.prepare.inspect import inspect
 
-    facts = inspect(path, verify=verify, sheet=sheet, overwrite=overwrite, prefix=prefix, root=root)
+    facts = inspect(
+        path,
+        verify=verify,
+        sheet=sheet,
+        overwrite=overwrite,
+        prefix=prefix,
+        root=root,
+        label_column=label_column,
+    )
     print_result(facts, _table(facts), as_json=as_json)
     if verify and (unreadable := facts.get("unreadable")):
         raise UserError(

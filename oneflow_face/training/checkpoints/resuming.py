@@ -16,7 +16,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import PROBE, RunFolder
-from oneflow_face.weights import checkpoint
+from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
 from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, list_checkpoints, step_of
 
@@ -34,18 +34,21 @@ def find_checkpoints(settings: Settings, run: RunFolder | None, context: RankCon
 
 
 def _candidate_paths(settings: Settings, run: RunFolder) -> list[Path]:
+    run.check_free()
     own, resume = list_checkpoints(run.path), settings.resume
     if own and (run.restarted or resume in (True, "auto")):
         return own
     if resume == "auto" and run.was_begun and not (run.path / MODEL).exists():
         return []
+    if settings.model_load_dir and resume in (False, "auto"):
+        run.check_source(settings.model_load_dir)
     source = settings.model_load_dir if resume is True else resume
     if resume is True and not source:
         raise UserError(
             f"{run.path} has no checkpoint to resume from. Check output, or use resume=auto to "
             "start afresh when there is none."
         )
-    found = _checkpoints_at(Path(source).expanduser()) if source and source != "auto" else []
+    found = _checkpoints_at(run_files.expand(source)) if source and source != "auto" else []
     if found and own and found[0].samefile(own[0]):
         return found
     if found and found[0].resolve().is_relative_to(run.path.resolve()):
@@ -182,12 +185,13 @@ def log_changes(saved: Manifest, now: Manifest) -> None:
 
 def tidy(run_folder: Path, step: int) -> None:
     """Remove half-written checkpoints, and set aside the damaged ones past `step`."""
-    for path in run_folder.glob(f"{CHECKPOINTS}/step-*.partial"):
-        log.warning("Passing over %s, which is half-written, and removing it.", path.name)
+    for path in run_files.written_inside(run_folder, CHECKPOINTS):
+        if path.suffix == ".partial":
+            log.warning("Passing over %s, which is half-written, and removing it.", path.name)
+        if path.suffix in (".partial", ".pruned"):
+            run_files.remove_checkpoint(path)
+    for path in run_folder.glob(PROBE + "[0-9a-f]" * 16):
         atomic.remove(path)
-    for pattern in (f"{CHECKPOINTS}/step-*.pruned", f".{MODEL}.*.partial", f"{PROBE}*"):
-        for path in run_folder.glob(pattern):
-            atomic.remove(path)
     for path in list_checkpoints(run_folder):
         if step_of(path) > step:
             aside = path.rename(path.with_name(f"{path.name}.damaged-{os.urandom(2).hex()}"))

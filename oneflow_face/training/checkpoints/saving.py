@@ -16,7 +16,6 @@ import safetensors.numpy
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.interface import Engine
-from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
@@ -24,7 +23,12 @@ from oneflow_face.training.run_folder import ranks_that_see
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.checkpoint import FileRecord, Manifest
 from oneflow_face.weights.model_file import model_bytes
-from oneflow_face.weights.run_files import best_checkpoints, checkpoint_folder, readable_manifests
+from oneflow_face.weights.run_files import (
+    best_checkpoints,
+    checkpoint_folder,
+    readable_manifests,
+    remove_checkpoint,
+)
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +63,7 @@ class Saver:
     def save(self, manifest: Manifest) -> None:
         self.wait()
         shard = shard_of(manifest.num_classes, self.context.rank, self.context.size)
-        backbone = self._backbone_files(manifest.model) if self.context.rank == 0 else []
+        backbone = self._backbone_files(manifest) if self.context.rank == 0 else []
         size = len(shard) * row_bytes(self.settings) + sum(len(data) for _, data in backbone)
 
         def files() -> Iterator[File]:
@@ -102,9 +106,10 @@ class Saver:
         """A job that fails still finishes the save that it has begun, if it can."""
         wait([self._writing] if self._writing else [])
 
-    def _backbone_files(self, spec: ModelSpec) -> list[File]:
+    def _backbone_files(self, manifest: Manifest) -> list[File]:
+        model = model_bytes(manifest.model, self.engine.weights(), manifest.step)
         return [
-            (checkpoint.BACKBONE, model_bytes(spec, self.engine.weights())),
+            (checkpoint.BACKBONE, model),
             (checkpoint.OPTIMISER, safetensors.numpy.save(self.engine.optimiser_state())),
         ]
 
@@ -160,7 +165,7 @@ def _prune(run: Path, keep: int) -> None:
     for path in list(readable_manifests(run))[keep:]:
         if path not in best:
             # Renamed first, so that an interrupted removal leaves nothing that looks whole.
-            atomic.remove(path.rename(path.with_name(f"{path.name}.pruned")))
+            remove_checkpoint(path.rename(path.with_name(f"{path.name}.pruned")))
 
 
 class _PartialFolder:

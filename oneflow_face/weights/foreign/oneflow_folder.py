@@ -115,7 +115,7 @@ def write_oneflow_folder(folder: Path, weights: Weights) -> None:
         subfolder.mkdir()
         dims = "".join(f"  dim: {side}\n" for side in array.shape)
         (subfolder / "meta").write_text(f"shape {{\n{dims}}}\ndata_type: {kinds[array.dtype]}\n")
-        array.tofile(subfolder / "out")
+        (subfolder / "out").write_bytes(array.tobytes())
     for path in folder.rglob("*"):
         sync(path)
     (folder / DONE_FILE).touch()

@@ -1,5 +1,6 @@
 """State dicts as `torch.save` writes them, such as arcface_torch's. Loading runs no code."""
 
+import io
 import pickle
 import re
 import warnings
@@ -52,6 +53,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
 def write_torch_weights(path: Path, weights: Weights) -> None:
     import torch
 
-    # Through a file object, the archive does not take the temporary file's name.
-    with path.open("wb") as file:
-        torch.save({key: torch.tensor(array) for key, array in weights.items()}, file)
+    # In memory, the archive does not take the temporary file's name, and a full disk is an OSError.
+    archive = io.BytesIO()
+    torch.save({key: torch.tensor(array) for key, array in weights.items()}, archive)
+    path.write_bytes(archive.getbuffer())
