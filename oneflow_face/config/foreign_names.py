@@ -15,7 +15,7 @@ _NAMES = {
     "adam_beta2": "beta2",
     "adam_eps": "eps epsilon opt_eps",
     "lr_schedule": "sched scheduler lr_scheduler lr_scheduler_type lr_policy",
-    "decay_epoch": "milestones lr_milestones decay_milestones step_size",
+    "decay_epoch": "milestones lr_milestones decay_milestones step_size lr_func",
     "scales": "gamma lr_gamma decay_rate lr_factor",
     "warmup_epoch": "warmup warmup_steps warmup_ratio warmup_iters",
     "network": "model arch backbone model_name architecture net",

@@ -1,6 +1,9 @@
 """The config.json of a run folder: resolved settings and a `format_version`."""
 
 import json
+import logging
+import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +14,11 @@ from oneflow_face.config.settings import Settings, unknown_address
 from oneflow_face.errors import UserError
 from oneflow_face.system.text import read_text
 
+log = logging.getLogger(__name__)
+
 FILE_NAME = "config.json"
 FORMAT_VERSION = 1
+_SIGNS_OF_A_RUN = (".lock", "checkpoints", "train.log")
 _OLD_UNKNOWN_ADDRESS = "not in node_ips"  # Saved runs that torchrun or Slurm started may hold it.
 
 
@@ -42,7 +48,7 @@ def read_saved(path: Path) -> dict[str, Any]:
     return values
 
 
-def saved_layer(path: Path, resuming: bool) -> Layer:
+def saved_layer(path: Path, resuming: bool, typed: Container[str]) -> Layer:
     """The saved settings, less those that were orders for one start."""
     values = read_saved(path)
     explicit = values.pop("format_version", None) is None
@@ -51,4 +57,16 @@ def saved_layer(path: Path, resuming: bool) -> Layer:
             # A run that is repeated stops where the first did.
             if resuming or key != "max_steps":
                 values.pop(key, None)
+        if "output" not in typed:
+            _follow_run_folder(path, values)
     return Layer(str(path), values, explicit=explicit)
+
+
+def _follow_run_folder(path: Path, values: dict[str, Any]) -> None:
+    """A run that was copied or moved is the folder that it is in, not the one that it names."""
+    folder = path.parent
+    if path.name != FILE_NAME or not any((folder / name).exists() for name in _SIGNS_OF_A_RUN):
+        return
+    if os.path.realpath(saved := str(values.get("output"))) != os.path.realpath(folder):
+        log.warning("%s was written in %s. The run folder is now %s.", path, saved, folder)
+        values["output"] = str(folder)

@@ -35,25 +35,28 @@ def load_settings(
 
 def _from_json(path: Path, typed: dict[str, Any]) -> Settings:
     resuming = bool(typed_value("resume", typed.get("resume"), f"resume ({COMMAND_LINE})"))
-    return resolve(Draft([saved_layer(path, resuming), Layer(COMMAND_LINE, typed)]), str(path))
+    saved = saved_layer(path, resuming, typed)
+    return resolve(Draft([saved, Layer(COMMAND_LINE, typed)]), str(path))
 
 
 def _from_table(file: PythonFile, typed: dict[str, Any]) -> Settings:
-    layers, run_name = table_file.choose_rows(file, typed)
+    rows, run_name = table_file.choose_rows(file, typed)
     rest = {key: value for key, value in typed.items() if key not in table_file.TABLES}
-    draft = Draft([*layers, Layer(COMMAND_LINE, rest)])
+    draft = Draft([table_file.DIALECT.layer(file.path), rows, Layer(COMMAND_LINE, rest)])
+    table_file.DIALECT.announce(file.path, draft)
     table_file.share_validation_batch(draft)
     return resolve(draft, str(file.path), run_name)
 
 
 def _from_flat(file: PythonFile, typed: dict[str, Any]) -> Settings:
     layers = _flat_layers(file, typed)
-    if arcface_torch.is_its_file(values := _merged(layers)):
-        implied = Layer(str(file.path), arcface_torch.implied(values | typed), explicit=False)
-        draft = Draft([implied, *layers, Layer(COMMAND_LINE, typed)])
+    values = _merged(layers)
+    if dialect := arcface_torch.dialect_of(values, typed):
+        draft = Draft([dialect.layer(file.path), *layers, Layer(COMMAND_LINE, typed)])
+        dialect.announce(file.path, draft)
         arcface_torch.drop_sgd_momentum(draft)
-        # Its files often differ in nothing that the usual name of a run holds.
-        return resolve(draft, str(file.path), file.path.stem)
+        # Its later files often differ in nothing that the usual name of a run holds.
+        return resolve(draft, str(file.path), file.path.stem if "margin_list" in values else None)
     draft = Draft([*layers, Layer(COMMAND_LINE, typed)])
     adjust_older_mobilefacenet(draft, values, str(file.path))
     return resolve(draft, str(file.path))

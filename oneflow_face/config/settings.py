@@ -14,6 +14,7 @@ from pydantic import Field, PrivateAttr, model_validator
 from oneflow_face.config.losses import LOSSES, NEED_COSINES, fixed_number
 from oneflow_face.config.secrets import VARIABLES, part_secrets
 from oneflow_face.config.section import Mark, Section
+from oneflow_face.models.registry import NETWORKS
 
 LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
 TrackerT = TypeVar("TrackerT", bound="TrackerSettings")
@@ -476,3 +477,19 @@ class Settings(
         yield from super()._problems()
         if self.cuda_graphs is True and self.activation_checkpointing:
             yield "cuda_graphs cannot be combined with activation_checkpointing. Turn one off."
+        # The job knows more: torchrun may add ranks, and the schedule says when freezing ends.
+        if not (self.sync_bn or self.freeze_backbone_steps):
+            yield from self.single_image_problems()
+
+    @property
+    def trains_batch_norm_on_one_image(self) -> bool:
+        shared = self.sync_bn and self.world_size > 1
+        return self.batch_size == 1 and not (shared or self.freeze_bn)
+
+    def single_image_problems(self) -> Iterator[str]:
+        """Every built-in network ends in a BatchNorm, which gets one value from each image."""
+        if self.trains_batch_norm_on_one_image and self.network in NETWORKS:
+            yield (
+                f"batch_size is 1, but the BatchNorm of {self.network} cannot train on one image. "
+                "Set batch_size=2 or more, freeze_bn=True, or sync_bn=True on several ranks."
+            )

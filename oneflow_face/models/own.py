@@ -51,6 +51,19 @@ class OwnBackbone(nn.Module):
         """The memory layout stays the user's, as code that calls `view` depends on it."""
         return super().to(*args, **kwargs)
 
+    def check_single_image(self, spec: ModelSpec) -> None:
+        """Refuse batches of one if training cannot take them. The trial is on another instance."""
+        with torch.device("cpu"):
+            trial = OwnBackbone(spec).train()
+        try:
+            with _seeded(0), torch.no_grad():
+                trial(torch.rand(1, 3, spec.image_size, spec.image_size, device="cpu"))
+        except ValueError as error:
+            raise UserError(
+                f"batch_size is 1, but network {spec.network} cannot train on one image ({error}). "
+                "Set batch_size=2 or more, freeze_bn=True, or sync_bn=True on several ranks."
+            ) from None
+
     def _check(self, spec: ModelSpec) -> None:
         images = torch.rand(_TRIAL_BATCH, 3, spec.image_size, spec.image_size)
         self._check_output(spec, images, training=False)  # Lazy layers get their shapes here.

@@ -6,6 +6,7 @@ from bisect import bisect_left
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Rates
+from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Schedule:
             "checkpoint_every", settings.checkpoint_every, settings.checkpoint_every_epochs
         )
         self.val_every = self._interval("val_every", settings.val_every, settings.val_every_epochs)
+        self._check()
 
     def epoch(self, step: int) -> float:
         return (step + self._shift) / self.steps_per_epoch
@@ -72,6 +74,17 @@ class Schedule:
                 *(first, self.last_step),
             )
         return steps
+
+    def _check(self) -> None:
+        settings = self._settings
+        if self.last_step > settings.freeze_backbone_steps:
+            for problem in settings.single_image_problems():
+                raise UserError(problem)
+        if settings.lr_schedule == "step" and not self._boundaries:
+            log.warning(
+                "lr_schedule=step has no boundary, so the learning rate never falls. "
+                "Set decay_epoch or lr_steps, or another lr_schedule."
+            )
 
     def _factor(self, step: int) -> float:
         clock, length = step + self._shift, self.total_steps + self._shift

@@ -71,7 +71,7 @@ def test_profiled_steps_can_be_given_in_epochs():
 def test_a_profile_that_the_run_never_reaches_gets_a_warning(monkeypatch, first, count):
     warnings = []
     monkeypatch.setattr("oneflow_face.training.schedule.log.warning", lambda *a: warnings.append(a))
-    schedule(profile_start=first, max_steps=25).profiled_steps()
+    schedule(profile_start=first, max_steps=25, lr_steps=(9,)).profiled_steps()
     assert len(warnings) == count
 
 

@@ -6,26 +6,41 @@ from collections.abc import Mapping
 from typing import Any
 
 from oneflow_face.config.draft import Draft
+from oneflow_face.config.legacy.dialect import Dialect
 
 log = logging.getLogger(__name__)
 
-_ALWAYS = {"lr_schedule": "polynomial", "clip_grad_norm": 5, "margin_gradient": "straight"}
 _CHECKPOINTED = ("vit_b", "vit_l", "vit_h")
-_OWN_KEYS = {"rec", "dali"}
-_SCHEDULE_KEYS = {"decay_epoch", "lr_steps", "lr_schedule"}
+_OUR_SCHEDULE_KEYS = {"lr_steps", "lr_schedule"}
+# oneflow_face's flat files descend from those of 2021, and some still have `rec`.
+_ONEFLOW_FACE_KEYS = {
+    *("model_parallel", "partial_fc", "eval_ofrecord_path"),
+    *("train_data_part_num", "ofrecord_part_num", "part_name_suffix_length"),
+}
 _COUNTED_IN_PASSES = {"val_every": "verbose", "log_every": "frequent"}
 _DALI_AUGMENTATION = {"aug_low_resolution": 0.1, "aug_blur": 0.2}
 
 
-def is_its_file(values: Mapping[str, Any]) -> bool:
+def dialect_of(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Dialect | None:
+    """Which of its trainers the file is for, with what that does whatever the file says."""
     keys = values.keys()
-    return "margin_list" in keys and bool(_OWN_KEYS & keys) and not _SCHEDULE_KEYS & keys
-
-
-def implied(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What its trainer does whatever the file says."""
-    deep = str(values.get("network")).startswith(_CHECKPOINTED)
-    return _ALWAYS | {"activation_checkpointing": deep}
+    if keys & _OUR_SCHEDULE_KEYS:
+        return None
+    polynomial = {"lr_schedule": "polynomial", "clip_grad_norm": 5}
+    if "margin_list" in keys:
+        if "decay_epoch" in keys or not keys & {"rec", "dali"}:
+            return None
+        implied = polynomial | {"lr_power": 1, "margin_gradient": "straight"}
+        if str(overrides.get("network", values.get("network"))).startswith(_CHECKPOINTED):
+            implied["activation_checkpointing"] = True
+        return Dialect("arcface_torch", implied)
+    if "rec" not in keys or keys & _ONEFLOW_FACE_KEYS:
+        return None
+    if keys & {"score", "dali"}:
+        return Dialect("arcface_torch of early 2022", polynomial | {"lr_power": 2})
+    if "decay_epoch" in keys:
+        return Dialect("arcface_torch of 2021", {"lr_reference_batch": 512, "clip_grad_norm": 5})
+    return None
 
 
 def drop_sgd_momentum(draft: Draft) -> None:

@@ -99,6 +99,7 @@ _WITHOUT_EFFECT = {
     "the last step is always saved, with all its state": ("save_last_snapshot", "save_all_states"),
     "the loss is scaled whenever the precision is fp16": ("scale_grad",),
     "DALI is not used": ("dali",),
+    "arcface_torch never read it": ("score",),
     "there is no Weights & Biases tracker": (
         "using_wandb",
         "notes",

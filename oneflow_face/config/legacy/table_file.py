@@ -1,31 +1,38 @@
 """Table config files: `network`, `dataset` and `loss` tables, with `default` and `config`."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from oneflow_face.config.draft import Draft, Layer
 from oneflow_face.config.keys import typed_value
+from oneflow_face.config.legacy.dialect import Dialect
+from oneflow_face.config.legacy.keys import ALIASES
 from oneflow_face.config.losses import LOSSES
 from oneflow_face.config.python_file import PythonFile, running
 from oneflow_face.errors import UserError
 
+log = logging.getLogger(__name__)
+
 TABLES = ("network", "dataset", "loss")
+DIALECT = Dialect("oneflow_face's insightface_train.py", {"weight_decay_mode": "decoupled"})
 
 
 def is_table_file(file: PythonFile) -> bool:
     return all(isinstance(file.names.get(name), Mapping) for name in (*TABLES, "default"))
 
 
-def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> tuple[list[Layer], str]:
+def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> tuple[Layer, str]:
     """The rows that the overrides name, or else those of `default`, and a name for the run."""
     rows = {table: _row_name(file, table, overrides) for table in TABLES}
     values = _generated(file, rows) | rows
     values["network"] = _network(file, values.pop("net_name", None), rows["network"])
     values["loss"] = _loss(file, values.pop("loss_name", None), rows["loss"])
-    implied = Layer(str(file.path), {"weight_decay_mode": "decoupled"}, explicit=False)
+    if "val_batch_size_per_device" in values and "val_batch_size" in values:
+        _drop_global_validation_batch(file, values)
     run_name = f"{rows['network']}-{rows['loss']}-{rows['dataset']}"
-    return [implied, Layer(str(file.path), values, file.lines)], run_name
+    return Layer(str(file.path), values, file.lines), run_name
 
 
 def share_validation_batch(draft: Draft) -> None:
@@ -34,6 +41,24 @@ def share_validation_batch(draft: Draft) -> None:
     if entry and entry.spelling == "val_batch_size":
         ranks = draft["num_nodes"] * draft["device_num_per_node"]
         draft.put("val_batch_size", -(-entry.value // ranks), entry)
+
+
+def _drop_global_validation_batch(file: PythonFile, values: dict[str, Any]) -> None:
+    """A file works it out from the batch per rank, for ranks that the overrides may change."""
+    total, each, nodes, devices = (
+        typed_value(ALIASES.get(key, key), values.get(key, 1), f"{key} ({file.path})")
+        for key in ("val_batch_size", "val_batch_size_per_device", "num_nodes", _devices(values))
+    )
+    del values["val_batch_size"]
+    if total not in (each * devices, each * devices * nodes):
+        log.warning(
+            "val_batch_size=%d (%s) has no effect, as val_batch_size_per_device=%d beats it.",
+            *(total, file.path, each),
+        )
+
+
+def _devices(values: Mapping[str, Any]) -> str:
+    return "gpu_num_per_node" if "gpu_num_per_node" in values else "device_num_per_node"
 
 
 def _row_name(file: PythonFile, table: str, overrides: Mapping[str, Any]) -> str:

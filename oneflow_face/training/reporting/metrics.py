@@ -1,5 +1,6 @@
 """`metrics.jsonl`: one JSON object a line, for each logging step and each validation."""
 
+import errno
 import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -94,10 +95,10 @@ class MetricsFile(Reporter):
         atomic.sync(self._path)
 
     def _append(self, lines: list[Line]) -> None:
-        with self._path.open("ab", buffering=0) as file:
+        with atomic.writing_to(self._path), self._path.open("ab", buffering=0) as file:
             end = file.tell()
             data = "".join(map(_encode, lines)).encode()
             if file.write(data) < len(data):
                 # Half a line would spoil the next one too.
                 file.truncate(end)
-                raise OSError("the disk is full")
+                raise OSError(errno.ENOSPC, "the disk is full")

@@ -1,6 +1,7 @@
 import pytest
 
 from oneflow_face.config.load import load_settings
+from oneflow_face.training.schedule import Schedule
 
 
 @pytest.fixture
@@ -73,3 +74,30 @@ def test_dali_aug_becomes_low_resolution_and_blur(theirs, caplog):
     assert (settings.aug_low_resolution, settings.aug_blur) == (0.1, 0.5)
     assert "not DALI's changes of colour" in caplog.text
     assert "secret" not in caplog.text + settings.model_dump_json()
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_a_file_of_2021_scales_its_rate_and_clips(flat, caplog, ranks):
+    path = flat(rec="/faces", lr=0.1, batch_size=128, warmup_epoch=-1, decay_epoch=[10, 16])
+    settings = load_settings(path, {"device_num_per_node": ranks})
+    schedule, peak = Schedule(settings, 102_400), 0.1 / 512 * 128 * ranks
+    rates = [schedule.rates(epoch * schedule.steps_per_epoch).lr for epoch in (1, 11, 17)]
+    assert rates == pytest.approx([peak, peak / 10, peak / 100])
+    assert (settings.clip_grad_norm, settings.margin_gradient) == (5, "exact")
+    assert "of 2021, which implies lr_reference_batch=512, clip_grad_norm=5." in caplog.text
+
+
+@pytest.mark.parametrize("signs", [{"score": None}, {"dali": False}])
+def test_a_file_of_early_2022_decays_with_power_2(flat, caplog, signs):
+    path = flat(rec="/faces", lr=0.4, num_epoch=10, warmup_epoch=2, **signs)
+    schedule = Schedule(load_settings(path, ["clip_grad_norm=3"]), 12_800)
+    for step in (200, 600, 999):
+        assert schedule.rates(step + 1).lr == pytest.approx(0.4 * (1 - (step - 200) / 800) ** 2)
+    assert "early 2022, which implies lr_schedule=polynomial, lr_power=2." in caplog.text
+
+
+@pytest.mark.parametrize("sign", [{"model_parallel": True}, {"lr_schedule": "step"}])
+def test_other_files_with_rec_imply_nothing(flat, caplog, sign):
+    settings = load_settings(flat(rec="/faces", decay_epoch=[10], **sign))
+    assert (settings.lr_reference_batch, settings.clip_grad_norm) == (None, None)
+    assert "implies" not in caplog.text

@@ -99,6 +99,24 @@ def test_real_files_load_unchanged(shared_data, name, words, expected):
 
 def test_a_real_table_has_each_idle_key_named_once(shared_data, caplog):
     load_settings(shared_data / "user_configs" / "table_config.py")
-    (message,) = caplog.messages
+    implied, message = caplog.messages
+    assert "implies weight_decay_mode=decoupled" in implied
     for key in ("log_dir", "data_format", "net_blocks", "lfw_total_images_num", "sample_ratio"):
         assert message.count(key) == 1
+
+
+@pytest.mark.parametrize(
+    ("total", "words", "per_rank"),
+    [
+        (40, [], 10),
+        (40, ["device_num_per_node=2"], 10),
+        (40, ["val_batch_size=8"], 2),
+        (40, ["val_batch_size_per_device=3"], 3),
+        (99, [], 10),
+    ],
+)
+def test_a_file_may_give_both_validation_batches(table, caplog, total, words, per_rank):
+    both = f"default.val_batch_size_per_device = 10\ndefault.val_batch_size = {total}\n"
+    table.write_text(table.read_text() + both)
+    assert load_settings(table, words).val_batch_size == per_rank
+    assert ("val_batch_size=99" in caplog.text) == (total == 99)

@@ -273,3 +273,25 @@ def test_a_server_that_is_late_restarts_and_hangs_misses_nothing(start, at, mong
 )
 def test_only_the_host_of_an_address_is_shown(address):
     assert bare_host(address) == "db:1"
+
+
+def test_a_missing_password_is_asked_for(start, port, warned, monkeypatch):
+    pytest.importorskip("sacred")
+    monkeypatch.delenv("ONEFLOW_FACE_MONGO_PASSWORD", raising=False)
+    start(sacred_mongo_host=f"mongodb://me@127.0.0.1:{port}").close("finished")
+    (warning,) = warned()
+    assert "Set ONEFLOW_FACE_MONGO_PASSWORD" in warning
+
+
+@pytest.mark.slow
+def test_mongodb_takes_the_password_from_either_place(start, mongod, warned, monkeypatch):
+    mongod.command.append("--auth")
+    mongod.start()
+    mongod.client.admin.command("createUser", "me", pwd="p@ss/+", roles=["root"])
+    server = f"127.0.0.1:{mongod.settings['sacred_mongo_port']}"
+    start(sacred_mongo_host=f"mongodb://me:p%40ss%2F%2B@{server}").close("finished")
+    monkeypatch.setenv("ONEFLOW_FACE_MONGO_PASSWORD", "p@ss/+")
+    start(sacred_mongo_host=f"mongodb://me@{server}").close("finished")
+    assert not warned()
+    with type(mongod.client)(server, username="me", password="p@ss/+") as client:
+        assert [run["status"] for run in client.sacred.runs.find()] == ["COMPLETED"] * 2

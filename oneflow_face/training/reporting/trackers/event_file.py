@@ -10,6 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from oneflow_face.system import atomic
 from oneflow_face.training.reporting.interface import Outcome, Run
 from oneflow_face.training.reporting.metrics import Series
 from oneflow_face.training.reporting.redact import public_settings
@@ -51,7 +52,7 @@ class EventFile:
         for event in events:
             event.wall_time = time.time()
             records.write(event.SerializeToString())
-        with self._path.open("ab") as file:
+        with atomic.writing_to(self._path), self._path.open("ab") as file:
             file.write(data.getvalue())
 
 

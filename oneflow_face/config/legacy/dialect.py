@@ -1,0 +1,30 @@
+"""Another trainer's kind of config file, and the settings that it takes for granted."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oneflow_face.config.draft import Draft, Layer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    trainer: str
+    implied: Mapping[str, Any]
+
+    def layer(self, path: Path) -> Layer:
+        """To be the lowest of its draft."""
+        return Layer(str(path), self.implied, explicit=False)
+
+    def announce(self, path: Path, draft: Draft) -> None:
+        """List the implied settings that nothing has overridden."""
+        kept = [f"{key}={value}" for key, value in self.implied.items() if draft.priority(key) == 0]
+        if kept:
+            log.warning(
+                "%s is read as a file for %s, which implies %s. Set a key to override it.",
+                *(path, self.trainer, ", ".join(kept)),
+            )
