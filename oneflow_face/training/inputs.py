@@ -32,6 +32,8 @@ class Inputs:
     shard: Shard
     sets: list[EvaluationSet]
     names_file: Path | None
+    dataset: OFRecordImages | None = None
+    """Before any staging."""
 
 
 def open_inputs(settings: Settings, context: RankContext) -> Inputs:
@@ -51,7 +53,7 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
     facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
     require_same(context.group, facts, "Copy the same data to every node.")
-    return Inputs(training_data, shard, sets, dataset.names_file if dataset else None)
+    return Inputs(training_data, shard, sets, dataset.names_file if dataset else None, dataset)
 
 
 def find_training_set(settings: DataSettings) -> Source | None:
