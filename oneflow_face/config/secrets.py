@@ -58,7 +58,7 @@ def mongo_login(address: str, secrets: Mapping[str, str]) -> dict[str, Any]:
         raise UserError(f"the password of {user} is missing. Set {MONGO_PASSWORD}")
     if options and scheme:
         place, _, query = servers.partition("?")
-        kept = [each for each in query.split("&") if each and not each.endswith("=")]
+        kept = [each for each in query.split("&") if each and not _EMPTIED_OPTION.match(each)]
         servers = f"{place if '/' in place else place + '/'}?{'&'.join([*kept, options])}"
     if not user:
         return {"host": scheme + servers}

@@ -337,7 +337,7 @@ class LaunchSettings(Section):
     grace_period: float = Field(120, gt=0)
     """Seconds that the ranks get to save after SIGTERM or Ctrl-C."""
     max_restarts: int = Field(0, ge=0)
-    """How often the job goes on from its last checkpoint after losing a rank."""
+    """How often the job goes on from its last checkpoint after losing a rank or an ssh link."""
 
     @property
     def world_size(self) -> int:
