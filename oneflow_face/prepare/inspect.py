@@ -1,5 +1,6 @@
 """Describing whatever a path holds: a dataset, a pair set, a checkpoint, a run or a model."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -23,8 +24,10 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.system import atomic
 from oneflow_face.weights import checkpoint, run_files
-from oneflow_face.weights.model_file import read_step
+from oneflow_face.weights.model_file import has_checksum, read_step
 from oneflow_face.weights.open import find_model, is_onnx, kind_of, open_weights
+
+log = logging.getLogger(__name__)
 
 _SAMPLED_IMAGES = 1000
 _SHEET_PEOPLE, _SHEET_IMAGES = 25, 4
@@ -79,6 +82,11 @@ def _describe_model(path: Path, verify: bool) -> dict[str, Any]:
         for name, array in weights.items():
             if not abs(array).max(initial=0) < float("inf"):
                 raise UserError(f"{path}: {name} is not finite. Use an earlier checkpoint.")
+        # A step is known only from a checksum: the file's own, or its checkpoint's.
+        if chosen.step is None and not (
+            chosen.path.suffix == ".safetensors" and has_checksum(chosen.path)
+        ):
+            log.warning("No checksum covers %s, so it is only known to be finite.", chosen.path)
     learned = (array.size for name, array in weights.items() if not name.endswith(_STATISTICS))
     facts = {"kind": "model", "images": None, "classes": None, "parameters": sum(learned)}
     return facts | asdict(spec) | {"step": chosen.step, "verified": verify}

@@ -75,6 +75,11 @@ def read_step(path: Path) -> int | None:
         return _parse_saved(file.metadata() or {}, path)[0]
 
 
+def has_checksum(path: Path) -> bool:
+    with _opened(path) as file:
+        return SAVED_KEY in (file.metadata() or {})
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:

@@ -105,6 +105,12 @@ def test_a_runs_scores_are_shown_and_its_model_is_verified(tmp_path):
             inspect(path, verify=True)
 
 
+def test_verifying_says_when_there_is_no_checksum(tmp_path, caplog):
+    shutil.copy(ROOT / "tests/release/artefacts/run" / run_files.MODEL, tmp_path)
+    assert inspect(tmp_path, verify=True)["verified"]
+    assert "No checksum" in caplog.text
+
+
 def test_our_own_onnx_file_is_described():
     pytest.importorskip("onnxruntime")
     facts = inspect(ROOT / "tests/release/artefacts/model.onnx", verify=True)

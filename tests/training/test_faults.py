@@ -97,7 +97,7 @@ def test_a_job_that_ends_in_validation_has_saved_and_is_scored_on_resuming(tmp_p
     run = tmp_path / "run"
     settings = {"total_steps": 2, "val_targets": [str(pairs)], "nrof_folds": 2}
     with monkeypatch.context() as patch:
-        patch.setattr(job, "validate", lambda *_: 1 / 0)
+        patch.setattr(job, "score_sets", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train_here(run, **settings)
     assert saved_steps(run) == [2]
