@@ -25,6 +25,7 @@ from oneflow_face.data.loader.training_data import StoredImages, TrainingData
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.system.atomic import writing_to
 from oneflow_face.training.inputs import open_training_data, open_training_set
 
 _IMAGES_PER_THREAD = 2048  # In one timing: enough to hide how a pool starts and drains.
@@ -70,7 +71,8 @@ def _images(settings: Settings) -> Iterator[tuple[OFRecordImages, TrainingData, 
     parent = _RAM_DISK if os.access(_RAM_DISK, os.W_OK) else tempfile.gettempdir()
     classes = settings.num_classes or _DRAWN_CLASSES
     with tempfile.TemporaryDirectory(prefix="oneflow-face-", dir=parent) as folder:
-        write_parts(Path(folder), settings.image_size, classes)
+        with writing_to(parent):
+            write_parts(Path(folder), settings.image_size, classes)
         dataset = OFRecordImages(Path(folder))
         yield dataset, StoredImages(dataset, classes), f"drawn JPEGs in {parent}"
 

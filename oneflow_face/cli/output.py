@@ -10,13 +10,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from oneflow_face.system import atomic
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 _NO_WRAPPING = 1 << 16
 
 
 def print_result(result: Mapping[str, Any], text: str, *, as_json: bool) -> None:
-    print(json.dumps(result, allow_nan=False) if as_json else text)
+    with atomic.writing_to("the standard output"):
+        print(json.dumps(result, allow_nan=False) if as_json else text, flush=True)
 
 
 def table(

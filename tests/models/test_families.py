@@ -36,7 +36,7 @@ JOB = {
 
 def trained(folder, family, **more):
     train(load_settings("base", JOB | family | more | {"output": str(folder)}), RankContext(), {})
-    return open_weights(folder / "model.safetensors")[1]
+    return open_weights(folder / "model.safetensors", to_build=False)[1]
 
 
 def test_no_family_is_left_out():

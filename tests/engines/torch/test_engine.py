@@ -173,3 +173,15 @@ def test_a_backbone_of_ones_own_may_use_a_reentrant_checkpoint():
         for name in ("Recomputed", "Reentrant")
     )
     assert gap(reentrant.train().state(), plain.train().state(), "velocity") < 1e-5
+
+
+def test_one_image_is_refused_only_where_a_backbone_of_ones_own_cannot_train_on_it():
+    own = {"net_blocks": None, "batch_size": 1}
+    assert Rig(network="tests.models.own_networks:Staged", **own).train(1).engine.read_stats().loss
+    with pytest.raises(UserError, match="cannot train on one image"):
+        Rig(network="tests.engines.torch.test_engine:normalised", **own)
+
+
+def normalised(embedding_size, image_size):
+    linear = torch.nn.Linear(3 * image_size**2, embedding_size)
+    return torch.nn.Sequential(torch.nn.Flatten(), linear, torch.nn.BatchNorm1d(embedding_size))
