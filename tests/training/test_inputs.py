@@ -147,3 +147,11 @@ def test_a_lists_converted_copy_follows_the_label_column(tmp_path):
     for column in ("2", "3"):
         source = find_source(tmp_path / "list.csv", label_column=column)
         assert as_parts(source, 16, column).num_classes == int(column)
+
+
+@pytest.mark.parametrize("name", ["train.idx", "property"])
+def test_a_stray_large_file_beside_recordio_is_refused(tmp_path, name):
+    with (write_rec(tmp_path, numbered(6)) / name).open("wb") as file:
+        file.truncate(2 << 30)
+    with pytest.raises(UserError, match=name):
+        open_images(tmp_path)

@@ -3,6 +3,7 @@
 import re
 import warnings
 from array import array
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ from oneflow_face.data.formats.lists.table import parse_number, read_rows
 from oneflow_face.errors import UserError
 from oneflow_face.system.text import read_text
 
+_LINE_BYTES = 4096
+_PROPERTY_BYTES = 1 << 20
+
 
 def read_offsets(path: Path) -> np.ndarray:
     """The offsets in an `.idx`, whose lines are a key and an offset."""
@@ -18,7 +22,9 @@ def read_offsets(path: Path) -> np.ndarray:
         # NumPy streams the usual form at C speed, and warns of anything odd.
         with warnings.catch_warnings(), path.open("rb") as file:
             warnings.simplefilter("error")
-            table = np.loadtxt(file, np.int64, ndmin=2)
+            # A stray file with no line ends would be read whole, as one line.
+            lines = iter(partial(file.readline, _LINE_BYTES), b"")
+            table = np.loadtxt(lines, np.int64, ndmin=2)
         if table.shape[1] == 2:
             return table[:, 1].copy()
     except (ValueError, OverflowError, Warning):
@@ -40,7 +46,7 @@ def read_offsets(path: Path) -> np.ndarray:
 
 def read_class_count(path: Path) -> int | None:
     """The first of `classes,height,width` in a `property` file, if it has such a line."""
-    for line in read_text(path).splitlines():
+    for line in read_text(path, _PROPERTY_BYTES).splitlines():
         numbers = [parse_number(cell) for cell in re.findall(r'[^\s,;"]+', line)]
         if len(numbers) == 3 and all(n is not None and 0 <= n < 2**53 for n in numbers):
             return int(numbers[0] or 0)
