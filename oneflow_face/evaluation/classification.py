@@ -124,18 +124,20 @@ def _best_classes(features: np.ndarray, model: EvalModel) -> tuple[np.ndarray, n
     assert model.centres is not None
     scores = np.full((len(features), _TOP), -np.inf, np.float32)
     classes = np.full((len(features), _TOP), -1)
-    for first, block in model.centres():
-        for start in range(0, len(block), _TILE_CLASSES):
-            tile = block[start : start + _TILE_CLASSES]
-            logits = _class_scores(features, tile, model.normalised)
-            # After the first tiles, few images find a class that beats their fifth.
-            rows = np.flatnonzero(logits.max(axis=1) > scores.min(axis=1))
-            merged = np.hstack([scores[rows], logits[rows]])
-            kept = np.argpartition(merged, -_TOP, axis=1)[:, -_TOP:]
-            earlier = np.take_along_axis(classes[rows], np.minimum(kept, _TOP - 1), axis=1)
-            classes[rows] = np.where(kept < _TOP, earlier, first + start + kept - _TOP)
-            scores[rows] = np.take_along_axis(merged, kept, axis=1)
-            model.context.beat()
+    tiles = (
+        (first + start, block[start : start + _TILE_CLASSES])
+        for first, block in model.centres()
+        for start in range(0, len(block), _TILE_CLASSES)
+    )
+    for first, tile in model.until_stopped(tiles):
+        logits = _class_scores(features, tile, model.normalised)
+        # After the first tiles, few images find a class that beats their fifth.
+        rows = np.flatnonzero(logits.max(axis=1) > scores.min(axis=1))
+        merged = np.hstack([scores[rows], logits[rows]])
+        kept = np.argpartition(merged, -_TOP, axis=1)[:, -_TOP:]
+        earlier = np.take_along_axis(classes[rows], np.minimum(kept, _TOP - 1), axis=1)
+        classes[rows] = np.where(kept < _TOP, earlier, first + kept - _TOP)
+        scores[rows] = np.take_along_axis(merged, kept, axis=1)
     return scores, classes
 
 

@@ -57,10 +57,14 @@ class Extractor:
     def features(
         self, rows: Sequence[int], load: Load, uses: np.ndarray | None = None
     ) -> Iterator[np.ndarray]:
-        """float32 (n, width) for `rows` in order. `uses` is how often each counts for health."""
+        """float32 (n, width) for `rows` in order. `uses` is how often each counts for health.
+
+        All ranks call this together, and take every batch.
+        """
         model, uses = self._model, np.ones(len(rows)) if uses is None else uses
-        for batch in embed_batches(
-            model.embed, load, rows, model.image_size, model.batch_size, mirror=True
+        sizes = model.image_size, model.batch_size
+        for batch in model.until_stopped(
+            embed_batches(model.embed, load, rows, *sizes, mirror=True)
         ):
             counts, uses = np.split(uses, [len(batch.rows)])
             plain, mirrored = (self._measure(view, counts) for view in batch.views)
@@ -69,7 +73,6 @@ class Extractor:
             self._count += int(counts.sum())
             self._directions = self._directions + counts @ directions
             self._squares += float(counts @ np.square(directions).sum(axis=1))
-            model.context.beat()
             yield features
 
     def health(self, name: str) -> Health:

@@ -1,16 +1,28 @@
 """What every kind of evaluation set is given, and what it gives back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import islice
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from oneflow_face.errors import JobError, UserError
 from oneflow_face.inference.embed import Embed
 from oneflow_face.ranks.context import RankContext
 
 Centres = Callable[[], Iterable[tuple[int, np.ndarray]]]
 """Yields (first class id, float32 block of centres) over this rank's share of the classes."""
+
+Item = TypeVar("Item")
+
+
+class ScoringStoppedError(JobError):
+    """A rank was asked to stop. All ranks raise this at the same exchange, so they stay in step."""
+
+
+class ScoringFailedError(UserError):
+    """A rank could no longer read a set. All ranks raise this together too."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,25 @@ class EvalModel:
         """This rank's run of `count` items."""
         rank, size = self.context.rank, self.context.size
         return range(count * rank // size, count * (rank + 1) // size)
+
+    def until_stopped(self, work: Iterable[Item]) -> Iterator[Item]:
+        """All ranks go through their own `work` together, and vote on stopping before each item."""
+        items = iter(work)
+        while True:
+            try:
+                upcoming, failure = list(islice(items, 1)), None
+            except UserError as error:
+                upcoming, failure = [], str(error)
+            own = failure, self.context.stop.is_set(), bool(upcoming)
+            failures, stops, busy = zip(*self.context.group.share(own), strict=True)
+            if failure := next(filter(None, failures), None):
+                raise ScoringFailedError(failure)
+            if any(stops):
+                raise ScoringStoppedError("stopped before every set was scored.")
+            if not any(busy):
+                return
+            yield from upcoming
+            self.context.beat()
 
 
 class Score(Protocol):

@@ -11,9 +11,10 @@ import numpy as np
 from oneflow_face.config.json_file import read_saved
 from oneflow_face.config.losses import LOSSES
 from oneflow_face.config.settings import LaunchSettings, ValidationSettings
+from oneflow_face.data.datasets.class_names import check_checkpoint_names
 from oneflow_face.data.loader.shard import shard_of
-from oneflow_face.errors import JobError, UserError
-from oneflow_face.evaluation.classification import is_labelled
+from oneflow_face.errors import UserError
+from oneflow_face.evaluation.classification import LabelledSet, is_labelled
 from oneflow_face.evaluation.ijb import IjbScore
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.plot import plot_roc
@@ -25,7 +26,7 @@ from oneflow_face.system.console import progress
 from oneflow_face.weights import run_files
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest, read_manifest, read_rows
-from oneflow_face.weights.open import checkpoint_of, require_model
+from oneflow_face.weights.open import Chosen, checkpoint_of, choose_model
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ def evaluate(
 
     The other arguments are `network`, `device`, `fars` and `plot`.
     """
-    path, plot = require_model(arguments["model"]), arguments["plot"]
+    chosen = _choose_together(arguments["model"], context)
+    path, plot = chosen.path, arguments["plot"]
     settings, folder = _with_sets_of_run(settings, path)
     labelled = [is_labelled(found) for found in find_sets(settings, folder).values()]
     if plot and all(labelled):
@@ -54,13 +56,14 @@ def evaluate(
         num_classes, normalised = manifest.num_classes, LOSSES[manifest.settings["loss"]].normalised
     model = open_model(path, arguments["network"], arguments["device"], context.local_rank)
     sets = open_validation(settings, folder, model.image_size, num_classes, arguments["fars"])
+    for each in sets:
+        if isinstance(each, LabelledSet):
+            check_checkpoint_names(checkpoint, manifest, each.dataset)
 
     # Every image is embedded twice, and each rank's progress stands for that of all.
     with progress("Embedding", 2 * sum(each.image_count for each in sets)) as advance:
 
         def embed(images: np.ndarray) -> np.ndarray:
-            if context.stop.is_set():
-                raise JobError("stopped before every set was scored.")
             advance(len(images) * context.size)
             return model.embed(images)
 
@@ -72,7 +75,14 @@ def evaluate(
         curves = {name: one.roc() for name, one in scores.items() if isinstance(one, with_curve)}
         plot_roc(Path(plot), curves)
         log.info("Wrote %s", plot)
-    return {name: score.details() for name, score in scores.items()}
+    return {name: score.details() | {"step": chosen.step} for name, score in scores.items()}
+
+
+def _choose_together(model: str, context: RankContext) -> Chosen:
+    """Rank 0 chooses, as a run that is still training may save between two ranks' looks."""
+    own = choose_model(model) if context.rank == 0 else None
+    path, step = context.group.announce(own and (str(own.path), own.step))
+    return Chosen(Path(path), step)
 
 
 def _with_sets_of_run(settings: EvalSettings, model: Path) -> tuple[EvalSettings, Path | None]:

@@ -1,8 +1,8 @@
 """Write a model in another format, and keep the result only if it gives the same embeddings."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from oneflow_face.weights.foreign.oneflow_folder import (
 )
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
-from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.open import choose_model, open_weights, require_model
 
 TOLERANCE = 1e-3
 """The largest distance between two embeddings of one image, as a share of their length."""
@@ -44,7 +44,9 @@ def export_model(
     overwrite: bool = False,
 ) -> dict[str, Any]:
     file_format = _choose_format(out, file_format)
-    spec, weights = open_weights(model, network)
+    model = require_model(model)
+    chosen = choose_model(model)
+    spec, weights = open_weights(chosen.path, network)
     _check_finite(weights, model)
     _check_destination(model, out, file_format, overwrite)
     source = model_from_weights(spec, weights, model, device="cpu")
@@ -52,7 +54,9 @@ def export_model(
     expected = source.embed(images).astype(np.float64)
     _check_finite({"the embedding": expected}, model)
     with atomic.replacing(out) as temporary:
-        counts = _WRITERS[file_format](temporary, spec, weights) or {}
+        # Only our own file has a place for the step.
+        writers = _WRITERS | {"safetensors": partial(save_model, step=chosen.step)}
+        counts = writers[file_format](temporary, spec, weights) or {}
         difference = _difference(_reopen(temporary, file_format, spec), images, expected)
         if not difference <= TOLERANCE:
             raise JobError(
@@ -64,6 +68,7 @@ def export_model(
     return {
         "path": str(out),
         "format": file_format,
+        "step": chosen.step,
         "network": spec.network,
         "image_size": spec.image_size,
         "embedding_size": spec.embedding_size,
@@ -107,8 +112,8 @@ def _check_destination(model: Path, out: Path, file_format: str, overwrite: bool
 def _remove_old_folder(out: Path) -> None:
     """A rename cannot replace a full folder. Moving it first leaves no half of it under `out`."""
     if out.is_dir():
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as old:
-            out.rename(Path(old) / "old")
+        with atomic.scratch(out) as old:
+            out.rename(old)
 
 
 def _write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:

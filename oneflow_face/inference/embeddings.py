@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.errors import UserError
 from oneflow_face.inference.destination import prepare
 from oneflow_face.inference.embed import EmbeddedBatch, embed_batches, unit
@@ -17,6 +18,8 @@ from oneflow_face.system import atomic
 from oneflow_face.system.console import progress
 
 log = logging.getLogger(__name__)
+
+_MOST_NAMED = 100
 
 
 @dataclass(frozen=True)
@@ -59,26 +62,24 @@ def save_embeddings(
     with (
         atomic.replacing(out) as array_temporary,
         atomic.replacing(names_path) as names_temporary,
+        atomic.writing_to(out),  # It is by far the larger.
         array_temporary.open("wb") as array_file,
         names_temporary.open("wb") as names_file,
     ):
         rows, resized = _write(model, images, options, array_file, names_file)
-    if resized:
-        log.warning(
-            f"{resized:,} images were scaled to fit {model.image_size}x{model.image_size}. "
-            "Faces should be cropped and aligned as the training images were."
-        )
+    warn_of_scaling(resized, model.image_size)
     return {
         "path": str(out),
         "names": str(names_path),
         "images": rows,
         "embedding_size": model.embedding_size,
-        "left_out": len(images) - rows,
+        "left_out": len(images.skipped) + len(images) - rows,
         "resized": resized,
     }
 
 
 def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[EmbeddedBatch]:
+    _name_skipped(images)
     left_out, limit = 0, options.max_bad_images
 
     def leave_out(row: int, error: Exception) -> None:
@@ -98,6 +99,14 @@ def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Em
     return embed_batches(
         model.embed, images.load, rows, *sizes, mirror=options.mirror, leave_out=leave_out
     )
+
+
+def _name_skipped(images: Images) -> None:
+    """What the source holds but has no row for. It does not count against `max_bad_images`."""
+    for where, reason in islice(images.skipped, _MOST_NAMED):
+        log.warning("%s: %s. It is left out.", where, reason)
+    if (more := len(images.skipped) - _MOST_NAMED) > 0:
+        log.warning(f"So are {more:,} more.")
 
 
 def _combine_views(batch: EmbeddedBatch, options: EmbedOptions) -> np.ndarray:

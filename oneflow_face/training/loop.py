@@ -1,5 +1,6 @@
 """The training loop: load, step, report, save, validate."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.engines.interface import Engine, StepStats
 from oneflow_face.errors import JobError
-from oneflow_face.evaluation.interface import Score
+from oneflow_face.evaluation.interface import Score, ScoringFailedError, ScoringStoppedError
+from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.meter import Meter
@@ -18,6 +20,8 @@ from oneflow_face.training.reporting.interface import Progress, Reporter
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.weights.checkpoint import Manifest
 from oneflow_face.weights.run_files import PROFILE
+
+log = logging.getLogger(__name__)
 
 MOST_SKIPPED_IN_A_ROW = 20
 
@@ -36,6 +40,8 @@ class Loop:
     """Where the run stands before its next step."""
     scores: Mapping[str, Score] = field(default_factory=dict)
     """The latest, on rank 0."""
+    owes_validation: bool = False
+    """Whether a stop came before the last step taken was scored. A resumed job makes that up."""
 
     def __post_init__(self) -> None:
         self._stats = StatsReader(self.engine, self.start.step)
@@ -53,7 +59,8 @@ class Loop:
                 step += 1
                 stopping = self._take_step(step, batches)
                 saving = stopping or schedule.falls_on(step, schedule.checkpoint_every)
-                validating = not stopping and self._validates_at(step)
+                self.owes_validation = self._validates_at(step)
+                validating = self.owes_validation and not stopping
                 logging = step % self.settings.log_every == 0 or self._stats.diverged(step)
                 if logging or saving or validating:
                     self._report(step)
@@ -61,15 +68,28 @@ class Loop:
                         self._save(step)
                     if validating:
                         self._validate_and_keep_best(step, saved=saving)
+                        stopping = self.owes_validation
                     self.meter.restart()
         return step
 
     def validate(self, step: int) -> float | None:
-        """The mean of the sets' headline figures, on every rank."""
+        """The mean of the sets' headline figures, on every rank. None if it was cut short."""
         if self.score_sets is None:
             return None
         self.engine.share_statistics()
-        self.scores = self.score_sets()
+        try:
+            self.scores = self.score_sets()
+        except ScoringFailedError as error:
+            if not self.context.has_progress:
+                raise
+            self.meter.failure = str(error)
+            return None
+        except ScoringStoppedError:
+            if not self.context.has_progress:
+                raise StoppedError(STOPPED_EARLY.message) from None
+            log.info("Leaving the validation of step %d, which resume=True makes up.", step)
+            return None
+        self.owes_validation = False
         self.reporter.validation(step, self.scores)
         headlines = [score.headline for score in self.scores.values()]
         return self.context.group.announce(fmean(headlines) if headlines else None)
@@ -102,7 +122,7 @@ class Loop:
 
     def _validate_and_keep_best(self, step: int, *, saved: bool) -> None:
         score = self.validate(step)
-        if not saved and self.saver.is_best(score):
+        if not saved and (self.owes_validation or self.saver.is_best(score)):
             self._save(step)
         self.saver.rate(step, score)
 

@@ -40,7 +40,8 @@ class Meter:
         context = self._context
         unsent = [context.warnings.pop(0) for _ in range(len(context.warnings))]
         own = context.stop.is_set(), self._own_wait, batch.resized, batch.problems, unsent
-        stops, waits, resized, problems, warnings = zip(*context.group.share(own), strict=True)
+        shared = context.group.share([*own, batch.failure])
+        stops, waits, resized, problems, warnings, failures = zip(*shared, strict=True)
         context.beat()
         self._steps += 1
         self._waited += max(waits)
@@ -49,6 +50,7 @@ class Meter:
             self._log_warnings(warnings)
         for problem in (problem for theirs in problems for problem in theirs):
             self._count_bad_image(problem)
+        self.failure = self.failure or next(filter(None, failures), None)
         return any(stops) or self.failure is not None
 
     def speed(self) -> tuple[float, float]:

@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 
 import numpy as np
@@ -8,13 +9,16 @@ from PIL import Image
 
 from oneflow_face.cli.app import main
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.formats.dataset_folder import write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.evaluation.job import validation_of
+from oneflow_face.export.model import _WRITERS
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights import checkpoint, run_files
+from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
 from tests.models.trained import embed, trained_weights
 
@@ -133,7 +137,7 @@ def test_a_config_of_a_later_format_is_not_read(run, command, tmp_path, warnings
 def test_a_head_from_another_step_than_the_model_is_refused(run, command, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     later = {key: array + 1 for key, array in trained_weights(SPEC).items()}
-    save_model(copy / "model.safetensors", SPEC, later)
+    save_model(copy / "model.safetensors", SPEC, later, step=6)
     assert "another step" in command("eval", copy, run.parent / "data" / "val", status=2)
 
 
@@ -154,3 +158,67 @@ def test_the_sets_of_a_run_on_a_rec_file_lie_beside_that_file(tmp_path):
     settings = Settings(ofrecord_path=str(tmp_path / "train.rec"), val_targets=("faces",))
     (tmp_path / "config.json").write_text(settings.model_dump_json())
     assert validation_of(tmp_path) == (tmp_path, ["faces"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "export {run} {out}.safetensors",
+        "export {run} {out}.pt",
+        "export {run} --format oneflow {out}",
+        "embed {run} {run}/../data/val {out}.npy",
+        "eval {run} --plot {out}.png",
+    ],
+)
+def test_a_result_that_does_not_fit_is_named_and_leaves_nothing(
+    run, command, tmp_path, monkeypatch, words
+):
+    if words.endswith(".pt"):  # arcface_torch has no network this small.
+        monkeypatch.setitem(_WRITERS, "arcface_torch", lambda to, _, w: write_torch_weights(to, w))
+    arguments = [word.format(run=run, out=tmp_path / "out") for word in words.split()]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        message = command(*arguments, status=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"error: {arguments[-1]} could not be written: File too large. Make room" in message
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("suffix", "step"), [("", 9), (":best", 5)])
+def test_each_command_takes_the_latest_or_the_best_step_and_says_which(
+    run, command, tmp_path, suffix, step
+):
+    copy = shutil.copytree(run, tmp_path / "run")
+    best, latest = (run_files.checkpoint_folder(copy, step) for step in (5, 9))
+    manifest = checkpoint.read_manifest(best)
+    checkpoint.write_manifest(best, manifest.model_copy(update={"score": 0.9}))
+    backbone = shutil.copytree(best, latest) / checkpoint.BACKBONE
+    save_model(backbone, SPEC, {key: array * 2 for key, array in trained_weights(SPEC).items()})
+    files = manifest.files | {backbone.name: checkpoint.FileRecord.of(backbone.read_bytes())}
+    later = {"step": 9, "score": 0.8, "files": files}
+    checkpoint.write_manifest(latest, manifest.model_copy(update=later))
+
+    model, val, out = f"{copy}{suffix}", run.parent / "data" / "val", tmp_path / "out.safetensors"
+    assert command("eval", model, val, "--json")["val"]["step"] == step
+    assert command("embed", model, val, tmp_path / "out.npy", "--json")["step"] == step
+    assert f"step {step}" in command("export", model, out)
+    assert f"step {step}" in command("embed", out, val, tmp_path / "again.npy")
+    assert f"step {step}" in command("eval", out, val.parent / "faces.bin")
+    assert (tmp_path / "out.npy").read_bytes() == (tmp_path / "again.npy").read_bytes()
+    source = run_files.checkpoint_folder(copy, step) / checkpoint.BACKBONE
+    np.testing.assert_equal(safetensors.numpy.load_file(out), safetensors.numpy.load_file(source))
+
+
+def test_top_1_is_refused_where_a_label_has_gone_to_someone_else(run, command, tmp_path):
+    copy = shutil.copytree(run.parent, tmp_path / "copy")
+    for folder in ("run", "data"):
+        write_name_map(
+            copy / folder / "classes.csv", [(k, f"person {k}", "", 1) for k in range(12)]
+        )
+    arguments = "eval", copy / "run", copy / "data" / "val"
+    assert command(*arguments, "--json")["val"]["top1"] == 1
+    shifted = [(k, f"person {k + (k >= 3)}", "", 1) for k in range(12)]
+    write_name_map(copy / "data" / "classes.csv", shifted)
+    assert "label 3 is 'person 3'" in command(*arguments, status=2)

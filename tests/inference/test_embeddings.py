@@ -118,3 +118,12 @@ def test_recordio_is_read_where_it_lies(tmp_path, name):
     _, found, names = run(tmp_path / name, tmp_path / "out.npy")
     assert names == ["0/0", "1/1", "0/2"]
     assert np.array_equal(found, PIXELS[:3, 0, 0])
+
+
+def test_every_file_without_a_row_is_counted_and_named(tmp_path, faces, messages):
+    dropped = ["raw.cr2", "s2/broken.heic", "s2/deep/no-suffix", "s10/broken.jfif"]
+    for name in dropped:
+        (faces / name).write_bytes(b"no picture")
+    result, _, names = run(faces, tmp_path / "out.npy", max_bad_images=2)
+    assert (result["left_out"], names) == (5, NAMES)
+    assert [name for name in [*dropped, "README"] if str(faces / name) not in messages.text] == []

@@ -17,7 +17,7 @@ def test_what_only_other_ranks_warn_of_is_logged_once_by_name(monkeypatch):
     def step(context):
         context.warnings += ["everywhere", *["no cache here"] * context.rank]
         own = Meter(Settings(), context)
-        return [own.sync(SimpleNamespace(resized=0, problems=())) for _ in range(2)]
+        return [own.sync(SimpleNamespace(failure=None, resized=0, problems=())) for _ in range(2)]
 
     assert on_ranks(3, step) == [[False, False]] * 3
     assert said == ["rank 1: no cache here"]
@@ -29,7 +29,7 @@ def test_readings_between_log_lines_add_up_to_the_mean():
         StepStats(4.0, 0, 0),
         StepStats(8.0, 1, 1),
     ]  # Of 20, 15 and 6 steps.
-    step_stats = StatsReader(SimpleNamespace(read_stats=lambda: readings.pop(0)), 0)
+    step_stats = StatsReader(SimpleNamespace(failure=None, read_stats=lambda: readings.pop(0)), 0)
     assert not any(step_stats.diverged(step) for step in range(1, 42))
     stats = step_stats.take(41)
     assert stats.loss == pytest.approx((15 * 2 + 15 * 4 + 5 * 8) / 35)

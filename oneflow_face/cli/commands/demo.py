@@ -1,3 +1,5 @@
+"""`oneflow-face demo`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +18,7 @@ def command(
 ) -> None:
     """Draw faces, convert them, train on two ranks and verify. Settings may follow."""
     from oneflow_face.demo.run import PAIR_SET, run_demo
+    from oneflow_face.weights.run_files import REPORT
 
     result = run_demo(folder, context.args)
     lines = [
@@ -23,7 +26,7 @@ def command(
         for when, key in (("before", "baseline"), ("after", "scores"))
         if result["outcome"] == "finished" and (score := result[key].get(PAIR_SET))
     ]
-    lines += [f"Model:  {result['model']}", f"Report: {Path(result['output'], 'report.html')}"]
+    lines += [f"Model:  {result['model']}", f"Report: {Path(result['output'], REPORT)}"]
     print_result(result, "\n".join(lines), as_json=as_json)
     if result["outcome"] == "stopped":
         raise typer.Exit(STOPPED_STATUS)

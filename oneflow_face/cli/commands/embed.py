@@ -10,7 +10,7 @@ from oneflow_face.cli.output import JsonFlag, print_result
 
 
 def command(
-    model: Annotated[Path, typer.Argument(help="A run folder, checkpoint, weights or ONNX file.")],
+    model: Annotated[Path, typer.Argument(help="A run, RUN:best, checkpoint, weights or ONNX.")],
     source: Annotated[Path, typer.Argument(help="A folder of images, a dataset, or one image.")],
     out: Annotated[Path, typer.Argument(help="NAME.npy. The names go to NAME.names.txt.")],
     mirror: Annotated[
@@ -32,15 +32,19 @@ def command(
     from oneflow_face.data.datasets.open import open_images
     from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
     from oneflow_face.inference.model import open_model
+    from oneflow_face.weights.open import choose_model
 
+    chosen = choose_model(model)
     result = save_embeddings(
-        lambda: open_model(model, network, device.value),
+        lambda: open_model(chosen.path, network, device.value),
         open_images(source, labelled=False),
         out,
         EmbedOptions(mirror, normalise, batch_size, max_bad_images),
         overwrite=overwrite,
-    )
+    ) | {"step": chosen.step}
     text = "Wrote {images:,} embeddings of {embedding_size} values to {path}, and names to {names}."
     if result["left_out"]:
-        text += " Unreadable images left out: {left_out:,}."
+        text += " Files left out: {left_out:,}."
+    if chosen.step is not None:
+        text += " The weights are those of step {step}."
     print_result(result, text.format_map(result), as_json=as_json)

@@ -22,7 +22,7 @@ _ROWS = {
 
 def command(
     model: Annotated[
-        Path, typer.Argument(help="A run folder, a checkpoint, weights or an ONNX file.")
+        Path, typer.Argument(help="A run, RUN:best, a checkpoint, weights or an ONNX file.")
     ],
     sets: Annotated[
         list[str] | None,
@@ -89,4 +89,6 @@ def _describe(name: str, figures: dict[str, Any]) -> str:
     for far, point in figures.get("operating_points", {}).items():
         found = point.get("note") or "{tar:.4f}, at cosine {threshold:.3f}".format(**point)
         rows.append((f"TAR at FAR {far}", found))
+    if figures["step"] is not None:
+        rows.append(("weights", f"step {figures['step']}"))
     return f"{name}\n{table(rows, indent=2)}"

@@ -18,7 +18,7 @@ class Format(str, Enum):
 
 
 def command(
-    model: Annotated[Path, typer.Argument(help="A run folder, a checkpoint or weights.")],
+    model: Annotated[Path, typer.Argument(help="A run, RUN:best, a checkpoint or weights.")],
     out: Annotated[Path, typer.Argument(help="NAME.onnx, NAME.pt, NAME.safetensors or a folder.")],
     file_format: Annotated[
         Format | None, typer.Option("--format", help="Unset, by OUT's suffix.")
@@ -37,6 +37,8 @@ def command(
         "values.",
         "Its embeddings differ from the source's by {difference:.1e} of their length.",
     ]
+    if result["step"] is not None:
+        lines.append("The weights are those of step {step}.")
     if result["format"] == "onnx":
         lines.append(
             "BatchNorm layers: {batch_norms_folded} folded, {batch_norms_kept} kept. "
