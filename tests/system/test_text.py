@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oneflow_face.data.formats.lists.image_list import read_entries
+from oneflow_face.data.formats.lists.image_list import ImageList
 from oneflow_face.errors import UserError
 from oneflow_face.system.text import decode_text, read_text
 
@@ -63,7 +63,7 @@ def test_a_guess_is_warned_of_and_utf8_is_not(caplog):
 def test_names_in_another_code_page_stay_distinct(tmp_path, form, encoding, names):
     text = "".join(form.replace("{}", name) for name in names)
     (tmp_path / "list").write_bytes(text.encode(encoding))
-    assert len({entry.label for entry in read_entries(tmp_path / "list", tmp_path)}) == len(names)
+    assert len({entry.label for entry in ImageList(tmp_path / "list", tmp_path)}) == len(names)
 
 
 @pytest.mark.parametrize(

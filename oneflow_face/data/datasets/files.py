@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import unicodedata
 from array import array
 from collections.abc import Callable, Iterator
@@ -19,16 +20,35 @@ from oneflow_face.data.formats.image_folder import (
     natural_order,
     scan_folder,
 )
-from oneflow_face.data.formats.labels import checked_label
-from oneflow_face.data.formats.lists.image_list import landmark_key, read_entries, read_landmarks
-from oneflow_face.data.formats.lists.table import parse_number
+from oneflow_face.data.formats.labels import MAX_LABEL, checked_label
+from oneflow_face.data.formats.lists.image_list import ImageList
+from oneflow_face.data.formats.lists.landmarks import check_faces, landmark_key, read_landmarks
+from oneflow_face.data.formats.lists.table import Table, parse_number
 from oneflow_face.data.images.file import ImageError, read_image_file
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _NO_LANDMARKS = [float("nan")] * 10
+_OTHER_PICTURES = {
+    *(".gif", ".jp2", ".j2k", ".jxl", ".jxr", ".psd", ".tga", ".pbm", ".pnm", ".pcx", ".exr"),
+    *(
+        ".hif",
+        ".mpo",
+        ".dcm",
+        ".dng",
+        ".raw",
+        ".cr2",
+        ".cr3",
+        ".nef",
+        ".arw",
+        ".orf",
+        ".raf",
+        ".rw2",
+    ),
+}
 _PROBES = 100
+_WHOLE_NUMBER = re.compile(r"([0-9]+)(?:[.,]0*)?")
 
 
 class LooseImages(Images):
@@ -75,6 +95,7 @@ class LooseImages(Images):
             landmarks[:] = self.landmarks
         rows = order[np.searchsorted(keys, wanted[found], sorter=order)]
         landmarks[found] = np.asarray(points).reshape(-1, 5, 2)[rows]
+        check_faces(landmarks, path)
         if repeats := int(np.count_nonzero(np.diff(np.asarray(keys)[order]) == 0)):
             log.warning("%s repeats an image on %d lines. Its first line is used.", path, repeats)
         if missing := int(np.isnan(landmarks[:, 0, 0]).sum()):
@@ -115,8 +136,13 @@ class UnlabelledImages(LooseImages):
     def __init__(self, path: Path) -> None:
         self.path, self.paths = path, PathList()
         self.folder = self.root
+        skipped = []
         for file in _walk(path, ()) if path.is_dir() else [path]:
-            self.paths.append(file.relative_to(self.folder).as_posix())
+            if is_image_name(file.name):
+                self.paths.append(file.relative_to(self.folder).as_posix())
+            elif file.suffix.lower() in _OTHER_PICTURES:
+                skipped.append(Skipped(str(file), "this format is not read; save it as JPEG"))
+        self.skipped = skipped
         if not len(self.paths):
             raise UserError(
                 f"{path} holds no parts and no {', '.join(sorted(IMAGE_SUFFIXES))} files. "
@@ -128,11 +154,15 @@ class UnlabelledImages(LooseImages):
 class ListImages(LooseImages):
     kind = "list"
 
-    def __init__(self, path: Path, folder: Path) -> None:
+    def __init__(
+        self, path: Path, folder: Path, label_column: str | None = None, labelled: bool = True
+    ) -> None:
+        entries = ImageList(path, folder, label_column, labelled)
+        self.label_column = entries.label_column
         paths, lines, spellings, points = PathList(), array("q"), array("i"), array("f")
         firsts: dict[str, tuple[int, int]] = {}  # label as written -> (its number, first line)
         boxes = 0
-        for entry in read_entries(path, folder):
+        for entry in entries:
             if entry.landmarks:
                 points.extend(_NO_LANDMARKS * (len(paths) - len(points) // 10) + entry.landmarks)
             paths.append(entry.path)
@@ -148,9 +178,25 @@ class ListImages(LooseImages):
         if points:
             points.extend(_NO_LANDMARKS * (len(paths) - len(points) // 10))
             self.landmarks = np.asarray(points).reshape(-1, 5, 2)
-        numbers, self.names = _number_labels(path, {text: at for text, (_, at) in firsts.items()})
+            check_faces(self.landmarks, path)
+        first_lines = {text: line for text, (_, line) in firsts.items()}
+        numbers, self.names = _number_labels(entries.table, first_lines)
         self.labels, self.numbered = numbers[np.asarray(spellings)], not self.names
         self._drop_repeats()
+        if labelled:
+            self._say_labels(len(np.unique(numbers)), next(iter(firsts)))
+
+    def _say_labels(self, people: int, example: str) -> None:
+        log.info(
+            "%s: the labels are from %s, like %r: %s images of %s people.",
+            *(self.path, self.label_column, example[:50], f"{len(self):,}", f"{people:,}"),
+        )
+        if 2 < people == len(self):
+            log.warning(
+                "%s gives each image a label of its own. If %s does not say who is in the image, "
+                "choose another with --label-column.",
+                *(self.path, self.label_column),
+            )
 
     def locate(self, row: int) -> str:
         return f"{self.path}, line {self._lines[row]}: {self.paths[row]}"
@@ -177,10 +223,16 @@ class ListImages(LooseImages):
     def _drop_repeats(self) -> None:
         """Keep the first mention of each face, so that none can land in two splits."""
         hashes = _hashes(self.name, len(self))
-        values, counts = np.unique(hashes, return_counts=True)
+        ordered = np.sort(hashes)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        del ordered
+        if not len(repeated):
+            return
         firsts: dict[tuple[str, bytes], int] = {}
         repeats = []
-        for row in np.flatnonzero(np.isin(hashes, values[counts > 1])).tolist():
+        # np.isin would sort a copy of all the hashes.
+        is_repeated = repeated.take(np.searchsorted(repeated, hashes), mode="clip") == hashes
+        for row in np.flatnonzero(is_repeated).tolist():
             # One photo may show several people, told apart by their landmarks.
             face = b"" if self.landmarks is None else self.landmarks[row].tobytes()
             first = firsts.setdefault((self.paths[row], face), row)
@@ -195,17 +247,28 @@ class ListImages(LooseImages):
             return
         self.skipped = [Skipped(self.locate(row), "listed before") for row in repeats]
         kept, paths = np.delete(np.arange(len(self)), repeats), PathList()
-        for row in kept.tolist():
+        for row in kept:
             paths.append(self.paths[row])
         self.paths, self.labels, self._lines = paths, self.labels[kept], self._lines[kept]
         if self.landmarks is not None:
             self.landmarks = self.landmarks[kept]
 
 
-def _number_labels(path: Path, first_lines: dict[str, int]) -> tuple[np.ndarray, dict[int, str]]:
+def _number_labels(table: Table, first_lines: dict[str, int]) -> tuple[np.ndarray, dict[int, str]]:
     """Labels that are all numbers stand for themselves. Otherwise all of them are names."""
+    path = table.path
     numbers = [number for text in first_lines if (number := parse_number(text)) is not None]
     if len(numbers) == len(first_lines):
+        ids = [match[1] for text in first_lines if (match := _WHOLE_NUMBER.fullmatch(text))]
+        if len(ids) == len(numbers) and max(numbers) > MAX_LABEL:
+            log.info("%s: the labels are too large for class numbers, so they are names.", path)
+            return _number_names(ids)  # As text, since a float holds only 15 digits.
+        if len({text.lstrip("0") for text in ids}) < len(set(ids)):
+            log.warning(
+                "%s has labels that differ only in leading zeros, and count as one person. If "
+                "they are not, put a letter before every label.",
+                path,
+            )
         places = (f"{path}, line {line}" for line in first_lines.values())
         return np.array(list(map(checked_label, numbers, places)), np.int32), {}
     if len(numbers) > len(first_lines) / 2:
@@ -216,13 +279,16 @@ def _number_labels(path: Path, first_lines: dict[str, int]) -> tuple[np.ndarray,
         )
     if numbers:
         log.warning("%s mixes numbers and names as labels. All are taken as names.", path)
-    spelt = [" ".join(unicodedata.normalize("NFC", text).split()) for text in first_lines]
+    return _number_names(list(map(table.spelling, first_lines)))
+
+
+def _number_names(spelt: list[str]) -> tuple[np.ndarray, dict[int, str]]:
     labels = {name: label for label, name in enumerate(natural_order(set(spelt)))}
     return np.array([labels[name] for name in spelt], np.int32), dict(enumerate(labels))
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Image files in natural order. Links are followed, unless they lead back up."""
+    """Files in natural order. Links are followed, unless they lead back up."""
     real = folder.resolve()
     if real in above:
         return
@@ -232,7 +298,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
             continue
         if path.is_dir():
             yield from _walk(path, (*above, real))
-        elif is_image_name(name):
+        else:
             yield path
 
 

@@ -53,9 +53,11 @@ def find_source(
     suffix_length: int | None = None,
     root: Path | None = None,
     labelled: bool = True,
+    label_column: str | None = None,
 ) -> Source:
-    """Tell parts, RecordIO, a folder per person and a list apart. A list's paths start at `root`.
+    """Tell parts, RecordIO, a folder per person and a list apart.
 
+    A list's paths start at `root`, and its `label_column` is a heading or a number from 1.
     Unless they must be `labelled`, one image will do, and so will any folder with images in it.
     """
     path = Path(path).expanduser()
@@ -78,7 +80,7 @@ def find_source(
             raise UserError(f"{path} is {advice}.")
     if re.fullmatch(re.escape(prefix) + "[0-9]+", path.name):
         raise UserError(f"{path} is one part. Give the folder that holds the parts.")
-    return Source(ListImages, path, (root or path.parent,))
+    return Source(ListImages, path, (root or path.parent, label_column, labelled))
 
 
 def is_dataset(path: Path) -> bool:

@@ -1,6 +1,5 @@
 """The `meta/` files of IJB-B and IJB-C, as InsightFace distributes them."""
 
-import io
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.system.text import read_text
+from oneflow_face.system.text import Lines
 
 _FACES = "_name_5pts_score.txt"
 _MEDIA = "_face_tid_mid.txt"
@@ -85,8 +84,7 @@ def _meta_files(folder: Path) -> list[Path]:
 
 
 def _read_table(path: Path, row: np.dtype, expected: str) -> np.ndarray:
-    # IJB-C's pairs are 15 million lines, and a StringIO would take four bytes a character.
-    lines = io.BytesIO(read_text(path).encode())
+    lines = iter(Lines(path))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # That there are no rows is said below.

@@ -15,7 +15,10 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".pgm", ".ppm", ".bmp", ".webp")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".png", ".pgm", ".ppm", ".bmp", ".webp"),
+    *(".jfif", ".jpe", ".tif", ".tiff", ".avif", ".heic", ".heif"),
+)
 
 _DIGITS = re.compile(r"([0-9]{1,200})")
 _THREADS = 8

@@ -1,9 +1,8 @@
 """Faces moved onto the ArcFace template by their five landmarks."""
 
 import numpy as np
-from PIL import Image
 
-from oneflow_face.data.images.decode import ImageError
+from oneflow_face.data.images.file import ImageError
 
 TEMPLATE = np.array(
     [
@@ -19,6 +18,9 @@ TEMPLATE = np.array(
 
 def align(image: np.ndarray, landmarks: np.ndarray, size: int = 112) -> np.ndarray:
     """Warp uint8 RGB bilinearly so that `landmarks` (5, 2) lie nearest to the template."""
+    # Imported here, so that reading a list does not wait for image libraries.
+    from PIL import Image
+
     scale, shift = _similarity(landmarks, TEMPLATE * (size / 112))
     # Pillow maps output to input, and puts pixel centres at halves. The frame adds one more.
     half = 0.5 + 0.5j
@@ -31,6 +33,19 @@ def align(image: np.ndarray, landmarks: np.ndarray, size: int = 112) -> np.ndarr
         (size, size), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR
     )
     return np.asarray(warped)
+
+
+def misfit(landmarks: np.ndarray) -> np.ndarray:
+    """How far each face's landmarks (..., 5, 2) stay from the template once aligned.
+
+    It is the root mean square, in the template's pixels: about 3 for a frontal face, up to 15 for
+    a profile, and 23 for points that have nothing of a face. NaN where they are all one point.
+    """
+    source, target = np.asarray(landmarks, np.float64) @ (1, 1j), TEMPLATE @ (1, 1j)
+    source, target = source - source.mean(-1, keepdims=True), target - target.mean()
+    with np.errstate(all="ignore"):
+        explained = abs(source.conj() @ target) ** 2 / (abs(source) ** 2).sum(-1)
+        return np.sqrt(abs(np.vdot(target, target).real - explained) / len(target))
 
 
 def _similarity(landmarks: np.ndarray, template: np.ndarray) -> tuple[complex, complex]:

@@ -1,11 +1,14 @@
 """Image files to pixels, by one rule: upright, 8-bit RGB, fitted into a black square."""
 
 import io
+import logging
 import re
 import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -13,10 +16,23 @@ from simplejpeg import decode_jpeg, decode_jpeg_header
 
 from oneflow_face.data.images.file import ImageError as ImageError
 
-MAX_PIXELS = 80_000_000
+log = logging.getLogger(__name__)
 
-_FORMATS = ("JPEG", "PNG", "PPM", "BMP", "WEBP")
-_PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)
+MAX_PIXELS = 80_000_000
+COMMON_FORMATS = ("JPEG", "MPO", "PNG", "PPM", "BMP", "WEBP")
+
+_SENSOR_BITS = (8, 10, 12)
+_PILLOW_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    IndexError,
+    TypeError,
+    struct.error,
+    RuntimeError,
+    OverflowError,
+)
 _JFIF = b"\xff\xd8\xff\xe0\x00\x10"
 # What libjpeg writes: JFIF, one or two tables, and a baseline frame's height and width.
 _USUAL_HEADER = re.compile(
@@ -55,7 +71,11 @@ def decode(encoded: Encoded) -> np.ndarray:
                 # Pillow forgives harmless flaws, but it would also paint missing rows grey.
                 if "premature end" in str(error).lower():
                     raise ImageError("the JPEG is cut short") from error
-        return pixels_of(image)
+        sixteen_bit_colour = image.mode in ("RGB", "RGBA") and _bits(image, encoded) == 16
+        pixels = pixels_of(image)
+        if sixteen_bit_colour and pixels.max() < 64:
+            return _dim_colour(encoded, pixels)
+        return pixels
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
@@ -91,14 +111,14 @@ def opened(encoded: Encoded) -> Iterator[Image.Image]:
         raise ImageError("the image is empty")
     too_large = f"the limit is {MAX_PIXELS:,} pixels, so scale it down first"
     try:
-        image = Image.open(io.BytesIO(encoded), formats=_FORMATS)
+        image = Image.open(io.BytesIO(encoded), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise ImageError(f"the image is {image.width}x{image.height}; {too_large}")
         yield image
     except Image.DecompressionBombError as error:
         raise ImageError(f"the image is too large; {too_large}") from error
     except Image.UnidentifiedImageError as error:
-        raise ImageError("not a JPEG, PNG, PGM, PPM, BMP or WebP image") from error
+        raise ImageError(_why_unknown(bytes(encoded[:32]))) from error
     except _PILLOW_ERRORS as error:
         raise ImageError(f"the image is damaged ({error})") from error
 
@@ -119,10 +139,63 @@ def _plain_jpeg_shape(encoded: Encoded) -> tuple[int, ...] | None:
     return None
 
 
+@cache
+def _formats() -> list[str]:
+    if find_spec("pillow_heif"):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.init()
+    return [name for name in (*COMMON_FORMATS, "TIFF", "AVIF", "HEIF") if name in Image.OPEN]
+
+
+def _why_unknown(start: bytes) -> str:
+    if b"ftypavi" in start and "AVIF" not in _formats():
+        return "AVIF needs Pillow 11.3 or later; run `pip install --upgrade pillow`"
+    if re.search(rb"ftyp(he[iv]|mif1|msf1)", start) and "HEIF" not in _formats():
+        return "HEIC needs an extra; run `pip install 'oneflow-face[heic]'`"
+    return "not a JPEG, PNG, PGM, PPM, BMP, WebP, TIFF, AVIF or HEIC image"
+
+
+def _bits(image: Image.Image, encoded: Encoded) -> int:
+    """The stored depth of a colour image, of which Pillow keeps only the high byte."""
+    if image.format == "TIFF":
+        return int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 8)))
+    return encoded[24] if image.format == "PNG" else 8
+
+
+def _dim_colour(encoded: Encoded, high_bytes: np.ndarray) -> np.ndarray:
+    import cv2
+
+    deep = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    if deep is None or deep.shape != high_bytes.shape:
+        raise ImageError("its 16-bit colours cannot be read; save it with 8 bits")
+    return _eight_bits(deep[..., ::-1])
+
+
+def _eight_bits(values: np.ndarray) -> np.ndarray:
+    """The top 8 of the bits in use. Cameras store 10 or 12 in 16, whose high byte is black."""
+    if values.dtype.kind == "f" or values.min() < 0 or values.max() >> 16:
+        raise ImageError("its values are not whole numbers of 8 or 16 bits; save it with 8 bits")
+    used = int(values.max()).bit_length()
+    bits = next((bits for bits in _SENSOR_BITS if used <= bits), 16)
+    if 0 < used <= 14:
+        _warn_of_depth(bits)
+    return (values >> (bits - 8)).astype(np.uint8, order="C")
+
+
+@cache
+def _warn_of_depth(bits: int) -> None:
+    log.warning(
+        "Some 16-bit images use only %s. Scale them to the full range to choose their brightness.",
+        f"{bits} bits, and are read as {bits}-bit" if bits < 16 else "14 bits, and come out dark",
+    )
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
+    if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips 16-bit grey at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         black = Image.new("RGBA", image.size, "black")
         image = Image.alpha_composite(black, image.convert("RGBA"))

@@ -4,7 +4,7 @@ import numpy as np
 from simplejpeg import encode_jpeg
 
 from oneflow_face.data.images.align import align
-from oneflow_face.data.images.decode import decode, fit, opened, orientation
+from oneflow_face.data.images.decode import COMMON_FORMATS, decode, fit, opened, orientation
 
 JPEG_QUALITY = 95
 
@@ -26,4 +26,6 @@ def encode(pixels: np.ndarray) -> bytes:
 
 def _is_plain_rgb(encoded: bytes) -> bool:
     with opened(encoded) as image:
+        if image.format not in COMMON_FORMATS:  # The machine that trains may lack their decoder.
+            return False
         return image.mode == "RGB" and orientation(image) == 1 and "transparency" not in image.info

@@ -1,11 +1,13 @@
 import pytest
 
 from oneflow_face.data.formats.dataset_folder import read_name_map, write_name_map
-from oneflow_face.data.formats.lists.image_list import read_entries, read_landmarks
+from oneflow_face.data.formats.lists.image_list import ImageList
+from oneflow_face.data.formats.lists.landmarks import read_landmarks
 from oneflow_face.data.formats.lists.table import read_rows
 from oneflow_face.data.formats.recordio.sidecars import read_class_count, read_offsets
 from oneflow_face.errors import UserError
 
+FACE = "38 52 74 51 56 72 42 92 71 93"
 ENCODINGS = pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 DELIMITERS = pytest.mark.parametrize("mark", ["\t", ",", ";", " ", ", ", "   "])
 
@@ -16,7 +18,7 @@ def saved(tmp_path, text, encoding="utf-8"):
 
 
 def entries(tmp_path, text, encoding="utf-8"):
-    return list(read_entries(saved(tmp_path, text, encoding), tmp_path))
+    return list(ImageList(saved(tmp_path, text, encoding), tmp_path))
 
 
 @ENCODINGS
@@ -70,7 +72,7 @@ def test_a_name_comes_from_its_column_or_from_the_folder(tmp_path, text):
 
 
 def test_landmarks_come_out_as_points_from_either_layout(tmp_path):
-    points, columns = "1 11 2 12 3 13 4 14 5 15", "0 0 9 9 1 2 3 4 5 11 12 13 14 15"
+    points, columns = FACE, "0 0 9 9 38 74 56 42 71 52 51 72 92 93"
     expected = [float(word) for word in points.split()]
     assert entries(tmp_path, f"a.jpg 3 {points}")[0].landmarks == expected
     assert entries(tmp_path, f"0 a.jpg 3 {columns}")[0].landmarks == expected
@@ -94,7 +96,7 @@ def test_a_missing_label_is_not_made_up_from_the_folder(tmp_path):
 
 def test_an_image_of_another_format_is_not_taken_for_a_header(tmp_path):
     with pytest.raises(UserError, match="line 1: no image"):
-        entries(tmp_path, "a.tif,ann\nb.jpg,bob\n")
+        entries(tmp_path, "a.gif,ann\nb.jpg,bob\n")
 
 
 @ENCODINGS
@@ -143,5 +145,5 @@ def test_a_landmark_header_may_have_fewer_words_than_its_rows(tmp_path, heading,
 
 
 def test_landmarks_are_found_under_either_spelling_of_an_accent(tmp_path):
-    file = saved(tmp_path, "Jose\u0301/a.jpg" + " 1" * 10)
+    file = saved(tmp_path, "Jose\u0301/a.jpg" + " " + FACE)
     assert next(read_landmarks(file))[0] == "Jos\u00e9/a"

@@ -3,29 +3,38 @@
 Path and label come in either order, or as in im2rec's `.lst` and face2rec2's.
 """
 
+import logging
 import os
 import posixpath
 import re
-import unicodedata
+from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from oneflow_face.data.formats.image_folder import is_image_name
-from oneflow_face.data.formats.lists.table import SPACES, parse_number, read_table, tidy_path
+from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES, is_image_name
+from oneflow_face.data.formats.lists.label_column import Column, likely_column, named_column
+from oneflow_face.data.formats.lists.landmarks import (
+    ADVICE,
+    COORDINATES,
+    MAX_NUMBERS,
+    describe_columns,
+    fitting_columns,
+    point_columns,
+    points_in,
+    split_numbers,
+)
+from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number, tidy_path
 from oneflow_face.errors import UserError
 
-# In order of preference, where a header has several.
-_LABEL_HEADINGS = (
-    *("label", "class", "classid", "identity", "identityid", "personid", "person"),
-    *("subjectid", "subject", "name", "id"),
-)
+log = logging.getLogger(__name__)
+
 _BOX = 4
-_COORDINATES = 10
+_SMALLEST_FACE = 8
 _HEADER_ROWS = 5
+_SAMPLED_ROWS = 10_000
 _FILE_LIKE = re.compile(r"\w[/\\]\w|\.[A-Za-z]\w{1,3}$")
-_NUMBERED = re.compile(r"(?:p|pt|point|lm|lmk|kp|landmark)?(?:([xy])(\d)|(\d)([xy]))")
 
 
 class Entry(NamedTuple):
@@ -37,40 +46,189 @@ class Entry(NamedTuple):
     has_only_box: bool = False
 
 
-def read_entries(path: Path, root: Path) -> Iterator[Entry]:
-    """Yield the images of a list, whose paths start from `root`.
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    at: int
+    """The path's column."""
 
-    In a list of paths alone, each image's folder is its label.
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+class ImageList:
+    """The images of a list, whose paths start from `root`. They can be gone through once.
+
+    The first rows settle the layout. Where no column holds labels, each image's folder is its
+    label, and so it is if the columns leave doubt and the images need not be `labelled`.
     """
-    delimiter, rows = read_table(path)
-    label_column, leading, bare = None, 0, None
-    points: list[int] = []
-    for row, (line, cells) in enumerate(rows):
-        at = next((column for column, cell in enumerate(cells) if is_image_name(cell)), None)
-        if at is None and bare is None and row < _HEADER_ROWS and _is_header(cells):
-            label_column = _label_column(cells) if len(cells) > 1 else label_column
-            points = _point_columns(cells) or points
-            continue
-        if at is None:
-            raise UserError(
-                f"{path}, line {line}: no image file in {' '.join(cells)[:200]!r}. Each line needs "
-                "the path of a JPEG, PNG, PGM, BMP or WebP file, and a label."
+
+    def __init__(
+        self, path: Path, root: Path, label_column: str | None = None, labelled: bool = True
+    ) -> None:
+        self.path, self.table = path, Table(path)
+        self._header: list[str] = []
+        self._points: list[int] = []
+        self._label: Column | None = None
+        rows = self._read(root)
+        sample = list(islice(rows, _SAMPLED_ROWS))
+        if self.table.delimiter == SPACES and self._has_spaced_names(sample, label_column):
+            sample, rows = list(map(_names_joined, sample)), map(_names_joined, rows)
+        self._rows = chain(sample, rows)
+        self._is_face2rec2 = not self._points and all(map(_is_face2rec2, sample))
+        self._is_bare = bool(sample) and len(sample[0].cells) == 1 and not self._header
+        self._usual, self._needs_label = 0, labelled
+        self._is_narrow = all(len(row.cells) <= COORDINATES for row in sample)
+        if sample:
+            self._points = self._points or self._fitting_points(sample)
+            self._label = self._label_column(sample, label_column, labelled)
+        self.label_column = str(self._label or "the images' folders")
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self._entry, self._rows)
+
+    def _read(self, root: Path) -> Iterator[_Row]:
+        leading, started = 0, False
+        for row, (line, cells) in enumerate(self.table.rows):
+            at = next((column for column, cell in enumerate(cells) if is_image_name(cell)), None)
+            if at is None and not started and row < _HEADER_ROWS and _is_header(cells):
+                self._header = cells if len(cells) > 1 else self._header
+                self._points = point_columns(cells) or self._points
+                continue
+            if at is None:
+                raise UserError(
+                    f"{self.path}, line {line}: no image file in {' '.join(cells)[:200]!r}. Each "
+                    f"line needs a label, and a path that ends in {', '.join(IMAGE_SUFFIXES)}."
+                )
+            if self.table.delimiter == SPACES:
+                cells, at = _path_joined(cells, at, root, leading)
+            leading, started = at, True
+            yield _Row(line, cells, at)
+
+    def _has_spaced_names(self, sample: list[_Row], label_column: str | None) -> bool:
+        """Whether neighbouring words are one name, rather than columns."""
+        widths = {len(row.cells) for row in sample}
+        if len(widths) != 1:
+            return True
+        if label_column or widths == {len(self._header)}:
+            return False
+        return not any(column.is_other_data for column in self._columns(sample)[:3])
+
+    def _columns(self, sample: list[_Row]) -> list[Column]:
+        width = max(len(self._header), *(len(row.cells) for row in sample))
+        headings = dict(enumerate(self._header))
+        return [
+            Column(at, headings.get(at, ""), [row.cell(at) for row in sample])
+            for at in range(width)
+            if at != sample[0].at and at not in self._points
+        ]
+
+    def _fitting_points(self, sample: list[_Row]) -> list[int]:
+        rows = [(row.at, *split_numbers(row.cells)) for row in sample if not _is_face2rec2(row)]
+        rows = [row for row in rows if COORDINATES <= len(row[2]) <= MAX_NUMBERS]
+        if not rows:
+            return []
+        shapes = Counter((at, len(words), len(numbers)) for at, words, numbers in rows)
+        at, start, width = shapes.most_common(1)[0][0]
+        usual = int(start == at + 1 and width > COORDINATES)  # After a label that is a number.
+        alike = [
+            numbers for _, words, numbers in rows if (len(words), len(numbers)) == (start, width)
+        ]
+        if columns := fitting_columns(alike, usual):
+            log.info(
+                "%s: reading %s from column %d on.",
+                *(self.path, describe_columns(columns), start + columns[0] + 1),
             )
-        if delimiter == SPACES:
-            cells, at = _rejoined(cells, at, root, leading)
-            leading = at
-        if bare is None:
-            bare = len(cells) == 1 and label_column is None
-        if bare and len(cells) > 1:
+            return [start + column for column in columns]
+        if not self._header and width - usual in (COORDINATES, COORDINATES + 1):
+            raise UserError(f"{self.path}: the numbers in its rows do not form faces. {ADVICE}")
+        log.warning("%s: found no landmarks in its numbers, so images are used whole.", self.path)
+        return []
+
+    def _label_column(
+        self, sample: list[_Row], wanted: str | None, labelled: bool
+    ) -> Column | None:
+        columns, self._usual = self._columns(sample), _usual_column(sample[0], self._points)
+        if wanted is not None:
+            self._usual = -1
+            return named_column(self.path, columns, wanted)
+        if self._is_bare or not columns:
+            return None
+        if not self._header:
+            columns = self._without_known_extras(columns, sample[0].at)
+        try:
+            images = [row.cells[row.at] for row in sample]
+            return likely_column(self.path, columns, self._usual, images)
+        except UserError:
+            if labelled:
+                raise
+            return None
+
+    def _without_known_extras(self, columns: list[Column], at: int) -> list[Column]:
+        """Only the usual column, if the others are what im2rec, face2rec2 or a box would add."""
+        usual = next((column for column in columns if column.at == self._usual), columns[0])
+        key, last = columns[0], columns[-1]
+        is_im2rec = at > last.at and key.distinct == len(key.cells)
+        sides = (parse_number(cell) or 0 for column in columns[-2:] for cell in column.cells)
+        has_box = last.at == usual.at + _BOX and min(sides) >= _SMALLEST_FACE
+        if self._is_face2rec2 and (usual.distinct > 1 or key.distinct == 1):
+            return [usual]
+        return [usual] if usual.repeats and (is_im2rec or has_box) else columns
+
+    def _entry(self, row: _Row) -> Entry:
+        line, cells, at = row
+        image = tidy_path(cells[at])
+        if self._is_bare and not self._label and len(cells) > 1:
             raise UserError(
-                f"{path}, line {line} has a label, but the lines before it have none. Add theirs."
+                f"{self.path}, line {line} has a label, but the lines before it have none. "
+                "Add theirs."
             )
-        if bare:
-            cells.append(posixpath.basename(posixpath.dirname(tidy_path(cells[0]))))
-        entry = _entry(path, line, cells, at, label_column)
-        if any(cells[column] for column in points if column < len(cells)):
-            entry = entry._replace(landmarks=_points_in(cells, points, f"{path}, line {line}"))
-        yield entry
+        if self._label is None:
+            label = posixpath.basename(posixpath.dirname(image))
+        elif (
+            self._label.at == at and self._usual == at
+        ):  # This row has the two the other way round.
+            label = row.cell(_usual_column(row, self._points)) if len(cells) > 1 else ""
+        else:
+            label = row.cell(self._label.at) if self._label.at != at else ""
+        if not label and (self._label or self._needs_label):
+            raise UserError(
+                f"{self.path}, line {line}: {image} has no label. Add one, or remove the line."
+            )
+        if any(map(row.cell, self._points)):
+            return Entry(
+                line, image, label, points_in(cells, self._points, f"{self.path}, line {line}")
+            )
+        if len(cells) > 3 and cells[0] == "0" and _is_face2rec2(row):  # 1 is aligned already.
+            numbers = split_numbers(cells)[1][-COORDINATES:] if cells[3 + _BOX :] else []
+            points = [
+                value for point in zip(numbers[:5], numbers[5:], strict=True) for value in point
+            ]
+            return Entry(line, image, label, points or None, has_only_box=not points)
+        if (
+            self._is_narrow
+            and len(split_numbers(cells)[1] if cells[COORDINATES:] else ()) >= COORDINATES
+            and not _is_face2rec2(row)
+        ):
+            raise UserError(
+                f"{self.path}, line {line} seems to have landmarks, but the first "
+                f"{_SAMPLED_ROWS:,} rows have none. {ADVICE}"
+            )
+        return Entry(line, image, label)
+
+
+def _usual_column(row: _Row, points: list[int]) -> int:
+    """After the path if anything is; else im2rec's first label, or the one cell before it."""
+    if len(row.cells) > row.at + 1 and row.at + 1 not in points:
+        return row.at + 1
+    return max(min(row.at - 1, 1), 0)
+
+
+def _is_face2rec2(row: _Row) -> bool:
+    extra = row.cells[3:]
+    if row.at != 1 or row.cells[0] not in ("0", "1") or len(row.cells) < 3:
+        return False
+    return len(extra) in (0, _BOX, _BOX + COORDINATES) and None not in map(parse_number, extra)
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -78,132 +236,30 @@ def _is_header(cells: list[str]) -> bool:
     if any(_FILE_LIKE.search(cell) for cell in cells):
         return False
     numbers = sum(parse_number(cell) is not None for cell in cells)
-    return numbers == 0 or len(cells) == 1 or cells == ["0", "1"]  # pandas numbers its columns.
+    pandas_numbers = [cell for cell in cells if cell] == [str(at) for at in range(numbers)]
+    return numbers == 0 or len(cells) == 1 or pandas_numbers
 
 
-def _heading(cell: str) -> str:
-    return re.sub("[ _-]", "", cell.lower())
-
-
-def _label_column(header: list[str]) -> int | None:
-    headings = list(map(_heading, header))
-    return next((headings.index(name) for name in _LABEL_HEADINGS if name in headings), None)
-
-
-def _rejoined(words: list[str], end: int, root: Path, usual_start: int) -> tuple[list[str], int]:
-    """Put together a path and a name that have spaces in a space-parted list."""
+def _path_joined(words: list[str], end: int, root: Path, usual_start: int) -> tuple[list[str], int]:
+    """Put together a path that has spaces in a space-parted list."""
     start = next((at for at in range(end) if parse_number(words[at]) is None), end)
     if end and not start == end == usual_start:
         # Only the disk can say where such a path begins.
         paths = ((at, tidy_path(" ".join(words[at : end + 1]))) for at in range(end + 1))
         start = next((at for at, path in paths if os.path.exists(root / path)), start)  # noqa: PTH110
-    before, after = _as_name(words[:start]), _as_name(words[end + 1 :])
-    return [*before, " ".join(words[start : end + 1]), *after], len(before)
+    return [*words[:start], " ".join(words[start : end + 1]), *words[end + 1 :]], start
+
+
+def _names_joined(row: _Row) -> _Row:
+    before, after = _as_name(row.cells[: row.at]), _as_name(row.cells[row.at + 1 :])
+    return _Row(row.line, [*before, row.cells[row.at], *after], len(before))
 
 
 def _as_name(words: list[str]) -> list[str]:
     """The words as one cell, unless they are all numbers. Landmarks stay apart."""
     if len(words) < 2 or None not in map(parse_number, words):
         return words
-    if len(words) > _COORDINATES and None not in map(parse_number, words[-_COORDINATES:]):
-        return [" ".join(words[:-_COORDINATES]), *words[-_COORDINATES:]]
+    name, numbers = split_numbers(words)
+    if len(numbers) >= COORDINATES:
+        return [" ".join(name), *words[len(name) :]]
     return [" ".join(words)]
-
-
-def _entry(path: Path, line: int, cells: list[str], at: int, label_column: int | None) -> Entry:
-    image = tidy_path(cells[at])
-    if label_column is None or label_column == at:
-        # After the path if anything is; else im2rec's first label, or the one cell before it.
-        label_column = at + 1 if len(cells) > at + 1 else max(min(at - 1, 1), 0)
-    label = cells[label_column] if at != label_column < len(cells) else ""
-    if not label:
-        raise UserError(f"{path}, line {line}: {image} has no label. Add one, or remove the line.")
-
-    extra = [parse_number(cell) for cell in cells[max(at, label_column) + 1 :]]
-    numbers = [number for number in extra if number is not None]
-    is_face2rec2 = (at, label_column) == (1, 2) and cells[0] in ("0", "1")
-    if is_face2rec2 and len(extra) == len(numbers) in (_BOX, _BOX + _COORDINATES):
-        if cells[0] == "1":  # Aligned already.
-            return Entry(line, image, label)
-        xs, ys = numbers[_BOX : _BOX + 5], numbers[_BOX + 5 :]
-        points = [value for point in zip(xs, ys, strict=True) for value in point]
-        return Entry(line, image, label, points or None, has_only_box=not points)
-    if len(extra) in (_COORDINATES, _COORDINATES + 1) and len(extra) == len(numbers):
-        return Entry(line, image, label, numbers[:_COORDINATES])
-    return Entry(line, image, label)
-
-
-def read_landmarks(path: Path) -> Iterator[tuple[str, list[float]]]:
-    """Yield each row's `landmark_key` and x1, y1, ... x5, y5."""
-    delimiter, rows = read_table(path)
-    columns: list[int] = []
-    for row, (line, cells) in enumerate(rows):
-        if columns:
-            cells = _path_rejoined(cells) if delimiter == SPACES and min(columns) <= 1 else cells
-            yield _by_header(cells, columns, f"{path}, line {line}")
-            continue
-        if row <= 1 and (columns := _point_columns(cells)):
-            continue
-        numbers: list[float] = []
-        while len(cells) > 1 and (number := parse_number(cells[-1])) is not None:
-            numbers.insert(0, number)
-            cells.pop()
-        if len(numbers) in (_COORDINATES, _COORDINATES + 1):  # A score may follow them.
-            yield landmark_key(" ".join(cells)), numbers[:_COORDINATES]
-        elif numbers or row > 1:  # CelebA starts with a count and then a header.
-            raise UserError(
-                f"{path}, line {line}: found {len(numbers)} numbers at its end. Each line needs "
-                "an image's path, then x1 y1 ... x5 y5; or add a header with those names."
-            )
-
-
-def _path_rejoined(words: list[str]) -> list[str]:
-    """A leading path with spaces ends at its suffix, or else before the first number."""
-    if parse_number(words[0]) is not None:
-        return words
-    ends = chain(
-        (at + 1 for at, word in enumerate(words) if is_image_name(word)),
-        (at for at, word in enumerate(words) if parse_number(word) is not None),
-    )
-    end = next(ends, 1)
-    return [" ".join(words[:end]), *words[end:]]
-
-
-def _by_header(cells: list[str], columns: list[int], where: str) -> tuple[str, list[float]]:
-    if min(columns) == 0 and len(cells) > _COORDINATES and parse_number(cells[0]) is None:
-        columns = [column + 1 for column in columns]  # The path has no heading.
-    points = _points_in(cells, columns, where)
-    rest = [cell for at, cell in enumerate(cells) if at not in columns] or [""]
-    return landmark_key(next(filter(is_image_name, rest), rest[0])), points
-
-
-def _point_columns(header: list[str]) -> list[int]:
-    """The columns of x1, y1, ... x5, y5, if the header names exactly those; else none."""
-    found = []
-    for column, cell in enumerate(header):
-        if match := _NUMBERED.fullmatch(_heading(cell)):
-            found.append((match[2] or match[3], match[1] or match[4], column))
-    found.sort()
-    distinct = len({number for number, _, _ in found}) == _COORDINATES // 2
-    is_whole = distinct and [axis for _, axis, _ in found] == ["x", "y"] * (_COORDINATES // 2)
-    return [column for _, _, column in found] if is_whole else []
-
-
-def _points_in(cells: list[str], columns: list[int], where: str) -> list[float]:
-    points = []
-    for column in columns:
-        cell = cells[column] if column < len(cells) else ""
-        if (number := parse_number(cell)) is None:
-            raise UserError(
-                f"{where}: found {cell[:50]!r} where the header has a landmark. Give a number, "
-                "or remove the line."
-            )
-        points.append(number)
-    return points
-
-
-def landmark_key(image: str) -> str:
-    """A relative path without its suffix, which VGGFace2's landmark files leave out."""
-    # macOS stores accents apart from their letters, and other systems do not.
-    image = unicodedata.normalize("NFC", tidy_path(image))
-    return image.rpartition(".")[0] if is_image_name(image) else image

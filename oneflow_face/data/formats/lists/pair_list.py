@@ -1,8 +1,9 @@
-"""Text files that list pairs: LFW's `pairs.txt`, or two paths and a flag on each line."""
+"""Text files that list pairs: LFW's `pairs.txt`, two paths and a flag, or CPLFW's one."""
 
 import logging
 import math
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,13 +11,19 @@ from itertools import groupby
 from pathlib import Path
 
 from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES, is_image_name
-from oneflow_face.data.formats.lists.table import SPACES, parse_number, read_table
+from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _FLAGS = {"true": 1, "yes": 1, "same": 1, "false": 0, "no": 0, "different": 0}
-_FORMS = "A line is `path path 1|0`, or LFW's `name i j` or `name i name j`."
+_FORMS = (
+    "A line is `path path 1|0`, or LFW's `name i j` or `name i name j`; or a pair is two lines of "
+    "`path 1|0`."
+)
+_FOLDS = 10
+
+_Rows = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -29,14 +36,24 @@ class ListedPair:
 
 def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
     """The pairs in order, with their files found under `root`. None is ever left out."""
-    delimiter, rows = read_table(path)
+    table = Table(path)
+    rows, spaced = _without_index(list(table.rows)), table.delimiter == SPACES
+    if {sum(map(is_image_name, cells)) for _, cells in rows} - {0} == {1}:
+        rows, spaced = _two_lines_as_one(rows, path), False
+    different = set()
     pairs: list[ListedPair] = []
     stated = None
     for line, cells in rows:
         where = f"{path}, line {line}"
-        if parsed := _parse(_joined(cells) if delimiter == SPACES else cells):
+        if parsed := _parse(_joined(cells) if spaced else cells):
             first, second = (_find(name, root, where) for name in parsed[:2])
-            pairs.append(ListedPair(line, first, second, parsed[2]))
+            pairs.append(ListedPair(line, first, second, parsed[2] == 1))
+            different |= {parsed[2]} - {1}
+            if len(different) > 1:
+                raise UserError(
+                    f"{where}: the list has both 0 and -1 as flags. Use one of them for different "
+                    "people, and remove pairs that are unknown."
+                )
             continue
         text = " ".join(cells)
         counts = [_whole(word) for word in text.split()]
@@ -57,16 +74,56 @@ def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
     return pairs
 
 
-def _parse(cells: list[str]) -> tuple[str, str, bool] | None:
-    """Two file names and whether they match. LFW's names come without their suffix."""
+def _without_index(rows: _Rows) -> _Rows:
+    """Drop the row numbers that pandas saves, under a blank heading or under none."""
+    if rows and not rows[0][1][0] and not any(map(is_image_name, rows[0][1])):
+        return [(line, cells[1:]) for line, cells in rows[1:]]
+    firsts = [_whole(cells[0]) for _, cells in rows if any(map(is_image_name, cells))]
+    # Three different numbers cannot be flags.
+    if None in firsts or not 2 < len(firsts) == len(set(firsts)):
+        return rows
+    return [(line, cells[any(map(is_image_name, cells)) :]) for line, cells in rows]
+
+
+def _two_lines_as_one(rows: _Rows, path: Path) -> _Rows:
+    """CPLFW gives each image a line with its pair's flag. CALFW flags a match with its fold."""
+    start = next(at for at, (_, cells) in enumerate(rows) if any(map(is_image_name, cells)))
+    halves = [(line, " ".join(cells[:-1]), _flag(cells[-1])) for line, cells in rows[start:]]
+    pairs = []
+    for at in range(0, len(halves), 2):
+        (line, first, flag), (_, second, again) = halves[at], halves[min(at + 1, len(halves) - 1)]
+        if at + 1 == len(halves) or flag != again or flag not in range(-1, _FOLDS + 1):
+            raise UserError(
+                f"{path}, line {line} and the next are not a pair with one flag. {_FORMS}"
+            )
+        pairs.append((line, [first, second, str(min(flag or 0, 1))]))
+    people = [(_person(a), _person(b)) for _, (a, b, _) in pairs]
+    if len(set(people)) > 1 and all(a == b for a, b in people):
+        raise UserError(
+            f"{path} seems to list images and their labels, as no two lines pair different "
+            "people. Convert it to a dataset, and make pairs from that."
+        )
+    log.info("%s: taking every two lines as a pair", path)
+    return rows[:start] + pairs
+
+
+def _person(image: str) -> str:
+    return re.sub(r"[/\\][^/\\]*$|_?\d+\.\w+$", "", image)
+
+
+def _flag(cell: str) -> float | None:
+    return _FLAGS.get(cell.lower(), parse_number(cell))
+
+
+def _parse(cells: list[str]) -> tuple[str, str, float] | None:
+    """Two file names and a flag, 1 for a match. LFW's names come without their suffix."""
     paths = [cell for cell in cells if is_image_name(cell)]
     if paths:
         # Columns of text are passed over, but a second number could be the flag too.
-        flags = [_FLAGS.get(cell.lower(), parse_number(cell)) for cell in cells]
-        flags = [flag for flag in flags if flag is not None]
-        if len(paths) != 2 or flags not in ([0], [1]):
+        flags = [flag for flag in map(_flag, cells) if flag is not None]
+        if len(paths) != 2 or flags not in ([-1], [0], [1]):
             return None
-        return paths[0], paths[1], flags == [1]
+        return paths[0], paths[1], flags[0]
     if len(cells) == 3:
         cells = [cells[0], cells[1], cells[0], cells[2]]
     if len(cells) != 4 or None in (numbers := (_whole(cells[1]), _whole(cells[3]))):

@@ -1,0 +1,146 @@
+import io
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.formats.lists.pair_list import read_pair_list
+from oneflow_face.data.images.align import TEMPLATE
+from oneflow_face.data.images.decode import decode
+from oneflow_face.data.images.normalise import normalise
+from oneflow_face.errors import UserError
+from oneflow_face.system import text
+
+PEOPLE = [row // 4 for row in range(12)]
+FACE = (TEMPLATE * 2 + (70, 20)).round()
+
+
+@pytest.fixture
+def listed(tmp_path):
+    def listed(row, header="", encoding="utf-8", names=("Ann", "Bob", "Cy"), **options):
+        lines = [header]
+        for i, who in enumerate(PEOPLE):
+            (tmp_path / f"{i}.jpg").touch()
+            split = ["train", "val"][i % 2]
+            lines.append(row.format(i=i, n=who, name=names[who], split=split, camera=i % 2))
+        (tmp_path / "list").write_text("\n".join(lines), encoding=encoding)
+        return open_images(tmp_path / "list", **options)
+
+    return listed
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "column"),
+    [
+        ("id,path,person_name", "{i},{i}.jpg,{name}", "column 3 (person_name)"),
+        ("path,split,target", "{i}.jpg,{split},{n}", "column 3 (target)"),
+        ("path split who", "{i}.jpg {split} {name}", "column 3 (who)"),
+        (",0,1", "{i},{i}.jpg,{n}", "column 3 (1)"),
+        ("", "{i}.jpg 0 {n} 0", "column 3"),
+        ("", "{i}.jpg {split} {name}", "column 3"),
+        ("", "{i}.jpg,1234567890123456789{n}", "column 2"),
+        ("", "{i}.jpg,1380013800{n}", "column 2"),
+    ],
+)
+def test_the_label_column_is_found_and_named(listed, header, row, column):
+    images = listed(row, header)
+    assert (images.labels.tolist(), images.label_column) == (PEOPLE, column)
+
+
+@pytest.mark.parametrize("wanted", ["3", "Who"])
+@pytest.mark.parametrize("row", ["{i}.jpg,{camera},{n}", "{i}.jpg,{i},{name}"])
+def test_doubt_is_refused_until_the_option_decides(listed, row, wanted):
+    with pytest.raises(UserError, match=r"To train.*--label-column"):
+        listed(row, "path,what,who")
+    assert listed(row, "path,what,who", label_column=wanted).labels.tolist() == PEOPLE
+    assert len(listed(row, "path,what,who", labelled=False)) == 12
+
+
+@pytest.mark.parametrize("row", ["{i}.jpg,{name}", "{i}.jpg {name}"])
+def test_a_misread_no_break_space_keeps_names_apart(listed, row):
+    assert len(listed(row, encoding="cp850", names=["Tom", "Tomá", "áTom"]).names) == 3
+
+
+@pytest.mark.parametrize("before", ["", "{n} ", "{n} 60 9 200 230 "])
+@pytest.mark.parametrize(
+    ("points", "right"), [(FACE, True), (FACE.T, True), (FACE[:, ::-1], False), (FACE / 400, False)]
+)
+def test_landmarks_are_right_or_refused(listed, tmp_path, before, points, right):
+    row = "{i}.jpg " + before + " ".join(map(str, points.ravel()))
+    images = listed("{i}.jpg {n}")
+    (tmp_path / "points").write_text("\n".join(row.format(i=i, n=i // 4) for i in range(12)))
+    if not right:
+        with pytest.raises(UserError, match="header that names"):
+            images.add_landmarks(tmp_path / "points")
+        return
+    images.add_landmarks(tmp_path / "points")
+    assert (images.landmarks == FACE).all()
+    if before:
+        images = listed(row)
+        assert (images.landmarks == FACE).all()
+        assert images.labels.tolist() == PEOPLE
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+@pytest.mark.parametrize("shape", [(16, 16), (16, 16, 3)])
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+def test_a_sensors_bits_give_the_picture(bits, shape, suffix):
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint16)
+    encoded = cv2.imencode(suffix, pixels << (bits - 8))[1].tobytes()
+    assert (decode(encoded) == np.atleast_3d(pixels)[..., ::-1]).all()
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "AVIF", "HEIF"])
+def test_further_formats_are_read_and_stored_as_jpeg(kind):
+    if kind == "HEIF":
+        pytest.importorskip("pillow_heif").register_heif_opener()
+    Image.init()
+    if kind not in Image.SAVE:
+        pytest.skip(f"this Pillow has no {kind}")
+    Image.new("RGB", (64, 64), (200, 90, 30)).save(file := io.BytesIO(), kind)
+    stored = Image.open(io.BytesIO(normalise(file.getvalue(), 64)))
+    assert stored.format == "JPEG"
+    assert np.abs(np.asarray(stored) - np.array((200, 90, 30))).max() < 8
+
+
+def test_no_picture_in_a_folder_is_dropped_in_silence(tmp_path):
+    for name in ("a.jfif", "b.TIF", "c.avif", "d.heic", "e.gif", "README"):
+        (tmp_path / name).touch()
+    images = open_images(tmp_path, labelled=False)
+    assert (len(images), [each.where for each in images.skipped]) == (4, [f"{tmp_path}/e.gif"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "0.jpg 1\n1.jpg 1\n2.jpg 0\n3.jpg 0\n4.jpg 7\n5.jpg 7",
+        "0.jpg 1.jpg 1\n2.jpg 3.jpg -1\n4.jpg 5.jpg 1",
+        ",a,b,same\n0,0.jpg,1.jpg,1\n1,2.jpg,3.jpg,0\n2,4.jpg,5.jpg,1",
+        "0 0.jpg 1.jpg True\n1 2.jpg 3.jpg False\n2 4.jpg 5.jpg True",
+    ],
+)
+def test_further_forms_of_pair_lists(tmp_path, content):
+    for i in range(6):
+        (tmp_path / f"{i}.jpg").touch()
+    (tmp_path / "pairs").write_text(content)
+    pairs = read_pair_list(tmp_path / "pairs", tmp_path)
+    found = [(pair.first.stem, pair.second.stem, pair.same) for pair in pairs]
+    assert found == [("0", "1", True), ("2", "3", False), ("4", "5", True)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_lines_are_whole_across_blocks(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 64)
+    lines = ["a.jpg 1"] * 30 + [f"李明/{i}.jpg José" for i in range(200)]
+    (tmp_path / "list").write_bytes("\r\n".join(lines).encode(encoding))
+    assert list(text.Lines(tmp_path / "list")) == lines
+
+
+@pytest.mark.parametrize(("gib", "reason"), [(2, "not a text file"), (9, "limit of 8,192 MiB")])
+def test_huge_files_are_refused_unread(tmp_path, gib, reason):
+    with (tmp_path / "list").open("wb") as file:
+        file.truncate(gib << 30)
+    with pytest.raises(UserError, match=reason):
+        open_images(tmp_path / "list")
