@@ -120,10 +120,10 @@ def test_recordio_is_read_where_it_lies(tmp_path, name):
     assert np.array_equal(found, PIXELS[:3, 0, 0])
 
 
-def test_every_file_without_a_row_is_counted_and_named(tmp_path, faces, messages):
-    dropped = ["raw.cr2", "s2/broken.heic", "s2/deep/no-suffix", "s10/broken.jfif"]
+def test_every_picture_without_a_row_is_counted_and_named(tmp_path, faces, messages):
+    dropped = ["raw.cr2", "s2/broken.heic", "s2/deep/RAW.NEF", "s10/broken.jfif"]
     for name in dropped:
         (faces / name).write_bytes(b"no picture")
     result, _, names = run(faces, tmp_path / "out.npy", max_bad_images=2)
-    assert (result["left_out"], names) == (5, NAMES)
-    assert [name for name in [*dropped, "README"] if str(faces / name) not in messages.text] == []
+    assert (result["left_out"], names) == (4, NAMES)
+    assert [name for name in dropped if str(faces / name) not in messages.text] == []
