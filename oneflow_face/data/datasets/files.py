@@ -247,7 +247,7 @@ class ListImages(LooseImages):
             return
         self.skipped = [Skipped(self.locate(row), "listed before") for row in repeats]
         kept, paths = np.delete(np.arange(len(self)), repeats), PathList()
-        for row in kept:
+        for row in map(int, kept):
             paths.append(self.paths[row])
         self.paths, self.labels, self._lines = paths, self.labels[kept], self._lines[kept]
         if self.landmarks is not None:

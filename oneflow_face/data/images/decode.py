@@ -100,6 +100,8 @@ def fit(pixels: np.ndarray, size: int) -> np.ndarray:
 def image_shape(encoded: Encoded) -> tuple[int, int]:
     """The upright (height, width). It does not show that the rest of the file is sound."""
     with opened(encoded) as image:
+        if image.format == "TIFF":
+            image.load()  # Until then, some releases of Pillow give the unturned size.
         on_its_side = orientation(image) >= 5
         return (image.width, image.height) if on_its_side else (image.height, image.width)
 
@@ -124,7 +126,9 @@ def opened(encoded: Encoded) -> Iterator[Image.Image]:
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation, from 1 (upright) to 8."""
+    """The EXIF orientation, from 1 (upright) to 8, that is left to apply."""
+    if image.format == "TIFF":  # Pillow turns these as it loads them.
+        return 1
     value = image.getexif().get(ExifTags.Base.Orientation)
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 

@@ -8,7 +8,7 @@ from PIL import Image
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.lists.pair_list import read_pair_list
 from oneflow_face.data.images.align import TEMPLATE
-from oneflow_face.data.images.decode import decode
+from oneflow_face.data.images.decode import decode, image_shape
 from oneflow_face.data.images.normalise import normalise
 from oneflow_face.errors import UserError
 from oneflow_face.system import text
@@ -144,3 +144,18 @@ def test_huge_files_are_refused_unread(tmp_path, gib, reason):
         file.truncate(gib << 30)
     with pytest.raises(UserError, match=reason):
         open_images(tmp_path / "list")
+
+
+def test_row_numbers_and_splits_do_not_pass_for_people(listed):
+    assert listed("{i}\t5.0\t{i}.jpg").labels.tolist() == [5] * 12
+    for header, row in [("", "{i}.jpg,5,{i}"), ("path,split", "{i}.jpg,{split}")]:
+        with pytest.raises(UserError, match="--label-column"):
+            listed(row, header)
+
+
+def test_a_tiff_is_turned_upright_once():
+    pixels, exif = np.arange(72, dtype=np.uint8).reshape(4, 6, 3), Image.Exif()
+    exif[274] = 6
+    Image.fromarray(pixels).save(file := io.BytesIO(), "TIFF", exif=exif)
+    assert np.array_equal(decode(file.getvalue()), np.rot90(pixels, -1))
+    assert image_shape(file.getvalue()) == (6, 4)

@@ -173,6 +173,8 @@ class ImageList:
         has_box = last.at == usual.at + _BOX and min(sides) >= _SMALLEST_FACE
         if self._is_face2rec2 and (usual.distinct > 1 or key.distinct == 1):
             return [usual]
+        if is_im2rec and len(columns) == 2:
+            return [usual]
         return [usual] if usual.repeats and (is_im2rec or has_box) else columns
 
     def _entry(self, row: _Row) -> Entry:

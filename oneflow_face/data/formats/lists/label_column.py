@@ -85,6 +85,8 @@ def likely_column(path: Path, columns: list[Column], usual: int, images: list[st
             )
         return rivals[0]
 
+    if all(column.heading and column.is_other_data for column in columns):
+        raise _ambiguous(path, columns)
     columns = [column for column in columns if not column.is_other_data] or columns
     vague = _headed(columns, _VAGUE_HEADINGS)
     columns = [column for column in vague if column.repeats] or columns
@@ -99,6 +101,8 @@ def likely_column(path: Path, columns: list[Column], usual: int, images: list[st
         rivals = [column for column in rivals if column.repeats]
     if any(column.groups != rivals[0].groups for column in rivals):
         raise _ambiguous(path, rivals)
+    if rivals[0] is not columns[0] and not rivals[0].repeats:
+        raise _ambiguous(path, columns)  # One person's images, or one image of each.
     return rivals[0]
 
 
