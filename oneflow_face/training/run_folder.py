@@ -125,7 +125,8 @@ class RunFolder:
                 (self.path / name).rmdir()
 
     def close(self) -> None:
-        self._lock.close()
+        with atomic.writing_to(self.path / run_files.LOCK):  # A failed write is tried again here.
+            self._lock.close()
 
 
 def _is_copy(folder: Path) -> bool:

@@ -1,15 +1,19 @@
 """A run folder keeps what is the user's, and never passes off one state or person as another."""
 
 import json
+import resource
 import shutil
+from contextlib import closing
 
 import pytest
 
 import oneflow_face
 from oneflow_face.config.load import load_settings
+from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
+from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.weights import checkpoint
 from tests.training import tiny
 from tests.training.faults import before_each_step
@@ -170,3 +174,14 @@ def test_a_password_in_an_old_manifest_reaches_nothing_new(run, data, caplog):
         str(path.relative_to(run))
     ]
     assert "hunter2" not in caplog.text
+
+
+def test_a_disk_that_is_full_from_the_start_is_named(tmp_path):
+    run = RunFolder(tmp_path, "")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match=str(tmp_path)), closing(run):
+            run.begin(Settings(), None, None)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
