@@ -159,3 +159,13 @@ def test_a_tiff_is_turned_upright_once():
     Image.fromarray(pixels).save(file := io.BytesIO(), "TIFF", exif=exif)
     assert np.array_equal(decode(file.getvalue()), np.rot90(pixels, -1))
     assert image_shape(file.getvalue()) == (6, 4)
+
+
+@pytest.mark.parametrize(("second", "warnings"), [("Bob/1", 1), ("Ann/2", 0)])
+def test_folders_of_one_name_are_not_merged_unsaid(tmp_path, messages, second, warnings):
+    paths = ["Ann/1/a.jpg", f"{second}/a.jpg", f"{second}/b.jpg"]
+    (tmp_path / "Ann/1").mkdir(parents=True)
+    (tmp_path / paths[0]).touch()
+    (tmp_path / "list").write_text("\n".join(paths))
+    assert len(open_images(tmp_path / "list")) == 3
+    assert messages.text.count("Ann/1 and Bob/1") == warnings

@@ -70,6 +70,7 @@ class ImageList:
         self._header: list[str] = []
         self._points: list[int] = []
         self._label: Column | None = None
+        self._parents: dict[str, str] | None = {} if labelled else None
         rows = self._read(root)
         sample = list(islice(rows, _SAMPLED_ROWS))
         if self.table.delimiter == SPACES and self._has_spaced_names(sample, label_column):
@@ -177,6 +178,18 @@ class ImageList:
             return [usual]
         return [usual] if usual.repeats and (is_im2rec or has_box) else columns
 
+    def _folder_label(self, image: str) -> str:
+        """`train/Ann` and `val/Ann` are one person, and `Ann/1` and `Bob/1` are not."""
+        parent, label = posixpath.split(posixpath.dirname(image))
+        if self._parents is not None and self._parents.setdefault(label, parent) != parent:
+            log.warning(
+                "%s has no labels, so folders of one name are one person: %s and %s, for example. "
+                "If they are not, add a label to each line.",
+                *(self.path, f"{self._parents[label]}/{label}", f"{parent}/{label}"),
+            )
+            self._parents = None
+        return label
+
     def _entry(self, row: _Row) -> Entry:
         line, cells, at = row
         image = tidy_path(cells[at])
@@ -186,10 +199,8 @@ class ImageList:
                 "Add theirs."
             )
         if self._label is None:
-            label = posixpath.basename(posixpath.dirname(image))
-        elif (
-            self._label.at == at and self._usual == at
-        ):  # This row has the two the other way round.
+            label = self._folder_label(image)
+        elif self._label.at == at == self._usual:  # This row has the two the other way round.
             label = row.cell(_usual_column(row, self._points)) if len(cells) > 1 else ""
         else:
             label = row.cell(self._label.at) if self._label.at != at else ""
