@@ -1,39 +1,53 @@
 """The launcher: run a job on as many ranks and nodes as its settings ask for.
 
 One node runs in this process. Many get one ssh connection each, which carries the node's logs and,
-by closing, stops it.
+by closing, stops it. Secrets and environment variables go through its stdin, never its arguments.
 """
 
+import logging
 import os
 import shlex
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.errors import UserError
 from oneflow_face.launch import rank, torchrun
-from oneflow_face.launch.node import RESULT_PREFIX, run_node
+from oneflow_face.launch.node import (
+    LAUNCH_ID,
+    RESULT_PREFIX,
+    STARTED,
+    new_launch_id,
+    run_node,
+    with_restarts,
+)
 from oneflow_face.launch.placement import Placement, outside_placement
 from oneflow_face.launch.result import ABANDONED, JobResult
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_requests
 from oneflow_face.launch.spec import JobFunction, JobSpec, has_unknown_nodes, node_name
+from oneflow_face.ranks.token import NO_TOKEN_WARNING, TOKEN, given_token, new_token
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import console
+
+log = logging.getLogger(__name__)
 
 Show = Callable[[dict[str, Any]], None]
 Review = Callable[[JobResult], JobResult]
 """Lets a command turn a failure into something to show."""
 
 _SHUTDOWN_SECONDS = 10.0
+_REDIAL_SECONDS = 1.0
+_SSH_FAILED = 255
 
 
 def run_job(
@@ -61,7 +75,8 @@ def run_command(job: JobSpec, node_rank: int | None, show: Show, review: Review)
 def _run(job: JobSpec, node_rank: int | None) -> JobResult:
     with stop_requests() as stop:
         if _needs_ssh(job.settings, node_rank):
-            return _run_over_ssh(job, stop)
+            attempt = partial(_run_over_ssh, job, _exports(_variables(job)), stop)
+            return with_restarts(job.settings, stop, attempt)
         return run_node(job, node_rank or 0, stop)
 
 
@@ -84,18 +99,21 @@ def _run_as_rank(job: JobSpec, place: Placement, show: Show, review: Review) -> 
             "max_restarts needs oneflow-face's own launcher. Under torchrun or Slurm, use their "
             'restarts with resume="auto".'
         )
+    if place.rank == 0 and place.size > 1 and not given_token():
+        log.warning(NO_TOKEN_WARNING)
     rank.run_rank(replace(job, settings=place.fitted(job.settings)), place, deliver, orphaned)
 
 
 def dry_run(job: JobSpec, node_rank: int | None) -> list[str]:
     """The commands that would run, as lines of shell. Nothing is contacted."""
-    settings, lines = job.settings, []
+    settings, lines, sent = job.settings, [], ""
     python = torchrun.worker_python(settings)
     if _needs_ssh(settings, node_rank):
         lines = [shlex.join(_ssh_command(job, node)) for node in range(settings.num_nodes)]
         python = torchrun.worker_python(settings, _remote_python(settings))
-    words = torchrun.arguments(settings, Path("PRIVATE_FOLDER"), python)
-    return [*lines, f"# Each node runs, in its own process: {shlex.join(['torchrun', *words])}"]
+        sent = f"ssh's stdin gets a line that exports {', '.join(_variables(job))}. "
+    words = ["torchrun", *torchrun.arguments(settings, Path("PRIVATE_FOLDER"), python)]
+    return [*lines, f"# {sent}Each node runs, in its own process: {shlex.join(words)}"]
 
 
 def _needs_ssh(settings: LaunchSettings, node_rank: int | None) -> bool:
@@ -107,19 +125,27 @@ def _needs_ssh(settings: LaunchSettings, node_rank: int | None) -> bool:
     return node_rank is None and settings.num_nodes > 1
 
 
-def _run_over_ssh(job: JobSpec, stop: StopRequests) -> JobResult:
+def _run_over_ssh(job: JobSpec, exports: bytes, stop: StopRequests, restarts: int) -> JobResult:
     """The job's result if any node has it, or else the first failure."""
     connections: list[_SshConnection] = []
     results: dict[int, JobResult] = {}  # As they arrived.
     deadline = float("inf")
+    # A node that has been reached before may be booting.
+    redial_until = time.monotonic() + (job.settings.connect_timeout if restarts else 0)
     try:
         for node in range(job.settings.num_nodes):
-            connections.append(_SshConnection(job, node))
+            connections.append(_SshConnection(job, node, exports))
         while len(results) < len(connections) and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
             for node, connection in enumerate(connections):
                 if node not in results and (result := connection.result()):
-                    results[node] = result
+                    patient = not (results or stop.asked) and time.monotonic() < redial_until
+                    if connection.started or not (patient and connection.broke):
+                        results[node] = result
+                    elif time.monotonic() > connection.made_at + _REDIAL_SECONDS:
+                        connection.close()
+                        connections[node] = _SshConnection(job, node, exports)
+                        continue
                 connection.request_stop(bool(results or stop.asked) + stop.insisted)
             if results or stop.insisted:
                 deadline = min(deadline, time.monotonic() + _SHUTDOWN_SECONDS)
@@ -128,12 +154,24 @@ def _run_over_ssh(job: JobSpec, stop: StopRequests) -> JobResult:
             connection.close()
     # One node's failure makes the others stop. Only after insisting is it the other way round.
     priority = {"done": 3, "stopped": 2 if stop.insisted else 0}
-    return max(results.values(), key=lambda each: priority.get(each.kind, 1), default=ABANDONED)
+    result = max(results.values(), key=lambda each: priority.get(each.kind, 1), default=ABANDONED)
+    broken = [
+        results[node]
+        for node in results
+        if connections[node].broke and (restarts or connections[node].started)
+    ]
+    finished = result.kind == "done" and result.value.get("outcome") != "stopped"
+    if broken and not (finished or stop.asked) and restarts < job.settings.max_restarts:
+        return replace(broken[0], kind="lost")
+    return result
 
 
 class _SshConnection:
-    def __init__(self, job: JobSpec, node: int) -> None:
+    def __init__(self, job: JobSpec, node: int, exports: bytes) -> None:
         self._settings, self._node = job.settings, node
+        self.made_at, self.started = time.monotonic(), False
+        self.broke = False
+        """Set by `result`, if that is ssh's own failure or death."""
         self._result: JobResult | None = None
         self._last_lines: deque[str] = deque(maxlen=3)
         self._requests = 0
@@ -151,12 +189,21 @@ class _SshConnection:
             raise UserError("there is no `ssh` on the PATH. Install OpenSSH's client.") from None
         streams = self.process.stdout, self.process.stderr
         self._relays = [in_thread(self._relay, stream) for stream in streams]
+        # In a thread, as ssh reads nothing until it has logged in.
+        self._sending = in_thread(self._send, exports)
+
+    def _send(self, data: bytes) -> None:
+        with suppress(OSError):
+            while data and self.process.stdin:
+                data = data[os.write(self.process.stdin.fileno(), data) :]
 
     def _relay(self, stream: IO[bytes]) -> None:
         for raw in stream:
             line = raw.decode(errors="replace").rstrip()
             if RESULT_PREFIX in line:
                 self._result = JobResult.from_json(line.partition(RESULT_PREFIX)[2])
+            elif line.endswith(STARTED):
+                self.started = True
             else:
                 self._last_lines.append(line)
                 with suppress(OSError, SystemExit):
@@ -165,9 +212,8 @@ class _SshConnection:
 
     def request_stop(self, times: int) -> None:
         """Once asks the node to save and stop; twice, to stop at once."""
-        if times > self._requests and self.process.stdin:
-            with suppress(OSError):
-                os.write(self.process.stdin.fileno(), b"\n" * (times - self._requests))
+        if times > self._requests and self._sending.done():
+            self._send(b"\n" * (times - self._requests))
             self._requests = times
 
     def close(self) -> None:
@@ -180,12 +226,13 @@ class _SshConnection:
     def result(self) -> JobResult | None:
         if self.process.poll() is None:
             return None
-        wait(self._relays[:1], _SHUTDOWN_SECONDS)
+        wait(self._relays[:1], _SHUTDOWN_SECONDS if self.process.returncode >= 0 else 1)
         wait(self._relays[1:], 1)  # What the node left running may hold this one open.
         if self._result:
             return self._result
         name, status = node_name(self._settings, self._node), self.process.returncode
-        if status == 255:
+        self.broke = status == _SSH_FAILED or status < 0
+        if self.broke:
             cause = f"ssh to {name}, port {self._settings.ssh_port or 22}, failed"
             advice = "Check that it is up, and that `ssh` logs in with a key and a known host key."
         else:
@@ -212,21 +259,35 @@ def _ssh_command(job: JobSpec, node: int) -> list[str]:
     words += ["-p", str(settings.ssh_port)] if settings.ssh_port else []
     words += ["-l", settings.ssh_user] if settings.ssh_user else []
 
-    patterns = (*settings.forward_env, "ONEFLOW_FACE_ONEFLOW_PYTHON")
-    variables = [
-        f"{name}={value}"
-        for name, value in sorted(os.environ.items())
-        if any(fnmatchcase(name, pattern) for pattern in patterns)
-    ]
     python = _remote_python(settings)
     home, python = ("~/", python[2:]) if python.startswith("~/") else ("", python)
     arguments = shlex.join(["-m", "oneflow_face.launch.node", str(node), job.to_json()])
     # Relative paths start from the same folder as here or, on a node without it, from home.
     remote = (
         f"cd {shlex.quote(str(Path.cwd()))} 2>/dev/null; "
-        f"exec {shlex.join(['env', *variables])} {home}{shlex.quote(python)} {arguments}"
+        f'read -r exports; eval "$exports"; exec {home}{shlex.quote(python)} {arguments}'
     )
     return [*words, settings.node_ips[node], remote]
+
+
+def _variables(job: JobSpec) -> dict[str, str]:
+    """What one launch adds to the environment of its nodes."""
+    patterns = (*job.settings.forward_env, "ONEFLOW_FACE_ONEFLOW_PYTHON")
+    forwarded = {}
+    for name, value in sorted(os.environ.items()):
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            if name.isascii() and name.isidentifier():
+                forwarded[name] = value
+            else:
+                log.warning("forward_env leaves out %r, as a shell cannot set that name.", name)
+    return forwarded | job.settings.secrets() | {TOKEN: new_token(), LAUNCH_ID: new_launch_id()}
+
+
+def _exports(variables: Mapping[str, str]) -> bytes:
+    """One line of shell. The interpreter itself may need them, and `export` starts no process."""
+    words = shlex.join(f"{name}={value}" for name, value in variables.items())
+    one_line = words.replace("\n", "'\"${newline%.}\"'")
+    return os.fsencode(f"newline=$(printf '\\n.'); export {one_line}\n")
 
 
 def _remote_python(settings: LaunchSettings) -> str:

@@ -1,6 +1,7 @@
 """One node: join the others, have torchrun start the ranks, watch them, and restart after a loss.
 
 ssh starts this module on each node, with the node's rank and the job as its arguments.
+The launcher then does the restarting, as only it can make a connection again.
 """
 
 import logging
@@ -11,6 +12,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -27,12 +29,15 @@ from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_request
 from oneflow_face.launch.spec import JobSpec, rank_name
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.rendezvous import Rendezvous
+from oneflow_face.ranks.token import NO_TOKEN_WARNING, TOKEN, given_token, new_token
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
 
 log = logging.getLogger("oneflow_face.launch.node")
 
 RESULT_PREFIX = "oneflow-face result: "
+STARTED = "oneflow-face node started"
+LAUNCH_ID = "ONEFLOW_FACE_LAUNCH_ID"
 
 _EXIT_SECONDS = 7.0
 """How long ranks get to exit once the job has a result."""
@@ -40,10 +45,24 @@ _NO_RESULT = JobResult("failed", "the ranks exited without doing the job. Check 
 
 
 def run_node(job: JobSpec, node: int, stop: StopRequests) -> JobResult:
-    most, launch_id = job.settings.max_restarts, os.urandom(8).hex()
+    """The only node, or one of several that are started by hand."""
+    token = new_token() if job.settings.num_nodes == 1 else _token_or_warning()
+    launch_id = new_launch_id()
+    return with_restarts(job.settings, stop, lambda _: _attempt(job, node, launch_id, token, stop))
+
+
+def new_launch_id() -> str:
+    return os.urandom(8).hex()
+
+
+def with_restarts(
+    settings: LaunchSettings, stop: StopRequests, attempt: Callable[[int], JobResult]
+) -> JobResult:
+    """`attempt` is given the number of restarts so far."""
+    most = settings.max_restarts
     for restarts in range(most + 1):
         try:
-            result = _attempt(job, node, launch_id, stop)
+            result = attempt(restarts)
         except (UserError, JobError) as error:
             return JobResult.from_error(error)
         if result.kind != "lost" or stop.asked or restarts == most:
@@ -52,24 +71,33 @@ def run_node(job: JobSpec, node: int, stop: StopRequests) -> JobResult:
     return result
 
 
-def _attempt(job: JobSpec, node: int, launch_id: str, stop: StopRequests) -> JobResult:
+def _token_or_warning() -> str:
+    if not (token := given_token()):
+        log.warning(NO_TOKEN_WARNING)
+    return token
+
+
+def _attempt(job: JobSpec, node: int, launch_id: str, token: str, stop: StopRequests) -> JobResult:
     settings = job.settings
     torchrun.check_python(settings, node)
-    with closing(_join_nodes(settings, node, stop)) as nodes, ExitStack() as stack:
-        spec.require_same_settings(nodes, settings)
+    with closing(_join_nodes(settings, node, token, stop)) as nodes, ExitStack() as stack:
         private = tempfile.TemporaryDirectory(prefix="oneflow-face-", ignore_cleanup_errors=True)
         folder = NodeFolder(Path(stack.enter_context(private)))
         folder.write_job(job, NodeInfo(node, os.getpid(), launch_id, *_ports(settings, stack)))
+        secrets = settings.secrets() | {TOKEN: token}
+        for local_rank in range(settings.device_num_per_node):
+            stack.enter_context(folder.offering_secrets(local_rank, secrets))
         agent = stack.enter_context(torchrun.agent(settings, folder.path))
         result = _Supervisor(settings, folder, nodes, stop, agent).run()
         nodes.notify(result.to_json().encode())
     return result
 
 
-def _join_nodes(settings: LaunchSettings, node: int, stop: StopRequests) -> Group:
+def _join_nodes(settings: LaunchSettings, node: int, token: str, stop: StopRequests) -> Group:
     address, port = spec.master_address(settings), settings.master_port or spec.DEFAULT_PORT
     names = [spec.node_name(settings, each) for each in range(settings.num_nodes)]
-    rendezvous = Rendezvous("nodes", address, port, names, settings.connect_timeout)
+    timeout, facts = settings.connect_timeout, spec.shared_settings(settings)
+    rendezvous = Rendezvous("nodes", address, port, names, timeout, token=token, facts=facts)
     (nodes,) = unless_stopped(lambda: stop.asked, lambda: rendezvous.join(node))
     for link in nodes.links.values():
         link.settimeout(settings.connect_timeout)
@@ -186,6 +214,19 @@ def _describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})."
 
 
+def _stop_predecessor(launch_id: str) -> None:
+    """After a broken connection, this node's last process may still hold the run folder."""
+    own = psutil.Process()
+    ours, arguments = [own, *own.parents()], own.cmdline()[-3:]
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            alike = process not in ours and process.cmdline()[-3:] == arguments
+            if alike and process.environ().get(LAUNCH_ID) == launch_id:
+                process.terminate()
+                while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(POLL_SECONDS)
+
+
 def main(node: int, job_json: str) -> NoReturn:
     """The launcher sends a byte to stop the job, and a second to insist. Its death is the first."""
     show_messages()
@@ -197,9 +238,14 @@ def main(node: int, job_json: str) -> NoReturn:
             stop.insisted = bool(os.read(0, 1))
 
         in_thread(follow_launcher)
+        launch_id = os.environ.get(LAUNCH_ID) or new_launch_id()
+        with suppress(OSError):
+            print(STARTED, flush=True)
         try:
-            result = run_node(JobSpec.from_json(job_json, f"node {node}"), node, stop)
-        except UserError as error:
+            job = JobSpec.from_json(job_json, f"node {node}")
+            unless_stopped(lambda: stop.asked, lambda: _stop_predecessor(launch_id))
+            result = _attempt(job, node, launch_id, _token_or_warning(), stop)
+        except (UserError, JobError) as error:
             result = JobResult.from_error(error)
     with suppress(OSError):
         print(RESULT_PREFIX + result.to_json(), flush=True)

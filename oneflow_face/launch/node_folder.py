@@ -2,7 +2,8 @@
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -27,12 +28,28 @@ class NodeFolder:
     path: Path
 
     def write_job(self, job: JobSpec, node_info: NodeInfo) -> None:
-        (self.path / "job.json").write_text(job.to_json())
-        (self.path / "node.json").write_text(json.dumps(asdict(node_info)))
+        with atomic.writing_to(self.path):
+            (self.path / "job.json").write_text(job.to_json())
+            (self.path / "node.json").write_text(json.dumps(asdict(node_info)))
 
     def read_job(self) -> tuple[JobSpec, NodeInfo]:
         job = JobSpec.from_json((self.path / "job.json").read_text())
         return job, NodeInfo(**json.loads((self.path / "node.json").read_text()))
+
+    @contextmanager
+    def offering_secrets(self, local_rank: int, secrets: Mapping[str, str]) -> Iterator[None]:
+        """Through a named pipe, which holds them in memory until that rank has read them."""
+        path = self.path / f"pipe-{local_rank}"
+        os.mkfifo(path, 0o600)
+        with path.open("r+b", buffering=0) as pipe:
+            pipe.write(json.dumps(dict(secrets)).encode() + b"\n")
+            yield
+
+    def take_secrets(self, local_rank: int) -> dict[str, str]:
+        """Environment variables. There are none if the node has died."""
+        descriptor = os.open(self.path / f"pipe-{local_rank}", os.O_RDONLY | os.O_NONBLOCK)
+        with os.fdopen(descriptor, "rb") as pipe:
+            return json.loads(pipe.readline() or "{}")
 
     def ask_to_stop(self) -> None:
         (self.path / "stop").touch()

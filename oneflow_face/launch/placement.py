@@ -16,6 +16,7 @@ from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, has_unknown_nodes
 from oneflow_face.ranks.rendezvous import Rendezvous
+from oneflow_face.ranks.token import given_token
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +140,8 @@ def _ask_ranks(
     host = f"{socket.gethostname()} {addresses}"
     port = _master_port(settings, env, one_node=False) + CONTROL_OFFSET
     names = [f"rank {number}" for number in range(size)]
-    rendezvous = Rendezvous("processes", env["MASTER_ADDR"], port, names, settings.connect_timeout)
+    address, timeout = env["MASTER_ADDR"], settings.connect_timeout
+    rendezvous = Rendezvous("processes", address, port, names, timeout, token=given_token())
     with closing(rendezvous.join(rank)[0]) as group:
         hosts, local_ranks = group.share(host), group.share(local_rank)
     if None in local_ranks:

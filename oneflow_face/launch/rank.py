@@ -30,6 +30,7 @@ from oneflow_face.launch.watchdog import Watchdog
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.rendezvous import Rendezvous
+from oneflow_face.ranks.token import given_token
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
@@ -94,7 +95,13 @@ def run_rank(
         names = [rank_name(settings, rank) for rank in range(place.size)]
         timeout = settings.connect_timeout
         rendezvous = Rendezvous(
-            "ranks", place.address, place.control_port, names, timeout, channels=3
+            "ranks",
+            place.address,
+            place.control_port,
+            names,
+            timeout,
+            channels=3,
+            token=given_token(),
         )
         try:
             groups = unless_stopped(must_stop, lambda: rendezvous.join(place.rank))
@@ -186,6 +193,7 @@ def main(folder: NodeFolder) -> NoReturn:
     job, node_info = folder.read_job()
     settings, local_rank = job.settings, int(os.environ["LOCAL_RANK"])
     rank = node_info.node * settings.device_num_per_node + local_rank
+    os.environ.update(folder.take_secrets(local_rank))
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.world_size))
     counts = settings.world_size, local_rank, settings.device_num_per_node
     ports = node_info.control_port, node_info.engine_port

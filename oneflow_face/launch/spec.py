@@ -79,7 +79,11 @@ def has_unknown_nodes(settings: LaunchSettings) -> bool:
     return settings.node_ips[last] == unknown_address(last)
 
 
-def require_same_settings(group: Group, settings: LaunchSettings) -> None:
+def shared_settings(settings: LaunchSettings) -> dict[str, Any]:
     """Nodes that are started one by one may differ in the keys that are local to a node."""
     shared = settings.model_dump(mode="json", exclude=set(settings.marked(Mark.LOCAL)))
-    require_same(group, {"the version": __version__, **shared}, "Start every node alike.")
+    return {"the version": __version__, **shared}
+
+
+def require_same_settings(group: Group, settings: LaunchSettings) -> None:
+    require_same(group, shared_settings(settings), "Start every node alike.")

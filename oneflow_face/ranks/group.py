@@ -129,10 +129,13 @@ def require_same(group: Group, facts: Mapping[str, Any], advice: str) -> None:
     """Raise on every rank if any rank's JSON values differ from rank 0's."""
     first, *others = group.share(dict(facts))
     for rank, theirs in enumerate(others, 1):
-        differences = [
-            f"{name} is {theirs.get(name)!r} there and {first.get(name)!r} on {group.names[0]}"
-            for name in {**first, **theirs}
-            if theirs.get(name) != first.get(name)
-        ]
-        if differences:
-            raise UserError(f"{group.names[rank]} differs: {'; '.join(differences)}. {advice}")
+        if found := differences(theirs, first, group.names[0]):
+            raise UserError(f"{group.names[rank]} differs: {found}. {advice}")
+
+
+def differences(theirs: Mapping[str, Any], first: Mapping[str, Any], first_name: str) -> str:
+    return "; ".join(
+        f"{name} is {theirs.get(name)!r} there and {first.get(name)!r} on {first_name}"
+        for name in {**first, **theirs}
+        if theirs.get(name) != first.get(name)
+    )

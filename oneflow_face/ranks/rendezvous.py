@@ -1,18 +1,41 @@
-"""Forming groups: every rank connects to rank 0, which waits a bounded time for them."""
+"""Forming groups: every rank connects to rank 0, which waits a bounded time for them.
+
+Whoever else connects is turned away, and cannot end the wait or hold it up.
+"""
 
 import json
+import logging
 import socket
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.group import Group, receive_message, send_message
+from oneflow_face.ranks.group import Group, differences, receive_message, send_message
+from oneflow_face.ranks.token import TOKEN, authenticate
+from oneflow_face.system.background import in_thread
+
+log = logging.getLogger(__name__)
 
 _HANDSHAKE_SECONDS = 5.0
-_HANDSHAKE_BYTES = 1 << 16
+_HANDSHAKE_BYTES = 1 << 20
+_ACCEPT_SECONDS = 0.01
 _RETRY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class _Caller:
+    """A connection that has proved the token, and what it says of itself."""
+
+    link: socket.socket
+    host: str
+    rank: int
+    size: int
+    channel: int
+    facts: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,6 +49,9 @@ class Rendezvous:
     timeout: float
     channels: int = 1
     """Groups to form, each with its own sockets."""
+    token: str = field(default="", repr=False)
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that tell this job from another with the same token."""
 
     def join(self, rank: int) -> list[Group]:
         if len(self.names) == 1:
@@ -40,14 +66,17 @@ class Rendezvous:
     def _accept_all(self, deadline: float) -> list[dict[int, socket.socket]]:
         channels: list[dict[int, socket.socket]] = [{} for _ in range(self.channels)]
         failure: Exception | None = None
+        refusal = ""
         try:
-            with closing(listen(self.address, self.port)) as listener:
+            with closing(self._callers()) as callers:
                 while missing := self._missing(channels):
                     if time.monotonic() > deadline:
-                        raise RankLostError(self._timeout_message(missing))
-                    listener.settimeout(_RETRY_SECONDS)
-                    with suppress(OSError, ValueError, LookupError, TypeError):  # Strangers.
-                        self._admit(listener.accept()[0], channels)
+                        message = self._timeout_message(missing)
+                        if refusal:
+                            raise UserError(f"{message} One was turned away: {refusal}")
+                        raise RankLostError(message)
+                    if caller := next(callers):
+                        refusal = self._admit(caller, channels[caller.channel]) or refusal
         except (RankLostError, UserError) as error:
             failure = error
         for link in channels[0].values():
@@ -63,45 +92,94 @@ class Rendezvous:
         everyone = range(1, len(self.names))
         return [rank for rank in everyone if not all(rank in links for links in channels)]
 
-    def _admit(self, link: socket.socket, channels: list[dict[int, socket.socket]]) -> None:
+    def _callers(self) -> Generator[_Caller | None, None, None]:
+        """Each as it is ready, and None in between. A thread each, as some may say nothing."""
+        pending: list[Future[_Caller | None]] = []
+        strangers: set[str] = set()
+        with closing(listen(self.address, self.port)) as listener:
+            listener.settimeout(_ACCEPT_SECONDS)
+            while True:
+                with suppress(OSError):
+                    link, (host, *_) = listener.accept()
+                    pending.append(in_thread(self._greet, link, host, strangers))
+                for greeting in [each for each in pending if each.done()]:
+                    pending.remove(greeting)
+                    yield greeting.result()
+                yield None
+
+    def _greet(self, link: socket.socket, host: str, strangers: set[str]) -> _Caller | None:
         link.settimeout(_HANDSHAKE_SECONDS)
-        handshake = json.loads(receive_message(link, _HANDSHAKE_BYTES))
-        if handshake["purpose"] != self.purpose:
-            return link.close()
-        rank, size, links = handshake["rank"], handshake["size"], channels[handshake["channel"]]
-        refusal = ""
-        if size != len(self.names):
-            refusal = (
-                f"{link.getpeername()[0]} expects {size} {self.purpose}, and {self.names[0]} "
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            if authenticate(link, self.token, listening=True):
+                said = json.loads(receive_message(link, _HANDSHAKE_BYTES))
+                rank, size, channel = numbers = [said[key] for key in ("rank", "size", "channel")]
+                whole = all(isinstance(number, int) for number in numbers)
+                fits = whole and 0 < rank < size and 0 <= channel < self.channels
+                if fits and said["purpose"] == self.purpose:
+                    return _Caller(link, host, rank, size, channel, dict(said["facts"]))
+            elif host not in strangers:
+                strangers.add(host)
+                log.warning("Turned away %s, which does not have this job's token.", host)
+        link.close()
+        return None
+
+    def _admit(self, caller: _Caller, links: dict[int, socket.socket]) -> str:
+        """Why the caller was turned away, if it was."""
+        if caller.rank in links and _has_gone(links[caller.rank]):
+            links.pop(caller.rank).close()
+        refusal = self._refusal(caller, links)
+        with suppress(OSError):
+            send_message(caller.link, refusal.encode())
+        if refusal:
+            caller.link.close()
+            log.warning("Turned away %s, and still waiting: %s", caller.host, refusal)
+        else:
+            links[caller.rank] = _established(caller.link)
+        return refusal
+
+    def _refusal(self, caller: _Caller, links: dict[int, socket.socket]) -> str:
+        if caller.size != len(self.names):
+            return (
+                f"{caller.host} expects {caller.size} {self.purpose}, and {self.names[0]} "
                 f"expects {len(self.names)}. Give all nodes the same num_nodes and "
                 "device_num_per_node."
             )
-        elif rank not in range(1, size):
-            return link.close()
-        elif rank in links:
-            refusal = f"{self.names[rank]} was started twice. Give each node its own --node-rank."
-        send_message(link, refusal.encode())
-        if refusal:
-            raise UserError(refusal)
-        links[rank] = _established(link)
-        return None
+        name = self.names[caller.rank]
+        if found := differences(caller.facts, self.facts, self.names[0]):
+            return f"{name} differs: {found}. Start every node alike."
+        if caller.rank in links:
+            return f"{name} was started twice. Give each node its own --node-rank."
+        return ""
 
     def _connect(self, rank: int, channel: int, deadline: float) -> socket.socket:
-        handshake = {"purpose": self.purpose, "rank": rank, "size": len(self.names)}
+        place = {"rank": rank, "size": len(self.names), "channel": channel}
+        hello = json.dumps({"purpose": self.purpose, "facts": dict(self.facts), **place}).encode()
         while True:
             try:
-                link = socket.create_connection((self.address, self.port), _HANDSHAKE_SECONDS)
-                if link.getsockname() == link.getpeername():  # TCP allows that, on one host.
-                    link.close()
-                link.settimeout(max(deadline - time.monotonic(), _HANDSHAKE_SECONDS))
-                send_message(link, json.dumps(handshake | {"channel": channel}).encode())
-                if refusal := receive_message(link, _HANDSHAKE_BYTES):
-                    raise UserError(refusal.decode(errors="replace"))
-                return _established(link)
+                return self._call(hello, deadline)
             except OSError as error:
                 if time.monotonic() > deadline:
                     raise RankLostError(f"{self._timeout_message([0])} ({error})") from error
                 time.sleep(_RETRY_SECONDS)
+
+    def _call(self, hello: bytes, deadline: float) -> socket.socket:
+        with ExitStack() as on_failure:
+            link = socket.create_connection((self.address, self.port), _HANDSHAKE_SECONDS)
+            on_failure.enter_context(link)
+            if link.getsockname() == link.getpeername():  # TCP allows that, on one host.
+                raise ConnectionRefusedError("nothing listens there")
+            link.settimeout(max(deadline - time.monotonic(), _HANDSHAKE_SECONDS))
+            if not authenticate(link, self.token, listening=False):
+                raise UserError(
+                    f"the job at {self.address}:{self.port} does not have the same token. Give "
+                    f"every node the same {TOKEN} or, if that job is another, choose another "
+                    "master_port."
+                )
+            send_message(link, hello)
+            if refusal := receive_message(link, _HANDSHAKE_BYTES):
+                raise UserError(refusal.decode(errors="replace"))
+            on_failure.pop_all()
+        return _established(link)
 
     def _await_start(self, link: socket.socket) -> None:
         link.settimeout(self.timeout + _HANDSHAKE_SECONDS)
@@ -133,6 +211,11 @@ def listen(address: str, port: int) -> socket.socket:
             f"cannot listen on {address}:{port} ({error.strerror}). If the port is taken, choose "
             "another master_port. The first of node_ips must be an address of node 0's own."
         ) from error
+
+
+def _has_gone(link: socket.socket) -> bool:
+    """A rank that waits for the start sends nothing, so there is only its end to read."""
+    return bool(Group(links={0: link}).readable())
 
 
 def _established(link: socket.socket) -> socket.socket:

@@ -38,6 +38,15 @@ def describe(settings, context, arguments):
     return {"ranks": ranks, "variables": variables, "settings": settings.model_dump(mode="json")}
 
 
+def exposure(settings, context, arguments):
+    """What each rank was given, and what its job's command lines and its node's folder hold."""
+    own = psutil.Process()
+    lines = [" ".join(process.cmdline()) for process in [own, *own.parents()[:2]]]
+    files = [path.read_text() for path in Path(sys.argv[1]).glob("*.json")]
+    given = {name: os.environ.get(name) for name in arguments["variables"]}
+    return {"given": context.group.share(given), "exposed": context.group.share(lines + files)}
+
+
 def settings_class(settings, context, arguments):
     return {"names": context.group.share(type(settings).__name__)}
 

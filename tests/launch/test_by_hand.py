@@ -7,9 +7,11 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.launch.launcher import run_job
-from oneflow_face.ranks.rendezvous import listen
+from oneflow_face.launch.result import JobResult
+from oneflow_face.ranks.rendezvous import Rendezvous, listen
+from oneflow_face.system.background import in_thread
 from tests.launch import jobs
-from tests.ranks.threads import free_port, together
+from tests.ranks.threads import PATIENCE, free_port, together
 
 
 @pytest.fixture
@@ -30,8 +32,30 @@ def test_ranks_are_numbered_by_node_and_paths_may_differ(settings):
     assert second == first
 
 
+@pytest.mark.parametrize(("token", "warnings"), [("", 1), ("ours\n", 0)])
+def test_a_node_warns_once_if_it_has_no_token(settings, monkeypatch, token, warnings):
+    warned = []
+    monkeypatch.setenv("ONEFLOW_FACE_TOKEN", token)
+    monkeypatch.setattr("oneflow_face.launch.node.log.warning", lambda *words: warned.append(words))
+    monkeypatch.setattr("oneflow_face.launch.node._attempt", lambda *_: JobResult("lost"))
+    with pytest.raises(RankLostError):
+        run_job(jobs.count, settings.changed(max_restarts=2), {}, 1)
+    assert str(warned).count("ONEFLOW_FACE_TOKEN is not set") == warnings
+
+
+def test_a_node_with_another_token_is_told_so(settings, monkeypatch):
+    names = ["node 0", "node 1"]
+    waiting = Rendezvous("nodes", "127.0.0.1", settings.master_port, names, PATIENCE, token="ours")
+    host = in_thread(waiting.join, 0)
+    monkeypatch.setenv("ONEFLOW_FACE_TOKEN", "theirs")
+    with pytest.raises(UserError, match="does not have the same token"):
+        run_job(jobs.count, settings, {}, 1)
+    waiting.join(1)
+    assert list(host.result(PATIENCE)[0].links) == [1]
+
+
 def test_nodes_that_differ_are_refused_before_any_rank_starts(settings, tmp_path):
-    for error in on_both(jobs.count, settings, {}, num_classes=9):
+    for error in on_both(jobs.count, settings.changed(connect_timeout=2), {}, num_classes=9):
         assert isinstance(error, UserError)
         assert "node 1 (127.0.0.2) differs: num_classes is 9 there and None on node 0" in str(error)
     assert not list(tmp_path.iterdir())

@@ -12,6 +12,7 @@ def test_ranks_killed_at_random_moments_change_no_weight(tmp_path):
     command = [sys.executable, ROOT / "tools" / "fault_drill.py", "--kills", 3]
     with Background(tmp_path / "drill", command) as drill:
         assert drill.process.wait() == 0, drill.stderr
-    kills = json.loads(drill.stdout)["kills"]
-    assert sum(kills.values()) == 3
-    assert kills["save"] >= 1
+    counts = json.loads(drill.stdout)
+    assert counts["total_kills"] == sum(counts["kills"].values()) == 3
+    assert counts["kills"]["save"] >= 1
+    assert counts["identical_runs"] == counts["runs"]

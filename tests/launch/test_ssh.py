@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -30,27 +31,29 @@ def nodes(tmp_path):
 
 def test_a_dry_run_prints_commands_that_a_shell_runs_as_they_are(program, stand_in, tmp_path):
     stand_in("ssh", f"{LAST_TWO}{LOG_IN}")
-    python = stand_in("my python", 'printf "%s\\0" "$PWD" "$NCCL_DEBUG" "$SECRET" "$@"')
+    python = stand_in("my python", 'printf "%s\\0" "$PWD" "$@"')
     folder = tmp_path / "it's a $folder"
     folder.mkdir()
     output = "a 'run' \"of\" $(mine); `x`"
     words = ["num_nodes=2", "node_ips=['127.0.0.1','127.0.0.2','127.0.0.3']", f"output={output}"]
     words += ["ssh_user=me", "ssh_port=2222", "ssh_options=['-i','my key','Compression=yes']"]
-    env = os.environ | {"NCCL_DEBUG": "a b;c", "SECRET": "kept here"}
+    env = os.environ | {"NCCL_DEBUG": "a b;c", "SECRET": "kept here", "ONEFLOW_FACE_TOKEN": "a b;c"}
+    words += ["sacred_mongo_host=mongodb://me:hunter2@db"]
     done = program(
         "train", "base", *words, f"remote_python={python}", "--dry-run", cwd=folder, env=env
     )
 
     *lines, comment = done.stdout.splitlines()
     assert len(lines) == 2
-    assert comment.startswith("#")
+    assert comment.startswith("# ssh's stdin gets a line that exports NCCL_DEBUG, ")
+    assert not any(secret in done.stdout for secret in ("a b;c", "SECRET", "hunter2"))
     assert not list(folder.iterdir())
     for node, line in enumerate(lines):
         assert shlex.split(line)[:5] == ["ssh", "-i", "my key", "-o", "Compression=yes"]
         assert shlex.split(line)[-6:-1] == ["-p", "2222", "-l", "me", f"127.0.0.{node + 1}"]
         assert "HostKey" not in line
-        *seen, job, _ = subprocess.check_output(line, shell=True, text=True).split("\0")
-        assert seen == [str(folder), "a b;c", "", "-m", "oneflow_face.launch.node", str(node)]
+        *seen, job, _ = subprocess.check_output(line, shell=True, text=True, input="").split("\0")
+        assert seen == [str(folder), "-m", "oneflow_face.launch.node", str(node)]
         assert JobSpec.from_json(job).settings.output == output
 
 
@@ -67,13 +70,68 @@ def test_the_result_comes_back_and_the_logs_carry_their_node(nodes, stand_in, mo
     assert printed.out == ""
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("num_nodes", [1, 2])
+def test_secrets_reach_the_ranks_but_no_command_line_or_file(
+    nodes, stand_in, monkeypatch, tmp_path, capfd, num_nodes
+):
+    stand_in("ssh", f'echo "$@" >>{tmp_path}/ssh\n{LAST_TWO}{LOG_IN}')
+    key = "hunter2 'it' \"is\" $(x) `y` \\n \\\né\n\n"
+    monkeypatch.setenv("MY_KEY", key)
+    monkeypatch.setenv("MY_KEY%%", "no shell can set this")
+    monkeypatch.delenv("ONEFLOW_FACE_TOKEN", raising=False)
+    nodes |= {"num_nodes": num_nodes, "device_num_per_node": 2 // num_nodes}
+    settings = Settings(**nodes, forward_env=["MY_*"], sacred_mongo_host="me:hunter22@db")
+    names = ["MY_KEY", "ONEFLOW_FACE_MONGO_PASSWORD", "ONEFLOW_FACE_TOKEN"]
+    result = run_job(jobs.exposure, settings, {"variables": names})
+    token = result["given"][0]["ONEFLOW_FACE_TOKEN"]
+    assert len(token) == 64
+    assert result["given"] == [dict(zip(names, [key, "hunter22", token], strict=True))] * 2
+    exposed = str(
+        [result["exposed"], capfd.readouterr(), *map(Path.read_text, tmp_path.glob("ssh"))]
+    )
+    assert "settings_class" in exposed
+    assert not any(secret in exposed for secret in ("hunter2", token, "is not set"))
+
+
+@pytest.mark.slow
+def test_max_restarts_remakes_a_broken_link(nodes, stand_in, tmp_path):
+    """Node 0 outlives its ssh, and its host then refuses one login."""
+    down = tmp_path / "down"
+    refuse = f'[ "$host" = 127.0.0.1 ] && rm {down} 2>/dev/null && exit 255\n'
+    stand_in("ssh", f"{LAST_TWO}{refuse}{LOG_IN.removeprefix('exec ')}\nexit $?")
+    command = jobs.command("count", nodes | {"max_restarts": 1})
+    with Background(tmp_path / "launcher", command) as launcher:
+        launcher.until(lambda: jobs.ranks_in(tmp_path, 2))
+        first = launcher.process.children(recursive=True)
+        (ssh,) = (each for each in launcher.process.children() if "127.0.0.1" in each.cmdline())
+        down.touch()
+        ssh.kill()
+        launcher.until((tmp_path / "attempt-1").exists)
+        assert not any(map(alive, first))
+        launcher.process.terminate()
+        launcher.ends_with(143)
+    assert "ssh to node 0 (127.0.0.1), port 22, failed" in launcher.stderr
+    assert "Restart 1 of 1." in launcher.stderr
+    assert not down.exists()
+    assert (tmp_path / "attempt-0").read_text() == (tmp_path / "attempt-1").read_text()
+
+
+@pytest.mark.slow
+def test_a_lost_rank_is_restarted_over_ssh(nodes, stand_in):
+    stand_in("ssh", LAST_TWO + LOG_IN)
+    arguments = {"faults": [(1, "kill")], "steps": 10}
+    result = run_job(jobs.count, Settings(**nodes, max_restarts=1), arguments)
+    assert result == {"outcome": "finished", "attempt": 1}
+
+
 def test_a_node_that_cannot_be_reached_is_named_and_the_others_are_stopped(nodes, stand_in):
     refuse = '[ "$host" = 127.0.0.2 ] && { echo Connection refused >&2; exit 255; }\n'
     stand_in("ssh", LAST_TWO + refuse + LOG_IN)
     before = set(psutil.Process().children())
     message = r"ssh to node 1 \(127.0.0.2\), port 22, failed: Connection refused"
     with pytest.raises(JobError, match=message):
-        run_job(jobs.count, Settings(**nodes, connect_timeout=10_000), {})
+        run_job(jobs.count, Settings(**nodes, connect_timeout=10_000, max_restarts=3), {})
     assert set(psutil.Process().children()) <= before
 
 

@@ -1,12 +1,15 @@
 import json
+import random
 import socket
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import pytest
 
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.group import send_message
+from oneflow_face.ranks.group import receive_message, send_message
 from oneflow_face.ranks.rendezvous import Rendezvous, listen
+from oneflow_face.ranks.token import authenticate
 from oneflow_face.system.background import in_thread
 from tests.launch.running import until
 from tests.ranks.threads import PATIENCE, free_port, together
@@ -14,7 +17,30 @@ from tests.ranks.threads import PATIENCE, free_port, together
 
 @pytest.fixture
 def rendezvous():
-    return Rendezvous("nodes", "127.0.0.1", free_port(), ["first", "second", "third"], PATIENCE)
+    names = ["first", "second", "third"]
+    return Rendezvous("nodes", "127.0.0.1", free_port(), names, PATIENCE, token="ours")
+
+
+def connect(rendezvous):
+    def attempt():
+        link = socket.socket()
+        return link if link.connect_ex(("127.0.0.1", rendezvous.port)) == 0 else link.close()
+
+    return until(attempt)
+
+
+def introduce(rendezvous, **changes):
+    link = connect(rendezvous)
+    assert authenticate(link, rendezvous.token, listening=False)
+    hello = {"purpose": "nodes", "rank": 1, "size": 3, "channel": 0, "facts": {}}
+    send_message(link, json.dumps(hello | changes).encode())
+    return link
+
+
+def assert_goes_on(rendezvous, host):
+    groups = [group for (group,) in together(rendezvous.join, [1, 2])]
+    groups += host.result(PATIENCE)
+    assert together(lambda group: group.share(group.rank), groups) == [[0, 1, 2]] * 3
 
 
 def test_channels_are_separate_groups(rendezvous):
@@ -40,30 +66,50 @@ def test_a_missing_host_is_named(rendezvous):
         replace(rendezvous, timeout=0.2).join(1)
 
 
-def test_one_rank_started_twice_is_refused(rendezvous):
-    assert all("second was started twice" in str(e) for e in together(rendezvous.join, [0, 1, 1]))
-
-
-def test_another_count_is_refused(rendezvous):
-    smaller = replace(rendezvous, names=["first", "second"])
-    for error in together(Rendezvous.join, [rendezvous, smaller], [0, 1]):
-        assert "expects 2 nodes, and first expects 3" in str(error)
-
-
-def test_strangers_do_not_spoil_a_rendezvous(rendezvous):
-    def connect():
-        link = socket.socket()
-        return link if link.connect_ex(("127.0.0.1", rendezvous.port)) == 0 else link.close()
-
+def test_a_rank_started_twice_is_refused_unless_the_first_has_gone(rendezvous):
     host = in_thread(rendezvous.join, 0)
-    with until(connect) as link:
-        link.sendall(b"GET / HTTP/1.1\r\n\r\n")
-    handshake = {"purpose": "nodes", "rank": 1, "size": 3, "channel": 0}
-    for wrong in ([], handshake | {"rank": 9}, handshake | {"channel": 5}):
-        with until(connect) as link:
-            send_message(link, json.dumps(wrong).encode())
-    together(rendezvous.join, [1, 2])
+    with introduce(rendezvous) as first:
+        assert receive_message(first) == b""
+        with pytest.raises(UserError, match="second was started twice"):
+            rendezvous.join(1)
+    with introduce(rendezvous) as again:
+        assert receive_message(again) == b""
+        rendezvous.join(2)
     assert sorted(host.result(PATIENCE)[0].links) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "told"),
+    [
+        ("ours", {"token": "theirs"}, "same token.*ONEFLOW_FACE_TOKEN"),
+        ("ours", {"token": ""}, "same token"),
+        ("", {"token": "théirs\udcff"}, "same token"),
+        ("ours", {"names": ["first", "second"]}, "expects 2 nodes, and first expects 3"),
+        ("", {"facts": {"lr": 1}}, "second differs: lr is 1 there and None on first"),
+    ],
+)
+def test_a_second_job_is_told_why_and_the_first_goes_on(rendezvous, ours, theirs, told):
+    rendezvous = replace(rendezvous, token=ours)
+    host = in_thread(rendezvous.join, 0)
+    with pytest.raises(UserError, match=told):
+        replace(rendezvous, **theirs).join(1)
+    assert_goes_on(rendezvous, host)
+
+
+def test_silence_and_garbage_hold_nobody_up(rendezvous, monkeypatch):
+    monkeypatch.setattr("oneflow_face.ranks.rendezvous._HANDSHAKE_SECONDS", 10 * PATIENCE)
+    host, chance = in_thread(rendezvous.join, 0), random.Random(0)
+    with ExitStack() as stack:
+        for data in (b"", b"\x20", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 99):
+            stack.enter_context(connect(rendezvous)).sendall(data)
+        for _ in range(30):
+            with connect(rendezvous) as link, suppress(OSError):
+                for _ in range(chance.randrange(4)):
+                    send_message(link, chance.randbytes(chance.choice([0, 5, 32, 33])))
+        for wrong in ({"rank": 9}, {"rank": 1.5}, {"channel": -1}, {"size": "3"}, {"facts": 1}):
+            with introduce(rendezvous, **wrong) as link:
+                assert link.recv(1) == b""
+        assert_goes_on(rendezvous, host)
 
 
 def test_a_port_that_is_taken_is_named(rendezvous):
