@@ -486,6 +486,10 @@ class Settings(
         shared = self.sync_bn and self.world_size > 1
         return self.batch_size == 1 and not (shared or self.freeze_bn)
 
+    @property
+    def starts_batch_norm_on_one_image(self) -> bool:
+        return self.trains_batch_norm_on_one_image and not self.freeze_backbone_steps
+
     def single_image_problems(self) -> Iterator[str]:
         """Every built-in network ends in a BatchNorm, which gets one value from each image."""
         if self.trains_batch_norm_on_one_image and self.network in NETWORKS:

@@ -15,6 +15,7 @@ from onnxscript.rewriter import pattern
 
 from oneflow_face import __version__
 from oneflow_face.errors import UserError
+from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, weights_checksum
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 
@@ -99,6 +100,7 @@ def _describe(model: ir.Model, spec: ModelSpec) -> None:
         "colour_order": "RGB",
         "input_mean": INPUT_MEAN,
         "input_std": spec.input_std,
+        CHECKSUM_KEY: weights_checksum(ir.to_proto(model)),
     }
     model.metadata_props.update({key: str(value) for key, value in metadata.items()})
 

@@ -1,5 +1,6 @@
 """Embedding with an ONNX file, ours or anyone's, through onnxruntime."""
 
+import hashlib
 import logging
 import os
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 
+CHECKSUM_KEY = "weights_sha256"
 log = logging.getLogger(__name__)
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
@@ -22,6 +24,14 @@ def require_onnx(*more: str) -> None:
             f"ONNX files need {' and '.join(missing)}, which this Python does not have. "
             f"Run: pip install {' '.join(missing)}"
         )
+
+
+def weights_checksum(model: Any) -> str:
+    """Of a ModelProto's initializers. Only `inspect` asks, as optimisers keep a file's metadata."""
+    digest = hashlib.sha256()
+    for tensor in model.graph.initializer:
+        digest.update(tensor.raw_data)
+    return digest.hexdigest()
 
 
 class OnnxEmbedder:

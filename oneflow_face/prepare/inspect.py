@@ -21,7 +21,7 @@ from oneflow_face.data.formats.pairs import PairSet, is_pair_set, read_pair_set
 from oneflow_face.data.images.decode import decode, fit, image_shape
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.inference.onnx_embedder import OnnxEmbedder
+from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, OnnxEmbedder, weights_checksum
 from oneflow_face.system import atomic
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import has_checksum, read_step
@@ -29,6 +29,7 @@ from oneflow_face.weights.open import find_model, is_onnx, kind_of, open_weights
 
 log = logging.getLogger(__name__)
 
+_NO_CHECKSUM = "No checksum covers %s, so it is only known to be finite."
 _SAMPLED_IMAGES = 1000
 _SHEET_PEOPLE, _SHEET_IMAGES = 25, 4
 _SHEET_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
@@ -86,7 +87,7 @@ def _describe_model(path: Path, verify: bool) -> dict[str, Any]:
         if chosen.step is None and not (
             chosen.path.suffix == ".safetensors" and has_checksum(chosen.path)
         ):
-            log.warning("No checksum covers %s, so it is only known to be finite.", chosen.path)
+            log.warning(_NO_CHECKSUM, chosen.path)
     learned = (array.size for name, array in weights.items() if not name.endswith(_STATISTICS))
     facts = {"kind": "model", "images": None, "classes": None, "parameters": sum(learned)}
     return facts | asdict(spec) | {"step": chosen.step, "verified": verify}
@@ -102,6 +103,11 @@ def _describe_onnx(path: Path, verify: bool) -> dict[str, Any]:
             raise UserError(f"{path} gives embeddings that are not finite. Export it again.")
     model = onnx.load(path, load_external_data=False)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
+    checksum = metadata.pop(CHECKSUM_KEY, None)
+    if verify and checksum is None:
+        log.warning(_NO_CHECKSUM, path)
+    elif verify and checksum != weights_checksum(model):
+        raise UserError(f"the weights in {path} have changed since its export. Export it again.")
     return {
         "kind": "model",
         "images": None,

@@ -9,6 +9,7 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.export.model import export_model
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.spec import ModelSpec
+from oneflow_face.prepare.inspect import inspect
 from oneflow_face.weights.model_file import save_model
 from tests.models.trained import distance, embed, images, scaled, trained_weights
 
@@ -68,6 +69,12 @@ def test_the_command_zeroes_denormals_and_records_the_input(tmp_path, program):
         "input_std": "127.5",
     }
     assert metadata.items() >= wanted.items()
+
+    assert inspect(out, verify=True)["verified"]
+    largest = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data)).raw_data
+    out.write_bytes(out.read_bytes().replace(largest, bytes(4096) + largest[4096:]))
+    with pytest.raises(UserError, match="changed since its export"):
+        inspect(out, verify=True)
 
 
 def test_an_export_that_differs_fails_and_keeps_the_old_file(tmp_path, monkeypatch):

@@ -77,8 +77,7 @@ class Step:
             checkpointing=settings.activation_checkpointing,
         )
         module = self.backbone.module
-        single = settings.trains_batch_norm_on_one_image and not settings.freeze_backbone_steps
-        if single and isinstance(module, OwnBackbone):
+        if settings.starts_batch_norm_on_one_image and isinstance(module, OwnBackbone):
             module.check_single_image(spec)
         self.backbone.load_weights(initial_weights(module, spec, settings.seed))
         self.statistics = Statistics(module)

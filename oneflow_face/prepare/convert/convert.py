@@ -19,6 +19,7 @@ from oneflow_face.data.formats.dataset_folder import (
     SKIPPED,
     SPLITS,
     read_dataset_manifest,
+    read_name_map,
     write_manifest,
     write_name_map,
     write_skipped,
@@ -90,7 +91,19 @@ def _check_destination(
                 "with --overwrite. Choose another DEST."
             )
         return set()
-    earlier = map(str, read_dataset_manifest(target.folder).get("files", []))
+    manifest = read_dataset_manifest(target.folder)
+    earlier = set(map(str, manifest.get("files", [])))
+    ours = earlier | ({MANIFEST} if manifest else set())
+    in_place = target.folder.resolve() in {
+        (p if p.is_dir() else p.parent).resolve() for p in inputs
+    }
+    if in_place and NAME_MAP in target.entries() and read_name_map(target.folder / NAME_MAP):
+        ours.add(NAME_MAP)  # The source's own, whose names are carried over.
+    if foreign := sorted({MANIFEST, NAME_MAP, SKIPPED} & set(target.entries()) - ours):
+        raise UserError(
+            f"{target.folder / foreign[0]} is in the way: no conversion wrote it, so even "
+            "--overwrite leaves it. Move it, or choose another DEST."
+        )
     names = {MANIFEST, NAME_MAP, SKIPPED, *_TRAINING_FILES[options.to], *_held_out(options)}
     names.update(earlier)
     target.check_free(names, [*inputs, *filter(None, [options.landmarks])], options.overwrite)

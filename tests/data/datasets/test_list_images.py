@@ -169,3 +169,47 @@ def test_folders_of_one_name_are_not_merged_unsaid(tmp_path, messages, second, w
     (tmp_path / "list").write_text("\n".join(paths))
     assert len(open_images(tmp_path / "list")) == 3
     assert messages.text.count("Ann/1 and Bob/1") == warnings
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("", "{i}.jpg {n} c{camera}"),
+        ("", "{i}.jpg {n} {camera}"),
+        ("", "{i}.jpg,{name},{camera}"),
+        ("file,user_id,camera", "{i}.jpg,{n},{camera}"),
+    ],
+)
+def test_the_usual_column_stands_beside_one_with_fewer_values(listed, messages, header, row):
+    assert listed(row, header).labels.tolist() == PEOPLE
+    assert "column 3" in messages.text
+
+
+@pytest.mark.parametrize("header", ["path,id,target", "photo,student_id,class", "photo,name,class"])
+def test_a_class_that_holds_several_people_is_refused(listed, header):
+    with pytest.raises(UserError, match="--label-column"):
+        listed("{i}.jpg,{n},{camera}", header)
+
+
+def test_names_with_spaces_stay_whole_before_landmarks(listed):
+    points = " ".join(map(str, FACE.ravel() + 0.5))
+    images = listed("{i}.jpg {name} " + points, names=["Ann Kim", "Ann Lee", "Bo Lee"])
+    assert images.labels.tolist() == PEOPLE
+
+
+@pytest.mark.parametrize("row", ["{name}/{i}.jpg {split}", "{name}/{i}.jpg 0.9{i}"])
+def test_splits_and_scores_leave_the_labels_to_the_folders(listed, tmp_path, row):
+    (tmp_path / "Ann").mkdir()
+    (tmp_path / "Ann/0.jpg").touch()
+    assert listed(row).labels.tolist() == PEOPLE
+
+
+def test_a_pair_list_that_may_flag_different_people_is_refused(tmp_path):
+    (tmp_path / "pairs").write_text("a,b,is_different\n0.jpg,1.jpg,0")
+    with pytest.raises(UserError, match="1 may mean different people"):
+        read_pair_list(tmp_path / "pairs", tmp_path)
+
+
+def test_namesakes_with_ids_of_their_own_are_not_merged_unsaid(listed, messages):
+    listed("{i}.jpg,{n},{name}", "path,employee_id,name", names=["Ann", "Ann", "Bob"])
+    assert "column 2 (employee_id) parts the images into other people" in messages.text

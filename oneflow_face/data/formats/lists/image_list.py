@@ -113,7 +113,11 @@ class ImageList:
             return True
         if label_column or widths == {len(self._header)}:
             return False
-        return not any(column.is_other_data for column in self._columns(sample)[:3])
+        words, numbers = split_numbers(sample[0].cells)
+        width = len(words if len(numbers) >= COORDINATES else sample[0].cells)
+        columns = [column for column in self._columns(sample) if column.at < width][:3]
+        is_numbered = bool(columns) and all(map(str.isdecimal, columns[0].cells))
+        return not (is_numbered and sample[0].at == 0) and not any(c.is_other_data for c in columns)
 
     def _columns(self, sample: list[_Row]) -> list[Column]:
         width = max(len(self._header), *(len(row.cells) for row in sample))

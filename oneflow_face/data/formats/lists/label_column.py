@@ -18,6 +18,7 @@ _PERSON_HEADINGS = (
     *("identityname", "subjectname", "classname", "labelname"),
 )
 _VAGUE_HEADINGS = ("name", "id")  # These may be the image's own.
+_LOOSE_HEADINGS = ("class", "target")  # These may be a school class, or a split.
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "gallery", "probe"}
 
 
@@ -70,40 +71,75 @@ def named_column(path: Path, columns: list[Column], wanted: str) -> Column:
     return found[0]
 
 
-def likely_column(path: Path, columns: list[Column], usual: int, images: list[str]) -> Column:
-    """The one good reading, or a refusal. `usual` is the label's place in the known layouts."""
-    if headed := _headed(columns, _PERSON_HEADINGS):
-        rivals = [column for column in headed if column.distinct > 1] or headed
-        others = [column for column in rivals if column.groups != rivals[0].groups]
-        if others and plain_heading(rivals[0].heading) != "label":
-            raise _ambiguous(path, rivals)
-        if others:
-            log.warning(
-                "%s: %s parts the images into other people than the labels do. If it is the right "
-                "one, give it as --label-column.",
-                *(path, others[0]),
-            )
-        return rivals[0]
+def likely_column(
+    path: Path, columns: list[Column], usual: int, images: list[str]
+) -> Column | None:
+    """The one good reading, or a refusal. None means the images' folders.
 
+    `usual` is the label's place in the known layouts.
+    """
+    folders = Column(0, "", [posixpath.dirname(tidy_path(image)) for image in images])
+    if headed := _headed(columns, _PERSON_HEADINGS):
+        return _by_heading(path, headed, columns, folders)
+    if all(column.is_other_data and any(column.cells) for column in columns) and folders.repeats:
+        return None
     if all(column.heading and column.is_other_data for column in columns):
         raise _ambiguous(path, columns)
     columns = [column for column in columns if not column.is_other_data] or columns
     vague = _headed(columns, _VAGUE_HEADINGS)
-    columns = [column for column in vague if column.repeats] or columns
+    named = [column for column in vague if column.repeats]
+    if len(named) == 1 and (finer := _finer_ids(columns, named[0])):
+        _warn_of(path, finer[0])
+    columns = named or columns
     columns = sorted(columns, key=lambda column: column.at != (vague[0].at if vague else usual))
     rivals = [column for column in columns if column.distinct > 1] or columns
-    folders = Column(0, "", [posixpath.dirname(tidy_path(image)) for image in images])
     by_folder = [column for column in rivals if column.groups == folders.groups]
     if by_folder and (by_folder[0] is columns[0] or not columns[0].repeats):
         return by_folder[0]
     if columns[0].repeats:
         # A value for each image is then the row's number.
         rivals = [column for column in rivals if column.repeats]
-    if any(column.groups != rivals[0].groups for column in rivals):
-        raise _ambiguous(path, rivals)
+    if others := [column for column in rivals if column.groups != rivals[0].groups]:
+        # People outnumber cameras and ages, so the usual column stands if it has most values.
+        most = all(column.distinct < rivals[0].distinct for column in others)
+        if not (rivals[0].at == usual and rivals[0].repeats and most):
+            raise _ambiguous(path, rivals)
+        _warn_of(path, others[0])
+    elif rivals[0].heading and not vague and folders.repeats and not by_folder:
+        log.warning(
+            "%s: the labels in %s part the images into other people than their folders do. If the "
+            "folders are right, give a list of the paths alone.",
+            *(path, rivals[0]),
+        )
     if rivals[0] is not columns[0] and not rivals[0].repeats:
         raise _ambiguous(path, columns)  # One person's images, or one image of each.
     return rivals[0]
+
+
+def _by_heading(path: Path, headed: list[Column], columns: list[Column], folders: Column) -> Column:
+    rivals = [column for column in headed if column.distinct > 1] or headed
+    best, heading = rivals[0], plain_heading(rivals[0].heading)
+    if heading in _LOOSE_HEADINGS and best.groups != folders.groups:
+        rivals += _finer_ids(columns, best)
+    if others := [column for column in rivals if column.groups != best.groups]:
+        if heading != "label":
+            raise _ambiguous(path, rivals)
+        _warn_of(path, others[0])
+    return best
+
+
+def _finer_ids(columns: list[Column], label: Column) -> list[Column]:
+    """Ids and names that tell apart more people than `label` does."""
+    headed = (each for each in columns if plain_heading(each.heading).endswith(_VAGUE_HEADINGS))
+    return [column for column in headed if column.repeats and column.distinct > label.distinct]
+
+
+def _warn_of(path: Path, rival: Column) -> None:
+    log.warning(
+        "%s: %s parts the images into other people than the labels do. If it is the right one, "
+        "give it as --label-column.",
+        *(path, rival),
+    )
 
 
 def _headed(columns: list[Column], headings: tuple[str, ...]) -> list[Column]:

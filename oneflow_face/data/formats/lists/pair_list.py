@@ -22,6 +22,7 @@ _FORMS = (
     "`path 1|0`."
 )
 _FOLDS = 10
+_NEGATED = re.compile(r"diff(erent)?\b|mismatch|impost[eo]r|not.?same", re.IGNORECASE)
 
 _Rows = list[tuple[int, list[str]]]
 
@@ -61,6 +62,11 @@ def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
             # LFW's first line: the folds, if there are several, and the matches in each.
             stated = 2 * math.prod(filter(None, counts))
         elif not pairs and _is_heading(cells):
+            if _NEGATED.search(text) and len(cells) == 3:
+                raise UserError(
+                    f"{where}: by the heading {text[:80]!r}, 1 may mean different people. Make 1 "
+                    "mean a match, and call that column `same`."
+                )
             log.info("%s: taking %r as a heading", where, text[:80])
         else:
             raise UserError(f"{where}: {text[:200]!r} is not a pair. {_FORMS}")
