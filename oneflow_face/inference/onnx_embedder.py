@@ -11,9 +11,9 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 
-CHECKSUM_KEY = "weights_sha256"
 log = logging.getLogger(__name__)
 
+CHECKSUM_KEY = "weights_sha256"
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 
 

@@ -254,7 +254,7 @@ def test_the_old_scripts_keep_their_flags_and_names(rec, tmp_path):
 
 @pytest.mark.parametrize("name", ["classes.csv", "skipped.csv", "dataset.json"])
 def test_a_users_file_with_a_datasets_name_outlives_overwrite(rec, out, name):
-    out.mkdir()
+    out.mkdir(parents=True)
     (out / name).write_text("mine")
     with pytest.raises(UserError, match="no conversion wrote it"):
         convert([rec], out, overwrite=True)
