@@ -1,7 +1,6 @@
 import base64
 import io
 import re
-import time
 from dataclasses import replace
 from html.parser import HTMLParser
 from types import SimpleNamespace
@@ -12,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from oneflow_face.pages.charts import axis_over
 from oneflow_face.training.reporting.report import page as writer
-from oneflow_face.training.reporting.report.charts import MOST_POINTS, Curve, axis_over
+from oneflow_face.training.reporting.report.curve import MOST_POINTS, Curve
 
 
 class Page(HTMLParser):
@@ -76,7 +76,7 @@ def test_the_page_reloads_itself_until_the_run_ends(start, at, folder, outcome):
 
 def test_frequent_reports_do_not_each_rewrite_the_page(start, at, folder, monkeypatch):
     now = [1000.0]
-    clock = SimpleNamespace(monotonic=lambda: now[0], strftime=time.strftime)
+    clock = SimpleNamespace(monotonic=lambda: now[0])
     monkeypatch.setattr(writer, "time", clock)
     reporter = start()
     for step in (1, 2, 3):

@@ -5,17 +5,15 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-import oneflow_face
 from oneflow_face.config.settings import Settings
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.verification import VerificationScore
-from oneflow_face.system import atomic
+from oneflow_face.pages.charts import Chart, Trace, axis_over, percent
+from oneflow_face.pages.page import write_page
 from oneflow_face.training.reporting import metrics
 from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 from oneflow_face.training.reporting.redact import public_settings
-from oneflow_face.training.reporting.report.charts import Chart, Curve, Trace, axis_over, percent
+from oneflow_face.training.reporting.report.curve import Curve
 from oneflow_face.training.reporting.report.pairs import PairSection, pair_section
 from oneflow_face.weights.run_files import REPORT
 
@@ -28,14 +26,6 @@ _FIGURES = {
     "images_per_s": ("Images per second", "{:,.0f}"),
     "data_wait": ("Data wait", "{:.1%}"),
 }
-_TEMPLATES = Environment(
-    loader=PackageLoader(__package__),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters["shown"] = format
 
 
 class History:
@@ -86,18 +76,19 @@ class ReportWriter(Reporter):
     def _write(self, status: str) -> None:
         began = time.monotonic()
         try:
-            page = self._render(status)
-            with atomic.replacing(self._run.folder / REPORT, durable=False) as temporary:
-                # A path may hold bytes that are not UTF-8.
-                temporary.write_text(page, encoding="utf-8", errors="replace")
+            self._render(status)
         finally:
             now = time.monotonic()
             self._due = now + max(LEAST_SECONDS_BETWEEN, (now - began) / MOST_SHARE_OF_TIME)
 
-    def _render(self, status: str) -> str:
+    def _render(self, status: str) -> None:
         run, history = self._run, self._history
         chosen, defaults = _settings(run.settings)
-        return _TEMPLATES.get_template("page.html").render(
+        write_page(
+            run.folder / REPORT,
+            __package__,
+            "page.html",
+            durable=False,
             name=run.folder.resolve().name,
             status=status,
             recipe=_recipe(run.settings),
@@ -107,8 +98,6 @@ class ReportWriter(Reporter):
             sections=self._sections,
             chosen=chosen,
             defaults=defaults,
-            written=time.strftime("%Y-%m-%d at %H:%M:%S %Z"),
-            version=oneflow_face.__version__,
         )
 
 

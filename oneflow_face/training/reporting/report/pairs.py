@@ -1,19 +1,17 @@
 """The section on one pair set: ROC, histograms of cosines, and the hardest pairs as pictures."""
 
-import base64
 from dataclasses import dataclass
 
 import numpy as np
-import simplejpeg
 
 from oneflow_face.data.images.decode import decode_into
 from oneflow_face.evaluation.verification import VerificationScore
-from oneflow_face.training.reporting.report.charts import Axis, Chart, Trace, axis_over, percent
+from oneflow_face.pages.charts import Chart, Trace, axis_over, outline, percent, rate_axis
+from oneflow_face.pages.page import THUMBNAIL, thumbnail
 
 HARDEST = 3
 _ROC_POINTS = 200
 _BINS = 40
-_THUMBNAIL = 96
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class PairSection:
     caption: str
     charts: list[Chart]
     hardest: dict[str, list[tuple[int, float, list[str]]]]
-    """Under each heading: a pair's number, its cosine, and its two JPEGs in base64."""
+    """Under each heading: a pair's number, its cosine, and its two pictures."""
 
 
 def pair_section(step: int, score: VerificationScore) -> PairSection:
@@ -40,11 +38,9 @@ def pair_section(step: int, score: VerificationScore) -> PairSection:
 
 def _roc(score: VerificationScore) -> Chart:
     far, tar = score.roc()
-    # The axis is log10(FAR), from the power of ten below one false accept.
-    lowest = -max(1, int(np.ceil(np.log10((~score.pairs.same).sum()))))
-    exponents = np.linspace(lowest, 0, _ROC_POINTS)
+    x = rate_axis(1 / (~score.pairs.same).sum())
+    exponents = np.linspace(x.low, 0, _ROC_POINTS)
     accepted = tar[np.searchsorted(far, 10**exponents, side="right") - 1]
-    x = Axis(lowest, 0, range(lowest, 1), lambda exponent: percent(10.0**exponent))
     y = axis_over(min(accepted[0], 0.99), 1, percent)
     trace = Trace(list(zip(exponents, accepted, strict=True)), "true accepts", filled=True)
     return Chart("ROC", [trace], x, y, "false accepts")
@@ -53,19 +49,17 @@ def _roc(score: VerificationScore) -> Chart:
 def _histograms(score: VerificationScore) -> Chart:
     cosines, same, threshold = score.cosines, score.pairs.same, score.threshold
     x = axis_over(min(cosines.min(), threshold, 0.95), 1)
-    traces = []
-    for name, kind in (("same", same), ("different", ~same)):
-        counts, edges = np.histogram(cosines[kind], _BINS, (x.low, x.high))
-        outline = zip(np.repeat(edges, 2)[1:-1], np.repeat(counts, 2), strict=True)
-        traces.append(Trace(list(outline), name, filled=True))
+    traces = [
+        outline(*np.histogram(cosines[kind], _BINS, (x.low, x.high)), name)
+        for name, kind in (("same", same), ("different", ~same))
+    ]
     y = axis_over(0, max(5, *(count for trace in traces for _, count in trace.points)))
     return Chart("Pairs", traces, x, y, "cosine", (threshold, "threshold"))
 
 
 def _thumbnails(score: VerificationScore, pair: int) -> list[str]:
-    """Drawn again at one size, so that no file's bulk or metadata reaches the page."""
-    pixels, pictures = np.empty((_THUMBNAIL, _THUMBNAIL, 3), np.uint8), []
+    pixels, pictures = np.empty((THUMBNAIL, THUMBNAIL, 3), np.uint8), []
     for index in (2 * pair, 2 * pair + 1):
         decode_into(score.pairs.images[index], pixels)
-        pictures.append(base64.b64encode(simplejpeg.encode_jpeg(pixels, quality=80)).decode())
+        pictures.append(thumbnail(pixels))
     return pictures

@@ -1,4 +1,4 @@
-"""Curves and line charts, which `figures.html` draws. Inside training matplotlib is too slow."""
+"""Line charts, which `figures.html` draws. Inside training matplotlib is too slow."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,36 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 Point = tuple[float, float]
-
-MOST_POINTS = 400
-
-
-class Curve:
-    """Points that are averaged in twos whenever there are too many, so that it does not grow."""
-
-    def __init__(self) -> None:
-        self._sums = np.zeros((MOST_POINTS, 3))  # Each point's count, steps and values.
-        self._count = 0
-        self.span = 1
-        """How many reports one point stands for."""
-        self.first = self.last = self.best = (0, -math.inf)
-
-    def add(self, step: int, value: float) -> None:
-        if not self._count:
-            self.first = step, value
-        elif step == self.last[0]:
-            return  # A resumed run may score its first step again.
-        self.last = step, value
-        if value > self.best[1]:
-            self.best = self.last
-        if self._count == MOST_POINTS * self.span:
-            halved = self._sums[::2] + self._sums[1::2]
-            self._sums, self.span = np.vstack([halved, np.zeros_like(halved)]), 2 * self.span
-        self._sums[self._count // self.span] += 1, step, value
-        self._count += 1
-
-    def points(self) -> list[Point]:
-        return [(steps / n, values / n) for n, steps, values in self._sums.tolist() if n]
 
 
 def short(value: float) -> str:
@@ -76,12 +46,28 @@ def axis_over(
     return Axis(ticks[0], ticks[-1], ticks, label)
 
 
+def rate_axis(lowest: float) -> Axis:
+    """For log10 of rates, from the power of ten below `lowest` up to 100%."""
+    low = min(-1, math.floor(math.log10(lowest) + 1e-9))
+
+    def label(exponent: float) -> str:
+        return percent(10.0**exponent) if exponent >= -4 else f"1e{exponent:.0f}"
+
+    return Axis(low, 0, range(0, low - 1, -1 if low >= -6 else -2), label)
+
+
 @dataclass(frozen=True)
 class Trace:
     points: Sequence[Point]
     name: str = ""
     filled: bool = False
     dots: bool = False
+
+
+def outline(counts: np.ndarray, edges: np.ndarray, name: str = "") -> Trace:
+    """A histogram, from what `np.histogram` gives."""
+    corners = zip(np.repeat(edges, 2)[1:-1], np.repeat(counts, 2), strict=True)
+    return Trace(list(corners), name, filled=True)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,47 @@
+"""Fills a template that extends `frame.html`. Every value is escaped."""
+
+import base64
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+
+import oneflow_face
+from oneflow_face.system import atomic
+
+THUMBNAIL = 96
+"""The side of a picture, in pixels."""
+
+
+def write_page(
+    path: Path, package: str, template: str, *, durable: bool = True, **values: object
+) -> None:
+    """`template` lies in the `templates` folder of `package`."""
+    stamp = {"written": time.strftime("%Y-%m-%d at %H:%M:%S %Z")}
+    page = _templates(package).get_template(template).render(values | stamp)
+    with atomic.replacing(path, durable=durable) as temporary:
+        # A path may hold bytes that are not UTF-8.
+        temporary.write_text(page, encoding="utf-8", errors="replace")
+
+
+def thumbnail(pixels: np.ndarray) -> str:
+    """An image's `src`. It is made from uint8 RGB, so that no file's metadata reaches the page."""
+    jpeg = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+
+
+@cache
+def _templates(package: str) -> Environment:
+    templates = Environment(
+        loader=ChoiceLoader([PackageLoader(package), PackageLoader(__package__)]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["shown"] = format
+    templates.globals["version"] = oneflow_face.__version__
+    return templates
