@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from oneflow_face.errors import UserError
+from oneflow_face.system.user_code import FUNCTION_NAME
+
 LOSS_KEYS = ("loss_s", "loss_m1", "loss_m2", "loss_m3")
 NEED_COSINES = {"sub_centres": 1, "interclass_filtering_threshold": 0}
 """Settings that only a normalised loss takes, with the value that turns each off."""
@@ -31,11 +34,25 @@ LOSSES = {
     "combined": Loss("combined", (64.0, 1.0, 0.3, 0.2)),
     "adaface": Loss("adaface", (64.0, 1.0, 0.0, 0.0), keys=("loss_s", "adaface_m", "adaface_h")),
 }
+_OWN = Loss("own", (64.0, 1.0, 0.0, 0.0), keys=("loss_s",))
+
+
+def loss_named(name: str) -> Loss:
+    """A built-in loss, or a user's own margin. Nothing is imported."""
+    if FUNCTION_NAME.fullmatch(name):
+        return _OWN
+    if name not in LOSSES:
+        raise UserError(
+            f"loss {name!r} is not one of {', '.join(LOSSES)}. Name your own as module:function."
+        )
+    return LOSSES[name]
 
 
 def fixed_number(name: str) -> str:
     """Why one of `LOSS_KEYS` cannot be set for this loss, and what to do."""
-    if own := " and ".join(each for each in LOSSES[name].keys if each not in LOSS_KEYS):
+    if (loss := loss_named(name)) is _OWN:
+        return f"loss={name} brings its own margin. Remove it, and change that function."
+    if own := " and ".join(each for each in loss.keys if each not in LOSS_KEYS):
         return f"loss={name} has no margin of that name. Remove it, and shape the loss with {own}."
     return f"loss={name} has no scale or margin to set. Remove it, or use loss=combined."
 

@@ -8,7 +8,14 @@ from typing import Any
 
 from oneflow_face.config.draft import Draft
 from oneflow_face.config.legacy.translate import translate
-from oneflow_face.config.losses import LOSS_KEYS, LOSSES, NEED_COSINES, fixed_number, true_name
+from oneflow_face.config.losses import (
+    LOSS_KEYS,
+    LOSSES,
+    NEED_COSINES,
+    fixed_number,
+    loss_named,
+    true_name,
+)
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import NETWORKS
@@ -105,20 +112,20 @@ def _cosine_options(draft: Draft) -> None:
     """Options for cosines give way to a higher `loss`. Others are left to be refused."""
     for key, off in NEED_COSINES.items():
         inherited = draft.beats("loss", key)
-        if not LOSSES[draft["loss"]].normalised and draft[key] != off and inherited:
+        if not loss_named(draft["loss"]).normalised and draft[key] != off and inherited:
             draft.drop(key, f"loss={draft['loss']} takes no cosines")
 
 
 def _loss(draft: Draft) -> dict[str, Any]:
     """Naming a loss sets its four numbers. Those given at its layer or above then replace them."""
     name = draft["loss"]
-    numbers = LOSSES[name].defaults
+    numbers = loss_named(name).defaults
     for key in LOSS_KEYS:
         if key not in draft or draft[key] == numbers[key]:
             continue
         if draft.beats("loss", key):
             draft.drop(key, f"loss={name} brings its own numbers")
-        elif key in LOSSES[name].keys:
+        elif key in loss_named(name).keys:
             numbers[key] = draft[key]
         else:
             raise UserError(f"{draft.entries[key].label} is set, but {fixed_number(name)}")
@@ -192,7 +199,7 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         yield "aug_level is 0", ["aug_strength"]
     if settings.freeze_bn and settings.sync_bn:
         yield "freeze_bn is on", ["sync_bn"]
-    loss = LOSSES[settings.loss]
+    loss = loss_named(settings.loss)
     others = [key for other in LOSSES.values() for key in other.keys]
     yield f"the loss is {settings.loss}", [k for k in others if k not in (*LOSS_KEYS, *loss.keys)]
     if loss.margin == "combined" and (settings.loss_m1, settings.loss_m2) == (1, 0):
@@ -203,12 +210,14 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         yield "AdamW's decay is always decoupled", ["weight_decay_mode"]
     else:
         yield "the optimiser is SGD", ["adam_beta2", "adam_eps"]
+    if not settings.teacher:
+        yield "there is no teacher", ["teacher_weight", "teacher_bgr"]
     if settings.lr_schedule != "polynomial":
         yield f"lr_schedule is {settings.lr_schedule}", ["lr_power"]
     if settings.cudnn_conv_heuristic_search_algo and settings.cudnn_benchmark:
         yield "cudnn_conv_heuristic_search_algo beats it", ["cudnn_benchmark"]
     if not settings.val_targets:
-        yield "val_targets is empty", ["val_every", "val_every_epochs"]
+        yield "val_targets is empty", ["val_every", "val_every_epochs", "val_protocol"]
     if settings.use_synthetic_data:
         yield "the data is synthetic", ["stage_dir"]
     if settings.num_nodes == 1:

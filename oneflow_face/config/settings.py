@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from oneflow_face.config.losses import LOSSES, NEED_COSINES, fixed_number
+from oneflow_face.config.losses import NEED_COSINES, fixed_number, loss_named
 from oneflow_face.config.secrets import VARIABLES, part_secrets
 from oneflow_face.config.section import Mark, Section
 from oneflow_face.models.registry import NETWORKS
@@ -114,8 +114,8 @@ class ModelSettings(Section):
 class HeadSettings(Section):
     """Head and loss"""
 
-    loss: Literal[tuple(LOSSES)] = "arcface"  # type: ignore[valid-type]
-    """The loss. nsoftmax, arcface, cosface and combined are presets for the four numbers below."""
+    loss: str = "arcface"
+    """arcface, cosface, combined, nsoftmax (all presets), softmax, adaface or `module:function`."""
     loss_s: float = Field(64.0, gt=0)
     """The scale s of the target logit s * (cos(m1 * theta + m2) - m3)."""
     loss_m1: float = Field(1.0, ge=1)
@@ -148,15 +148,15 @@ class HeadSettings(Section):
     @classmethod
     def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         implied = super()._implied(given)
-        if isinstance(loss := given.get("loss"), str) and loss in LOSSES:
-            implied |= LOSSES[loss].defaults
+        if isinstance(loss := given.get("loss"), str):
+            implied |= loss_named(loss).defaults
         if isinstance(rate := given.get("sample_rate"), int | float):
             implied["partial_fc"] = rate < 1
         return implied
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
-        loss = LOSSES[self.loss]
+        loss = loss_named(self.loss)
         for key, number in loss.defaults.items():
             if key not in loss.keys and getattr(self, key) != number:
                 yield f"{key} is set, but {fixed_number(self.loss)}"
@@ -178,7 +178,9 @@ class OptimiserSettings(Section):
     gradient_acc: int = Field(1, ge=1)
     """Forward passes in one step. It multiplies the global batch."""
     optimizer: Annotated[Literal["sgd", "adamw"], Mark.FIXED] = "sgd"
-    """The optimiser of both backbone and head."""
+    """The optimiser of the backbone, and by default of the head."""
+    head_optimizer: Literal["same", "rowwise", "plain"] = "same"
+    """`rowwise` keeps two numbers a centre in place of momentum, and `plain` SGD keeps none."""
     lr: float = Field(0.1, gt=0)
     """The peak learning rate."""
     lr_reference_batch: int | None = Field(None, ge=1)
@@ -241,10 +243,28 @@ class FineTuneSettings(Section):
 
     model_load_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
     """Weights to start the backbone from. With `resume`, the checkpoint to go on from."""
-    head_init: Literal["random", "mean"] = "random"
-    """`mean` starts each centre from its class's mean embedding."""
+    head_init: Literal["random", "mean", "keep"] = "random"
+    """`mean` starts centres from mean embeddings. `keep` also takes those of `model_load_dir`."""
+    freeze_kept_centres: bool = False
+    """Hold the centres that `head_init=keep` took still."""
     freeze_backbone_steps: int = Field(0, ge=0)
     """Steps at the start in which only the head learns."""
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        if self.freeze_kept_centres and self.head_init != "keep":
+            yield f"freeze_kept_centres needs head_init=keep, and that is {self.head_init}."
+
+
+class TeacherSettings(Section):
+    """Distillation"""
+
+    teacher: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """A model of any kind, whose embeddings the backbone learns to give."""
+    teacher_weight: float = Field(10.0, gt=0)
+    """The factor on the mean cosine distance to the teacher's embedding, in the loss."""
+    teacher_bgr: bool = False
+    """The teacher is an ONNX file from elsewhere that takes BGR images."""
 
 
 class EngineSettings(Section):
@@ -395,6 +415,8 @@ class ValidationSettings(Section):
     """The sets to score while training: names in `val_dataset_dir`, or paths."""
     val_dataset_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
     """Where the sets are. Unset, beside the training parts."""
+    val_protocol: Literal["auto", "all-pairs"] = "auto"
+    """`all-pairs` scores every pair of labelled parts, in place of their top-1 and top-5."""
     val_every: int | None = Field(None, ge=1)
     """Steps between validations. Unset, `val_every_epochs`."""
     val_every_epochs: float = Field(1, gt=0)
@@ -455,6 +477,7 @@ class Settings(
     RunSettings,
     LaunchSettings,
     EngineSettings,
+    TeacherSettings,
     FineTuneSettings,
     OptimiserSettings,
     HeadSettings,

@@ -2,13 +2,9 @@
 
 import inspect
 import random
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -17,6 +13,7 @@ from torch import Tensor, nn
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
+from oneflow_face.system.user_code import blamed, import_function, working_folder_importable
 
 _TRIAL_BATCH = 3
 
@@ -27,7 +24,7 @@ class OwnBackbone(nn.Module):
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
         device = torch.get_default_device()
-        with _working_folder_importable(), torch.device("cpu"), _seeded(seed):
+        with working_folder_importable(), torch.device("cpu"), _seeded(seed):
             self.own = _call(spec)
             self._check(spec)
         self.to(device)
@@ -81,7 +78,7 @@ class OwnBackbone(nn.Module):
 
     def _check_output(self, spec: ModelSpec, images: Tensor, *, training: bool) -> None:
         given = f"images of shape {tuple(images.shape)}"
-        with _blamed(spec, f"fails on {given}"), torch.no_grad():
+        with blamed("network", spec.network, f"fails on {given}"), torch.no_grad():
             output = self.train(training)(images)
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         if found != (len(images), spec.embedding_size):
@@ -97,43 +94,15 @@ def _contiguous(x: Any) -> Any:
 
 
 def _call(spec: ModelSpec) -> nn.Module:
-    with _blamed(spec, f"cannot be imported from {Path.cwd()} or the installed packages"):
-        function = resolve_name(spec.network)
-    with _blamed(spec, "fails when called with the keywords embedding_size and image_size"):
+    function = import_function("network", spec.network)
+    fault = "fails when called with the keywords embedding_size and image_size"
+    with blamed("network", spec.network, fault):
         module = function(embedding_size=spec.embedding_size, image_size=spec.image_size)
     if not isinstance(module, nn.Module):
         raise UserError(
             f"network {spec.network} returns {type(module).__name__}. Return a torch.nn.Module."
         )
     return module.float()
-
-
-@contextmanager
-def _blamed(spec: ModelSpec, fault: str) -> Iterator[None]:
-    """Turns any failure into one message, with the last line reached in the user's module."""
-    try:
-        yield
-    except Exception as error:
-        module = spec.network.partition(":")[0]
-        places = [
-            f", at {frame.f_code.co_filename}:{line}"
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_globals.get("__name__") == module
-        ]
-        raise UserError(
-            f"network {spec.network} {fault} ({type(error).__name__}: {error}"
-            f"{''.join(places[-1:])}). Correct the name or the module."
-        ) from error
-
-
-@contextmanager
-def _working_folder_importable() -> Iterator[None]:
-    folder = str(Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from oneflow_face.config import settings as sections
-from oneflow_face.config.losses import LOSSES
+from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import EngineSettings, Settings
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import network_named
@@ -12,9 +12,8 @@ from oneflow_face.system.gpus import gpu_generations
 _GENERATIONS = range(6, 9)  # The wheel has code for sm_60 to sm_86, and no PTX.
 
 SHARED_SECTIONS = (
-    *(sections.DataSettings, sections.AugmentSettings, sections.FineTuneSettings),
+    *(sections.DataSettings, sections.AugmentSettings, sections.TrackerSettings),
     *(sections.LaunchSettings, sections.RunSettings, sections.ValidationSettings),
-    sections.TrackerSettings,
 )
 """Code above the engines honours these."""
 _GRAPH_ONLY = (
@@ -26,6 +25,7 @@ _GRAPH_ONLY = (
 )
 ALLOWED = {
     *(key for section in SHARED_SECTIONS for key in section.model_fields),
+    *("model_load_dir", "head_init", "freeze_backbone_steps"),
     *_GRAPH_ONLY,
     *("engine", "device", "precision", "fp16", "graph", "cuda_graphs", "seed", "num_threads"),
     *("network", "embedding_size", "fc_type", "net_blocks", "image_size", "dropout", "freeze_bn"),
@@ -36,6 +36,7 @@ ALLOWED = {
     *("lr_schedule", "lr_power", "decay_epoch", "lr_steps", "scales"),
     # These act only together with a setting that is refused.
     *("adaface_m", "adaface_h", "adam_beta2", "adam_eps", "profile_stop", "profile_unit"),
+    *("teacher_weight", "teacher_bgr"),
 }
 """The keys that may leave their defaults. Any other is refused, and so is a new one."""
 
@@ -54,7 +55,7 @@ def _refusals(settings: Settings) -> Iterator[str]:
             yield f"{key}={value} (use {field.default})"
     if not network_named(settings.network).family.on_oneflow:
         yield f"network={settings.network} (use a ResNet or a MobileFaceNet)"
-    if LOSSES[settings.loss].margin != "combined":
+    if loss_named(settings.loss).margin != "combined":
         yield f"loss={settings.loss} (use another)"
     if settings.cuda_graphs is True:
         yield "cuda_graphs=True (turn it off)"

@@ -58,7 +58,36 @@ class AdamW:
         return weights - lr * change, state
 
 
-Optimiser = SGD | AdamW
+@dataclass(frozen=True)
+class PlainSGD:
+    weight_decay: float = 5e-4
+
+    def new_state(self, weights: Tensor) -> State:
+        return {}
+
+    def update(
+        self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
+    ) -> tuple[Tensor, State]:
+        return weights - lr * (gradient + self.weight_decay * weights), {}
+
+
+@dataclass(frozen=True)
+class RowWise:
+    beta: float = 0.999
+
+    def new_state(self, weights: Tensor) -> State:
+        return {"moments": weights.new_zeros(len(weights), 2, dtype=torch.float32)}
+
+    def update(
+        self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
+    ) -> tuple[Tensor, State]:
+        variance, updates = state["moments"].split(1, 1)
+        variance = self.beta * variance + (1 - self.beta) * gradient.square().mean(1, keepdim=True)
+        spread = (variance / (1 - self.beta ** (updates + 1))).sqrt() + 1e-8
+        return weights - lr / spread * gradient, {"moments": torch.cat([variance, updates + 1], 1)}
+
+
+Optimiser = SGD | AdamW | PlainSGD | RowWise
 
 
 def optimiser_for(settings: OptimiserSettings) -> Optimiser:
@@ -66,3 +95,9 @@ def optimiser_for(settings: OptimiserSettings) -> Optimiser:
         betas = settings.momentum, settings.adam_beta2
         return AdamW(*betas, settings.adam_eps, settings.weight_decay)
     return SGD(settings.momentum, settings.weight_decay, settings.weight_decay_mode == "decoupled")
+
+
+def head_optimiser_for(settings: OptimiserSettings) -> Optimiser:
+    if settings.head_optimizer == "same":
+        return optimiser_for(settings)
+    return RowWise() if settings.head_optimizer == "rowwise" else PlainSGD(settings.weight_decay)

@@ -50,7 +50,7 @@ class Pending:
 
     @classmethod
     def joined(cls, passes: Sequence["Pending"]) -> "Pending":
-        """Forward passes over the same rows, as one batch."""
+        """Forward passes as one batch. A later one may have rows where earlier ones are padded."""
 
         def join(lists: list[Sequence[Tensor]]) -> list[Tensor]:
             return [torch.cat(pieces) for pieces in zip(*lists, strict=True)]
@@ -59,7 +59,7 @@ class Pending:
         slopes = Slopes(*join([p.slopes for p in passes]))
         scale = 1 / torch.stack([1 / p.grad_scale for p in passes]).sum()
         max_logits, kept = join([p.max_logits for p in passes]), join([p.kept for p in passes])
-        return cls(passes[0].tiles, batch, embeddings, targets, slopes, scale, max_logits, kept)
+        return cls(passes[-1].tiles, batch, embeddings, targets, slopes, scale, max_logits, kept)
 
 
 class Head:
@@ -89,6 +89,7 @@ class Head:
         rows = (len(shard) + 1) * margin.sub_centres
         self.centres = torch.zeros(rows, width, dtype=storage, device=hardware.device)
         self.state = optimiser.new_state(self.centres)
+        self._frozen = torch.zeros(rows, dtype=torch.bool, device=hardware.device)
         self.quality = Quality(adaface_h, hardware.device)
         region = partial(hardware.compile, "head")
         self._pack, self._unpack_gradient = region(softmax.pack), region(softmax.unpack_gradient)
@@ -103,6 +104,11 @@ class Head:
         chosen = slice(start - self.shard.start, stop - self.shard.start)
         stored = {"centres": self.centres, **self.state}
         return {name: rows.view(len(self.shard) + 1, -1)[chosen] for name, rows in stored.items()}
+
+    def freeze(self, start: int, frozen: np.ndarray) -> None:
+        """Say for each class id from `start` on whether its centres are held still."""
+        classes = self._frozen.view(len(self.shard) + 1, -1)[start - self.shard.start :]
+        classes[: len(frozen)] = torch.tensor(frozen)[:, None]
 
     def tiled(self, classes: np.ndarray, at_least: int = 0) -> np.ndarray:
         """The rows of `centres` for some classes of the shard: (tiles, rows of a tile)."""
@@ -142,16 +148,14 @@ class Head:
 
         shards = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
         shards = collectives.concatenate(shards) if self._split else shards
-        loss, slopes, scale, gradient = self._combine(
+        loss, slopes, scale, at_unit, at_norm = self._combine(
             shards, batch, sums, targets.unit, margin_share, total_weight, margin, self.quality
         )
-        own = (
-            collectives.scatter_sum(gradient)
-            if self._split
-            else gradient.chunk(collectives.size)[collectives.rank]
-        )
+        own = slice(collectives.rank * len(embeddings), (collectives.rank + 1) * len(embeddings))
+        at_unit = collectives.scatter_sum(at_unit) if self._split else at_unit[own]
+        at_norm = None if at_norm is None else at_norm[own]
         pending = Pending(row_tiles, batch, unit, targets.rows, slopes, scale, max_logits, kept)
-        return loss, self._unpack_gradient(own, embeddings, margin), pending
+        return loss, self._unpack_gradient(at_unit, at_norm, embeddings, margin), pending
 
     def update(self, pending: Pending, lr: Tensor, finite: Tensor, seed: Tensor) -> None:
         """`seed` decides the rounding of bf16 storage."""
@@ -162,9 +166,8 @@ class Head:
                 kept = pending.kept[index]
             else:
                 kept = self._exponentials(top, *batch, self.centres, rows, self._margin)
-            self._update(
-                self.centres, self.state, rows, kept, top, *step, self._margin, self._optimiser
-            )
+            stored = self.centres, self.state, self._frozen
+            self._update(*stored, rows, kept, top, *step, self._margin, self._optimiser)
         if self._margin.adaptive:
             self._update_quality(pending.batch[:, -2], finite)
 

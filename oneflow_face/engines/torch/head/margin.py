@@ -8,11 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oneflow_face.config.losses import LOSS_KEYS, LOSSES
+from oneflow_face.config.losses import LOSS_KEYS, loss_named
 from oneflow_face.config.settings import HeadSettings
+from oneflow_face.errors import UserError
+from oneflow_face.system.user_code import blamed, import_function
 
 # The slope has sin(theta) below the line, so the angle is kept away from 0 and pi.
 COSINE_LIMIT = 1 - 1e-6
+
+MarginFunction = Callable[[Tensor, Tensor], Tensor]
+"""From each image's cosine to its target and its embedding's norm, to the cosine with a margin."""
+Backward = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+"""From the gradient of that result to those of the cosines and, if it has one, the norms."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +43,9 @@ class Margin:
 
     @staticmethod
     def from_settings(settings: HeadSettings) -> "Margin":
-        loss = LOSSES[settings.loss]
+        loss = loss_named(settings.loss)
         return MARGINS[loss.margin](
+            **({"name": settings.loss} if loss.margin == "own" else {}),
             s=settings.loss_s,
             m1=settings.loss_m1,
             m2=settings.loss_m2,
@@ -64,11 +72,68 @@ class Margin:
         slope = torch.where(past_pi | self.straight, 1, m1 * angle.sin() / theta.sin())
         return value - m3, slope
 
+    def linearised(
+        self, cosine: Tensor, norms: Tensor, quality: Tensor, share: Tensor
+    ) -> tuple[Tensor, Backward]:
+        value, slope = self.apply(cosine, quality, share)
+        return value, lambda gradient: (gradient * slope, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnMargin(Margin):
+    """A user's function, with its slopes from autograd."""
+
+    function: MarginFunction
+
+    def linearised(
+        self, cosine: Tensor, norms: Tensor, quality: Tensor, share: Tensor
+    ) -> tuple[Tensor, Backward]:
+        def moved(inside: Tensor, norms: Tensor) -> Tensor:
+            # It gets copies, which it may change in place.
+            return torch.lerp(inside, self.function(inside.clone(), norms.clone()).float(), share)
+
+        inside = cosine.clamp(-COSINE_LIMIT, COSINE_LIMIT)
+        value, backward = torch.func.vjp(moved, inside, norms)
+        return value, (lambda gradient: (gradient, None)) if self.straight else backward
+
+    def checked(self, name: str) -> "OwnMargin":
+        """Try the function on the CPU, so that a fault is named before training."""
+        cosines, norms = torch.linspace(-1, 1, 65), torch.linspace(5, 50, 65)
+        inside = cosines.clamp(-COSINE_LIMIT, COSINE_LIMIT)
+        with blamed("loss", name, "fails when called with cosines and norms, each of shape (65,)"):
+            first, second = (self.function(inside.clone(), norms.clone()) for _ in range(2))
+        found = tuple(first.shape) if isinstance(first, Tensor) else type(first).__name__
+        if found != cosines.shape:
+            raise UserError(f"loss {name} turns 65 cosines into {found}. Return one for each.")
+        with blamed("loss", name, "cannot be differentiated"):
+            value, backward = self.linearised(cosines, norms, norms, torch.ones(()))
+            slope, _ = backward(torch.ones_like(value))
+        if len(bad := cosines[~(value + slope).isfinite()]):
+            raise UserError(
+                f"loss {name} has no finite value or slope at cosine {bad[0]:.2f}. "
+                "Make it finite from -1 to 1, also in the branch that torch.where leaves out."
+            )
+        if not slope.any():
+            raise UserError(
+                f"loss {name} has a slope of 0 everywhere. Do not detach the cosines, "
+                "or set margin_gradient=straight."
+            )
+        if not torch.equal(first, second):
+            raise UserError(
+                f"loss {name} gives two results for one input, so ranks would disagree. "
+                "Make it depend on its arguments alone."
+            )
+        return self
+
 
 def _adaface(adaface_m: float, adaface_h: float, **options: Any) -> Margin:
     """`adaface_h` shapes the quality, which the head keeps."""
     return Margin(adaptive=adaface_m, **options)
 
 
-MARGINS: dict[str, Callable[..., Margin]] = {"combined": Margin, "adaface": _adaface}
+def _own(name: str, **options: Any) -> Margin:
+    return OwnMargin(function=import_function("loss", name), **options).checked(name)
+
+
+MARGINS: dict[str, Callable[..., Margin]] = {"combined": Margin, "adaface": _adaface, "own": _own}
 """By `Loss.margin`. A new one is a subclass with its own `apply`, and its loss's keys as fields."""

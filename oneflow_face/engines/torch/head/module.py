@@ -2,26 +2,28 @@
 
 import math
 import warnings
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from oneflow_face.config.settings import OptimiserSettings
 from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.head import Head, Pending
-from oneflow_face.engines.torch.head.margin import Margin
+from oneflow_face.engines.torch.head.margin import Margin, MarginFunction, OwnMargin
 from oneflow_face.engines.torch.head.rounding import rounding_seed
-from oneflow_face.engines.torch.optimisers import SGD
+from oneflow_face.engines.torch.optimisers import Optimiser, head_optimiser_for
 
 _FACTOR_IGNORED = (
-    "PartialFC's loss was multiplied by a factor before backward, and its centres ignore that. "
-    "step(lr, loss_scale=1) makes them follow it; with a loss scaler, give the scaler's scale."
+    "PartialFC's centres follow the mean loss of a step's passes, and another multiple of it went "
+    "backward. step(lr, loss_scale=1) makes them follow that; with a loss scaler, give its scale."
 )
 
 
@@ -35,7 +37,7 @@ class PartialFC(nn.Module):
 
     The head is its own optimiser, and has no parameters. Do not wrap it in DDP. Its gradient suits
     DDP's averaging of the backbone. `state_dict()` holds this rank's shard. Every rank gives
-    `batch_size` embeddings in each call.
+    `batch_size` embeddings in each call, and makes up to `gradient_acc` calls for each step.
     """
 
     def __init__(
@@ -46,9 +48,14 @@ class PartialFC(nn.Module):
         *,
         sample_rate: float = 1.0,
         scale: float = 64.0,
-        margins: tuple[float, float, float] = (1.0, 0.5, 0.0),
+        margins: tuple[float, float, float] | MarginFunction | Literal["adaface"] = (1.0, 0.5, 0.0),
+        adaface_m: float = 0.4,
+        adaface_h: float = 0.333,
+        sub_centres: int = 1,
+        optimizer: Literal["sgd", "adamw", "rowwise", "plain"] = "sgd",
         momentum: float = 0.9,
         weight_decay: float = 5e-4,
+        gradient_acc: int = 1,
         device: torch.device | str = "cpu",
         dtype: torch.dtype = torch.float32,
         storage: torch.dtype = torch.float32,
@@ -59,78 +66,144 @@ class PartialFC(nn.Module):
         self._collectives = Collectives(dist.group.WORLD if dist.is_initialized() else None)
         if num_classes < self._collectives.size or not 0 < sample_rate <= 1:
             raise ValueError("each rank needs a class, and sample_rate must be in (0, 1]")
+        if min(sub_centres, gradient_acc) < 1:
+            raise ValueError("sub_centres and gradient_acc must be at least 1")
         self._hardware = Hardware(torch.device(device), dtype, graph)
         self._num_classes, self._sample_rate, self._seed = num_classes, sample_rate, seed
         shard = shard_of(num_classes, self._collectives.rank, self._collectives.size)
         self.classes = range(shard.start, shard.stop)
         """The class ids of the rows of `centres`."""
-        sizes = shard.budget(sample_rate), batch_size * self._collectives.size, embedding_size
+        self._passes, batch = gradient_acc, batch_size * self._collectives.size
+        # A step's later passes can bring positives that were not drawn, so places are left free.
+        self._places = min((gradient_acc - 1) * batch, len(shard)) if sample_rate < 1 else 0
+        sizes = batch * gradient_acc * sub_centres, embedding_size * sub_centres
+        budget = shard.budget(sample_rate) + self._places
+        tiles = tiling(budget, *sizes, self._hardware.device.type, dtype.itemsize)
         self._head = Head(
             shard,
             embedding_size,
-            margin=Margin(scale, *margins),
-            optimiser=SGD(momentum, weight_decay),
-            tiling=tiling(*sizes, self._hardware.device.type, dtype.itemsize),
+            margin=_margin(margins, adaface_m, s=scale, sub_centres=sub_centres),
+            optimiser=_optimiser(optimizer, momentum=momentum, weight_decay=weight_decay),
+            # Tiles with such places change between passes, so they cannot be computed again.
+            tiling=replace(tiles, kept=max(tiles.kept, math.ceil(self._places / tiles.rows))),
             hardware=self._hardware,
             collectives=self._collectives,
             storage=storage,
+            adaface_h=adaface_h,
         )
-        self.centres: Tensor = nn.Buffer(self._head.centres[:-1])
-        self.velocity: Tensor = nn.Buffer(self._head.state["velocity"][:-1])
+        self.centres: Tensor
+        for name, rows in self._head.classes(shard.start, shard.stop).items():
+            self.register_buffer(name, rows)
+        if margins == "adaface":
+            self.register_buffer("norm_statistics", self._head.quality.statistics)
         self.steps: Tensor = nn.Buffer(torch.zeros((), dtype=torch.int64))
-        for first, block in initial_centres(shard, embedding_size, seed):
+        for first, block in initial_centres(shard, embedding_size * sub_centres, seed):
             self.centres[first - shard.start :][: len(block)] = torch.from_numpy(block)
-        self._pending: tuple[Pending, Tensor, list[Tensor]] | None = None
+        self._pending: list[_Pass] = []
         self._warned = False
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """The mean loss over all ranks' samples."""
         if self.centres.data_ptr() != self._head.centres.data_ptr():
             raise RuntimeError("a PartialFC cannot be moved or cast; give device= when making it")
-        if self._pending and torch.is_grad_enabled():
-            raise RuntimeError("call step(lr) after each forward pass that is trained on")
+        earlier = self._pending if torch.is_grad_enabled() else []
+        if len(earlier) == self._passes:
+            raise RuntimeError(
+                f"call step(lr) after {self._passes} forward pass(es) that are trained on, "
+                "or raise gradient_acc"
+            )
         labels = self._collectives.gather(labels.to(embeddings.device, torch.int64)).flatten()
         on_host = labels.cpu().numpy()
         if on_host.min() < 0 or on_host.max() >= self._num_classes:
             raise ValueError(f"labels must be from 0 to {self._num_classes - 1}")
-        place = self._seed, int(self.steps) + 1
-        rows, _ = sample_rows(self._head.shard, on_host, self._sample_rate, *place)
+        rows = self._rows(on_host, earlier[-1].rows if earlier else None)
         ones = torch.ones(len(embeddings), device=embeddings.device)
         with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
             samples = embeddings.detach(), ones, labels, self._head.upload_rows(rows)
             loss, gradient, pending = self._head.forward(*samples, ones[0])
         loss = _KnownGradient.apply(embeddings, loss, gradient * self._collectives.size)
         if torch.is_grad_enabled():
-            factors: list[Tensor] = []
-            self._pending = pending, loss.isfinite(), factors
+            self._pending.append(_Pass(pending, rows, loss.isfinite(), factors=[]))
             if loss.requires_grad:
-                loss.register_hook(factors.append)
+                loss.register_hook(self._pending[-1].factors.append)
         return loss
+
+    def _rows(self, labels: np.ndarray, earlier: np.ndarray | None) -> np.ndarray | None:
+        """A step's passes share one draw. Each puts its new positives into free places."""
+        shard = self._head.shard
+        if earlier is None:
+            rows, _ = sample_rows(shard, labels, self._sample_rate, self._seed, int(self.steps) + 1)
+            return (
+                None
+                if rows is None
+                else np.pad(rows, (self._places, 0), constant_values=len(shard))
+            )
+        own = labels[(labels >= shard.start) & (labels < shard.stop)] - shard.start
+        new, rows = np.setdiff1d(own, earlier), earlier.copy()
+        if len(new) > len(free := np.flatnonzero(rows == len(shard))):
+            raise ValueError("a step's later passes must have at most batch_size embeddings each")
+        rows[free[: len(new)]] = new
+        return rows
 
     @torch.no_grad()
     def step(self, lr: float, loss_scale: float | None = None) -> None:
-        """Update the rows that the last forward pass used, unless its loss was not finite.
+        """Update the rows that the passes since the last step used, unless a loss was not finite.
 
         With `loss_scale`, their gradient is that of what went backward, divided by `loss_scale`.
-        Without, it is that of the loss itself, whatever the loss was multiplied by.
+        Without, it is that of the passes' mean loss, whatever the losses were multiplied by.
         """
-        if self._pending is None:
+        if not (passes := self._pending):
             raise RuntimeError("step(lr) needs a forward pass before it")
-        pending, finite, factors = self._pending
-        if loss_scale is not None:
-            if not (factors and 0 < loss_scale < math.inf):
-                raise ValueError("loss_scale must be above 0, and needs backward() before step()")
-            factor = self._collectives.gather(torch.stack(factors).sum() / loss_scale).mean()
-            pending, finite = pending.scaled(factor), finite & factor.isfinite()
-        elif factors and not self._warned and sum(factors) != 1:
-            self._warned = True
-            warnings.warn(_FACTOR_IGNORED, stacklevel=3)
-        self._pending = None
+        factors = self._factors(loss_scale)
+        pending = Pending.joined(
+            [p.pending.scaled(f) for p, f in zip(passes, factors, strict=True)]
+        )
+        finite = (torch.stack([each.finite for each in passes]) & factors.isfinite()).all()
+        self._pending = []
         self.steps += 1
         seed = rounding_seed(self._seed, int(self.steps), self._head.shard)
         upload = self._hardware.upload
         with torch.autocast(self._hardware.device.type, enabled=False):
             self._head.update(pending, upload(np.array(lr, np.float32)), finite, upload(seed))
+
+    def _factors(self, loss_scale: float | None) -> Tensor:
+        """The weight of each pass in the centres' gradient."""
+        seen = [torch.stack(each.factors).sum() for each in self._pending if each.factors]
+        count = len(self._pending)
+        if loss_scale is not None:
+            if not (len(seen) == count and 0 < loss_scale < math.inf):
+                raise ValueError("loss_scale must be above 0, and needs backward() before step()")
+            return self._collectives.gather(torch.stack(seen) / loss_scale).mean(0)
+        if not self._warned and any(abs(factor * count - 1) > 1e-6 for factor in seen):
+            self._warned = True
+            warnings.warn(_FACTOR_IGNORED, stacklevel=4)
+        return torch.full([count], 1 / count, device=self._hardware.device)
+
+
+class _Pass(NamedTuple):
+    pending: Pending
+    rows: np.ndarray | None
+    finite: Tensor
+    factors: list[Tensor]
+    """What reached its loss in each backward pass."""
+
+
+def _margin(margins: Any, adaface_m: float, **options: Any) -> Margin:
+    if callable(margins):
+        name = f"{margins.__module__}:{getattr(margins, '__name__', type(margins).__name__)}"
+        return OwnMargin(function=margins, **options).checked(name)
+    if margins == "adaface":
+        return Margin(m2=0, adaptive=adaface_m, **options)
+    if isinstance(margins, str):
+        raise ValueError("margins must be (m1, m2, m3), a function, or 'adaface'")
+    return Margin(**dict(zip(("m1", "m2", "m3"), margins, strict=False)), **options)
+
+
+def _optimiser(name: str, **options: float) -> Optimiser:
+    if name not in ("sgd", "adamw", "rowwise", "plain"):
+        raise ValueError("optimizer must be 'sgd', 'adamw', 'rowwise' or 'plain'")
+    key = "optimizer" if name in ("sgd", "adamw") else "head_optimizer"
+    return head_optimiser_for(OptimiserSettings.model_construct(**{key: name}, **options))
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -62,8 +62,9 @@ def combine(
     total_weight: Tensor | None,
     margin: Margin,
     quality: Quality,
-) -> tuple[Tensor, Slopes, Tensor, Tensor]:
-    """The loss, its slopes, their scale, and this shard's part of the unit embeddings' gradient.
+) -> tuple[Tensor, Slopes, Tensor, Tensor, Tensor | None]:
+    """The loss, its slopes, their scale, this shard's part of the unit embeddings' gradient, and
+    the norms' whole gradient if the margin gives them one.
 
     `shards` (2 * shards, B) has each shard's logsumexp of the other classes, then its cosine of the
     target. At that scale, no sum of slopes times embeddings over the batch can overflow fp16.
@@ -71,19 +72,24 @@ def combine(
     unit, norms, weights = batch[:, :-2], batch[:, -2], batch[:, -1]
     weights = weights / (weights.sum() if total_weight is None else total_weight).clamp_min(1)
     log_others, cosine = shards[0::2].logsumexp(0), shards[1::2].sum(0)
-    value, slope = margin.apply(cosine, quality.of(norms), margin_share)
+    value, backward = margin.linearised(cosine, norms, quality.of(norms), margin_share)
     log_total = torch.logaddexp(log_others, margin.s * value)
     loss = (weights * (log_total - margin.s * value)).sum()
 
     others = margin.s * weights
-    slopes = Slopes(log_total, others, -others * (log_others - log_total).exp() * slope)
+    at_target, at_norm = backward(-others * (log_others - log_total).exp())
+    slopes = Slopes(log_total, others, at_target)
     largest = unit.abs().amax(1).clamp_min(1)
     bound = (torch.maximum(slopes.others, slopes.target.abs()) * largest).sum()
     gradient = sums.grad_acc * (others * (sums.max_logit - log_total).exp())[:, None]
     gradient = gradient + slopes.target[:, None] * target_unit
-    return loss, slopes, _FP16_ROOM / bound.clamp_min(1), gradient
+    return loss, slopes, _FP16_ROOM / bound.clamp_min(1), gradient, at_norm
 
 
-def unpack_gradient(gradient: Tensor, embeddings: Tensor, margin: Margin) -> Tensor:
+def unpack_gradient(
+    at_unit: Tensor, at_norm: Tensor | None, embeddings: Tensor, margin: Margin
+) -> Tensor:
     """From the gradient of what `pack` sent to that of the embeddings."""
-    return undo_directions(gradient, *directions(embeddings.float(), margin), margin)
+    unit, inv_norm = directions(embeddings.float(), margin)
+    gradient = undo_directions(at_unit, unit, inv_norm, margin)
+    return gradient if at_norm is None else gradient + at_norm[:, None] * unit

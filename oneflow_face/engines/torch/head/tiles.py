@@ -98,6 +98,7 @@ def exponentials(
 def update(
     centres: Tensor,
     state: State,
+    frozen: Tensor,
     rows: Tensor,
     kept: Tensor,
     max_logit: Tensor,
@@ -123,9 +124,10 @@ def update(
     old_state = {name: stored[rows.long()].float() for name, stored in state.items()}
     gradient = undo_directions(gradient, *directions(old, margin), margin)
     new, new_state = optimiser.update(old, old_state, gradient, lr)
-    _store(centres, rows, torch.where(finite, new, old), seed)
+    moves = finite & ~frozen[rows.long(), None]
+    _store(centres, rows, torch.where(moves, new, old), seed)
     for offset, (name, stored) in enumerate(state.items(), 1):
-        _store(stored, rows, torch.where(finite, new_state[name], old_state[name]), seed + offset)
+        _store(stored, rows, torch.where(moves, new_state[name], old_state[name]), seed + offset)
 
 
 def _store(stored: Tensor, rows: Tensor, values: Tensor, seed: Tensor) -> None:
