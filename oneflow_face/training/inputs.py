@@ -1,12 +1,13 @@
 """A job's images and validation sets, with their true counts, checked before anything starts."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from oneflow_face.config.settings import DataSettings, Settings
+from oneflow_face.data.datasets.class_names import check_names, known_ids, relabelled
 from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.datasets.open import Source, find_source
@@ -15,11 +16,14 @@ from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages, TrainingData
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
+from oneflow_face.evaluation.classification import LabelledSet
 from oneflow_face.evaluation.interface import EvaluationSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import require_same
+from oneflow_face.ranks.group import Group, require_same
+from oneflow_face.training.checkpoints.resuming import latest_checkpoint
+from oneflow_face.training.growth import Growth, find_growth, shared, shared_ids
 
 log = logging.getLogger(__name__)
 
@@ -34,26 +38,47 @@ class Inputs:
     names_file: Path | None
     dataset: OFRecordImages | None = None
     """Before any staging."""
+    growth: Growth | None = None
 
 
 def open_inputs(settings: Settings, context: RankContext) -> Inputs:
-    dataset = folder = None
+    dataset = folder = growth = None
     if source := find_training_set(settings):
         dataset = as_parts(source, settings.image_size)
         # Validation sets lie with the user's own files, and not with a copy of them.
         folder = dataset.root if source.reader is OFRecordImages else source.folder
-    training_data = open_training_data(settings, dataset)
+    if settings.head_init == "keep":
+        if context.rank == 0:
+            growth = find_growth(settings, dataset, latest_checkpoint(settings, context.launch_id))
+        growth = shared(growth, context.group)
+    training_data = open_training_data(settings, dataset, growth)
     if len(training_data) < settings.global_batch:
         raise UserError(
             f"the dataset has {len(training_data)} images, fewer than one global batch of "
             f"{settings.global_batch}. Lower batch_size or the number of ranks."
         )
     shard = held_shard(settings, training_data.num_classes, context)
-    sets = open_validation(settings, folder, settings.image_size, training_data.num_classes)
+    label_limit = None if growth else training_data.num_classes
+    sets = open_validation(settings, folder, settings.image_size, label_limit)
     facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
     require_same(context.group, facts, "Copy the same data to every node.")
-    return Inputs(training_data, shard, sets, dataset.names_file if dataset else None, dataset)
+    names_file = dataset.names_file if dataset else None
+    if growth:
+        sets = [_with_class_ids(each, growth, context.group) for each in sets]
+    elif dataset and names_file and context.rank == 0:
+        for each in sets:
+            if isinstance(each, LabelledSet):
+                check_names(dataset.names, names_file, each.dataset)
+    return Inputs(training_data, shard, sets, None if growth else names_file, dataset, growth)
+
+
+def _with_class_ids(each: EvaluationSet, growth: Growth, group: Group) -> EvaluationSet:
+    if not isinstance(each, LabelledSet):
+        return each
+    head = growth.names, growth.num_classes, growth.checkpoint
+    ids = shared_ids(known_ids(*head, each.dataset) if group.rank == 0 else None, group)
+    return replace(each, dataset=relabelled(each.dataset, ids))
 
 
 def find_training_set(settings: DataSettings) -> Source | None:
@@ -76,27 +101,31 @@ def open_training_set(settings: Settings) -> OFRecordImages | None:
     return as_parts(source, settings.image_size) if source else None
 
 
-def open_training_data(settings: Settings, dataset: OFRecordImages | None) -> TrainingData:
+def open_training_data(
+    settings: Settings, dataset: OFRecordImages | None, growth: Growth | None = None
+) -> TrainingData:
+    num_classes = growth.num_classes if growth else settings.num_classes
+    if growth and settings.num_classes not in (None, num_classes):
+        log.warning(
+            "num_classes is %d, but head_init=keep needs %d, which is used.",
+            *(settings.num_classes, num_classes),
+        )
     if dataset is None:
-        if settings.num_classes is None:
+        if num_classes is None:
             raise UserError("synthetic data needs num_classes, as in num_classes=100000.")
         count = settings.num_image or _SYNTHETIC_EPOCH_STEPS * settings.global_batch
-        return SyntheticImages(count, settings.num_classes, settings.image_size, settings.seed)
-    num_classes = settings.num_classes or dataset.num_classes
-    dataset.check_labels(num_classes)
+        return SyntheticImages(count, num_classes, settings.image_size, settings.seed)
+    num_classes = num_classes or dataset.num_classes
+    if not growth:
+        dataset.check_labels(num_classes)
+        _check_classes(settings, dataset)
     _compare_counts(settings, dataset)
     if settings.stage_dir:
         dataset = stage(dataset, settings.stage_dir)
-    return StoredImages(dataset, num_classes)
+    return StoredImages(dataset, num_classes, growth.ids if growth else None)
 
 
 def _compare_counts(settings: Settings, dataset: OFRecordImages) -> None:
-    used = count_labels(dataset.labels)[0]
-    if len(used) < 2:
-        raise UserError(
-            f"every image in {dataset.root} has label {used[0]}. Training needs two classes, "
-            "whatever num_classes is. Check the labels with `oneflow-face inspect`."
-        )
     counts = {
         "num_image": (settings.num_image, len(dataset)),
         "train_data_part_num": (settings.train_data_part_num, len(dataset.parts)),
@@ -104,6 +133,15 @@ def _compare_counts(settings: Settings, dataset: OFRecordImages) -> None:
     for key, (typed, true) in counts.items():
         if typed not in (None, true):
             log.warning("%s is %d, but the data has %d, which is used.", key, typed, true)
+
+
+def _check_classes(settings: Settings, dataset: OFRecordImages) -> None:
+    used = count_labels(dataset.labels)[0]
+    if len(used) < 2:
+        raise UserError(
+            f"every image in {dataset.root} has label {used[0]}. Training needs two classes, "
+            "whatever num_classes is. Check the labels with `oneflow-face inspect`."
+        )
     if gaps := dataset.num_classes - len(used):
         log.warning(
             "%d of the labels up to %d have no image, the first being %d. They only act as "

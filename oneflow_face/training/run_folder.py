@@ -16,6 +16,7 @@ from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP, read_na
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
+from oneflow_face.training.growth import Growth
 from oneflow_face.weights import run_files
 
 log = logging.getLogger(__name__)
@@ -55,11 +56,14 @@ class RunFolder:
         has_results = any(path.exists() and path.stat().st_size for path in files)
         return self.was_begun and (has_results or bool(run_files.list_checkpoints(self.path)))
 
+    def would_replace(self, model: str) -> bool:
+        given = run_files.expand(model).resolve()
+        inside = any(given.is_relative_to(path.resolve()) for path in self._written())
+        return inside or given == self.path.resolve()
+
     def check_source(self, source: str) -> None:
         """Refuse to start from weights that this job would remove or replace."""
-        given = run_files.expand(source).resolve()
-        inside = any(given.is_relative_to(path.resolve()) for path in self._written())
-        if inside or given == self.path.resolve():
+        if self.would_replace(source):
             raise UserError(
                 f"model_load_dir={source} lies in output={self.path}, where the new run would "
                 "replace it. Choose another output, or add resume=True to go on with that run."
@@ -73,8 +77,18 @@ class RunFolder:
             if found := [self.path / run_files.LOCK] if self._mark else list(needed):
                 raise _in_the_way(found[0])
 
-    def begin(self, settings: Settings, names_file: Path | None, resumed_from: Path | None) -> None:
+    def begin(
+        self,
+        settings: Settings,
+        names_file: Path | None,
+        resumed_from: Path | None,
+        growth: Growth | None = None,
+    ) -> None:
         """Make the folder this job's. Until now nothing in it has changed."""
+        if growth and growth.names:
+            with atomic.scratch(self.path / NAME_MAP) as grown:
+                growth.write_names(grown)
+                return self.begin(settings, grown, resumed_from)
         names = self.path / NAME_MAP
         owns_names = self._owns_names(names_file)
         goes_on = resumed_from and resumed_from.resolve().is_relative_to(self.path.resolve())

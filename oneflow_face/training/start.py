@@ -1,7 +1,8 @@
 """The state that a job starts from: a checkpoint, trained weights, or the seed."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +16,18 @@ from oneflow_face.data.images.decode import ImageError
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.engines.centres import CENTRE_STD, initial_centres
-from oneflow_face.engines.interface import Engine
+from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.engines.select import open_engine
 from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import embed_batches, unit
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
 from oneflow_face.training.checkpoints import resuming
+from oneflow_face.training.folded_norms import measure_folded_norms
+from oneflow_face.training.growth import Growth, check_resumable
+from oneflow_face.training.inputs import Inputs
 from oneflow_face.weights.bfloat16 import to_float32
-from oneflow_face.weights.checkpoint import Manifest
+from oneflow_face.weights.checkpoint import Manifest, read_rows
 from oneflow_face.weights.model_file import model_bytes
 from oneflow_face.weights.open import choose_model, open_weights
 
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _IMAGES_PER_MEAN = 8
 _CLASSES_AT_ONCE = 4096
+_LABELS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,16 @@ class Start:
     resumed_from: Path | None = None
 
 
-def start_job(
+def begin_job(
     settings: Settings,
-    training_data: TrainingData,
-    shard: Shard,
+    inputs: Inputs,
     context: RankContext,
     checkpoints: resuming.Candidates,
-    named: Images | None,
+    teacher: Teacher | None = None,
 ) -> Start:
-    """`named` is the dataset with its class names, which only rank 0 needs."""
+    training_data, shard, growth = inputs.training_data, inputs.shard, inputs.growth
+    # Only rank 0 reads class names.
+    named = growth or (inputs.dataset if context.rank == 0 else None)
     state = Manifest(
         step=0,
         position=0,
@@ -60,74 +65,111 @@ def start_job(
         names=names_checksum(named.names) if named else None,
         settings=settings.model_dump(mode="json"),
     )
-    spec, weights, source = state.model, None, settings.model_load_dir
+    spec, weights = state.model, None
+    source = str(growth.checkpoint) if growth else settings.model_load_dir
     if checkpoints:
         path, latest = checkpoints[0]
+        check_resumable(settings, path, latest)
         resuming.check_fit(latest, state)
-        if named:
+        if isinstance(named, Images):
             check_checkpoint_names(path, latest, named)
-        spec = _inherit(spec, latest.model)
+        spec = spec.inheriting(latest.model)
     elif source:
-        trained, weights = _broadcast_weights(source, settings.network, context.group)
-        spec = _inherit(spec, trained)
+        spec, weights = _trained_backbone(source, spec, settings, training_data, context)
     state = state.model_copy(update={"model": spec})
-    engine = open_engine(settings, spec, context, shard, training_data.num_classes)
+    engine = open_engine(settings, spec, context, shard, training_data.num_classes, teacher)
 
+    resumed_from, kept = None, growth.manifest.num_classes if growth else 0
     if checkpoints:
-        path, saved = resuming.load_latest(checkpoints, engine, shard, context)
-        log.info("Resuming from %s.", path)
+        resumed_from, saved = resuming.load_latest(checkpoints, engine, shard, context)
+        log.info("Resuming from %s.", resumed_from)
         resuming.log_changes(saved, state)
-        kept = {"step": saved.step, "position": saved.position, "bad_images": saved.bad_images}
-        kept["names"] = state.names or saved.names
-        return Start(engine, state.model_copy(update=kept), path)
+        place = {"step": saved.step, "position": saved.position, "bad_images": saved.bad_images}
+        state = state.model_copy(update=place | {"names": state.names or saved.names})
+        kept = saved.kept_classes
+    else:
+        if weights is not None:
+            try:
+                engine.load_weights(weights)
+            except UserError as error:
+                raise UserError(f"{source}: {error}") from None
+            new = "Optimiser" if growth else "Head"
+            log.info(
+                "The backbone is loaded in full from %s. %s and schedule are new.", source, new
+            )
+        _start_head(settings, inputs, engine, context)
+    if settings.freeze_kept_centres:
+        engine.freeze_rows(shard.start, np.ones(len(shard.split(kept)[0]), bool))
+        log.info(f"The centres of the first {kept:,} classes are frozen.")
+    return Start(engine, state.model_copy(update={"kept_classes": kept}), resumed_from)
 
-    if weights is not None:
-        try:
-            engine.load_weights(weights)
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from None
-        log.info("The backbone is loaded in full from %s. Head and schedule are new.", source)
-    width = settings.embedding_size * settings.sub_centres
-    for first, centres in initial_centres(shard, width, settings.seed):
+
+def _start_head(settings: Settings, inputs: Inputs, engine: Engine, context: RankContext) -> None:
+    new, width = inputs.shard, settings.embedding_size
+    std = CENTRE_STD
+    if growth := inputs.growth:
+        old, new = inputs.shard.split(growth.manifest.num_classes)
+        reader = resuming.CheckpointReader(growth.checkpoint, growth.manifest, context)
+        for first, rows in reader.rows(old):
+            engine.load_rows(first, {"centres": rows["centres"]})
+        length = context.group.announce(_usual_length(growth) if context.rank == 0 else None)
+        std = length / width**0.5
+        if context.rank == 0:
+            growth.log_counts()
+    for first, centres in initial_centres(new, width * settings.sub_centres, settings.seed, std):
         engine.load_rows(first, {"centres": centres})
-    if settings.head_init == "mean":
-        _centre_on_means(settings, training_data, engine, shard, context)
-    return Start(engine, state)
+        context.beat()
+    if settings.head_init != "random":
+        for first, means in _mean_embeddings(settings, inputs.training_data, engine, new, context):
+            # A class with no image keeps its random centre, as do sub-centres after the first.
+            centres = to_float32(engine.rows(first, first + len(means))["centres"])
+            seen = means.any(1)
+            centres[seen, :width] = means[seen] * np.float32(std * width**0.5)
+            engine.load_rows(first, {"centres": centres})
 
 
-def _inherit(spec: ModelSpec, trained: ModelSpec) -> ModelSpec:
-    """`spec` with the details that no setting chooses, such as BatchNorm's epsilon."""
-    details = ("bn_eps", "embedding_bn_eps", "input_std", "activation")
-    return replace(spec, **{name: getattr(trained, name) for name in details})
+def _usual_length(growth: Growth) -> float:
+    """Of the kept centres. New ones get it too, as a centre's length sets how fast it turns."""
+    sample = read_rows(growth.checkpoint, growth.manifest, 0, _CLASSES_AT_ONCE)
+    centres = np.concatenate([to_float32(rows["centres"]) for _, rows in sample])
+    lengths = np.linalg.norm(centres.reshape(-1, growth.manifest.embedding_size), axis=1)
+    return float(np.median(lengths))
 
 
-def _broadcast_weights(path: str, network: str, group: Group) -> tuple[ModelSpec, Weights]:
-    """Rank 0 reads them, so that no other node needs the file."""
-    fields, data = {}, b""
+def _trained_backbone(
+    path: str,
+    spec: ModelSpec,
+    settings: Settings,
+    training_data: TrainingData,
+    context: RankContext,
+) -> tuple[ModelSpec, Weights]:
+    """Rank 0 reads it, so that no other node needs the file."""
+    fields, data, group = {}, b"", context.group
     if group.rank == 0:
-        spec, weights = open_weights(choose_model(path).path, network)
-        fields, data = asdict(spec), model_bytes(spec, weights)
+        trained, weights = open_weights(choose_model(path).path, settings.network)
+        spec = spec.inheriting(trained)
+        weights = measure_folded_norms(spec, weights, settings, training_data, context)
+        fields, data = asdict(spec), model_bytes(trained, weights)
     return ModelSpec(**group.announce(fields)), safetensors.numpy.load(group.broadcast(data))
 
 
-def _centre_on_means(
+def _mean_embeddings(
     settings: Settings,
     training_data: TrainingData,
     engine: Engine,
     shard: Shard,
     context: RankContext,
-) -> None:
-    """Point each centre at the mean embedding of a few of its class's images.
-
-    It keeps the length of a random centre, which sets how fast it moves. A class with no image
-    keeps its random centre, as do sub-centres after the first.
-    """
-    labels = training_data.labels(np.arange(len(training_data)))
-    rows = np.flatnonzero((labels >= shard.start) & (labels < shard.stop))
-    rows = rows[np.argsort(labels[rows], kind="stable")]
-    place_in_class = np.arange(len(rows)) - np.searchsorted(labels[rows], labels[rows])
-    rows = rows[place_in_class < _IMAGES_PER_MEAN]
-    classes, width = labels[rows], settings.embedding_size
+) -> Iterator[tuple[int, np.ndarray]]:
+    """Of a few images of each class, with length 1 or else 0, in blocks by first class id."""
+    found = []
+    for span in Shard(0, len(training_data)).pieces(_LABELS_AT_ONCE):
+        labels = training_data.labels(np.arange(span.start, span.stop))
+        found.append(span.start + np.flatnonzero((labels >= shard.start) & (labels < shard.stop)))
+    rows = np.concatenate(found)
+    rows = rows[np.argsort(training_data.labels(rows), kind="stable")]
+    classes = training_data.labels(rows)
+    chosen = np.arange(len(rows)) - np.searchsorted(classes, classes) < _IMAGES_PER_MEAN
+    rows, classes = rows[chosen], classes[chosen]
 
     def load(row: int, out: np.ndarray) -> None:
         problems, _ = training_data.read([row], out[None])
@@ -135,7 +177,7 @@ def _centre_on_means(
             raise ImageError(problems[0])
 
     for piece in shard.pieces(_CLASSES_AT_ONCE):
-        sums = np.zeros((len(piece), width), np.float32)
+        sums = np.zeros((len(piece), settings.embedding_size), np.float32)
         first, end = np.searchsorted(classes, [piece.start, piece.stop])
         for batch in embed_batches(
             engine.embed,
@@ -145,9 +187,7 @@ def _centre_on_means(
             settings.val_batch_size,
             leave_out=lambda _row, _error: None,  # Training names them when it meets them.
         ):
-            np.add.at(sums, labels[batch.rows] - piece.start, unit(batch.views[0], np.float32))
+            places = training_data.labels(np.array(batch.rows)) - piece.start
+            np.add.at(sums, places, unit(batch.views[0], np.float32))
             context.beat()
-        means = unit(sums, np.float32) * np.float32(CENTRE_STD * width**0.5)
-        centres, seen = to_float32(engine.rows(piece.start, piece.stop)["centres"]), sums.any(1)
-        centres[seen, :width] = means[seen]
-        engine.load_rows(piece.start, {"centres": centres})
+        yield piece.start, unit(sums, np.float32)

@@ -6,25 +6,35 @@ It belongs to no rank count and no engine. The head is cut into files by class r
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pydantic
-import safetensors.numpy
 
 from oneflow_face.config.secrets import without_passwords
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.system import atomic
+from oneflow_face.system.background import in_thread
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 BACKBONE = "backbone.safetensors"
 OPTIMISER = "optimiser.safetensors"
+FILES_AT_ONCE = 3
+"""Read or written side by side, so that copying, checksums and the disk overlap."""
 
 _HEAD_FILE = re.compile(r"head-(\d+)-(\d+)\.safetensors")
+_ROW_TYPES = {"float32": "F32", "uint16": "U16"}
+
+Buffer = bytes | memoryview
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class DamagedCheckpointError(UserError):
@@ -36,12 +46,15 @@ class FileRecord(pydantic.BaseModel, frozen=True):
     sha256: str
 
     @classmethod
-    def of(cls, data: bytes) -> "FileRecord":
-        return cls(size=len(data), sha256=hashlib.sha256(data).hexdigest())
+    def of(cls, *pieces: Buffer) -> "FileRecord":
+        digest = hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        return cls(size=sum(map(len, pieces)), sha256=digest.hexdigest())
 
 
 class Manifest(pydantic.BaseModel, frozen=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     step: int
     position: int
     """Images taken from the stream of epochs so far."""
@@ -50,7 +63,9 @@ class Manifest(pydantic.BaseModel, frozen=True):
     fingerprint: str
     """The dataset's."""
     names: str | None = None
-    """A checksum of the dataset's class names, if it has any."""
+    """A checksum of the class names, if there are any."""
+    kept_classes: int = 0
+    """How many of the first classes `head_init=keep` took from an earlier run."""
     score: float | None = None
     """The mean of the validation sets' headline figures at this step."""
     bad_images: tuple[str, ...] = ()
@@ -65,7 +80,9 @@ class Manifest(pydantic.BaseModel, frozen=True):
         """The class range and name of each file that holds classes of [start, stop), in order."""
         matches = filter(None, map(_HEAD_FILE.fullmatch, self.files))
         ranges = sorted((int(match[1]), int(match[2]), match[0]) for match in matches)
-        return [(first, end, name) for first, end, name in ranges if first < stop and end > start]
+        return [
+            (first, end, name) for first, end, name in ranges if max(first, start) < min(end, stop)
+        ]
 
 
 def head_file(start: int, stop: int) -> str:
@@ -80,6 +97,11 @@ def is_own_file(name: str) -> bool:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = manifest.model_dump(mode="json")
+    # The lowest version that reads it rightly: 1 takes labels for class ids, the backbone's
+    # optimiser for the head's, and only the first version of a model.
+    own_rule = manifest.settings.get("head_optimizer", "same") != "same"
+    if manifest.kept_classes or own_rule or manifest.model.format_version > 1:
+        fields["format_version"] = 2
     fields["sha256"] = _checksum(fields)
     atomic.write_text(folder / MANIFEST, json.dumps(fields, indent=1) + "\n")
 
@@ -114,10 +136,11 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest.model_copy(update={"settings": without_passwords(manifest.settings)})
 
 
-def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
+def read_file(folder: Path, manifest: Manifest, name: str) -> memoryview:
     """A file's bytes, checked against the manifest."""
     try:
-        data = (folder / name).read_bytes()
+        # NumPy asks for huge pages, and so spares most of the page faults that `bytes` would take.
+        data = np.fromfile(folder / name, np.uint8).data
     except FileNotFoundError:
         raise DamagedCheckpointError(f"{folder / name} is missing") from None
     if FileRecord.of(data) != manifest.files[name]:
@@ -125,16 +148,57 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     return data
 
 
-def cut_rows(data: bytes, first: int, start: int, stop: int) -> tuple[int, dict[str, np.ndarray]]:
-    """What a head file that begins at class `first` holds of [start, stop), and its first class."""
-    skip = max(start - first, 0)
-    arrays = safetensors.numpy.load(data)
-    return first + skip, {name: rows[skip : stop - first] for name, rows in arrays.items()}
+def read_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> Iterator[memoryview]:
+    return side_by_side(partial(read_file, folder, manifest), names)
+
+
+def side_by_side(work: Callable[[Item], Result], files: Iterable[Item]) -> Iterator[Result]:
+    """`map` in threads, which takes the next of `files` only when there is room for it."""
+    running: deque[Future[Result]] = deque()
+    try:
+        for file in files:
+            running.append(in_thread(work, file))
+            if len(running) == FILES_AT_ONCE:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        wait(running)
+
+
+def pack_rows(rows: Mapping[str, np.ndarray]) -> list[Buffer]:
+    """A head file in pieces, which are views of `rows`. The safetensors package would copy them."""
+    header, pieces, size = {}, [], 0
+    for name in sorted(rows, key=lambda name: -rows[name].itemsize):  # This aligns them all.
+        array = rows[name]
+        header[name] = {
+            "dtype": _ROW_TYPES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": (size, size := size + array.nbytes),
+        }
+        pieces.append(array.ravel().view(np.uint8).data)
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return [len(text).to_bytes(8, "little") + text, *pieces]
+
+
+def cut_rows(data: Buffer, first: int, start: int, stop: int) -> tuple[int, dict[str, np.ndarray]]:
+    """Views of what a head file that begins at class `first` holds of [start, stop), and their
+    first class.
+    """
+    skip, body = max(start - first, 0), 8 + int.from_bytes(data[:8], "little")
+    types, rows = {code: name for name, code in _ROW_TYPES.items()}, {}
+    for name, entry in json.loads(bytes(data[8:body])).items():
+        array = np.ndarray(
+            entry["shape"], types[entry["dtype"]], data, body + entry["data_offsets"][0]
+        )
+        rows[name] = array[skip : stop - first]
+    return first + skip, rows
 
 
 def read_rows(
     folder: Path, manifest: Manifest, start: int, stop: int
 ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-    """`centres` and `velocity` of classes [start, stop), a file at a time, by first class id."""
+    """`centres` and their state for classes [start, stop), a file at a time, by first class id."""
     for first, _, name in manifest.head_files(start, stop):
         yield cut_rows(read_file(folder, manifest, name), first, start, stop)

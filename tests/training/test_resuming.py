@@ -4,12 +4,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.training_data import StoredImages
 from oneflow_face.errors import UserError
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.training.checkpoints.saving import row_bytes
 from oneflow_face.training.job import train
 from oneflow_face.training.run_folder import RunFolder
 from tests.conftest import ROOT
@@ -129,6 +131,30 @@ def test_a_longer_run_has_its_schedule_worked_out_again(run):
     assert "total_steps 4 -> 8" in (run / "train.log").read_text()
     rates = [line["lr"] for line in logged(run).values()]
     np.testing.assert_allclose(rates, [0.1, 0.075, 0.05, 0.025, 0.05, 0.0375])
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_the_heads_optimiser_may_change_on_resuming(tmp_path, optimizer):
+    same = "velocity" if optimizer == "sgd" else "updates, variance, velocity"
+    options = {"optimizer": optimizer, "sub_centres": 2, "head_storage": "bf16", "lr": 1e-3}
+    for step, (rule, told) in enumerate(
+        [
+            ("same", ""),
+            ("rowwise", f"optimiser: {same} dropped; moments set to zero."),
+            ("plain", "optimiser: moments dropped."),
+            ("same", f"optimiser: {same} set to zero."),
+        ],
+        start=1,
+    ):
+        train_here(tmp_path, **options, head_optimizer=rule, total_steps=step, resume="auto")
+        assert told in (tmp_path / "train.log").read_text()
+        folder = tmp_path / "checkpoints" / f"step-{step}"
+        manifest = json.loads((folder / "manifest.json").read_text())
+        assert manifest["format_version"] == (1 if rule == "same" else 2)
+        rows = load_file(folder / "head-0-11.safetensors").values()
+        assert sum(array.nbytes for array in rows) == 11 * row_bytes(
+            Settings(**manifest["settings"])
+        )
 
 
 def test_resuming_a_finished_run_takes_no_step_and_restores_its_model(run, finished):

@@ -1,11 +1,14 @@
 """Which classes a rank holds, and which of them a step uses."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from oneflow_face.seeds import Purpose, generator
+
+_SHUFFLED_CLASSES = 1 << 14  # Up to here, NumPy's shuffle and a sort take well under a millisecond.
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,11 @@ class Shard:
         """The shard in ranges of at most `rows` classes."""
         for start in range(self.start, self.stop, rows):
             yield Shard(start, min(start + rows, self.stop))
+
+    def split(self, at: int) -> tuple["Shard", "Shard"]:
+        """The classes before id `at`, and the rest. Either may be empty."""
+        at = min(max(at, self.start), self.stop)
+        return Shard(self.start, at), Shard(at, self.stop)
 
     def budget(self, sample_rate: float) -> int:
         """The rows that a step uses, unless its positives alone are more."""
@@ -50,8 +58,30 @@ def sample_rows(
     positives = np.unique(label_rows[here])
     count = max(shard.budget(sample_rate) - len(positives), 0)
     random = generator(seed, Purpose.ROWS, step, shard.start)
-    drawn = np.sort(random.choice(len(shard) - len(positives), count, replace=False, shuffle=False))
+    drawn = _ascending_sample(random, len(shard) - len(positives), count)
     # The k-th negative lies past every positive that has at most k negatives before it.
-    negatives = drawn + np.searchsorted(positives - np.arange(len(positives)), drawn, side="right")
-    rows = np.insert(negatives, np.searchsorted(negatives, positives), positives)
+    places = np.searchsorted(drawn, positives - np.arange(len(positives)))
+    drawn += np.repeat(np.arange(len(positives) + 1), np.diff(places, prepend=0, append=count))
+    rows = np.insert(drawn, places, positives)
     return rows, np.where(here, np.searchsorted(rows, label_rows), -1)
+
+
+def _ascending_sample(random: np.random.Generator, total: int, count: int) -> np.ndarray:
+    """`count` numbers below `total`, every such set equally likely, in time linear in `count`.
+
+    If a coin is tossed for each number, the gaps between the winners are geometric and can be
+    drawn directly. The coin gives a few too many, and these are dropped at random.
+    """
+    if total <= _SHUFFLED_CLASSES:
+        return np.sort(random.choice(total, count, replace=False, shuffle=False))
+    spare = 4 * math.isqrt(count) + 4
+    chance = min((count + spare) / total, 1 - 1e-9)
+    while True:
+        gaps = random.standard_exponential(count + 2 * spare)
+        gaps *= -1 / math.log1p(-chance)
+        winners = gaps.astype(np.int64)
+        winners[1:] += 1
+        found = int(np.searchsorted(np.cumsum(winners, out=winners), total))
+        if count <= found < len(winners):
+            surplus = random.choice(found, found - count, replace=False, shuffle=False)
+            return np.delete(winners[:found], surplus)

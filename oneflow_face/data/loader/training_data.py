@@ -28,8 +28,11 @@ class TrainingData(Protocol):
 
 
 class StoredImages:
-    def __init__(self, dataset: OFRecordImages, num_classes: int) -> None:
-        self.dataset = dataset
+    def __init__(
+        self, dataset: OFRecordImages, num_classes: int, class_ids: np.ndarray | None = None
+    ) -> None:
+        """`class_ids` has each label's class, unless they are the same."""
+        self.dataset, self._class_ids = dataset, class_ids
         self.fingerprint = dataset.fingerprint
         self.num_classes = num_classes
 
@@ -37,7 +40,8 @@ class StoredImages:
         return len(self.dataset)
 
     def labels(self, images: np.ndarray) -> np.ndarray:
-        return self.dataset.labels[images].astype(np.int64)
+        labels = self.dataset.labels[images]
+        return (labels if self._class_ids is None else self._class_ids[labels]).astype(np.int64)
 
     def will_need(self, images: np.ndarray) -> None:
         self.dataset.will_need(images)

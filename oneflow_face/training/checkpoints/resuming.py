@@ -2,22 +2,25 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import asdict, astuple
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.interface import Engine
+from oneflow_face.engines.interface import Arrays, Engine
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import PROBE, RunFolder
 from oneflow_face.weights import checkpoint, run_files
-from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
+from oneflow_face.weights.checkpoint import Buffer, DamagedCheckpointError, Manifest
 from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,17 @@ def find_checkpoints(settings: Settings, run: RunFolder | None, context: RankCon
     return [(Path(path), Manifest.model_validate(fields)) for path, fields in told]
 
 
+def latest_checkpoint(settings: Settings, launch_id: str) -> tuple[Path, Manifest] | None:
+    """The first that `find_checkpoints` will give, for rank 0 before it takes the run folder."""
+    folder = Path(settings.output or ".").expanduser()
+    if folder.exists():
+        with closing(RunFolder(folder, launch_id)) as run:
+            paths = _candidate_paths(settings, run)
+    else:
+        paths = _named_checkpoints(settings, folder)
+    return next(iter(_with_manifests(paths, logging.DEBUG)), None)
+
+
 def _candidate_paths(settings: Settings, run: RunFolder) -> list[Path]:
     run.check_free()
     own, resume = list_checkpoints(run.path), settings.resume
@@ -42,13 +56,7 @@ def _candidate_paths(settings: Settings, run: RunFolder) -> list[Path]:
         return []
     if settings.model_load_dir and resume in (False, "auto"):
         run.check_source(settings.model_load_dir)
-    source = settings.model_load_dir if resume is True else resume
-    if resume is True and not source:
-        raise UserError(
-            f"{run.path} has no checkpoint to resume from. Check output, or use resume=auto to "
-            "start afresh when there is none."
-        )
-    found = _checkpoints_at(run_files.expand(source)) if source and source != "auto" else []
+    found = _named_checkpoints(settings, run.path)
     if found and own and found[0].samefile(own[0]):
         return found
     if found and found[0].resolve().is_relative_to(run.path.resolve()):
@@ -65,6 +73,16 @@ def _candidate_paths(settings: Settings, run: RunFolder) -> list[Path]:
     return found
 
 
+def _named_checkpoints(settings: Settings, output: Path) -> list[Path]:
+    source = settings.model_load_dir if settings.resume is True else settings.resume
+    if settings.resume is True and not source:
+        raise UserError(
+            f"{output} has no checkpoint to resume from. Check output, or use resume=auto to "
+            "start afresh when there is none."
+        )
+    return _checkpoints_at(run_files.expand(source)) if source and source != "auto" else []
+
+
 def _checkpoints_at(path: Path) -> list[Path]:
     if (path / checkpoint.MANIFEST).exists():
         return [path]
@@ -77,7 +95,7 @@ def _checkpoints_at(path: Path) -> list[Path]:
     )
 
 
-def _with_manifests(paths: list[Path]) -> Candidates:
+def _with_manifests(paths: list[Path], level: int = logging.WARNING) -> Candidates:
     """Those of the checkpoints that have a sound manifest. Loading checks their other files."""
     found, problem = [], None
     for path in paths:
@@ -86,7 +104,7 @@ def _with_manifests(paths: list[Path]) -> Candidates:
         except DamagedCheckpointError as error:
             problem = error
             if not found:
-                log.warning("Passing over %s: %s.", path.name, error)
+                log.log(level, "Passing over %s: %s.", path.name, error)
     if problem and not found:
         raise UserError(f"there is no whole checkpoint to resume from: {problem}.")
     return found
@@ -110,47 +128,76 @@ def load_latest(
 def load(
     folder: Path, manifest: Manifest, engine: Engine, shard: Shard, context: RankContext
 ) -> None:
-    """All ranks call this together, and all raise if any file is damaged.
-
-    A rank that finds the same checkpoint at `folder` reads it. Rank 0 sends the others their files.
-    """
-    group = context.group
-    try:
-        names = (name for _, _, name in manifest.head_files(shard.start, shard.stop))
-        sees = checkpoint.read_manifest(folder) == manifest
-        sees = sees and all(os.access(folder / name, os.R_OK) for name in names)
-    except (UserError, OSError):
-        sees = False
-    places = group.share({"sees": sees, "shard": astuple(shard)})
-    problems: list[str] = []
-
-    def read(name: str) -> bytes:
-        """Empty once anything is damaged, so that the exchange still runs to its end."""
-        context.beat()
-        try:
-            return b"" if problems else checkpoint.read_file(folder, manifest, name)
-        except (DamagedCheckpointError, OSError) as error:
-            problems.append(str(error))
-            return b""
-
-    weights, optimiser = (
-        group.broadcast(read(name) if group.rank == 0 else b"")
-        for name in (checkpoint.BACKBONE, checkpoint.OPTIMISER)
-    )
+    """All ranks call this together, and all raise if any file is damaged."""
+    reader = CheckpointReader(folder, manifest, context)
+    weights, optimiser = map(reader.broadcast, (checkpoint.BACKBONE, checkpoint.OPTIMISER))
     if weights and optimiser:
         engine.load_weights(safetensors.numpy.load(weights))
         engine.load_optimiser_state(safetensors.numpy.load(optimiser))
-    if group.rank == 0:
-        for rank, place in enumerate(places):
-            if rank and not place["sees"]:
-                for _, _, name in manifest.head_files(*place["shard"]):
-                    group.send(read(name), rank)
-    for first, _, name in manifest.head_files(shard.start, shard.stop):
-        if data := read(name) if sees or group.rank == 0 else group.receive(0):
-            engine.load_rows(*checkpoint.cut_rows(data, first, shard.start, shard.stop))
-    for theirs in group.share(problems):
-        if theirs:
-            raise DamagedCheckpointError(theirs[0])
+    held, saved = engine.rows(shard.start, shard.start + 1), set()
+    for first, rows in reader.rows(shard):
+        saved |= rows.keys()
+        # Zeros are written too, as a damaged checkpoint may have left some of its own state.
+        fresh = {
+            name: np.zeros((len(rows["centres"]), *row.shape[1:]), row.dtype)
+            for name, row in held.items()
+            if name not in rows
+        }
+        engine.load_rows(first, {name: rows[name] for name in held if name in rows} | fresh)
+    changes = {"dropped": saved - held.keys(), "set to zero": held.keys() - saved}
+    if told := [f"{', '.join(sorted(names))} {what}" for what, names in changes.items() if names]:
+        log.info("The head keeps its centres under another optimiser: %s.", "; ".join(told))
+
+
+class CheckpointReader:
+    """All ranks make one, and call its methods together.
+
+    A rank that finds the same checkpoint at `folder` reads it. Rank 0 sends the others their files.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, context: RankContext) -> None:
+        self._folder, self._manifest, self._context = folder, manifest, context
+        self._problems: list[str] = []
+
+    def broadcast(self, name: str) -> bytes:
+        """Empty if anything is damaged, which `rows` then raises."""
+        group = self._context.group
+        return group.broadcast(b"".join(self._read([name] if group.rank == 0 else [])))
+
+    def rows(self, shard: Shard) -> Iterator[tuple[int, Arrays]]:
+        """The shard's, by first class id. After the last, all ranks raise if any met damage."""
+        group, files = self._context.group, self._manifest.head_files(shard.start, shard.stop)
+        names = [name for _, _, name in files]
+        sees = group.rank == 0 or self._sees(names)
+        for rank, (sees_own, span) in enumerate(group.share((sees, astuple(shard)))):
+            if group.rank == 0 and not sees_own:
+                for data in self._read([name for _, _, name in self._manifest.head_files(*span)]):
+                    group.send(cast(bytes, data), rank)
+        contents = self._read(names) if sees else (group.receive(0) for _ in names)
+        for (first, _, _), data in zip(files, contents, strict=True):
+            if data:
+                yield checkpoint.cut_rows(data, first, shard.start, shard.stop)
+        for theirs in group.share(self._problems):
+            if theirs:
+                raise DamagedCheckpointError(theirs[0])
+
+    def _sees(self, names: list[str]) -> bool:
+        try:
+            same = checkpoint.read_manifest(self._folder) == self._manifest
+        except (UserError, OSError):
+            return False
+        return same and all(os.access(self._folder / name, os.R_OK) for name in names)
+
+    def _read(self, names: list[str]) -> Iterator[Buffer]:
+        """Empty ones once anything is damaged, so that the exchange still runs to its end."""
+        contents = checkpoint.read_files(self._folder, self._manifest, names)
+        for _ in names:
+            self._context.beat()
+            try:
+                yield b"" if self._problems else next(contents)
+            except (DamagedCheckpointError, OSError) as error:
+                self._problems.append(str(error))
+                yield b""
 
 
 def check_fit(saved: Manifest, now: Manifest) -> None:
@@ -171,10 +218,11 @@ def _values_in_effect(manifest: Manifest) -> dict[str, Any]:
 
 
 def log_changes(saved: Manifest, now: Manifest) -> None:
+    before = {"head_optimizer": "same"} | saved.settings
     changes = [
-        f"{key} {saved.settings[key]!r} -> {value!r}"
+        f"{key} {before[key]!r} -> {value!r}"
         for key, value in now.settings.items()
-        if saved.settings.get(key, value) != value and key not in Settings.marked(Mark.ONE_START)
+        if before.get(key, value) != value and key not in Settings.marked(Mark.ONE_START)
     ]
     if changes:
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))

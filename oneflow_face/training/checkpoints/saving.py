@@ -17,11 +17,12 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.engines.interface import Engine
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import Group
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.training.run_folder import ranks_that_see
 from oneflow_face.weights import checkpoint
-from oneflow_face.weights.checkpoint import FileRecord, Manifest
+from oneflow_face.weights.checkpoint import Buffer, FileRecord, Manifest
 from oneflow_face.weights.model_file import model_bytes
 from oneflow_face.weights.run_files import (
     best_checkpoints,
@@ -32,16 +33,18 @@ from oneflow_face.weights.run_files import (
 
 log = logging.getLogger(__name__)
 
-File = tuple[str, bytes]
-"""A file's name and contents."""
+File = tuple[str, list[Buffer]]
+"""A file's name, and its contents in pieces."""
 
 FILE_BYTES = 64 << 20
 
 
 def row_bytes(settings: Settings) -> int:
     """Of a class's centres and their optimiser state."""
-    values = (3 if settings.optimizer == "adamw" else 2) * settings.embedding_size
-    return values * settings.sub_centres * (2 if settings.head_storage == "bf16" else 4)
+    centre = settings.embedding_size * (2 if settings.head_storage == "bf16" else 4)
+    same = 2 * centre + 4 if settings.optimizer == "adamw" else centre
+    state = {"same": same, "rowwise": 8, "plain": 0}[settings.head_optimizer]
+    return settings.sub_centres * (centre + state)
 
 
 class Saver:
@@ -64,18 +67,18 @@ class Saver:
         self.wait()
         shard = shard_of(manifest.num_classes, self.context.rank, self.context.size)
         backbone = self._backbone_files(manifest) if self.context.rank == 0 else []
-        size = len(shard) * row_bytes(self.settings) + sum(len(data) for _, data in backbone)
+        size = len(shard) * row_bytes(self.settings) + sum(len(data) for _, (data,) in backbone)
 
         def files() -> Iterator[File]:
             yield from backbone
             for piece in shard.pieces(max(FILE_BYTES // row_bytes(self.settings), 1)):
                 rows = self.engine.rows(piece.start, piece.stop)
-                yield checkpoint.head_file(piece.start, piece.stop), safetensors.numpy.save(rows)
+                yield checkpoint.head_file(piece.start, piece.stop), checkpoint.pack_rows(rows)
 
         if size <= self.settings.checkpoint_memory_mb * 2**20:
             self._writing = in_thread(self._write, manifest, list(files()))
         else:
-            # Training pauses, so the rows can be read from the engine a file at a time.
+            # Training pauses, so the rows can be read from the engine a few files at a time.
             failure = self._write(manifest, files())
             self._writing = Future()
             self._writing.set_result(failure)
@@ -109,8 +112,8 @@ class Saver:
     def _backbone_files(self, manifest: Manifest) -> list[File]:
         model = model_bytes(manifest.model, self.engine.weights(), manifest.step)
         return [
-            (checkpoint.BACKBONE, model),
-            (checkpoint.OPTIMISER, safetensors.numpy.save(self.engine.optimiser_state())),
+            (checkpoint.BACKBONE, [model]),
+            (checkpoint.OPTIMISER, [safetensors.numpy.save(self.engine.optimiser_state())]),
         ]
 
     def _write(self, manifest: Manifest, files: Iterable[File]) -> str | None:
@@ -121,17 +124,15 @@ class Saver:
             partial.create()
         group.barrier()
         if self.sees_folder[group.rank]:
-            for name, data in files:
-                partial.add(name, data)
+            partial.add(files)
         else:
-            for name, data in files:
+            for name, pieces in files:
                 group.send(name.encode(), 0)
-                group.send(data, 0)
+                group.send(b"".join(pieces), 0)
             group.send(b"", 0)
         if group.rank == 0:
             for rank in (rank for rank, sees in enumerate(self.sees_folder) if not sees):
-                while name := group.receive(rank).decode():
-                    partial.add(Path(name).name, group.receive(rank))
+                partial.add(_received(group, rank))
         reports = group.gather(partial.report())
         failure = self._finish(manifest, partial.path, final, reports) if reports else None
         return group.announce(failure)
@@ -159,6 +160,11 @@ class Saver:
         return None
 
 
+def _received(group: Group, rank: int) -> Iterator[File]:
+    while name := group.receive(rank).decode():
+        yield Path(name).name, [group.receive(rank)]
+
+
 def _prune(run: Path, keep: int) -> None:
     """Keep the latest few checkpoints, and the best."""
     best = {path for path, _ in best_checkpoints(run).values()}
@@ -183,16 +189,23 @@ class _PartialFolder:
         except OSError as error:
             self._error = str(error)
 
-    def add(self, name: str, data: bytes) -> None:
-        self._beat()
+    def add(self, files: Iterable[File]) -> None:
+        for _ in checkpoint.side_by_side(self._add, files):
+            self._beat()
+
+    def _add(self, file: File) -> None:
+        name, pieces = file
         if self._error:
             return
         try:
-            (self.path / name).write_bytes(data)
+            with (self.path / name).open("wb") as opened:
+                opened.writelines(pieces)
             atomic.sync(self.path / name)
-            self._files[name] = FileRecord.of(data).model_dump()
+            self._files[name] = FileRecord.of(*pieces).model_dump()
         except OSError as error:
             self._error = str(error)
 
     def report(self) -> bytes:
-        return json.dumps({"files": self._files, "error": self._error}).encode()
+        return json.dumps(
+            {"files": dict(sorted(self._files.items())), "error": self._error}
+        ).encode()

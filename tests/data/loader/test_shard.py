@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
+from oneflow_face.data.loader import shard as sampling
 from oneflow_face.data.loader.shard import Shard, sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 
@@ -15,7 +18,7 @@ def test_shards_tile_the_classes_evenly(classes, size):
 
 @given(
     st.integers(0, 50),
-    st.integers(1, 100),
+    st.integers(1, 100) | st.integers(16_000, 40_000),
     st.lists(st.integers(0, 160), min_size=1, max_size=40),
     st.floats(0.001, 0.999),
 )
@@ -36,6 +39,46 @@ def test_negatives_are_drawn_evenly_and_afresh_each_step():
     shares = np.bincount(np.concatenate(draws)) / 1000
     assert (shares[labels] == 1).all()
     assert np.abs(np.delete(shares, labels) - 7 / 17).max() < 0.05
+
+
+@pytest.mark.parametrize("total", [9, 60])
+def test_the_draw_for_large_shards_makes_every_pair_equally_likely(total, monkeypatch):
+    monkeypatch.setattr(sampling, "_SHUFFLED_CLASSES", 0)
+    random, pairs = np.random.default_rng(0), np.zeros((total, total))
+    for _ in range(12_000):
+        pairs[tuple(sampling._ascending_sample(random, total, 2))] += 1
+    assert not np.tril(pairs).any()
+    assert stats.chisquare(pairs[np.triu_indices(total, 1)]).pvalue > 0.001
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.9])
+def test_in_a_large_shard_classes_are_equally_likely_and_neighbours_independent(rate):
+    labels, steps, taken = np.array([0, 7, 8, 19_999]), 600, np.zeros((600, 20_000), bool)
+    for step in range(steps):
+        taken[step, sample_rows(Shard(0, 20_000), labels, rate, 0, step)[0]] = True
+    assert taken[:, labels].all()
+    taken = np.delete(taken, labels, axis=1)
+    chance = taken.mean()
+    scores = (taken.sum(0) - steps * chance) / np.sqrt(steps * chance * (1 - chance))
+    assert abs(scores.var() - 1) < 0.04
+    assert max(abs(scores[:50].mean()), abs(scores[-50:].mean())) < 0.5
+    for earlier, later in ((taken[:, :-1], taken[:, 1:]), (taken[:-1], taken[1:])):
+        assert abs((earlier & later).mean() - chance**2) / (chance * (1 - chance)) < 0.002
+
+
+def test_a_draw_holds_nothing_for_each_class():
+    rows, _ = sample_rows(Shard(0, 10**13), np.array([5]), 1e-9, 0, 1)
+    assert len(rows) == 10_000
+    assert stats.kstest(rows / 10**13, "uniform").pvalue > 0.001
+
+
+def test_first_centres_are_alike_in_every_block_and_unrelated():
+    blocks = [block for _, block in initial_centres(Shard(0, 3 * 4096), 64, seed=1)]
+    for block in blocks:
+        assert abs(block.mean()) < 1e-4
+        assert abs(block.std() - 0.01) < 1e-4
+    assert np.abs(np.corrcoef([block.ravel() for block in blocks]) - np.eye(3)).max() < 0.01
+    assert not list(initial_centres(Shard(5, 5), 64, seed=1))
 
 
 @given(st.integers(1, 10_000), st.integers(1, 5))

@@ -1,10 +1,10 @@
 """Saving and loading on threads, with an engine that only holds arrays."""
 
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import shard_of
@@ -120,9 +120,9 @@ def test_all_ranks_learn_of_a_file_that_one_needs_and_is_missing(tmp_path, share
 
 
 def test_training_goes_on_beside_a_save_and_does_not_change_it(tmp_path, monkeypatch):
-    trained, write = threading.Event(), Path.write_bytes
+    trained, create = threading.Event(), saving._PartialFolder.create
     monkeypatch.setattr(
-        Path, "write_bytes", lambda *given: trained.wait(PATIENCE) and write(*given)
+        saving._PartialFolder, "create", lambda self: trained.wait(PATIENCE) and create(self)
     )
     engine = HeldArrays(RankContext())
     saver = saver_for(tmp_path, RankContext(), engine)
@@ -134,27 +134,28 @@ def test_training_goes_on_beside_a_save_and_does_not_change_it(tmp_path, monkeyp
     np.testing.assert_array_equal(saved_arrays(tmp_path, 1)["centres"], CENTRES)
 
 
-def test_past_the_budget_a_file_is_written_before_the_next_is_read(tmp_path):
+def test_past_the_budget_only_a_few_files_are_held_at_once(tmp_path):
     engine, written = HeldArrays(RankContext()), []
     rows = engine.rows
     engine.rows = lambda *span: written.append(len(list(tmp_path.rglob("head-*")))) or rows(*span)
     saver_for(tmp_path, RankContext(), engine, checkpoint_memory_mb=0).save(STATE)
-    assert written == [0, 1, 2, 3, 4, 5]
+    assert len(written) == 6
+    assert all(read - done < checkpoint.FILES_AT_ONCE for read, done in enumerate(written))
     assert saved_steps(tmp_path) == [1]
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_a_failed_save_is_told_to_all_and_prunes_nothing(tmp_path, monkeypatch, shared):
     save(tmp_path, 3, shared)
-    write = Path.write_bytes
+    sync = saving.atomic.sync
 
-    def fail(path, data):
+    def fail(path):
         if path.name == "head-8-10.safetensors":
             raise OSError("no room")
-        write(path, data)
+        sync(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_bytes", fail)
+        patch.setattr(saving.atomic, "sync", fail)
         for failure in save(tmp_path, 3, shared, step=2, keep_checkpoints=1):
             assert failure.endswith("step-2 could not be written: no room.")
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-1"]
@@ -174,6 +175,25 @@ def test_the_latest_are_kept_and_the_best_of_each_choice_of_sets(tmp_path):
     assert (resumed.is_best(0.9), resumed.is_best(0.91)) == (False, True)
     run({7: 0.3, 8: 0.2, 9: 0.1}, ["hard"])
     assert saved_steps(tmp_path) == [2, 7, 8, 9]
+
+
+def test_head_files_agree_with_the_safetensors_package():
+    rows = {"centres": np.arange(15, dtype=np.uint16).reshape(5, 3), "moments": CENTRES[:5, :2]}
+    written = b"".join(checkpoint.pack_rows(rows))
+    np.testing.assert_equal(safetensors.numpy.load(written), rows)
+    for data in (written, safetensors.numpy.save({name: rows[name].copy() for name in rows})):
+        first, cut = checkpoint.cut_rows(data, 10, 11, 14)
+        assert first == 11
+        np.testing.assert_equal(cut, {name: array[1:4] for name, array in rows.items()})
+        assert all(array.flags.aligned for array in cut.values())
+
+
+def test_state_that_the_checkpoint_lacks_is_zero_whatever_was_loaded_before(tmp_path):
+    save(tmp_path, 1)
+    folder, engine = run_files.checkpoint_folder(tmp_path, 1), HeldArrays(RankContext(), 2)
+    engine.head["moments"] = engine.head.pop("velocity")[:, :2]
+    resuming.load(folder, checkpoint.read_manifest(folder), engine, engine.shard, RankContext())
+    np.testing.assert_equal(engine.head, {"centres": CENTRES, "moments": np.zeros((CLASSES, 2))})
 
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):

@@ -1,0 +1,140 @@
+"""`head_init=keep`: an earlier run's classes keep their ids, and new people follow them.
+
+The kept rows are therefore read as a resumed job reads its own, and one count tells them from the
+new. It is the dataset's labels that are translated.
+"""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from oneflow_face.config.settings import Settings
+from oneflow_face.data.datasets.class_names import Names, class_ids, name_of, trained_names
+from oneflow_face.data.datasets.images import Images, count_labels
+from oneflow_face.data.formats.dataset_folder import write_name_map
+from oneflow_face.errors import UserError
+from oneflow_face.ranks.group import Group
+from oneflow_face.weights.checkpoint import Manifest, read_manifest
+from oneflow_face.weights.open import checkpoint_of, find_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Growth:
+    checkpoint: Path
+    """The one that the head grows from or, on resuming, the one that has grown."""
+    manifest: Manifest
+    num_classes: int
+    ids: np.ndarray | None
+    """int32: the class id of each label of the dataset. None if they are the same."""
+    names: Names = field(default_factory=dict)
+    """By class id. Only rank 0 has these and the rest."""
+    images: np.ndarray | None = None
+    """How many each class has. None with synthetic data."""
+    source: str = ""
+
+    def write_names(self, path: Path) -> None:
+        def row(label: int) -> tuple[int, str, str, int]:
+            count = 0 if self.images is None else self.images.item(label)
+            return label, self.names[label], self.source if count else "", count
+
+        write_name_map(path, map(row, sorted(self.names)))
+
+    def log_counts(self) -> None:
+        old, images = self.manifest.num_classes, self.images
+        kept = old if images is None else np.count_nonzero(images[:old])
+        log.info(
+            f"The head grows from {old:,} classes to {self.num_classes:,}, matched by "
+            f"{'name' if self.names else 'label'}: {kept:,} kept, {self.num_classes - old:,} new "
+            f"and {old - kept:,} absent, which stay as negatives."
+        )
+
+
+def find_growth(
+    settings: Settings, dataset: Images | None, resumed: tuple[Path, Manifest] | None = None
+) -> Growth:
+    """No dataset stands for synthetic data. `resumed` is the checkpoint to go on from, if any."""
+    checkpoint, manifest = resumed or _earlier_head(settings)
+    if resumed:
+        check_resumable(settings, *resumed)
+    count, names = manifest.num_classes, dict(trained_names(checkpoint, manifest))
+    if dataset is None:
+        return Growth(checkpoint, manifest, max(count, settings.num_classes or 0), None, names)
+
+    labels, counts = count_labels(dataset.labels)
+    ids = class_ids(names, count, checkpoint, dataset, labels)
+    if ids is None:
+        names |= dataset.names
+    else:
+        if dataset.names and not names and (ids[labels] < 0).all():
+            log.warning(
+                f"{checkpoint} has no class names, so everyone in {dataset.path} counts as new. If "
+                "some are not, give that run a classes.csv that names its labels."
+            )
+        joining = labels[ids[labels] < 0]
+        ids[joining] = np.arange(count, count + len(joining))
+        names |= {ids.item(label): name_of(dataset, label) for label in joining.tolist()}
+    used = labels if ids is None else ids[labels]
+    if resumed and used.max() >= count:
+        raise UserError(
+            f"{dataset.path} has {name_of(dataset, labels[used.argmax()])!r}, for whom "
+            f"{checkpoint} has no class. To take in more people, start a new run with "
+            "model_load_dir set to this one."
+        )
+    images = np.zeros(max(count, int(used.max()) + 1, settings.num_classes or 0), np.int32)
+    images[used] = counts
+    return Growth(checkpoint, manifest, len(images), ids, names, images, str(dataset.path))
+
+
+def shared(growth: Growth | None, group: Group) -> Growth:
+    """Rank 0's, on every rank, so that no other needs the earlier run or reads any names."""
+    path, fields, num_classes = group.announce(
+        growth and (str(growth.checkpoint), growth.manifest.model_dump(), growth.num_classes)
+    )
+    ids = shared_ids(growth and growth.ids, group)
+    return growth or Growth(Path(path), Manifest.model_validate(fields), num_classes, ids)
+
+
+def shared_ids(ids: np.ndarray | None, group: Group) -> np.ndarray | None:
+    data = group.broadcast(b"" if ids is None else ids.tobytes())
+    return np.frombuffer(data, np.int32) if data else None
+
+
+def check_resumable(settings: Settings, checkpoint: Path, manifest: Manifest) -> None:
+    """Only a head that grew has class ids apart from its dataset's labels."""
+    if manifest.kept_classes and settings.head_init != "keep":
+        raise UserError(
+            f"the head of {checkpoint} grew from an earlier run's. Resume it with head_init=keep, "
+            "as the run's config.json has it."
+        )
+    if settings.head_init == "keep" and not manifest.kept_classes:
+        raise UserError(
+            f"this job would resume from {checkpoint}, whose head kept no centres. To go on with "
+            "it, leave out head_init=keep. To grow it, give it as model_load_dir, with another "
+            "output and without resume=True."
+        )
+
+
+def _earlier_head(settings: Settings) -> tuple[Path, Manifest]:
+    if not (source := settings.model_load_dir):
+        raise UserError("head_init=keep needs model_load_dir, the run whose centres are kept.")
+    if not (checkpoint := checkpoint_of(find_model(source).path)):
+        raise UserError(
+            f"head_init=keep needs the centres of a checkpoint, and {source} has none. Give a run "
+            "folder or one of its checkpoints, or use head_init=mean."
+        )
+    manifest = read_manifest(checkpoint)
+    saved = {
+        "embedding_size": manifest.embedding_size,
+        "sub_centres": manifest.settings.get("sub_centres", 1),
+    }
+    for key, value in saved.items():
+        if getattr(settings, key) != value:
+            raise UserError(
+                f"the centres of {checkpoint} have {key}={value}, and this job has "
+                f"{getattr(settings, key)}. Set {key}={value} to keep them."
+            )
+    return checkpoint, manifest
