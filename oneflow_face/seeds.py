@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     LOW_RESOLUTION = 10
     BLUR = 11
     ERASE = 12
+    PROJECTION = 13
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

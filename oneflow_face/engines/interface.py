@@ -1,5 +1,6 @@
 """What the rest of the program needs from a framework. Only NumPy arrays cross this interface."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.engines.phases import Phases
+from oneflow_face.models.spec import ModelSpec
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,6 +39,23 @@ class StepStats:
     """Steps that were not finite, and changed nothing."""
     skipped_in_a_row: int
     """The longest run of those, with any that precede the reading. Loss-scale back-off aside."""
+    teacher_loss: float | None = None
+    """The mean cosine distance to the teacher, which `loss` does not include."""
+
+
+@dataclass(frozen=True, eq=False)
+class Teacher:
+    """A model whose embeddings the backbone learns to give."""
+
+    image_size: int
+    embedding_size: int
+    checksum: str
+    """Equal for the same model, wherever its file lies."""
+    model: tuple[ModelSpec, Arrays] | Callable[[np.ndarray], np.ndarray]
+    """A backbone that the engine builds, or a function like `Engine.embed` that the host runs."""
+    parameters: int = 0
+    widest: int = 0
+    """Values in that function's largest activation, for one image. A backbone's are traced."""
 
 
 class Engine(Protocol):
@@ -89,6 +108,9 @@ class Engine(Protocol):
 
         Unlike the other `load` methods it involves no other rank, and `velocity` may be absent.
         """
+
+    def freeze_rows(self, start: int, frozen: np.ndarray) -> None:
+        """Hold still the classes of this rank's shard that `frozen` marks, from id `start` on."""
 
     def trace(self, path: Path) -> AbstractContextManager[None]:
         """Profile the steps taken inside the block, and write a Chrome trace."""

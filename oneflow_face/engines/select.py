@@ -3,7 +3,7 @@
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import HeadSettings, Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
-from oneflow_face.engines.interface import Engine
+from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
@@ -31,7 +31,12 @@ def held_shard(settings: HeadSettings, num_classes: int, context: RankContext) -
 
 
 def open_engine(
-    settings: Settings, spec: ModelSpec, context: RankContext, shard: Shard, num_classes: int
+    settings: Settings,
+    spec: ModelSpec,
+    context: RankContext,
+    shard: Shard,
+    num_classes: int,
+    teacher: Teacher | None = None,
 ) -> Engine:
     """An engine with the seed's first backbone. The caller loads the rows of the head."""
     if settings.engine == "oneflow":
@@ -41,4 +46,4 @@ def open_engine(
 
     from oneflow_face.engines.torch.engine import TorchEngine
 
-    return TorchEngine.open(settings, spec, context, shard)
+    return TorchEngine.open(settings, spec, context, shard, teacher)

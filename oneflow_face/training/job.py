@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.config.losses import LOSSES
+from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.datasets.class_names import check_names
-from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
-from oneflow_face.engines.interface import Engine
+from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.engines.select import check_engine
-from oneflow_face.errors import JobError
-from oneflow_face.evaluation.classification import LabelledSet
+from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.ranks.context import RankContext
@@ -34,7 +31,8 @@ from oneflow_face.training.reporting.trackers.threads import check_trackers
 from oneflow_face.training.reporting.train_log import TrainLog
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.training.schedule import Schedule
-from oneflow_face.training.start import start_job
+from oneflow_face.training.start import begin_job
+from oneflow_face.training.teacher import open_teacher
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.run_files import MODEL
@@ -53,10 +51,12 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
         # Refuse what can be refused before the run folder is touched or the head allocated.
         check_engine(settings)
         inputs = open_inputs(settings, context)
-        check_memory(settings, inputs.training_data.num_classes, len(inputs.training_data), context)
+        teacher, images = open_teacher(settings, context), inputs.training_data
+        check_memory(settings, images.num_classes, len(images), context, teacher)
         if context.rank == 0:
             check_trackers(settings)
-        loop = _set_up(settings, context, inputs, log_file, stack)
+        loop = _set_up(settings, context, inputs, teacher, log_file, stack)
+        del teacher  # The engine has its own copy of the weights.
         if loop.start.step == 0 and (settings.model_load_dir or arguments.get("baseline")):
             loop.validate(0)
         baseline = _summaries(loop.scores)
@@ -67,22 +67,31 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
 
 
 def _set_up(
-    settings: Settings, context: RankContext, inputs: Inputs, log_file: TrainLog, stack: ExitStack
+    settings: Settings,
+    context: RankContext,
+    inputs: Inputs,
+    teacher: Teacher | None,
+    log_file: TrainLog,
+    stack: ExitStack,
 ) -> Loop:
     folder, run = Path(settings.output or ".").expanduser(), None
     if context.rank == 0:
         run = stack.enter_context(closing(RunFolder(folder, context.launch_id)))
+        if settings.teacher and run.would_replace(settings.teacher):
+            raise UserError(
+                f"teacher={settings.teacher} lies in output={folder}, where this run would replace "
+                "it. Choose another output, or copy the teacher elsewhere."
+            )
     checkpoints = find_checkpoints(settings, run, context)
-    named = _checked_names(inputs) if run else None
-    start = start_job(settings, inputs.training_data, inputs.shard, context, checkpoints, named)
+    start = begin_job(settings, inputs, context, checkpoints, teacher)
     schedule = Schedule(settings, len(inputs.training_data), start.state.step, start.state.position)
     reporter = Reporter()
     if run:  # The first changes to the run folder, now that nothing is left to refuse.
         step = start.state.step
-        run.begin(settings, inputs.names_file, start.resumed_from)
+        run.begin(settings, inputs.names_file, start.resumed_from, inputs.growth)
         log_file.open(folder)
         tidy(folder, step)
-        log_job(settings, inputs, schedule, start.engine.description)
+        log_job(settings, inputs, schedule, start.engine.description, teacher)
         steps = step, max(schedule.last_step, step), schedule.steps_per_epoch
         reporter = open_reporters(Run(settings, folder, *steps))
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
@@ -98,15 +107,6 @@ def _set_up(
         score_sets=score if inputs.sets else None,
         start=start.state,
     )
-
-
-def _checked_names(inputs: Inputs) -> Images | None:
-    """The dataset, once the labels of every top-1 set are known to mean its people."""
-    if (dataset := inputs.dataset) and inputs.names_file:
-        for each in inputs.sets:
-            if isinstance(each, LabelledSet):
-                check_names(dataset.names, inputs.names_file, each.dataset)
-    return dataset
 
 
 def _finish(loop: Loop, step: int) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def _score(
 
     sizes, normalised = (
         (settings.image_size, settings.val_batch_size),
-        LOSSES[settings.loss].normalised,
+        loss_named(settings.loss).normalised,
     )
     return score_sets(inputs.sets, EvalModel(engine.embed, context, *sizes, centres, normalised))
 

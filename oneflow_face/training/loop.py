@@ -109,7 +109,8 @@ class Loop:
     def _report(self, step: int) -> None:
         stats, (speed, wait) = self._stats.take(step), self.meter.speed()
         epoch, lr = self.schedule.epoch(step), self.schedule.rates(step).lr
-        self.reporter.progress(Progress(step, epoch, stats.loss, lr, speed, wait, stats.skipped))
+        figures = stats.loss, lr, speed, wait, stats.skipped, stats.teacher_loss
+        self.reporter.progress(Progress(step, epoch, *figures))
         self._stats.check(step)
 
     def _save(self, step: int) -> None:
@@ -127,6 +128,22 @@ class Loop:
         self.saver.rate(step, score)
 
 
+@dataclass
+class _Mean:
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, mean: float | None, count: int) -> None:
+        if mean is not None:
+            self.total += mean * count
+            self.count += count
+
+    def take(self) -> float | None:
+        mean = self.total / self.count if self.count else None
+        self.total, self.count = 0.0, 0
+        return mean
+
+
 class StatsReader:
     """Reads the engine's statistics often enough to catch divergence, whatever `log_every` is.
 
@@ -136,7 +153,8 @@ class StatsReader:
     def __init__(self, engine: Engine, step: int) -> None:
         self._engine = engine
         self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW
-        self._loss_sum, self._applied, self._skipped, self._in_a_row = 0.0, 0, 0, 0
+        self._loss, self._teacher_loss = _Mean(), _Mean()
+        self._skipped, self._in_a_row = 0, 0
 
     def diverged(self, step: int) -> bool:
         """All ranks call this after each step."""
@@ -148,10 +166,8 @@ class StatsReader:
         """What happened since the last one that was taken."""
         if step > self._read_at:
             self._read(step)
-        loss = self._loss_sum / self._applied if self._applied else None
-        stats = StepStats(loss, self._skipped, self._in_a_row)
-        self._loss_sum, self._applied, self._skipped = 0.0, 0, 0
-        return stats
+        skipped, self._skipped = self._skipped, 0
+        return StepStats(self._loss.take(), skipped, self._in_a_row, self._teacher_loss.take())
 
     def check(self, step: int) -> None:
         if self.diverged(step):
@@ -165,8 +181,8 @@ class StatsReader:
     def _read(self, step: int) -> None:
         stats = self._engine.read_stats()
         applied = step - self._read_at - stats.skipped
-        self._loss_sum += (stats.loss or 0) * applied
-        self._applied += applied
+        self._loss.add(stats.loss, applied)
+        self._teacher_loss.add(stats.teacher_loss, applied)
         self._skipped += stats.skipped
         self._in_a_row = stats.skipped_in_a_row
         self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW - self._in_a_row

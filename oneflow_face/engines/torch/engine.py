@@ -12,12 +12,13 @@ from torch import Tensor
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.interface import Arrays, Rates, StepStats
+from oneflow_face.engines.interface import Arrays, Rates, StepStats, Teacher
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch import trial
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
 from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.device import Hardware, open_hardware
+from oneflow_face.engines.torch.distillation import CHECKSUM, PROJECTION, has_same_teacher
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
@@ -36,10 +37,11 @@ class TorchEngine:
         collectives: Collectives,
         phases: Phases,
         group: Group | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self.phases = phases
         self._hardware, self._collectives = hardware, collectives
-        self._step = step = Step(settings, spec, shard, hardware, collectives, phases)
+        self._step = step = Step(settings, spec, shard, hardware, collectives, phases, teacher)
         self._backbone, self._head = step.backbone, step.head
         trial.choose_path(step, group or Group())
         graphs = ", CUDA graphs" if step.replay.on else ""
@@ -47,7 +49,12 @@ class TorchEngine:
 
     @classmethod
     def open(
-        cls, settings: Settings, spec: ModelSpec, context: RankContext, shard: Shard
+        cls,
+        settings: Settings,
+        spec: ModelSpec,
+        context: RankContext,
+        shard: Shard,
+        teacher: Teacher | None = None,
     ) -> "TorchEngine":
         hardware = open_hardware(settings, context.local_rank, context.local_size)
         phases = Phases(hardware.wait)
@@ -55,7 +62,7 @@ class TorchEngine:
         # Only fp16 scales its gradients, so they cannot be added to those of another precision.
         scaled = {"the use of fp16": hardware.dtype == torch.float16}
         require_same(context.group, scaled, "For GPUs of mixed ages, set precision=fp16.")
-        return cls(settings, spec, shard, hardware, collectives, phases, context.group)
+        return cls(settings, spec, shard, hardware, collectives, phases, context.group, teacher)
 
     def step(self, batch: Batch, rates: Rates) -> None:
         self._step(batch, rates)
@@ -80,13 +87,22 @@ class TorchEngine:
         self._backbone.load_weights(weights)
 
     def optimiser_state(self) -> Arrays:
-        state = self._step.flat.named_state() | self._scalars()
-        return {name: to_array(tensor) for name, tensor in state.items()}
+        state = {name: to_array(t) for name, t in (self._trained() | self._scalars()).items()}
+        distillation = self._step.distillation
+        return state | ({CHECKSUM: distillation.checksum} if distillation else {})
 
     def load_optimiser_state(self, state: Arrays) -> None:
+        trained = self._trained()
+        if not has_same_teacher(state, self._step.distillation):
+            trained = {name: t for name, t in trained.items() if not name.endswith(PROJECTION)}
         scalars = {name: tensor for name, tensor in self._scalars().items() if name in state}
-        for name, tensor in (self._step.flat.named_state() | scalars).items():
+        for name, tensor in (trained | scalars).items():
             tensor.copy_(to_tensor(state[name]))
+
+    def _trained(self) -> dict[str, Tensor]:
+        """What the backbone's optimiser changes, but for the model itself."""
+        parameters = self._step.distillation.parameters if self._step.distillation else {}
+        return self._step.flat.named_state() | {name: p.detach() for name, p in parameters.items()}
 
     def _scalars(self) -> dict[str, Tensor]:
         scalars = self._step.scaler.state() | {"norm_statistics": self._head.quality.statistics}
@@ -99,6 +115,9 @@ class TorchEngine:
         views = self._head.classes(start, start + len(rows["centres"]))
         for name, array in rows.items():
             views[name].copy_(to_tensor(array))
+
+    def freeze_rows(self, start: int, frozen: np.ndarray) -> None:
+        self._head.freeze(start, frozen)
 
     @contextmanager
     def trace(self, path: Path) -> Iterator[None]:

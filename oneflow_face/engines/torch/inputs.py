@@ -25,6 +25,8 @@ class Inputs(NamedTuple):
     head_lr: Tensor
     margin: Tensor
     rounding_seed: Tensor
+    targets: Tensor
+    """(passes, batch, width) from a teacher that the host runs; otherwise empty."""
 
 
 class InputBuffer:

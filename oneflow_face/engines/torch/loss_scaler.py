@@ -12,22 +12,23 @@ from oneflow_face.engines.interface import (
 
 
 class LossScaler:
-    def __init__(self, device: torch.device, scaled: bool) -> None:
+    def __init__(self, device: torch.device, scaled: bool, has_teacher: bool = False) -> None:
         self._scaled = scaled
         self.scale = torch.tensor(FIRST_LOSS_SCALE if scaled else 1.0, device=device)
         self._good_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._bad_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._longest = torch.zeros((), dtype=torch.int64, device=device)
-        self._sums = torch.zeros(3, device=device)  # loss, applied steps, skipped steps
+        # Applied steps, skipped steps, the loss, and any teacher's.
+        self._sums = torch.zeros(3 + has_teacher, device=device)
 
     def scaled(self, gradient: Tensor) -> Tensor:
         return gradient * self.scale if self._scaled else gradient
 
-    def record(self, loss: Tensor, finite: Tensor) -> None:
+    def record(self, losses: list[Tensor], finite: Tensor) -> None:
         bad = ~finite
         if self._scaled:
             # A finite loss with an overflowing gradient only says that the scale is too high.
-            back_off = bad & loss.isfinite() & (self.scale > 1)
+            back_off = bad & torch.stack(losses).isfinite().all() & (self.scale > 1)
             bad = bad & ~back_off
             self._good_in_a_row.add_(1).mul_(finite)
             grow = finite & (self._good_in_a_row % LOSS_SCALE_PERIOD == 0)
@@ -35,11 +36,14 @@ class LossScaler:
             self.scale.mul_(change).clamp_max_(LARGEST_LOSS_SCALE)
         self._bad_in_a_row.add_(bad).mul_(~finite)
         self._longest.clamp_min_(self._bad_in_a_row)
-        self._sums.add_(torch.stack([torch.where(finite, loss, 0), finite, ~finite]))
+        self._sums.add_(
+            torch.stack([finite, ~finite, *(torch.where(finite, x, 0) for x in losses)])
+        )
 
     def read_stats(self) -> StepStats:
-        loss, applied, skipped = self._sums.tolist()
-        stats = StepStats(loss / applied if applied else None, int(skipped), int(self._longest))
+        applied, skipped, *sums = self._sums.tolist()
+        loss, *teacher_loss = (each / applied if applied else None for each in sums)
+        stats = StepStats(loss, int(skipped), int(self._longest), *teacher_loss)
         self._sums.zero_()
         self._longest.zero_()
         return stats

@@ -13,7 +13,7 @@ from torch import Tensor
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
-from oneflow_face.engines.interface import Rates
+from oneflow_face.engines.interface import Rates, Teacher
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.tiling import tiling_for
 from oneflow_face.engines.torch.backbone.backbone import Backbone
@@ -23,12 +23,13 @@ from oneflow_face.engines.torch.backbone.statistics import Statistics
 from oneflow_face.engines.torch.backbone.sync_bn import synchronise
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import DTYPES, IN_PLACE, Hardware
+from oneflow_face.engines.torch.distillation import Distillation
 from oneflow_face.engines.torch.head.head import Head, Pending
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.inputs import InputBuffer, Inputs
 from oneflow_face.engines.torch.loss_scaler import LossScaler
-from oneflow_face.engines.torch.optimisers import optimiser_for
+from oneflow_face.engines.torch.optimisers import head_optimiser_for, optimiser_for
 from oneflow_face.engines.torch.replay import Replay
 from oneflow_face.models.build import initial_weights
 from oneflow_face.models.own import OwnBackbone
@@ -44,7 +45,7 @@ def build_head(
         shard,
         settings.embedding_size,
         margin=Margin.from_settings(settings),
-        optimiser=optimiser_for(settings),
+        optimiser=head_optimiser_for(settings),
         tiling=tiling_for(settings, shard, *sizes),
         hardware=hardware,
         collectives=collectives,
@@ -63,7 +64,10 @@ class Step:
         hardware: Hardware,
         collectives: Collectives,
         phases: Phases,
+        teacher: Teacher | None = None,
     ) -> None:
+        if settings.teacher and not teacher:
+            raise ValueError("the settings name a teacher, and the engine was given none")
         self.settings, self.hardware, self.collectives, self.phases = (
             settings,
             hardware,
@@ -83,7 +87,11 @@ class Step:
         self.statistics = Statistics(module)
         if settings.sync_bn and collectives.size > 1:
             synchronise(module, collectives)
-        self.flat = FlatParameters(module, optimiser_for(settings), settings.clip_grad_norm)
+        self.distillation = Distillation(teacher, settings, hardware) if teacher else None
+        parameters = dict(module.named_parameters())
+        if self.distillation:
+            parameters |= self.distillation.parameters
+        self.flat = FlatParameters(parameters, optimiser_for(settings), settings.clip_grad_norm)
         self.buckets = Buckets(
             self.flat,
             collectives,
@@ -93,7 +101,7 @@ class Step:
             reentrant=isinstance(module, OwnBackbone),
         )
         self.head = build_head(settings, shard, hardware, collectives)
-        self.scaler = LossScaler(hardware.device, scaled=hardware.dtype == torch.float16)
+        self.scaler = LossScaler(hardware.device, hardware.dtype == torch.float16, bool(teacher))
         self.replay = Replay(collectives)
         self._buffer, self._tiles = InputBuffer(hardware), 0
         self._assess = hardware.compile("optimiser", self._assessed)
@@ -116,68 +124,93 @@ class Step:
             rows = self.head.tiled(batch.rows, at_least=self._tiles)
             self._tiles = len(rows)
         labels = batch.labels.reshape(self.collectives.size, passes, -1).swapaxes(0, 1)
+        images = batch.images.reshape(passes, -1, *batch.images.shape[1:])
+        targets = np.empty(0, np.float32)
+        if self.distillation:
+            with self.phases("backbone"):
+                targets = self.distillation.host_targets(images)
         return self._buffer.fill(
-            batch.images.reshape(passes, -1, *batch.images.shape[1:]),
+            images,
             batch.weights.reshape(passes, -1),
             labels.reshape(passes, -1),
             rows,
             *(np.array(value, np.float32) for value in (rates.lr, rates.head_lr, rates.margin)),
             rounding_seed(self.settings.seed, batch.step, self.head.shard),
+            targets,
         )
 
     def _launch(self, inputs: Inputs, frozen: bool) -> None:
         before = self.statistics.keep()
-        loss, gradient, pending = self._gradients(inputs, frozen)
+        losses, gradient, pending = self._gradients(inputs, frozen)
         with self.phases("backbone"):
             if not frozen:
                 self.buckets.finish()
             now = self.statistics.copy()
-            norm, finite = self._assess(loss, gradient, now)
+            norm, finite = self._assess(losses, gradient, now)
             votes, lr = self.collectives.concatenate(finite), None if frozen else inputs.lr
-            finite = self._commit(votes, loss, norm, lr, before, now)
+            finite = self._commit(votes, losses, norm, lr, before, now)
             self.statistics.load_kept()
         with self.phases("head"):
             self.head.update(pending, inputs.head_lr, finite, inputs.rounding_seed)
 
-    def _gradients(self, inputs: Inputs, frozen: bool) -> tuple[Tensor, Tensor, Pending]:
-        """Every forward and backward pass of a step. They share one draw of rows."""
-        passes = self.settings.gradient_acc
-        rows = inputs.rows if len(inputs.rows) else self.head.all_rows
-        total = self.collectives.gather(inputs.weights.sum()).sum() if passes > 1 else None
-        forward = self.backbone.embed if frozen else self.backbone.train_forward
-        results = []
-        for index in range(passes):
-            with self.phases("backbone"):
-                embeddings = forward(inputs.images[index])
-            with self.phases("head"):
-                samples = embeddings.detach(), inputs.weights[index], inputs.labels[index]
-                loss, gradient, pending = self.head.forward(*samples, rows, inputs.margin, total)
-            if not frozen:
-                self._backward(embeddings, gradient, last=index == passes - 1)
-            results.append((loss, gradient, pending))
-        if passes == 1:
-            return results[0]
-        losses, gradients, pendings = zip(*results, strict=True)
-        return torch.stack(losses).sum(), torch.cat(gradients), Pending.joined(pendings)
+    def _gradients(self, inputs: Inputs, frozen: bool) -> tuple[list[Tensor], Tensor, Pending]:
+        """Every forward and backward pass of a step. They share one draw of rows.
 
-    def _backward(self, embeddings: Tensor, gradient: Tensor, last: bool) -> None:
+        The losses are the head's and then any teacher's, and are equal on all ranks.
+        """
+        passes, distillation = self.settings.gradient_acc, self.distillation
+        rows = inputs.rows if len(inputs.rows) else self.head.all_rows
+        total = self._over_ranks(inputs.weights) if passes > 1 or distillation else None
+        forward = self.backbone.embed if frozen else self.backbone.train_forward
+        results, distances = [], []
+        for index in range(passes):
+            images, weights = inputs.images[index], inputs.weights[index]
+            with self.phases("backbone"):
+                if distillation:  # First, so that its activations are gone before ours pile up.
+                    on_host = len(inputs.targets)
+                    targets = inputs.targets[index] if on_host else distillation.targets(images)
+                embeddings = forward(images)
+            with self.phases("head"):
+                samples = embeddings.detach(), weights, inputs.labels[index]
+                loss, gradient, pending = self.head.forward(*samples, rows, inputs.margin, total)
+                outputs, gradients = [embeddings], [gradient]
+                if distillation and total is not None:
+                    outputs.append(distillation.distance(embeddings, targets, weights, total))
+                    gradients.append(distillation.weight)
+                    distances.append(outputs[-1].detach())
+            if not frozen:
+                self._backward(outputs, gradients, last=index == passes - 1)
+            results.append((loss, gradient, pending))
+        if passes > 1:
+            losses, of_passes, pendings = zip(*results, strict=True)
+            loss, gradient = torch.stack(losses).sum(), torch.cat(of_passes)
+            pending = Pending.joined(pendings)
+        teacher_loss = [self._over_ranks(torch.stack(distances))] if distances else []
+        return [loss, *teacher_loss], gradient, pending
+
+    def _over_ranks(self, values: Tensor) -> Tensor:
+        return self.collectives.gather(values.sum()).sum()
+
+    def _backward(self, outputs: list[Tensor], gradients: list[Tensor], last: bool) -> None:
         with self.phases("backbone"):
             # Computing a block again would count its batch twice in BatchNorm's statistics.
             counted = self.statistics.copy() if self.settings.activation_checkpointing else None
-            self.buckets.backward(embeddings, self.scaler.scaled(gradient), reduce=last)
+            self.buckets.backward(outputs, list(map(self.scaler.scaled, gradients)), reduce=last)
             if counted is not None:
                 self.statistics.load(counted)
 
-    def _assessed(self, loss: Tensor, gradient: Tensor, now: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _assessed(
+        self, losses: list[Tensor], gradient: Tensor, now: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """The norm of the backbone's gradient, and (1,) whether this rank's step is finite."""
         norm = self.flat.gradient_norm(self.scaler.scale)
-        finite = torch.stack([each.isfinite().all() for each in (loss, gradient, norm, *now)])
+        finite = torch.stack([each.isfinite().all() for each in (*losses, gradient, norm, *now)])
         return norm, finite.all().float()[None]
 
     def _committed(
         self,
         votes: Tensor,
-        loss: Tensor,
+        losses: list[Tensor],
         norm: Tensor,
         lr: Tensor | None,
         kept: list[Tensor],
@@ -189,5 +222,5 @@ class Step:
             old.copy_(torch.where(finite, new, old))
         if lr is not None:
             self.flat.step(lr, norm, self.scaler.scale, finite)
-        self.scaler.record(loss, finite)
+        self.scaler.record(losses, finite)
         return finite

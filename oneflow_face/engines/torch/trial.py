@@ -166,18 +166,15 @@ class _Trial:
         return (time.perf_counter() - start) / _TIMED_STEPS
 
     def _compare(self, work: Callable[[], Outcome], parts: frozenset[Part]) -> str | None:
-        hardware = self._step.hardware
-        found, eager = work(), hardware.eager
-        hardware.eager |= parts
+        found = work()
         try:
-            return self._disagreement(found, work(), "eager code")
+            with _eagerly(self._step.hardware, parts):
+                return self._disagreement(found, work(), "eager code")
         except torch.OutOfMemoryError:
             log.warning(
                 "There is no room for eager code, so compiled code is not compared with it."
             )
             return None
-        finally:
-            hardware.eager = eager
 
     def _disagreement(self, found: Outcome, expected: Outcome, yardstick: str) -> str | None:
         for name, right in expected.items():
@@ -221,17 +218,33 @@ class _Trial:
             for number, outcome in enumerate(outcomes, 1)
             for name, values in outcome.items()
         }
-        return named | {"the statistics": _sample(*step.statistics.copy())}
+        return named | {"the statistics": _sample(*step.statistics.copy())} | self._teacher(images)
+
+    def _teacher(self, images: Tensor) -> Outcome:
+        """Each of its stages, on the output of the eager stage before it."""
+        distillation, hardware = self._step.distillation, self._step.hardware
+        outcome: Outcome = {}
+
+        def on_eager_input(stage: Callable[[Any], Any], x: Any) -> Any:
+            y = stage(tree_map_only(Tensor, torch.clone, x))
+            outcome[f"the teacher's stage {len(outcome) + 1}'s output"] = _sample(*_tensors(y))
+            with _eagerly(hardware, PARTS):
+                return stage(x)
+
+        if distillation and distillation.backbone:
+            distillation.targets(images, apply=on_eager_input)
+        return outcome
 
     def _whole_step(self, number: int) -> Outcome:
         step = self._step
         self._reset()
         before = {name: _sample(tensor) for name, tensor in self._compared.items()}
         step(self._batch(number), Rates(0.01 * number, 0.5 * number, margin=1 / number))
-        loss = torch.tensor(step.scaler.read_stats().loss or 0.0)
+        stats = step.scaler.read_stats()
+        losses = {"the loss": stats.loss, "the teacher's loss": stats.teacher_loss}
         named = {f"the change of {n}": _sample(t) - before[n] for n, t in self._compared.items()}
-        statistics = _sample(*step.statistics.copy())
-        return {"the loss": loss, **named, "the statistics": statistics}
+        named["the statistics"] = _sample(*step.statistics.copy())
+        return {name: torch.tensor(loss or 0.0) for name, loss in losses.items()} | named
 
     def _batch(self, number: int) -> Batch:
         settings, collectives = self._step.settings, self._step.collectives
@@ -257,6 +270,15 @@ class _Trial:
                 tensor.zero_()
             else:
                 tensor.copy_(saved)
+
+
+@contextmanager
+def _eagerly(hardware: Hardware, parts: frozenset[Part]) -> Iterator[None]:
+    eager, hardware.eager = hardware.eager, hardware.eager | parts
+    try:
+        yield
+    finally:
+        hardware.eager = eager
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -35,6 +35,8 @@ class Progress:
     data_wait: float
     """The share of the time, from 0 to 1, that the slowest rank waited for data."""
     skipped: int
+    teacher_loss: float | None = None
+    """The mean cosine distance to the teacher, if there is one."""
 
 
 class Reporter:

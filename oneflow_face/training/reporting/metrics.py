@@ -21,7 +21,10 @@ Series = dict[str, list[tuple[int, float]]]
 
 
 def progress_line(progress: Progress) -> Line:
-    return _finite(asdict(progress))
+    line = asdict(progress)
+    if progress.teacher_loss is None:
+        del line["teacher_loss"]
+    return _finite(line)
 
 
 def validation_lines(

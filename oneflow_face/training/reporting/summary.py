@@ -2,18 +2,21 @@
 
 import logging
 
-from oneflow_face.config.losses import LOSSES
+from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import HeadSettings, Settings
 from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
+from oneflow_face.engines.interface import Teacher
 from oneflow_face.training.inputs import Inputs
 from oneflow_face.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
 
-def log_job(settings: Settings, inputs: Inputs, schedule: Schedule, engine: str) -> None:
+def log_job(
+    settings: Settings, inputs: Inputs, schedule: Schedule, engine: str, teacher: Teacher | None
+) -> None:
     training_data, shard = inputs.training_data, inputs.shard
     source = "synthetic" if settings.use_synthetic_data else settings.ofrecord_path
     steps = schedule.total_steps
@@ -21,6 +24,7 @@ def log_job(settings: Settings, inputs: Inputs, schedule: Schedule, engine: str)
         f"Data: {len(training_data):,} images of {_classes(training_data)} ({source}).",
         f"Model: {settings.network}, width {settings.embedding_size}, {_loss(settings)}.",
         f"Head: {_head(settings, shard)}.",
+        *([f"Teacher: {_teacher(settings, teacher)}."] if teacher else []),
         f"Engine: {engine}, on {settings.world_size} rank(s).",
         f"Run: {steps:,} steps, {schedule.epoch(steps):.4g} epochs, global batch "
         f"{settings.global_batch}, peak learning rate {schedule.peak_lr:g} "
@@ -37,9 +41,19 @@ def _classes(training_data: TrainingData) -> str:
 
 
 def _loss(settings: HeadSettings) -> str:
-    keys = LOSSES[settings.loss].keys
+    keys = loss_named(settings.loss).keys
     numbers = ", ".join(f"{key.rpartition('_')[2]}={getattr(settings, key):g}" for key in keys)
     return f"{settings.loss} loss ({numbers})" if keys else f"plain {settings.loss} loss"
+
+
+def _teacher(settings: Settings, teacher: Teacher) -> str:
+    kind = "run by onnxruntime" if callable(teacher.model) else teacher.model[0].network
+    text = f"{settings.teacher} ({kind}), weight {settings.teacher_weight:g}"
+    if teacher.image_size != settings.image_size:
+        text += f", on images resized to {teacher.image_size} pixels"
+    if teacher.embedding_size != settings.embedding_size:
+        text += f", through a learned projection to width {teacher.embedding_size}"
+    return text
 
 
 def _head(settings: Settings, shard: Shard) -> str:

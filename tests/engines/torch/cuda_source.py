@@ -156,8 +156,8 @@ def optimiser():
     hardware = Hardware(torch.device("cpu"), torch.float16, graph=True)
     step = Step(settings, ModelSpec(network="y1"), Shard(0, 9), hardware, Collectives(), Phases())
     one, now = torch.ones(()), step.statistics.copy()
-    norm, votes = step._assess(one, torch.ones(128, 512), now)
-    step._commit(votes, one, norm, one.clone(), step.statistics.keep(), now)
+    norm, votes = step._assess([one], torch.ones(128, 512), now)
+    step._commit(votes, [one], norm, one.clone(), step.statistics.keep(), now)
 
 
 def describe(kernel):

@@ -36,7 +36,7 @@ RATES = Rates(lr=1e-3, head_lr=1e-3)
 class Rig:
     """An engine, and batches whose global size is 12 on any number of ranks."""
 
-    def __init__(self, collectives=None, on="cpu", **changes):
+    def __init__(self, collectives=None, on="cpu", teacher=None, **changes):
         collectives = collectives or Collectives()
         batch = 12 // collectives.size // changes.get("gradient_acc", 1)
         counts = {"batch_size": batch, "device_num_per_node": collectives.size}
@@ -45,7 +45,8 @@ class Rig:
         self.shard, self.rank = shard_of(CLASSES, *place), collectives.rank
         hardware = Hardware(torch.device(on), DTYPES[settings.precision], settings.graph)
         spec = spec_from_settings(settings)
-        self.engine = TorchEngine(settings, spec, self.shard, hardware, collectives, Phases())
+        parts = settings, spec, self.shard, hardware, collectives, Phases()
+        self.engine = TorchEngine(*parts, teacher=teacher)
         width = settings.embedding_size * settings.sub_centres
         for first, block in initial_centres(self.shard, width, 0):
             self.engine.load_rows(first, {"centres": block * 30})

@@ -65,6 +65,12 @@ class Backbone:
         return self._run(self._compiled, images, apply)
 
     @torch.no_grad()
+    def eval_forward(self, images: Tensor, apply: Callable[..., Any] = _apply) -> Tensor:
+        """`embed` with the compiled stages, for batches of one size."""
+        self._set_training(False)
+        return self._run(self._compiled, images, apply)
+
+    @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
         """Eagerly, as batches come in any size."""
         self._set_training(False)

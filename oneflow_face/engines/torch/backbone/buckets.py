@@ -61,7 +61,7 @@ class Buckets:
                 else:
                     slot.parameter.register_hook(partial(self._receive, *place))
 
-    def backward(self, output: Tensor, gradient: Tensor, reduce: bool) -> None:
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], reduce: bool) -> None:
         """Add to the flat gradient. With `reduce`, also start to sum it over the ranks.
 
         It stays on the calling thread. A CUDA graph's capture must end where it began, and cuDNN
@@ -72,9 +72,9 @@ class Buckets:
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 if self._reentrant:
-                    output.backward(gradient)
+                    torch.autograd.backward(outputs, gradients)
                 else:
-                    torch.autograd.grad(output, self._parameters, gradient, allow_unused=True)
+                    torch.autograd.grad(outputs, self._parameters, gradients, allow_unused=True)
             while self._added < len(self._slices):
                 self._add_next()
         finally:

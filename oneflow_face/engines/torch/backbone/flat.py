@@ -3,7 +3,7 @@
 The optimiser is then a single fused kernel, and a fused all-reduce is a slice that needs no copy.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,11 +28,13 @@ class Slot:
 
 
 class FlatParameters:
-    def __init__(self, module: nn.Module, optimiser: Optimiser, clip: float | None) -> None:
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], optimiser: Optimiser, clip: float | None
+    ) -> None:
         self.slots: list[Slot] = []
         """Last layer first, which is the order in which backward finishes them."""
         size = 0
-        for name, parameter in reversed(list(module.named_parameters())):
+        for name, parameter in reversed(list(parameters.items())):
             if parameter.requires_grad:
                 stop = size + parameter.numel() + -parameter.numel() % _ALIGNMENT
                 self.slots.append(Slot(name, parameter, size, stop))

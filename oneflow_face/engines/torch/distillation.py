@@ -1,0 +1,99 @@
+"""The teacher's embeddings of a step's images, and the backbone's cosine distance to them."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from oneflow_face.config.settings import Settings
+from oneflow_face.engines.interface import Arrays, Teacher
+from oneflow_face.engines.torch.backbone.backbone import Backbone
+from oneflow_face.engines.torch.device import Hardware
+from oneflow_face.seeds import Purpose, generator
+
+log = logging.getLogger(__name__)
+
+PROJECTION, CHECKSUM = "torch.teacher_projection", "torch.teacher_checksum"
+"""Their names in a checkpoint's optimiser state."""
+
+
+class Distillation:
+    def __init__(self, teacher: Teacher, settings: Settings, hardware: Hardware) -> None:
+        self._size = teacher.image_size
+        self.checksum = np.frombuffer(bytes.fromhex(teacher.checksum), np.uint8)
+        self.weight = torch.tensor(settings.teacher_weight, device=hardware.device)
+        self.backbone: Backbone | None = None
+        self._on_host: Callable[[np.ndarray], np.ndarray] | None = None
+        if callable(teacher.model):
+            self._on_host = teacher.model
+        else:
+            self.backbone = Backbone(teacher.model[0], hardware)
+            self.backbone.load_weights(teacher.model[1])
+            self.backbone.module.requires_grad_(False)
+        self.parameters: dict[str, nn.Parameter] = {}
+        """They learn with the backbone's, and are no part of the model."""
+        if teacher.embedding_size != settings.embedding_size:
+            shape = teacher.embedding_size, settings.embedding_size
+            first = generator(settings.seed, Purpose.PROJECTION).normal(0, shape[1] ** -0.5, shape)
+            self.parameters[PROJECTION] = nn.Parameter(hardware.upload(first.astype(np.float32)))
+        self._distance = hardware.compile("head", _mean_distance)
+
+    def host_targets(self, images: np.ndarray) -> np.ndarray:
+        """(passes, batch, width) from a teacher that cannot be part of the device's work."""
+        if self._on_host is None:
+            return np.empty(0, np.float32)
+        sized = (_resized(each, self._size).numpy() for each in torch.from_numpy(images))
+        return np.stack([self._on_host(each) for each in sized])
+
+    def targets(self, images: Tensor, **options: Any) -> Tensor:
+        """(batch, width) from a teacher on the device. `options` are `Backbone.eval_forward`'s."""
+        assert self.backbone
+        return self.backbone.eval_forward(_resized(images, self._size), **options)
+
+    def distance(
+        self, embeddings: Tensor, targets: Tensor, weights: Tensor, total_weight: Tensor
+    ) -> Tensor:
+        """These images' part of the mean over the whole step, on all ranks."""
+        projection = self.parameters.get(PROJECTION)
+        return self._distance(embeddings, projection, targets, weights, total_weight)
+
+
+def has_same_teacher(saved: Arrays, distillation: Distillation | None) -> bool:
+    """Whether a checkpoint's optimiser state goes with this job's teacher. If not, it says so."""
+    if distillation is None:
+        if CHECKSUM in saved:
+            log.warning("The checkpoint was trained with a teacher, and this job has none.")
+        return CHECKSUM not in saved
+    if np.array_equal(saved.get(CHECKSUM, ()), distillation.checksum):
+        return True
+    log.warning(
+        "The checkpoint was trained with %s teacher.%s",
+        "another" if CHECKSUM in saved else "no",
+        " The projection to this one's width starts anew." if distillation.parameters else "",
+    )
+    return False
+
+
+def _mean_distance(
+    embeddings: Tensor, projection: Tensor | None, targets: Tensor, weights: Tensor, total: Tensor
+) -> Tensor:
+    if projection is not None:
+        embeddings = functional.linear(embeddings, projection)
+    # A teacher may make NaN of an unreadable image, which a weight of 0 would not remove.
+    targets = torch.where(weights[:, None] > 0, targets, 0)
+    cosines = (functional.normalize(embeddings) * functional.normalize(targets)).sum(1)
+    return (weights * (1 - cosines)).sum() / total.clamp_min(1)
+
+
+def _resized(images: Tensor, size: int) -> Tensor:
+    """uint8 (n, side, side, 3), by the filter that `data.images.decode.fit` uses."""
+    if images.shape[1] == size:
+        return images
+    planes = images.permute(0, 3, 1, 2).float()
+    # Enlarging needs no antialiasing, and is faster without.
+    planes = functional.interpolate(planes, size, mode="bilinear", antialias=size < images.shape[1])
+    return planes.round_().to(torch.uint8).permute(0, 2, 3, 1).contiguous()

@@ -1,0 +1,146 @@
+"""The teacher that the settings name: opened on every rank, and sized for `plan`."""
+
+import hashlib
+import logging
+import math
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from oneflow_face.config.settings import Settings, TeacherSettings
+from oneflow_face.engines.interface import Teacher
+from oneflow_face.errors import UserError
+from oneflow_face.inference.model import weight_shapes
+from oneflow_face.inference.onnx_embedder import OnnxEmbedder
+from oneflow_face.models.registry import OWN, network_named
+from oneflow_face.models.spec import ModelSpec, Weights, check_weights
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.ranks.group import require_same
+from oneflow_face.weights.model_file import model_bytes
+from oneflow_face.weights.open import choose_model, is_onnx, open_weights
+
+log = logging.getLogger(__name__)
+
+_LIVE_ACTIVATIONS = 4  # Of the widest, as nothing is kept for a backward pass.
+_ONNX_COPIES = 2  # onnxruntime packs the weights again for its kernels.
+_MOST_ONNX_BYTES = 2**31  # Of one protobuf message.
+_MAKE_WEIGHTS = ("Constant", "DequantizeLinear")
+
+
+def open_teacher(settings: Settings, context: RankContext | None = None) -> Teacher | None:
+    """All ranks call this together. Rank 0 reads the file, so that no other node needs it."""
+    context = context or RankContext()
+    facts = {"the use of a teacher": bool(settings.teacher)}
+    require_same(context.group, facts, "Set teacher on every node. Only node 0 needs the file.")
+    if not settings.teacher:
+        fields = TeacherSettings.model_fields
+        if idle := [key for key in fields if getattr(settings, key) != fields[key].default]:
+            log.warning("No effect without teacher=MODEL: %s.", ", ".join(idle))
+        return None
+    try:
+        return _from_rank_0(settings.teacher, settings, context)
+    except UserError as error:
+        raise UserError(f"teacher: {error}") from None
+
+
+def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher:
+    fields, data, path = None, b"", None
+    if context.rank == 0:
+        path = choose_model(name).path
+        if backbone := _read_backbone(path, settings):
+            fields, data = asdict(backbone[0]), model_bytes(*backbone)
+        else:
+            teacher, data = _open_onnx(path, settings, context.local_rank)
+    fields, data = context.group.announce(fields), context.group.broadcast(data)
+    if fields:
+        spec, checksum = ModelSpec(**fields), hashlib.sha256(data).hexdigest()
+        model = spec, safetensors.numpy.load(data)
+        return Teacher(spec.image_size, spec.embedding_size, checksum, model)
+    if path is None:
+        with tempfile.NamedTemporaryFile(prefix="teacher-", suffix=".onnx") as copy:
+            copy.write(data)
+            copy.flush()
+            teacher, _ = _open_onnx(Path(copy.name), settings, context.local_rank)
+    return teacher
+
+
+def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] | None:
+    """None for an ONNX file that can only be run as it is."""
+    if settings.teacher_bgr and not is_onnx(path):
+        raise UserError(f"{path} is not ONNX, and has its own colour order. Remove teacher_bgr.")
+    try:
+        spec, weights = open_weights(path, to_build=False)
+    except UserError:
+        if is_onnx(path):
+            return None
+        if network_named(settings.network).family != OWN:
+            raise
+        spec, weights = open_weights(path, settings.network)  # A bare state dict of that network.
+    if network_named(spec.network).family == OWN and spec.network != settings.network:
+        raise UserError(
+            f"{path} is built by the Python function {spec.network}, which is not run unasked. "
+            f"If you trust that code, `export` it to ONNX with --network {spec.network}."
+        )
+    check_weights(weight_shapes(spec), weights)
+    if not all(np.isfinite(array).all() for array in weights.values()):
+        raise UserError(f"{path} has weights that are not finite. Use another model.")
+    return spec, weights
+
+
+def _open_onnx(path: Path, settings: Settings, local_rank: int) -> tuple[Teacher, bytes]:
+    """With the model as one file, even if its weights lie beside it."""
+    device = "cpu" if settings.device == "cpu" else "auto"
+    embedder = OnnxEmbedder(path, device, local_rank, bgr=settings.teacher_bgr)
+    size = embedder.image_size
+    noise = np.random.default_rng(0).integers(256, size=(1, size, size, 3), dtype=np.uint8)
+    if not np.isfinite(embedder(noise)).all():
+        raise UserError(f"{path} gives embeddings that are not finite. Use another model.")
+    import onnx
+
+    model = onnx.load(path)
+    if model.ByteSize() >= _MOST_ONNX_BYTES:
+        raise UserError(f"{path} has 2 GiB of weights or more. Use a smaller model, or fp16.")
+    data = model.SerializeToString()
+    sizes = _ONNX_COPIES * len(data) // 4, _widest_activation(model)
+    checksum = hashlib.sha256(data).hexdigest()
+    return Teacher(size, embedder.embedding_size, checksum, embedder, *sizes), data
+
+
+def _widest_activation(model: Any) -> int:
+    """Of one image, among the tensors whose shapes ONNX can work out."""
+    import onnx
+
+    weights = {tensor.name for tensor in model.graph.initializer}
+    batch = next(x for x in model.graph.input if x.name not in weights).type.tensor_type.shape.dim[
+        0
+    ]
+    batch.dim_value = images = max(batch.dim_value, 1)
+    del model.graph.value_info[:]
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    weights |= {node.output[0] for node in graph.node if node.op_type in _MAKE_WEIGHTS}
+    shapes = (x.type.tensor_type.shape for x in graph.value_info if x.name not in weights)
+    return max((math.prod(d.dim_value for d in s.dim) for s in shapes), default=0) // images
+
+
+def projection_values(teacher: Teacher, settings: Settings) -> int:
+    widths = {teacher.embedding_size, settings.embedding_size}
+    return math.prod(widths) if len(widths) > 1 else 0
+
+
+def teacher_bytes(teacher: Teacher, settings: Settings, value_bytes: int) -> int:
+    """Its weights and activations, and the projection with its gradient and optimiser state."""
+    parameters, widest = teacher.parameters, teacher.widest
+    if callable(teacher.model):
+        value_bytes = 4
+    else:
+        from oneflow_face.engines.torch.backbone.footprint import footprint
+
+        parameters = sum(array.size for array in teacher.model[1].values())
+        widest = traced.widest if (traced := footprint(teacher.model[0])) else 0
+    activations = _LIVE_ACTIVATIONS * widest * value_bytes + 2 * 4 * 3 * teacher.image_size**2
+    projection = projection_values(teacher, settings) * (4 if settings.optimizer == "adamw" else 3)
+    return 4 * (parameters + projection) + settings.batch_size * activations
