@@ -180,13 +180,13 @@ class OptimiserSettings(Section):
     optimizer: Annotated[Literal["sgd", "adamw"], Mark.FIXED] = "sgd"
     """The optimiser of the backbone, and by default of the head."""
     head_optimizer: Literal["same", "rowwise", "plain"] = "same"
-    """`rowwise` keeps two numbers a centre in place of momentum, and `plain` SGD keeps none."""
+    """`rowwise` AdaGrad keeps one number a centre in place of momentum, and `plain` SGD none."""
     lr: float = Field(0.1, gt=0)
     """The peak learning rate."""
     lr_reference_batch: int | None = Field(None, ge=1)
     """The global batch that `lr` is meant for. If set, rates are scaled to the actual one."""
     head_lr: float | None = Field(None, gt=0)
-    """The head's peak learning rate. Unset, `lr`."""
+    """The head's peak learning rate. Unset, `lr`, or 1 with `head_optimizer=rowwise`."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's momentum, and AdamW's first beta."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
@@ -500,6 +500,11 @@ class Settings(
         yield from super()._problems()
         if self.cuda_graphs is True and self.activation_checkpointing:
             yield "cuda_graphs cannot be combined with activation_checkpointing. Turn one off."
+        if self.head_optimizer == "rowwise" and not loss_named(self.loss).normalised:
+            yield (
+                f"head_optimizer=rowwise only turns centres, and loss={self.loss} must also "
+                "lengthen them. Use head_optimizer=plain, or loss=nsoftmax."
+            )
         # The job knows more: torchrun may add ranks, and the schedule says when freezing ends.
         if not (self.sync_bn or self.freeze_backbone_steps):
             yield from self.single_image_problems()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from oneflow_face.config.settings import OptimiserSettings
+from oneflow_face.config.settings import OptimiserSettings, Settings
 
 State = dict[str, Tensor]
 
@@ -73,18 +73,31 @@ class PlainSGD:
 
 @dataclass(frozen=True)
 class RowWise:
-    beta: float = 0.999
+    """Row-wise AdaGrad on the sphere: a centre turns, and keeps its length.
+
+    The tangent of its turn is lr * |g| / sqrt(floor + the sum of its |g|^2 so far), for the gradient
+    g of its direction. With `image_gradient` as the unit of g, that sum counts badly placed images,
+    whatever the batch and the scale.
+    """
+
+    image_gradient: float
+    """About the most that one image gives: the scale over the global batch."""
+    floor: float = 1 / 16
+    """Keeps the small gradients of a negative from taking full steps."""
 
     def new_state(self, weights: Tensor) -> State:
-        return {"moments": weights.new_zeros(len(weights), 2, dtype=torch.float32)}
+        return {"accumulator": weights.new_zeros(len(weights), 1, dtype=torch.float32)}
 
     def update(
         self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
     ) -> tuple[Tensor, State]:
-        variance, updates = state["moments"].split(1, 1)
-        variance = self.beta * variance + (1 - self.beta) * gradient.square().mean(1, keepdim=True)
-        spread = (variance / (1 - self.beta ** (updates + 1))).sqrt() + 1e-8
-        return weights - lr / spread * gradient, {"moments": torch.cat([variance, updates + 1], 1)}
+        """`gradient` is at a right angle to the weights, and shrinks as they grow."""
+        factor = weights.square().sum(1, keepdim=True) / self.image_gradient
+        squared = gradient.square().sum(1, keepdim=True) * factor / self.image_gradient
+        accumulator = state["accumulator"] + squared
+        rate = lr * (accumulator + self.floor).rsqrt()
+        cosine = (1 + rate.square() * squared).rsqrt()
+        return (weights - rate * factor * gradient) * cosine, {"accumulator": accumulator}
 
 
 Optimiser = SGD | AdamW | PlainSGD | RowWise
@@ -97,7 +110,9 @@ def optimiser_for(settings: OptimiserSettings) -> Optimiser:
     return SGD(settings.momentum, settings.weight_decay, settings.weight_decay_mode == "decoupled")
 
 
-def head_optimiser_for(settings: OptimiserSettings) -> Optimiser:
-    if settings.head_optimizer == "same":
-        return optimiser_for(settings)
-    return RowWise() if settings.head_optimizer == "rowwise" else PlainSGD(settings.weight_decay)
+def head_optimiser_for(settings: Settings) -> Optimiser:
+    if settings.head_optimizer == "rowwise":
+        return RowWise(settings.loss_s / settings.global_batch)
+    if settings.head_optimizer == "plain":
+        return PlainSGD(settings.weight_decay)
+    return optimiser_for(settings)

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from oneflow_face.config.settings import OptimiserSettings
 from oneflow_face.data.loader.shard import sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
@@ -19,7 +18,7 @@ from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.head import Head, Pending
 from oneflow_face.engines.torch.head.margin import Margin, MarginFunction, OwnMargin
 from oneflow_face.engines.torch.head.rounding import rounding_seed
-from oneflow_face.engines.torch.optimisers import Optimiser, head_optimiser_for
+from oneflow_face.engines.torch.optimisers import SGD, AdamW, Optimiser, PlainSGD, RowWise
 
 _FACTOR_IGNORED = (
     "PartialFC's centres follow the mean loss of a step's passes, and another multiple of it went "
@@ -79,11 +78,19 @@ class PartialFC(nn.Module):
         sizes = batch * gradient_acc * sub_centres, embedding_size * sub_centres
         budget = shard.budget(sample_rate) + self._places
         tiles = tiling(budget, *sizes, self._hardware.device.type, dtype.itemsize)
+        optimisers: dict[str, Optimiser] = {
+            "sgd": SGD(momentum, weight_decay),
+            "adamw": AdamW(momentum, weight_decay=weight_decay),
+            "rowwise": RowWise(scale / (batch * gradient_acc)),
+            "plain": PlainSGD(weight_decay),
+        }
+        if optimizer not in optimisers:
+            raise ValueError(f"optimizer must be one of {', '.join(optimisers)}")
         self._head = Head(
             shard,
             embedding_size,
             margin=_margin(margins, adaface_m, s=scale, sub_centres=sub_centres),
-            optimiser=_optimiser(optimizer, momentum=momentum, weight_decay=weight_decay),
+            optimiser=optimisers[optimizer],
             # Tiles with such places change between passes, so they cannot be computed again.
             tiling=replace(tiles, kept=max(tiles.kept, math.ceil(self._places / tiles.rows))),
             hardware=self._hardware,
@@ -197,13 +204,6 @@ def _margin(margins: Any, adaface_m: float, **options: Any) -> Margin:
     if isinstance(margins, str):
         raise ValueError("margins must be (m1, m2, m3), a function, or 'adaface'")
     return Margin(**dict(zip(("m1", "m2", "m3"), margins, strict=False)), **options)
-
-
-def _optimiser(name: str, **options: float) -> Optimiser:
-    if name not in ("sgd", "adamw", "rowwise", "plain"):
-        raise ValueError("optimizer must be 'sgd', 'adamw', 'rowwise' or 'plain'")
-    key = "optimizer" if name in ("sgd", "adamw") else "head_optimizer"
-    return head_optimiser_for(OptimiserSettings.model_construct(**{key: name}, **options))
 
 
 class _KnownGradient(torch.autograd.Function):
