@@ -10,21 +10,25 @@ import numpy as np
 from PIL import Image
 
 from oneflow_face.config.load import load_settings
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_name_map
+from oneflow_face.inference.detector import Detector, open_detector, with_detector
 from oneflow_face.inference.embeddings import EmbedOptions, embed_images
 from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.system.console import recorded_messages
-from oneflow_face.weights.open import choose_model
+from oneflow_face.weights.open import choose_model, local_path
 from oneflow_face.weights.run_files import run_of
 
 
 class FaceModel:
     """A trained backbone, from `load_model`."""
 
-    def __init__(self, model: Model, folder: Path, step: int | None = None) -> None:
-        self._model, self._folder = model, folder
+    def __init__(
+        self, model: Model, folder: Path, step: int | None = None, detector: Detector | None = None
+    ) -> None:
+        self._model, self._folder, self._detector = model, folder, detector
         self.step = step
         """The training step of the weights, where that is known."""
         self.image_size = model.image_size
@@ -48,13 +52,14 @@ class FaceModel:
 
         An image is a path, a file's bytes, a PIL image or a uint8 RGB array (height, width, 3).
         `mirror` adds the mirror image's embedding, and `normalise` scales each row to length 1.
+        With a detector, a photo that has no face is an error, as its row cannot be left out.
         """
-        options = EmbedOptions(mirror, normalise, batch_size)
+        options = EmbedOptions(mirror, normalise, batch_size, leave_out_faceless=False)
         if isinstance(images, np.ndarray) and images.ndim == 4:
-            return embed_images(self._model, GivenImages(images), options)
+            return self._embed(GivenImages(images), options)[0]
         if isinstance(images, str | os.PathLike | bytes | np.ndarray | Image.Image):
-            return embed_images(self._model, GivenImages([images]), options)[0]
-        return embed_images(self._model, GivenImages(list(images)), options)
+            return self._embed(GivenImages([images]), options)[0][0]
+        return self._embed(GivenImages(list(images)), options)[0]
 
     def embed_folder(
         self,
@@ -66,16 +71,30 @@ class FaceModel:
     ) -> tuple[np.ndarray, list[str]]:
         """The embeddings and names of a folder or a dataset, as the `embed` command gives them."""
         images = open_images(Path(source), labelled=False)
-        embeddings = embed_images(self._model, images, EmbedOptions(mirror, normalise, batch_size))
-        return embeddings, [images.name(row) for row in range(len(images))]
+        embeddings, rows = self._embed(images, EmbedOptions(mirror, normalise, batch_size))
+        return embeddings, list(map(images.name, rows))
+
+    def _embed(self, images: Images, options: EmbedOptions) -> tuple[np.ndarray, list[int]]:
+        return embed_images(self._model, with_detector(images, self._detector), options)
 
 
 def load_model(
-    path: str | os.PathLike[str], *, network: str | None = None, device: str = "auto"
+    path: str | os.PathLike[str],
+    *,
+    network: str | None = None,
+    device: str = "auto",
+    bgr: bool = False,
+    detector: str | os.PathLike[str] | None = None,
 ) -> FaceModel:
-    """Open a run folder, `RUN:best`, a checkpoint, an ONNX file, or anyone's weights."""
-    chosen = choose_model(Path(path).expanduser().absolute())
-    return FaceModel(open_model(chosen.path, network, device), run_of(chosen.path), chosen.step)
+    """Open a run folder, `RUN:best`, a checkpoint, an ONNX file, or anyone's weights.
+
+    `bgr` says that the model takes BGR; images are still given as RGB. `detector` is YuNet's or
+    SCRFD's ONNX file, which then finds and aligns each face. Both files may be `hf://` names.
+    """
+    chosen = choose_model(local_path(os.fspath(path)).absolute())
+    model = open_model(chosen.path, network, device, bgr=bgr)
+    finder = None if detector is None else open_detector(os.fspath(detector), device)
+    return FaceModel(model, run_of(chosen.path), chosen.step, finder)
 
 
 def train(config: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:

@@ -31,28 +31,38 @@ def embed_batches(
     *,
     mirror: bool = False,
     leave_out: Callable[[int, Exception], None] | None = None,
+    threads: int = 1,
 ) -> Iterator[EmbeddedBatch]:
-    """The images of `rows` in order. One thread loads the next batch meanwhile.
+    """The images of `rows` in order. Meanwhile, `threads` load the next batch.
 
     An unreadable image raises its error, unless there is a `leave_out` to tell of it.
     """
 
+    def attempt(row: int, out: np.ndarray) -> bool | Exception:
+        try:
+            return bool(load(row, out))
+        except (ImageError, OSError) as error:
+            # Its traceback would keep a decoded photo alive.
+            return error.with_traceback(None)
+
     def load_batch(start: int) -> tuple[list[int], np.ndarray, int]:
         wanted = rows[start : start + batch_size]
         pixels = np.empty((len(wanted), image_size, image_size, 3), np.uint8)
+        results = (workers.map if threads > 1 else map)(attempt, wanted, pixels)
         loaded: list[int] = []
         resized = 0
-        for row in wanted:
-            try:
-                resized += bool(load(row, pixels[len(loaded)]))
-                loaded.append(row)
-            except (ImageError, OSError) as error:
-                if leave_out is None:
-                    raise
-                leave_out(row, error)
-        return loaded, pixels[: len(loaded)], resized
+        for at, result in enumerate(results):
+            if not isinstance(result, Exception):
+                resized += result
+                loaded.append(at)
+            elif leave_out is None:
+                raise result
+            else:
+                leave_out(wanted[at], result)
+        sound = pixels if len(loaded) == len(wanted) else pixels[loaded]
+        return [wanted[at] for at in loaded], sound, resized
 
-    with ThreadPoolExecutor(1) as loader:
+    with ThreadPoolExecutor(threads) as workers, ThreadPoolExecutor(1) as loader:
         coming = loader.submit(load_batch, 0)
         for start in range(0, len(rows), batch_size):
             loaded, pixels, resized = coming.result()

@@ -12,6 +12,7 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.errors import UserError
 from oneflow_face.inference.destination import prepare
+from oneflow_face.inference.detector import NoFaceError, detection_counts
 from oneflow_face.inference.embed import EmbeddedBatch, embed_batches, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.system import atomic
@@ -30,18 +31,25 @@ class EmbedOptions:
     batch_size: int = 64
     max_bad_images: int = 0
     """Unreadable images that are named and left out before the work stops."""
+    leave_out_faceless: bool = True
+    """Name and leave out any number of photos in which a detector finds no face."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
             raise UserError(f"batch_size is {self.batch_size}. Give 1 or more.")
 
 
-def embed_images(model: Model, images: Images, options: EmbedOptions) -> np.ndarray:
-    """float32 (images, width). For the rows to match, `options` must leave no image out."""
+def embed_images(
+    model: Model, images: Images, options: EmbedOptions
+) -> tuple[np.ndarray, list[int]]:
+    """float32 (rows, width), and those rows: all that `options` do not leave out."""
     embeddings = np.empty((len(images), model.embedding_size), np.float32)
+    rows: list[int] = []
     for batch in _batches(model, images, options):
-        embeddings[batch.rows] = _combine_views(batch, options)
-    return embeddings
+        embeddings[len(rows) :][: len(batch.rows)] = _combine_views(batch, options)
+        rows += batch.rows
+    detection_counts(images)
+    return embeddings[: len(rows)], rows
 
 
 def save_embeddings(
@@ -75,6 +83,7 @@ def save_embeddings(
         "embedding_size": model.embedding_size,
         "left_out": len(images.skipped) + len(images) - rows,
         "resized": resized,
+        **detection_counts(images),
     }
 
 
@@ -84,8 +93,13 @@ def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Em
 
     def leave_out(row: int, error: Exception) -> None:
         nonlocal left_out
+        fault = f"{images.describe(row)}: {error}"
+        if isinstance(error, NoFaceError):
+            if not options.leave_out_faceless:
+                raise UserError(f"{fault}. Leave it out, or give a photo that shows the face.")
+            log.warning("%s. It is left out.", fault)
+            return
         left_out += 1
-        fault = f"{images.locate(row)}: {error}"
         if not limit:
             raise UserError(f"{fault}. Mend it, or leave it out.")
         if left_out > limit:
@@ -97,7 +111,13 @@ def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Em
 
     rows, sizes = range(len(images)), (model.image_size, options.batch_size)
     return embed_batches(
-        model.embed, images.load, rows, *sizes, mirror=options.mirror, leave_out=leave_out
+        model.embed,
+        images.load,
+        rows,
+        *sizes,
+        mirror=options.mirror,
+        leave_out=leave_out,
+        threads=images.load_threads,
     )
 
 
@@ -131,7 +151,8 @@ def _write(
             resized += batch.resized
             advance(len(batch.rows))
     if not rows:
-        raise UserError(f"none of the {len(images)} images can be read. Check the source.")
+        fault = "shows a face" if detection_counts(images).get("no_face") else "can be read"
+        raise UserError(f"none of the {len(images)} images {fault}. Check the source.")
     _write_header(array_file, rows, model.embedding_size)
     return rows, resized
 

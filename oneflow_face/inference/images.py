@@ -24,18 +24,21 @@ class GivenImages(Images):
         image = self._images[row]
         return str(image) if isinstance(image, str | os.PathLike) else f"image {row}"
 
-    def load(self, row: int, out: np.ndarray) -> bool:
+    def photo(self, row: int) -> bytes | np.ndarray:
         image = self._images[row]
         if isinstance(image, str | os.PathLike):
-            image = read_image_file(Path(image).expanduser())
+            return read_image_file(Path(image).expanduser())
         if isinstance(image, bytes):
-            return decode_into(image, out)
-        if isinstance(image, Image.Image):
-            image = pixels_of(image)
-        pixels = np.asarray(image)
+            return image
+        pixels = pixels_of(image) if isinstance(image, Image.Image) else np.asarray(image)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
             raise ImageError(
                 f"it is {pixels.dtype} {pixels.shape}, not uint8 RGB (height, width, 3)"
             )
-        out[...] = fit(pixels, len(out))
-        return pixels.shape != out.shape
+        return pixels
+
+    def load(self, row: int, out: np.ndarray) -> bool:
+        if isinstance(photo := self.photo(row), bytes):
+            return decode_into(photo, out)
+        out[...] = fit(photo, len(out))
+        return photo.shape != out.shape

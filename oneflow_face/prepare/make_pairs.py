@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +16,14 @@ from oneflow_face.data.formats.lists.pair_list import read_pair_list
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
 from oneflow_face.data.images.decode import decode, image_shape
 from oneflow_face.data.images.file import read_image_file
-from oneflow_face.data.images.normalise import normalise
+from oneflow_face.data.images.normalise import encode, normalise
 from oneflow_face.errors import UserError
+from oneflow_face.inference.detector import (
+    DetectedImages,
+    detection_counts,
+    open_detector,
+    with_detector,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +38,8 @@ class PairsReport:
     resized: int
     reordered: bool
     skipped: list[str]
+    detection: dict[str, int] = field(default_factory=dict)
+    """With a detector, the photos that had `no_face` or `several_faces`."""
 
 
 def make_pairs(
@@ -46,35 +54,46 @@ def make_pairs(
     balance: bool | None = None,
     overwrite: bool = False,
     label_column: str | None = None,
+    detector: str | Path | None = None,
 ) -> PairsReport:
     """Write a `.bin`, or validation records if `destination` is the name of a folder.
 
     `balance` deals uneven folds again. Unset, a list gets that and a pair set keeps its order.
     `label_column` says that the source is a list of labelled images, and not of pairs.
+    With a `detector` faces are aligned, and a pair with a photo that has none is left out.
     """
     if not source.exists():
         raise UserError(f"{source} does not exist. Give a folder of people, a list or a .bin.")
     _check_destination(destination, overwrite)
     size, resized, skipped = image_size or 112, 0, list[str]()
+    finder = None if detector is None else open_detector(detector)
     if is_pair_set(source):
-        _refuse("a pair set", {"--images": images, "--count": count, "--image-size": image_size})
-        _refuse("a pair set", {"--label-column": label_column})
+        unused = {"--images": images, "--count": count, "--image-size": not finder and image_size}
+        _refuse("a pair set", unused | {"--label-column": label_column})
         pair_set = read_pair_set(source)
         encoded, same = pair_set.images, pair_set.same
+        dataset = with_detector(_StoredPairs(source, encoded), finder)
+        if finder:
+            encoded, resized = _normalised(dataset, _first_mentions(encoded), size, skipped)
     elif is_dataset(source) or label_column:
         _refuse("a dataset", {"--keep-order": balance is False})
         if is_dataset(source):
             _refuse("a dataset", {"--images": images, "--label-column": label_column})
-        dataset = open_images(source, root=images, label_column=label_column)
+        dataset = with_detector(open_images(source, root=images, label_column=label_column), finder)
         usable, skipped = _usable_rows(dataset, max(_CANDIDATES, 4 * (count or 0)), seed, size)
         first, second, same = draw_pairs(dataset.labels[usable], count, folds, seed)
         rows = usable[np.column_stack([first, second]).ravel()]
-        encoded, resized = _normalised(dataset, rows.tolist(), size)
+        encoded, resized = _normalised(dataset, rows.tolist(), size, skipped)
     else:
         _refuse("a list of pairs", {"--count": count})
         listed = _ListedPairs(source, images or source.parent)
-        encoded, resized = _normalised(listed, listed.first_mentions(), size)
+        dataset = with_detector(listed, finder)
+        encoded, resized = _normalised(dataset, _first_mentions(listed.files), size, skipped)
         same, balance = listed.same, balance is not False
+    if skipped and not all(encoded):
+        whole = [pair for pair in range(len(same)) if encoded[2 * pair] and encoded[2 * pair + 1]]
+        log.warning(f"{len(same) - len(whole):,} of {len(same):,} pairs go with those photos.")
+        encoded, same = _taken(encoded, same, np.array(whole, int))
     check_kinds(same, folds, str(source))
     warn_of_scaling(resized, size)
     if twins := sum(encoded[2 * pair] == encoded[2 * pair + 1] for pair in range(len(same))):
@@ -83,11 +102,25 @@ def make_pairs(
             "They are kept as given; remove them unless they belong to a standard set."
         )
     if reordered := bool(balance) and not is_balanced(same, folds):
-        order = deal_folds(same, folds, seed)
-        encoded, same = [encoded[2 * pair + side] for pair in order for side in (0, 1)], same[order]
+        encoded, same = _taken(encoded, same, deal_folds(same, folds, seed))
     write = write_bin if destination.suffix.lower() == ".bin" else write_records
     write(destination, encoded, same)
-    return PairsReport(len(same), int(same.sum()), resized, reordered, skipped)
+    detection = detection_counts(dataset)
+    return PairsReport(len(same), int(same.sum()), resized, reordered, skipped, detection)
+
+
+def _taken(
+    encoded: Sequence[bytes], same: np.ndarray, pairs: np.ndarray
+) -> tuple[list[bytes], np.ndarray]:
+    return [encoded[2 * pair + side] for pair in pairs for side in (0, 1)], same[pairs]
+
+
+class _StoredPairs(Images):
+    def __init__(self, path: Path, encoded: Sequence[bytes]) -> None:
+        self.path, self._encoded = path, encoded
+
+    def image(self, row: int) -> bytes:
+        return self._encoded[row]
 
 
 class _ListedPairs(Images):
@@ -95,27 +128,36 @@ class _ListedPairs(Images):
 
     def __init__(self, path: Path, root: Path) -> None:
         self.path, self._pairs = path, read_pair_list(path, root)
-        self._files = [file for pair in self._pairs for file in (pair.first, pair.second)]
+        self.files = [file for pair in self._pairs for file in (pair.first, pair.second)]
         self.same = np.array([pair.same for pair in self._pairs])
 
     def image(self, row: int) -> bytes:
-        return read_image_file(self._files[row])
+        return read_image_file(self.files[row])
 
     def locate(self, row: int) -> str:
-        return f"{self.path}, line {self._pairs[row // 2].line}: {self._files[row]}"
+        return f"{self.path}, line {self._pairs[row // 2].line}: {self.files[row]}"
 
-    def first_mentions(self) -> list[int]:
-        """For each row, the first with the same file, so that a file is read once."""
-        firsts: dict[Path, int] = {}
-        return [firsts.setdefault(file, row) for row, file in enumerate(self._files)]
+
+def _first_mentions(files: Sequence[Path] | Sequence[bytes]) -> list[int]:
+    """For each row, the first with the same file, so that a file is read once."""
+    firsts: dict[Path | bytes, int] = {}
+    return [firsts.setdefault(file, row) for row, file in enumerate(files)]
+
+
+def _prepared(images: Images, row: int, encoded: bytes, size: int) -> bytes:
+    if not isinstance(images, DetectedImages):
+        return normalise(encoded, size, images.landmarks_of(row))
+    face = np.empty((size, size, 3), np.uint8)
+    images.load(row, face)
+    return encode(face)
 
 
 def _usable_rows(images: Images, most: int, seed: int, size: int) -> tuple[np.ndarray, list[str]]:
     """The candidates that can be decoded and repeat no other, and what is left out."""
 
-    def digest(_row: int, encoded: bytes) -> bytes:
+    def digest(row: int, encoded: bytes) -> bytes:
         # Of the pixels that a model would see, since copies may differ in their metadata.
-        return hashlib.sha256(decode(normalise(encoded, size)).tobytes()).digest()
+        return hashlib.sha256(decode(_prepared(images, row, encoded, size)).tobytes()).digest()
 
     rows, left_out = _candidates(images.labels, most, seed), list(images.skipped)
     firsts: dict[bytes, int] = {}
@@ -144,19 +186,31 @@ def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:
     return sorted(chosen)
 
 
-def _normalised(images: Images, rows: list[int], size: int) -> tuple[Sequence[bytes], int]:
-    """The images at `size`, and how many distinct ones had another."""
+def _normalised(
+    images: Images, rows: list[int], size: int, skipped: list[str]
+) -> tuple[Sequence[bytes], int]:
+    """The images at `size`, and how many distinct ones were scaled whole.
+
+    A photo with no face is empty, and is added to `skipped`.
+    """
+    faceless = images.no_face if isinstance(images, DetectedImages) else None
 
     def work(row: int, encoded: bytes) -> tuple[bytes, bool]:
-        return normalise(encoded, size), image_shape(encoded) != (size, size)
+        whole = faceless is None and images.landmarks_of(row) is None
+        return _prepared(images, row, encoded, size), whole and image_shape(encoded) != (size, size)
 
     distinct, loaded, resized = list(dict.fromkeys(rows)), {}, 0
     results = map_images(images, distinct, work, "Reading images")
     for row, result in zip(distinct, results, strict=True):
-        if isinstance(result, Skipped):
+        if not isinstance(result, Skipped):
+            loaded[row] = result[0]
+            resized += result[1]
+        elif faceless and row in faceless:
+            loaded[row] = b""
+            skipped.append(f"{result.where}: {result.reason}")
+            log.warning("left out %s", skipped[-1])
+        else:
             raise UserError(f"{result.where}: {result.reason}. Replace that image.")
-        loaded[row] = result[0]
-        resized += result[1]
     return [loaded[row] for row in rows], resized
 
 

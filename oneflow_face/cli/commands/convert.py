@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from oneflow_face.cli.model_options import DetectorOption
 from oneflow_face.cli.output import JsonFlag, print_result, table
 
 
@@ -38,6 +39,10 @@ def command(
     ] = None,
     landmarks: Annotated[
         Path | None, Option(help="Align faces by this list of path, x1 y1 ... x5 y5.")
+    ] = None,
+    detector: DetectorOption = None,
+    fixes: Annotated[
+        Path | None, Option(help="Apply the actions in this findings.csv, from `audit`.")
     ] = None,
     root: Annotated[
         Path | None, Option(help="Where a list's paths start. Unset, the list's folder.")
@@ -72,6 +77,8 @@ def command(
         seed=seed,
         image_size=image_size,
         landmarks=landmarks,
+        detector=detector,
+        fixes=fixes,
         root=root,
         source_prefix=source_prefix,
         min_images=min_images,
@@ -91,7 +98,15 @@ def _summary(facts: dict[str, Any]) -> str:
     ]
     if facts["pair_sets"]:
         rows.append(("pair sets", ", ".join(facts["pair_sets"])))
-    titles = {"re_encoded": "resized or re-encoded", "skipped": "skipped"}
-    rows += [(title, f"{facts[key]:,}") for key, title in titles.items() if facts[key]]
+    titles = {
+        "re_encoded": "resized or re-encoded",
+        "several_faces": "with several faces",
+        "merged": "people merged",
+        "moved": "moved to another person",
+        "skipped": "skipped",
+        "no_face": "  with no face",
+        "dropped": "  dropped by the fixes",
+    }
+    rows += [(title, f"{facts[key]:,}") for key, title in titles.items() if facts.get(key)]
     wrote = "Wrote {images:,} images of {classes:,} people to {destination}".format_map(facts)
     return f"{wrote}\n{table(rows, indent=2)}"

@@ -5,12 +5,18 @@ from typing import Annotated
 
 import typer
 
-from oneflow_face.cli.model_options import Device, DeviceOption, NetworkOption
+from oneflow_face.cli.model_options import (
+    BgrOption,
+    DetectorOption,
+    Device,
+    DeviceOption,
+    NetworkOption,
+)
 from oneflow_face.cli.output import JsonFlag, print_result
 
 
 def command(
-    model: Annotated[Path, typer.Argument(help="A run, RUN:best, checkpoint, weights or ONNX.")],
+    model: Annotated[str, typer.Argument(help="A run, RUN:best, checkpoint, weights or ONNX.")],
     source: Annotated[Path, typer.Argument(help="A folder of images, a dataset, or one image.")],
     out: Annotated[Path, typer.Argument(help="NAME.npy. The names go to NAME.names.txt.")],
     mirror: Annotated[
@@ -25,19 +31,23 @@ def command(
     ] = 100,
     device: DeviceOption = Device.AUTO,
     network: NetworkOption = None,
+    bgr: BgrOption = False,
+    detector: DetectorOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace both files.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a folder or a dataset into a .npy of embeddings and a list of names."""
     from oneflow_face.data.datasets.open import open_images
+    from oneflow_face.inference.detector import open_detector, with_detector
     from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
     from oneflow_face.inference.model import open_model
     from oneflow_face.weights.open import choose_model
 
     chosen = choose_model(model)
+    finder = None if detector is None else open_detector(detector, device.value)
     result = save_embeddings(
-        lambda: open_model(chosen.path, network, device.value),
-        open_images(source, labelled=False),
+        lambda: open_model(chosen.path, network, device.value, bgr=bgr),
+        with_detector(open_images(source, labelled=False), finder),
         out,
         EmbedOptions(mirror, normalise, batch_size, max_bad_images),
         overwrite=overwrite,

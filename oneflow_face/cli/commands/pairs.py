@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from oneflow_face.cli.model_options import DetectorOption
 from oneflow_face.cli.output import JsonFlag, print_result
 
 
@@ -38,6 +39,7 @@ def command(
             help="Deal uneven folds again. Unset, a list gets that and a pair set does not.",
         ),
     ] = None,
+    detector: DetectorOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a pair set.")] = False,
     label_column: Annotated[
         str | None,
@@ -59,8 +61,13 @@ def command(
         balance=balance,
         overwrite=overwrite,
         label_column=label_column,
+        detector=detector,
     )
     text = f"Wrote {report.pairs:,} pairs, {report.matching:,} of them matching, to {destination}"
     if report.reordered:
         text += f", dealt into {folds} balanced folds"
-    print_result({"path": str(destination), **asdict(report)}, text, as_json=as_json)
+    facts = {"path": str(destination), **asdict(report)}
+    facts |= facts.pop("detection")
+    if facts.get("no_face"):
+        text += ". Photos left out for having no face: {no_face:,}".format_map(facts)
+    print_result(facts, text, as_json=as_json)

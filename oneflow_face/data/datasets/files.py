@@ -69,8 +69,12 @@ class LooseImages(Images):
     def image(self, row: int) -> bytes:
         return read_image_file(self.file(row))
 
-    def name(self, row: int) -> str:
+    def source_path(self, row: int) -> str:
         return self.paths[row]
+
+    @property
+    def has_paths(self) -> bool:
+        return True
 
     def locate(self, row: int) -> str:
         return str(self.folder / self.paths[row])

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.formats.source_paths import SourcePaths, read_paths
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.system.console import progress
@@ -41,6 +42,10 @@ class Images:
     """(rows, 5, 2), NaN where an image has none."""
     skipped: Sequence[Skipped] = ()
     metadata_records = 0
+    packed: Path | None = None
+    """The file or folder beside which `convert` would have stored the images' source paths."""
+    load_threads = 1
+    """How many threads are worth giving to `load`."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,6 +57,10 @@ class Images:
     def read(self, rows: np.ndarray) -> list[bytes]:
         return list(map(self.image, rows.tolist()))
 
+    def photo(self, row: int) -> bytes | np.ndarray:
+        """The whole picture, as its file or, where it has none, as uint8 RGB."""
+        return self.image(row)
+
     def load(self, row: int, out: np.ndarray) -> bool:
         """Fill a uint8 square with the image, and say whether it had to be resized."""
         # Imported here, so that a plain conversion does not wait for image libraries.
@@ -60,7 +69,7 @@ class Images:
 
         if (points := self.landmarks_of(row)) is None:
             return decode_into(self.image(row), out)
-        out[...] = align(decode(self.image(row)), points, len(out))
+        out[...] = align(decode(self.image(row)), points, len(out), antialias=True)
         return False
 
     def landmarks_of(self, row: int) -> np.ndarray | None:
@@ -72,10 +81,31 @@ class Images:
         """Where the image is, for a message."""
         return f"{self.path}, image {row}"
 
+    def describe(self, row: int) -> str:
+        """Where the image is and, if it is packed, the file that it was made from."""
+        made_from = self.packed and self.source_path(row)
+        return f"{self.locate(row)} ({made_from})" if made_from else self.locate(row)
+
     def name(self, row: int) -> str:
         """What the image is called in a list of results."""
+        if path := self.source_path(row):
+            return path
         label = int(self.labels[row])
         return f"{self.names.get(label, label)}/{row}"
+
+    def source_path(self, row: int) -> str:
+        """The file that the image is or was made from, below its source. Empty if unknown."""
+        return self._stored_paths[int(row)] if self._stored_paths else ""
+
+    @property
+    def has_paths(self) -> bool:
+        return self._stored_paths is not None
+
+    @cached_property
+    def _stored_paths(self) -> SourcePaths | None:
+        if self.packed is None or self.lengths is None:
+            return None
+        return read_paths(self.packed, self.lengths)
 
     @cached_property
     def names(self) -> Mapping[int, str]:

@@ -51,6 +51,8 @@ class OFRecordImages(Images):
         for number in range(min(kept, len(parts))):
             self._open(number)
         self._check_count()
+        if (name := parts[0].parent.resolve().name) in SPLITS:
+            self.packed = self.root / name
 
     @property
     def root(self) -> Path:

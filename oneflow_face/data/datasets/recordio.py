@@ -32,6 +32,7 @@ class RecordIOImages(Images):
         if not len(records.labels):
             raise UserError(f"{path} holds no images. Download or copy it again.")
         self.path, self.labels, self.lengths = path, records.labels, records.lengths
+        self.packed = path
         self.metadata_records = len(records.metadata)
         self._records, self._file = records, OpenFile(path)
         if (idx := path.with_suffix(".idx")).is_file():

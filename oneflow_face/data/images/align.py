@@ -1,5 +1,7 @@
 """Faces moved onto the ArcFace template by their five landmarks."""
 
+import math
+
 import numpy as np
 
 from oneflow_face.data.images.file import ImageError
@@ -15,24 +17,66 @@ TEMPLATE = np.array(
 )
 """(x, y) in a 112-pixel square: the eyes, the nose and the mouth's corners, left before right."""
 
+_ALIASES_BELOW = 0.85
 
-def align(image: np.ndarray, landmarks: np.ndarray, size: int = 112) -> np.ndarray:
-    """Warp uint8 RGB bilinearly so that `landmarks` (5, 2) lie nearest to the template."""
+
+def align(
+    image: np.ndarray, landmarks: np.ndarray, size: int = 112, *, antialias: bool = False
+) -> np.ndarray:
+    """Warp uint8 RGB bilinearly so that `landmarks` (5, 2) lie nearest to the template.
+
+    `antialias` departs from that, the benchmarks' rule, for a face that shrinks to under half.
+    """
+    scale, shift = similarity(landmarks, TEMPLATE * (size / 112))
+    return warp(image, scale, shift, (size, size), antialias=antialias and abs(scale) < 0.5)
+
+
+def warp(
+    image: np.ndarray,
+    scale: complex,
+    shift: complex,
+    size: tuple[int, int],
+    *,
+    antialias: bool = False,
+) -> np.ndarray:
+    """A picture of `size` (width, height), in which pixel z = x + iy lies at `scale * z + shift`.
+
+    Bilinear sampling skips pixels as it shrinks, so with `antialias` they are averaged first.
+    """
     # Imported here, so that reading a list does not wait for image libraries.
     from PIL import Image
 
-    scale, shift = _similarity(landmarks, TEMPLATE * (size / 112))
-    # Pillow maps output to input, and puts pixel centres at halves. The frame adds one more.
-    half = 0.5 + 0.5j
-    back = 1 / scale
-    origin = -(half + shift) * back + half + (1 + 1j)
-    matrix = (back.real, -back.imag, origin.real, back.imag, back.real, origin.imag)
+    # Pillow maps output to input, and puts pixel centres at halves.
+    half, back = 0.5 + 0.5j, 1 / scale
+    origin = half - (half + shift) * back
+    corners = origin + back * np.array([0, size[0], size[1] * 1j, complex(*size)])
+    reach = 2 + 3 * abs(back)  # Of the filters.
+    left, top = (max(0, int(axis.min() - reach)) for axis in (corners.real, corners.imag))
+    right, bottom = (max(0, int(axis.max() + reach)) for axis in (corners.real, corners.imag))
+    if not (region := image[top:bottom, left:right]).size:
+        return np.zeros((size[1], size[0], 3), np.uint8)
+    # Copying a turned array by rows would miss the cache at every pixel.
+    turned = abs(region.strides[0]) < abs(region.strides[1])
+    picture = Image.fromarray(region.swapaxes(0, 1) if turned else region)
+    if turned:
+        picture = picture.transpose(Image.Transpose.TRANSPOSE)
+    origin -= complex(left, top)
+    x = y = 1.0
+    if antialias and abs(scale) < _ALIASES_BELOW:
+        width, height = (math.ceil(side * abs(scale)) for side in picture.size)
+        x, y = width / picture.width, height / picture.height
+        picture = picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
     # A black frame makes the edge fade out, where Pillow would repeat its last pixel.
-    framed = Image.fromarray(image).crop((-1, -1, image.shape[1] + 1, image.shape[0] + 1))
-    warped = framed.transform(
-        (size, size), Image.Transform.AFFINE, matrix, Image.Resampling.BILINEAR
+    framed = picture.crop((-1, -1, picture.width + 1, picture.height + 1))
+    matrix = (
+        *(x * back.real, -x * back.imag, x * origin.real + 1),
+        *(y * back.imag, y * back.real, y * origin.imag + 1),
     )
-    return np.asarray(warped)
+    if matrix[:2] + matrix[3:5] == (1, 0, 0, 1) and matrix[2] % 1 == matrix[5] % 1 == 0:
+        left, top = int(matrix[2]), int(matrix[5])
+        return np.asarray(framed.crop((left, top, left + size[0], top + size[1])))
+    affine = Image.Transform.AFFINE
+    return np.asarray(framed.transform(size, affine, matrix, Image.Resampling.BILINEAR))
 
 
 def misfit(landmarks: np.ndarray) -> np.ndarray:
@@ -48,7 +92,7 @@ def misfit(landmarks: np.ndarray) -> np.ndarray:
         return np.sqrt(abs(np.vdot(target, target).real - explained) / len(target))
 
 
-def _similarity(landmarks: np.ndarray, template: np.ndarray) -> tuple[complex, complex]:
+def similarity(landmarks: np.ndarray, template: np.ndarray) -> tuple[complex, complex]:
     """The least-squares `template = scale * landmarks + shift`, with points as x + iy."""
     if np.shape(landmarks) != (5, 2) or not np.isfinite(landmarks).all():
         raise ImageError("the landmarks are not five finite (x, y) points")

@@ -13,7 +13,7 @@ def normalise(encoded: bytes, size: int, landmarks: np.ndarray | None = None) ->
     """`encoded` itself if it is whole and already right, and otherwise a new JPEG."""
     pixels = decode(encoded)
     if landmarks is not None:
-        return encode(align(pixels, landmarks, size))
+        return encode(align(pixels, landmarks, size, antialias=True))
     if pixels.shape == (size, size, 3) and _is_plain_rgb(encoded):
         return encoded
     return encode(fit(pixels, size))

@@ -2,10 +2,11 @@
 
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,8 +26,11 @@ from oneflow_face.data.formats.dataset_folder import (
     write_skipped,
 )
 from oneflow_face.data.formats.image_folder import Skipped
+from oneflow_face.data.formats.source_paths import SUFFIX, paths_file, write_paths
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.audit.fixes import Fixes, read_fixes
 from oneflow_face.prepare.convert.destination import Destination, open_destination
+from oneflow_face.prepare.convert.fixed import FixedImages
 from oneflow_face.prepare.convert.plan import ConvertOptions, MergedSources, SplitPlan, make_plan
 from oneflow_face.prepare.convert.write import (
     write_folders,
@@ -35,6 +39,9 @@ from oneflow_face.prepare.convert.write import (
     write_recordio,
 )
 from oneflow_face.system import atomic
+
+if TYPE_CHECKING:
+    from oneflow_face.inference.detector import Detector
 
 log = logging.getLogger(__name__)
 
@@ -51,27 +58,35 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         found = _find_sources(paths, target.folder, options)
         inputs = [parts_folder(each.path, options.source_prefix) or each.path for each in found]
         replaced = _check_destination(target, inputs, options)
+        detector = _open_detector(options.detector)
         opened = [_open_source(source, options.landmarks) for source in found]
+        fixes = options.fixes and read_fixes(Path(options.fixes), opened[0])
         pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
-        target.check_free(pair_sets, paths, options.overwrite)
+        copies = _with_their_paths(pair_sets)
+        target.check_free(copies, paths, options.overwrite)
 
-        ready, changed = _normalised(opened, target.spools, options)
+        ready, counts = _normalised(opened, target.spools, options, detector, fixes)
         merged = MergedSources(ready)
         plan = make_plan(merged, options)
         _check_space(target.folder, merged, plan)
+        splits, packed = _write_splits(target.new, merged, plan, options)
+        if any(source.has_paths for source in opened):
+            folders = [source.root for source in opened]
+            for path, rows in packed.items():
+                write_paths(path, merged.source_paths(rows, folders), merged.lengths[rows])
         facts = {
             "images": len(plan.rows["train"]),
             "classes": len(plan.people),
             "num_classes": int(plan.labels.max()) + 1,
-            "splits": _write_splits(target.new, merged, plan, options),
+            "splits": splits,
             "pair_sets": sorted(Path(name).stem for name in pair_sets),
-            "re_encoded": changed,
+            **counts,
             "skipped": len(plan.skipped),
             "metadata_records": sum(source.metadata_records for source in opened),
             "sources": [str(path) for path in paths],
             "seed": options.seed,
         }
-        for name, path in pair_sets.items():
+        for name, path in copies.items():
             shutil.copyfile(path, target.new / name)
         if options.to != "folders":
             _write_tables(target.new, merged, plan, facts)
@@ -99,14 +114,16 @@ def _check_destination(
     }
     if in_place and NAME_MAP in target.entries() and read_name_map(target.folder / NAME_MAP):
         ours.add(NAME_MAP)  # The source's own, whose names are carried over.
-    if foreign := sorted({MANIFEST, NAME_MAP, SKIPPED} & set(target.entries()) - ours):
+    packed = [_TRAINING_FILES[options.to][0], *_held_out(options)]
+    tables = {MANIFEST, NAME_MAP, SKIPPED, *(name + SUFFIX for name in packed)}
+    if foreign := sorted(tables & set(target.entries()) - ours):
         raise UserError(
             f"{target.folder / foreign[0]} is in the way: no conversion wrote it, so even "
             "--overwrite leaves it. Move it, or choose another DEST."
         )
-    names = {MANIFEST, NAME_MAP, SKIPPED, *_TRAINING_FILES[options.to], *_held_out(options)}
-    names.update(earlier)
-    target.check_free(names, [*inputs, *filter(None, [options.landmarks])], options.overwrite)
+    names = {*tables, *_TRAINING_FILES[options.to], *packed, *earlier}
+    lists = [Path(path) for path in (options.landmarks, options.fixes) if path]
+    target.check_free(names, [*inputs, *lists], options.overwrite)
     return names
 
 
@@ -122,6 +139,11 @@ def _find_sources(
         raise UserError("Give at least one source, and then the folder to write.")
     if len({path.resolve() for path in paths}) < len(paths):
         raise UserError("One source is given twice, which would double its people. Give it once.")
+    if options.fixes and len(paths) > 1:
+        raise UserError(
+            "--fixes names the images of one source, as `audit` read it. Convert each source "
+            "with its own fixes and merge the results, or merge them first and audit that."
+        )
     sources = []
     for path in paths:
         # In place, the parts are an earlier result, which this one replaces.
@@ -146,6 +168,14 @@ def _find_sources(
             "and becomes two classes."
         )
     return sources
+
+
+def _open_detector(name: str | Path | None) -> "Detector | None":
+    if name is None:
+        return None
+    from oneflow_face.inference.detector import open_detector  # Slow to load.
+
+    return open_detector(name)
 
 
 def _open_source(source: Source, landmarks: Path | None) -> Images:
@@ -178,25 +208,41 @@ def _name_pair_sets(
     return named
 
 
+def _with_their_paths(pair_sets: dict[str, Path]) -> dict[str, Path]:
+    beside = {name + SUFFIX: paths_file(path) for name, path in pair_sets.items()}
+    return pair_sets | {name: path for name, path in beside.items() if path.is_file()}
+
+
 def _normalised(
-    sources: list[Images], spools: Path, options: ConvertOptions
-) -> tuple[list[Images], int]:
-    """Loose files are always normalised, and packed images only if a size is asked for."""
-    ready, changed, scaled = [], 0, 0
-    size, request = (
-        options.image_size or DEFAULT_IMAGE_SIZE,
-        repr(replace(options, overwrite=False)),
-    )
+    sources: list[Images],
+    spools: Path,
+    options: ConvertOptions,
+    detector: "Detector | None",
+    fixes: Fixes | None,
+) -> tuple[list[Images], dict[str, int]]:
+    """Loose files are always normalised, and packed images if a size or a detector is given."""
+    ready, counts, fixed = [], Counter[str](), {}
+    size = options.image_size or DEFAULT_IMAGE_SIZE
+    request = repr(replace(options, overwrite=False, fixes=None))
     for number, source in enumerate(sources):
-        if source.lengths is None or options.image_size:
+        rows = None
+        if source.lengths is None or options.image_size or detector:
             from oneflow_face.prepare.convert.spool import SpooledImages  # Slow to load.
 
-            source = SpooledImages(source, size, spools / str(number), request)
-            changed += source.re_encoded
-            scaled += source.scaled
+            source = SpooledImages(source, size, spools / str(number), request, detector)
+            counts.update(source.counts)
+            rows = source.source_rows
+        if fixes:
+            source = FixedImages(source, np.arange(len(source)) if rows is None else rows, fixes)
+            fixed = source.counts
         ready.append(source)
-    warn_of_scaling(scaled, size)
-    return ready, changed
+    warn_of_scaling(counts["scaled"], size)
+    facts = {"re_encoded": counts["re_encoded"], **fixed}
+    if detector:
+        from oneflow_face.inference.detector import report_faces
+
+        facts |= report_faces(counts["no_face"], counts["several_faces"])
+    return ready, facts
 
 
 def _check_space(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
@@ -211,14 +257,19 @@ def _check_space(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
 
 def _write_splits(
     folder: Path, merged: MergedSources, plan: SplitPlan, options: ConvertOptions
-) -> dict[str, dict[str, int]]:
+) -> tuple[dict[str, dict[str, int]], dict[Path, np.ndarray]]:
+    """Each split's counts, and the rows that each packed file or folder holds, in its order."""
+    packed = {}
     facts = {name: {"images": len(rows)} for name, rows in plan.rows.items()}
     # Held-out sets come first: they are small, and they can turn out to be too small.
     for name, rows in reversed(plan.rows.items()):
         if name != "train" and options.split_by == "identity":
             facts[name]["people"] = len(np.unique(merged.people[rows]))
             path = folder / f"{name}.bin"
-            facts[name]["pairs"] = write_held_out(path, merged, rows, options.seed)
+            paired = write_held_out(path, merged, rows, options.seed)
+            facts[name]["pairs"] = len(paired) // 2
+            if options.to != "folders":
+                packed[path] = paired
         elif options.to == "ofrecord":
             if options.shuffle:
                 np.random.default_rng(options.seed).shuffle(rows)
@@ -227,9 +278,12 @@ def _write_splits(
             facts[name]["parts"] = write_parts(
                 folder / name, merged, rows, labels, count, options.suffix_length
             )
+            packed[folder / name] = rows
+        elif options.to == "rec":
+            packed[folder / "train.rec"] = write_recordio(folder, merged, plan)
         else:
-            (write_recordio if options.to == "rec" else write_folders)(folder, merged, plan)
-    return facts
+            write_folders(folder, merged, plan)
+    return facts, packed
 
 
 def _write_tables(

@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import math
+import os
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,6 +24,7 @@ Shares = tuple[float, float, float]
 
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 8192
+_PATHS_AT_ONCE = 1 << 20
 _ONLY_FOR_PARTS = ("num_parts", "suffix_length", "shuffle", "split_by")
 
 
@@ -44,6 +47,8 @@ class ConvertOptions:
     split_by: str = "identity"
     overwrite: bool = False
     label_column: str | None = None
+    detector: str | Path | None = None
+    fixes: Path | None = None
 
     def __post_init__(self) -> None:
         if not self.shares and self.split_by != "identity":
@@ -117,6 +122,23 @@ class MergedSources:
     def locate(self, row: int) -> str:
         owner = int(np.searchsorted(self._first_rows, row, side="right")) - 1
         return self.sources[owner].locate(row - int(self._first_rows[owner]))
+
+    def source_paths(self, rows: np.ndarray, folders: Sequence[Path]) -> Iterator[str]:
+        """Each row's file, below the folder that all the sources' `folders` lie in."""
+        common = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
+        below = [os.path.relpath(folder, common) for folder in folders]
+        prefixes = ["" if prefix == "." else prefix for prefix in below]
+        for start in range(0, len(rows), _PATHS_AT_ONCE):
+            # Stored paths are read by the block, so neighbours are asked for together.
+            wanted, places = np.unique(rows[start : start + _PATHS_AT_ONCE], return_inverse=True)
+            bounds, found = np.searchsorted(wanted, self._first_rows), list[str]()
+            for at, (source, prefix) in enumerate(zip(self.sources, prefixes, strict=True)):
+                own = wanted[bounds[at] : bounds[at + 1]] - self._first_rows[at]
+                paths = map(source.source_path, own.tolist())
+                found += (
+                    (path and posixpath.join(prefix, path) for path in paths) if prefix else paths
+                )
+            yield from map(found.__getitem__, places.tolist())
 
     def identify(self, people: np.ndarray) -> list[tuple[str, Images]]:
         """Each person's name, or failing that their old label, and their source."""

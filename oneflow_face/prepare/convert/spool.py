@@ -10,6 +10,7 @@ import json
 import logging
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
 from itertools import islice
@@ -24,12 +25,13 @@ from oneflow_face.data.datasets.images import Images, map_images
 from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.images.decode import image_shape
-from oneflow_face.data.images.normalise import normalise
+from oneflow_face.data.images.normalise import encode, normalise
+from oneflow_face.inference.detector import Detector, NoFaceError
 from oneflow_face.system.console import progress
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _BLOCK_ROWS = 256
 
 
@@ -41,8 +43,14 @@ class _Block(NamedTuple):
     lengths: list[int]
     """0 for an image that was left out."""
     reasons: list[str]
-    re_encoded: int
-    scaled: int
+    counts: dict[str, int]
+    """Of the images that were re_encoded or scaled, and that had no_face or several_faces."""
+
+
+class _Result(NamedTuple):
+    image: bytes = b""
+    reason: str = ""
+    counted_as: tuple[str, ...] = ()
 
 
 class SpooledImages(Images):
@@ -50,15 +58,18 @@ class SpooledImages(Images):
 
     lengths: np.ndarray
 
-    def __init__(self, source: Images, size: int, scratch: Path, request: str) -> None:
+    def __init__(
+        self, source: Images, size: int, scratch: Path, request: str, detector: Detector | None
+    ) -> None:
         self.path, self.names, self.numbered = source.path, source.names, source.numbered
         # Another release of a codec may give other bytes.
         codecs = [__version__, version("pillow"), version("simplejpeg")]
+        codecs += [detector.digest] if detector else []
         header = _line([_VERSION, *codecs, request, str(source.path.resolve()), len(source), size])
         scratch.parent.mkdir(exist_ok=True)
         with scratch.open("a+b") as file, scratch.with_suffix(".jsonl").open("a+b") as journal:
             done = _recover(source, header, file, journal)
-            for block, images in _normalise(source, size, done):
+            for block, images in _normalise(source, size, done, detector):
                 file.write(images)
                 file.flush()
                 journal.write(_line(block))
@@ -74,19 +85,21 @@ class SpooledImages(Images):
         return self.read(np.array([row]))[0]
 
     def locate(self, row: int) -> str:
-        return self._source.locate(int(self._kept[row]))
+        return self._source.describe(int(self.source_rows[row]))
+
+    def source_path(self, row: int) -> str:
+        return self._source.source_path(self.source_rows.item(row))
 
     def _take_stock(self, source: Images, journal: BinaryIO) -> None:
-        lengths, reasons, self.re_encoded, self.scaled = array("i"), [], 0, 0
+        lengths, reasons, self.counts = array("i"), [], Counter[str]()
         for block in _blocks(journal):
             lengths.extend(block.lengths)
             reasons += block.reasons
-            self.re_encoded += block.re_encoded
-            self.scaled += block.scaled
+            self.counts.update(block.counts)
         sound = np.asarray(lengths) > 0
-        broken = map(source.locate, np.flatnonzero(~sound).tolist())
+        broken = map(source.describe, np.flatnonzero(~sound).tolist())
         self.skipped = [*source.skipped, *map(Skipped, broken, reasons)]
-        self._kept = np.flatnonzero(sound)
+        self.source_rows = np.flatnonzero(sound)
         self.labels, self.lengths = source.labels[sound], np.asarray(lengths)[sound]
         self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
 
@@ -105,29 +118,36 @@ class _StampedImages(Images):
         return self._source.locate(row)
 
 
-def _normalise(source: Images, size: int, start: int) -> Iterator[tuple[_Block, bytes]]:
-    def work(row: int, encoded: bytes) -> tuple[bytes, bool, bool]:
+def _normalise(
+    source: Images, size: int, start: int, detector: Detector | None
+) -> Iterator[tuple[_Block, bytes]]:
+    def work(row: int, encoded: bytes) -> _Result:
         landmarks = source.landmarks_of(row)
-        image = normalise(encoded, size, landmarks)
-        changed = image is not encoded
-        scaled = changed and landmarks is None and image_shape(encoded) != (size, size)
-        return image, changed, scaled
+        if detector and landmarks is None:
+            try:
+                face, count = detector.aligned(encoded, size)
+            except NoFaceError as error:
+                return _Result(reason=str(error), counted_as=("no_face",))
+            several = ("several_faces",) if count > 1 else ()
+            return _Result(encode(face), counted_as=("re_encoded", *several))
+        if (image := normalise(encoded, size, landmarks)) is encoded:
+            return _Result(image)
+        scaled = ("scaled",) if landmarks is None and image_shape(encoded) != (size, size) else ()
+        return _Result(image, counted_as=("re_encoded", *scaled))
 
     stamped, rows = _StampedImages(source), range(start, len(source))
-    results = enumerate(map_images(stamped, rows, work, f"Reading {source.path}"), start)
-    while batch := dict(islice(results, _BLOCK_ROWS)):
-        images, re_encoded, scaled = zip(
-            *((b"", False, False) if isinstance(r, Skipped) else r for r in batch.values()),
-            strict=True,
-        )
-        joined = b"".join(images)
+    outcomes = enumerate(map_images(stamped, rows, work, f"Reading {source.path}"), start)
+    while batch := dict(islice(outcomes, _BLOCK_ROWS)):
+        results = [
+            _Result(reason=r.reason) if isinstance(r, Skipped) else r for r in batch.values()
+        ]
+        joined = b"".join(result.image for result in results)
         block = _Block(
             stamp=hashlib.sha256(b"".join(map(stamped.stamps.pop, batch))).hexdigest(),
             checksum=zlib.crc32(joined),
-            lengths=list(map(len, images)),
-            reasons=[result.reason for result in batch.values() if isinstance(result, Skipped)],
-            re_encoded=sum(re_encoded),
-            scaled=sum(scaled),
+            lengths=[len(result.image) for result in results],
+            reasons=[result.reason for result in results if not result.image],
+            counts=Counter(name for result in results for name in result.counted_as),
         )
         yield block, joined
 

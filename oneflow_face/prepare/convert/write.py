@@ -93,7 +93,8 @@ def _write_pieces(descriptor: int, pieces: list[bytes]) -> int:
     return total
 
 
-def write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
+def write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> np.ndarray:
+    """Returns the rows in the order of their records."""
     from oneflow_face.data.images.decode import ImageError, image_shape  # Slow to load.
 
     try:
@@ -101,6 +102,7 @@ def write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> None
     except ImageError:
         shape = (112, 112)
     recordio.write_dataset(folder, _by_label(merged, plan), shape)
+    return _rows_by_label(merged, plan)
 
 
 def write_folders(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
@@ -111,9 +113,13 @@ def write_folders(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
             (folder / name / f"{number:04}{_SUFFIXES.get(image[:2], '.jpg')}").write_bytes(image)
 
 
-def _by_label(merged: MergedSources, plan: SplitPlan) -> Iterator[tuple[int, bytes]]:
+def _rows_by_label(merged: MergedSources, plan: SplitPlan) -> np.ndarray:
     rows = plan.rows["train"]
-    rows = rows[np.argsort(merged.people[rows], kind="stable")]
+    return rows[np.argsort(merged.people[rows], kind="stable")]
+
+
+def _by_label(merged: MergedSources, plan: SplitPlan) -> Iterator[tuple[int, bytes]]:
+    rows = _rows_by_label(merged, plan)
     with progress("Writing train", len(rows)) as advance:
         for chunk in merged.chunks(rows):
             labels = plan.labels[merged.people[rows[chunk]]].tolist()
@@ -133,8 +139,8 @@ def _folder_names(merged: MergedSources, plan: SplitPlan) -> list[str]:
     return [f"{label}_{name}" for label, name in zip(plan.labels[plan.people], names, strict=True)]
 
 
-def write_held_out(path: Path, merged: MergedSources, rows: np.ndarray, seed: int) -> int:
-    """Write balanced pairs of the images at `rows`, and return how many."""
+def write_held_out(path: Path, merged: MergedSources, rows: np.ndarray, seed: int) -> np.ndarray:
+    """Write balanced pairs of the images at `rows`, and return the row of each image in them."""
     from oneflow_face.data.formats.pairs import write_bin  # Slow to load.
 
     try:
@@ -144,5 +150,6 @@ def write_held_out(path: Path, merged: MergedSources, rows: np.ndarray, seed: in
             f"Too few people are held out for {path.name}: {error} "
             "A larger share in --split, or --min-images, does that."
         ) from None
-    write_bin(path, merged.read(rows[np.column_stack([first, second]).ravel()]), same)
-    return len(same)
+    paired = rows[np.column_stack([first, second]).ravel()]
+    write_bin(path, merged.read(paired), same)
+    return paired

@@ -1,0 +1,271 @@
+"""Finding the face in a photo, and aligning it.
+
+A photo is searched from coarse to fine, until a face is large enough to be sure of the choice.
+Each likely face is then looked at again, upright and at the size that detectors are best at.
+That gives the landmarks, and dismisses what only looked like a face.
+"""
+
+import hashlib
+import logging
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.images.align import TEMPLATE, similarity
+from oneflow_face.data.images.file import ImageError
+from oneflow_face.data.images.photo import Photo
+from oneflow_face.errors import UserError
+from oneflow_face.inference.detector_network import DetectorNetwork, Face
+from oneflow_face.system.resources import rank_cpus
+from oneflow_face.weights.open import local_path
+
+log = logging.getLogger(__name__)
+
+MIN_FACE = 24
+"""In the photo's pixels, as the geometric mean of a box's sides."""
+
+_OVERVIEW, _OVERVIEW_MARGIN = 160, 16
+_TILE, _TILE_OVERLAP = 640, 96
+_SETTLED = 24
+"""Detectors see faces of 12 pixels, so a search that finds this size has seen all its rivals."""
+_CLOSE_UP = 160
+_MOST_CLOSE_UPS = 8
+_SAME_FACE = 0.5
+_PIXELS_AT_ONCE = 100_000_000
+_WORKSPACE_PIXELS = 6_000_000
+"""What a run of the network counts as."""
+
+
+class NoFaceError(ImageError):
+    """A sound photo that has no face, or only one that is too small."""
+
+
+class Detector:
+    """Any number of threads may share it. They wait while too many pixels are at work."""
+
+    def __init__(self, path: Path, device: str = "auto", local_rank: int = 0) -> None:
+        self.path, self._network = path, DetectorNetwork(path, device, local_rank)
+        self._room, self._pixels = threading.Condition(), 0
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.path.read_bytes()).hexdigest()
+
+    def aligned(self, image: bytes | np.ndarray, size: int) -> tuple[np.ndarray, int]:
+        """The main face of a file or of uint8 RGB, on the template; and how many were seen."""
+        photo = Photo(image)
+        with self._room_for(photo.width * photo.height + _WORKSPACE_PIXELS):
+            face, count = self.find(photo)
+            return photo.view(*_onto(face, TEMPLATE * (size / 112)), size, size), count
+
+    def find(self, photo: Photo) -> tuple[Face, int]:
+        """The large, central face, and how many were seen."""
+        faces: list[Face] = []
+        for scale, margin in _searches(photo):
+            likely = _distinct(self._search(photo, scale, margin), known=faces)
+            likely.sort(key=lambda face: -_prominence(face, photo))
+            seen = (self._look_closer(photo, face) for face in likely[:_MOST_CLOSE_UPS])
+            faces = _distinct([*faces, *filter(None, seen)])
+            if faces and _main(faces, photo).size * scale >= _SETTLED:
+                break
+        if not faces:
+            raise NoFaceError("no face was found")
+        if not (large := [face for face in faces if face.size >= MIN_FACE]):
+            size = int(max(face.size for face in faces))
+            raise NoFaceError(f"the face is too small: {size} pixels across, under {MIN_FACE}")
+        return _main(large, photo), len(faces)
+
+    def _search(self, photo: Photo, scale: float, margin: int) -> Iterator[Face]:
+        """In tiles, so that the network's memory does not grow with the photo."""
+        sides = (math.ceil(side * scale) + 2 * margin for side in (photo.width, photo.height))
+        spans = map(_tiles, sides, self._network.fixed_size or (_TILE, _TILE))
+        for (left, width), (top, height) in product(*spans):
+            # The photo's corner is at -0.5, as places count from the middle of a pixel.
+            shift = complex(margin - left, margin - top) + (scale - 1) * (0.5 + 0.5j)
+            for face in self._network(photo.view(scale, shift, width, height)):
+                yield face.before(scale, shift)
+
+    def _look_closer(self, photo: Photo, face: Face) -> Face | None:
+        """Detectors understate a tilt, so this is repeated until the face stands still."""
+        # The first view goes by the box, as a small face's landmarks say little but its tilt.
+        try:
+            scale = _onto(face, TEMPLATE)[0]
+        except ImageError:
+            return None
+        scale *= _CLOSE_UP / 2 / face.size / abs(scale)
+        middle = _CLOSE_UP * (0.5 + 0.5j)
+        for _ in range(3):
+            shift = middle - scale * face.centre
+            found = self._network(photo.view(scale, shift, _CLOSE_UP, _CLOSE_UP))
+            near = [each for each in found if abs(each.centre - middle) < _CLOSE_UP / 5]
+            if not near:
+                return None
+            face = _mean(near).before(scale, shift)
+            before, scale = scale, _onto(face, TEMPLATE)[0]
+            scale *= _CLOSE_UP / 2 / face.size / abs(scale)
+            if abs(scale / before - 1) < 0.1:
+                break
+        return face if face.score >= self._network.family.sure else None
+
+    @contextmanager
+    def _room_for(self, pixels: int) -> Iterator[None]:
+        with self._room:
+            self._room.wait_for(lambda: self._pixels + pixels <= max(_PIXELS_AT_ONCE, pixels))
+            self._pixels += pixels
+        try:
+            yield
+        finally:
+            with self._room:
+                self._pixels -= pixels
+                self._room.notify_all()
+
+
+def open_detector(path: str | Path, device: str = "auto", local_rank: int = 0) -> Detector:
+    """Open YuNet or SCRFD, from an ONNX file or an `hf://` name."""
+    path = local_path(path)
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Give the detector's .onnx file, or its hf:// name.")
+    return Detector(path, device, local_rank)
+
+
+def _searches(photo: Photo) -> Iterator[tuple[float, int]]:
+    """Each search's scale and margin. Powers of two are what a JPEG decodes to."""
+    longer = max(photo.width, photo.height)
+    # The margin shows a face that fills the picture as a whole one.
+    scale = (_OVERVIEW - 2 * _OVERVIEW_MARGIN) / longer
+    yield scale, _OVERVIEW_MARGIN
+    if scale < 1:
+        for halvings in range(max(0, math.ceil(math.log2(longer / _TILE))), -1, -1):
+            yield 0.5**halvings, 0
+
+
+def _tiles(length: int, most: int) -> list[tuple[int, int]]:
+    """The start and length of equal, overlapping spans."""
+    count = max(1, math.ceil((length - _TILE_OVERLAP) / (most - _TILE_OVERLAP)))
+    step = math.ceil((length - _TILE_OVERLAP) / count)
+    return [(number * step, step + _TILE_OVERLAP) for number in range(count)]
+
+
+def _distinct(faces: Iterable[Face], known: Iterable[Face] = ()) -> list[Face]:
+    """The surest of those that overlap, without any that is `known`."""
+    kept = list(known)
+    start = len(kept)
+    for face in sorted(faces, key=lambda face: -face.score):
+        if all(_overlap(face, other) < _SAME_FACE for other in kept):
+            kept.append(face)
+    return kept[start:]
+
+
+def _overlap(a: Face, b: Face) -> float:
+    """As a share of the smaller box, since a tile's edge may show only part of a face."""
+    apart = a.centre - b.centre
+    width = min((a.width + b.width) / 2 - abs(apart.real), a.width, b.width)
+    height = min((a.height + b.height) / 2 - abs(apart.imag), a.height, b.height)
+    return max(width, 0) * max(height, 0) / min(a.size, b.size) ** 2
+
+
+def _mean(faces: list[Face]) -> Face:
+    """Several anchors find one face. The surest few together are steadier than any one."""
+    best = max(faces, key=lambda face: face.score)
+    peers = [f for f in faces if f.score > best.score - 0.1 and _overlap(f, best) > 0.8]
+    landmarks = np.mean([face.landmarks for face in peers], axis=0)
+    return Face(best.score, best.centre, best.width, best.height, landmarks)
+
+
+def _prominence(face: Face, photo: Photo) -> float:
+    """A face at the middle of an edge must be twice as wide as a central one to be taken."""
+    across = 2 * face.centre.real / photo.width - 1
+    down = 2 * face.centre.imag / photo.height - 1
+    return face.size * face.score / (1 + across**2 + down**2)
+
+
+def _main(faces: list[Face], photo: Photo) -> Face:
+    return max(faces, key=lambda face: _prominence(face, photo))
+
+
+def _onto(face: Face, template: np.ndarray) -> tuple[complex, complex]:
+    return similarity(np.column_stack([face.landmarks.real, face.landmarks.imag]), template)
+
+
+class DetectedImages(Images):
+    """The same rows, which `load` as aligned faces. Landmarks that came with an image are used."""
+
+    def __init__(self, images: Images, detector: Detector) -> None:
+        self._images, self.detector = images, detector
+        self.no_face: set[int] = set()
+        self.several_faces: set[int] = set()
+        self.load_threads = min(16, rank_cpus())
+        for name in ("kind", "path", "labels", "numbered", "lengths", "skipped", "packed"):
+            if hasattr(images, name):  # Images that a caller hands over have only labels.
+                setattr(self, name, getattr(images, name))
+
+    def load(self, row: int, out: np.ndarray) -> bool:
+        if self._images.landmarks_of(row) is not None:
+            return self._images.load(row, out)
+        try:
+            out[...], count = self.detector.aligned(self._images.photo(row), len(out))
+        except NoFaceError:
+            self.no_face.add(row)
+            raise
+        if count > 1:
+            self.several_faces.add(row)
+        return False
+
+    def report(self) -> dict[str, int]:
+        """Of the rows that were loaded so far."""
+        return report_faces(len(self.no_face), len(self.several_faces))
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def image(self, row: int) -> bytes:
+        return self._images.image(row)
+
+    def locate(self, row: int) -> str:
+        return self._images.locate(row)
+
+    def name(self, row: int) -> str:
+        return self._images.name(row)
+
+    def source_path(self, row: int) -> str:
+        return self._images.source_path(row)
+
+    @property
+    def has_paths(self) -> bool:
+        return self._images.has_paths
+
+    @cached_property
+    def names(self) -> Mapping[int, str]:
+        return self._images.names
+
+    @property
+    def root(self) -> Path:
+        return self._images.root
+
+    @property
+    def pair_sets(self) -> list[Path]:
+        return self._images.pair_sets
+
+
+def with_detector(images: Images, detector: Detector | None) -> Images:
+    return DetectedImages(images, detector) if detector else images
+
+
+def detection_counts(images: Images) -> dict[str, int]:
+    return images.report() if isinstance(images, DetectedImages) else {}
+
+
+def report_faces(no_face: int, several_faces: int) -> dict[str, int]:
+    """Warn of the choices that were made, and return the fields for a command's result."""
+    if several_faces:
+        log.warning(
+            f"Photos with several faces: {several_faces:,}. The large, central one is used."
+        )
+    return {"no_face": no_face, "several_faces": several_faces}
