@@ -12,7 +12,7 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.inference.destination import prepare
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.model import model_from_weights, weight_shapes
-from oneflow_face.inference.onnx_embedder import OnnxEmbedder, require_onnx
+from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.registry import network_named
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 from oneflow_face.system import atomic
@@ -20,6 +20,7 @@ from oneflow_face.weights.foreign.oneflow_folder import (
     is_plain_oneflow_folder,
     write_oneflow_folder,
 )
+from oneflow_face.weights.foreign.onnx_graph import require_onnx
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import choose_model, open_weights, require_model
@@ -133,6 +134,7 @@ def _write_arcface_torch(path: Path, spec: ModelSpec, weights: Weights) -> None:
             "with E or FC, mbf and mbf_large with GDC, and ViTs, all at 112. "
             "Export to ONNX instead."
         )
+    _refuse_other_mean(spec, "arcface_torch")
     _, weights = _with_prelu(*_with_usual_eps(*_with_usual_input(spec, weights)))
     write_torch_weights(path, weights)
 
@@ -143,8 +145,18 @@ def _write_oneflow(path: Path, spec: ModelSpec, weights: Weights) -> None:
             f"{spec.network} at {spec.image_size} pixels cannot be told from a OneFlow folder, "
             "which holds a ResNet or MobileFaceNet at a multiple of 16. Export to ONNX instead."
         )
+    _refuse_other_mean(spec, "a OneFlow folder")
     _, weights = _with_usual_eps(*_with_usual_input(spec, weights))
     write_oneflow_folder(path, weights)
+
+
+def _refuse_other_mean(spec: ModelSpec, reader: str) -> None:
+    if spec.input_mean != INPUT_MEAN:
+        raise UserError(
+            f"this model pads images with the pixel value {spec.input_mean:g}, as MagFace's do, "
+            f"and {reader} has no way to: it would pad with {INPUT_MEAN} and give other "
+            "embeddings. Export to ONNX or .safetensors, or distil it with teacher=MODEL."
+        )
 
 
 _WRITERS: dict[str, Callable[[Path, ModelSpec, Weights], dict[str, int] | None]] = {

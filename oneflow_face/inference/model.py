@@ -7,7 +7,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.spec import ModelSpec, Weights, check_weights
-from oneflow_face.weights.open import is_onnx, open_weights
+from oneflow_face.weights.open import is_onnx, open_weights, require_model
 
 
 @dataclass(frozen=True)
@@ -18,18 +18,26 @@ class Model:
 
 
 def open_model(
-    path: str | Path, network: str | None = None, device: str = "auto", local_rank: int = 0
+    path: str | Path,
+    network: str | None = None,
+    device: str = "auto",
+    local_rank: int = 0,
+    *,
+    bgr: bool = False,
 ) -> Model:
-    """Open a run folder, a checkpoint, a file or folder of weights, or an ONNX file."""
-    path = Path(path).expanduser()
+    """Open a run folder, a checkpoint, a file or folder of weights, or an ONNX file.
+
+    The result always takes RGB. `bgr` says that the file's network does not.
+    """
+    path = require_model(path)
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(f"device {device!r} is not one of auto, cpu, cuda.")
     if is_onnx(path):
         if network is not None:
             raise UserError(f"{path} holds its own network. Leave out --network.")
-        onnx = OnnxEmbedder(path, device, local_rank)
+        onnx = OnnxEmbedder(path, device, local_rank, bgr=bgr)
         return Model(onnx.image_size, onnx.embedding_size, onnx)
-    return model_from_weights(*open_weights(path, network), path, device, local_rank)
+    return model_from_weights(*open_weights(path, network, bgr=bgr), path, device, local_rank)
 
 
 def model_from_weights(

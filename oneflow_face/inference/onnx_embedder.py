@@ -2,28 +2,19 @@
 
 import hashlib
 import logging
-import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.errors import UserError
+from oneflow_face.inference.onnx_session import open_session
+from oneflow_face.weights.foreign.onnx_graph import Graph, recorded_scaling, require_onnx, takes_bgr
 
 log = logging.getLogger(__name__)
 
 CHECKSUM_KEY = "weights_sha256"
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
-
-
-def require_onnx(*more: str) -> None:
-    missing = [name for name in ("onnx", "onnxruntime", *more) if find_spec(name) is None]
-    if missing:
-        raise UserError(
-            f"ONNX files need {' and '.join(missing)}, which this Python does not have. "
-            f"Run: pip install {' '.join(missing)}"
-        )
 
 
 def weights_checksum(model: Any) -> str:
@@ -35,75 +26,75 @@ def weights_checksum(model: Any) -> str:
 
 
 class OnnxEmbedder:
-    """Callable like `Engine.embed`. The file's metadata says how to scale the input."""
+    """Callable like `Engine.embed`. The file's metadata or graph says how to scale the input."""
 
-    def __init__(self, path: Path, device: str = "auto", local_rank: int = 0) -> None:
+    def __init__(
+        self, path: Path, device: str = "auto", local_rank: int = 0, *, bgr: bool = False
+    ) -> None:
         require_onnx()
         self._path = path
-        self._session = _open_session(path, device, local_rank)
+        self._session = open_session(path, device, local_rank)
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        if len(inputs) != 1 or len(outputs) != 1 or not _takes_square_images(inputs[0]):
+        if len(inputs) != 1 or not _takes_square_images(inputs[0]):
             found = ", ".join(f"{each.type} {each.shape}" for each in inputs)
             raise UserError(
-                f"{path} takes {found} and has {len(outputs)} outputs. Give a recognition model, "
-                "with one float input (batch, 3, size, size) of fixed size and one output."
+                f"{path} takes {found}. Give a recognition model, with one float input "
+                "(batch, 3, size, size) of fixed size."
             )
-        self._input = inputs[0]
+        self._input, self._output = inputs[0], outputs[0].name
         batch, _, self.image_size, _ = self._input.shape
         self._fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
         metadata = self._session.get_modelmeta().custom_metadata_map
-        self._mean, self._std = _scaling(path, metadata)
-        self._bgr = metadata.get("colour_order") == "BGR"
-        black = np.zeros((1, self.image_size, self.image_size, 3), np.uint8)
-        self.embedding_size: int = self._run(black).shape[1]
+        self.mean, self.std = recorded_scaling(metadata) or Graph(path).input_scaling()
+        self.bgr = takes_bgr(path, metadata, bgr)
+        black = np.zeros((self._fixed_batch or 1, self.image_size, self.image_size, 3), np.uint8)
+        output = self._run(black)
+        self.embedding_size: int = output.size // len(black)
+        # Of several outputs the first is taken, and a detector's must not pass for an embedding.
+        vector = (len(black), self.embedding_size)
+        if len(outputs) > 1 and (output.shape not in (vector, (*vector, 1, 1)) or vector[1] == 1):
+            raise UserError(
+                f"the first of the {len(outputs)} outputs of {path} has shape {output.shape}. "
+                "Give a recognition model, whose first output is the embedding."
+            )
+        if not (self._fixed_batch or self._takes_two(black.repeat(2, axis=0))):
+            log.info("%s declares a free batch, but takes only one image at a time.", path)
+            self._fixed_batch = 1
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         embeddings = np.empty((len(images), self.embedding_size), np.float32)
         batch = self._fixed_batch or len(images) or 1
         for start in range(0, len(images), batch):
-            embeddings[start : start + batch] = self._run(images[start : start + batch])
+            some = images[start : start + batch]
+            embeddings[start : start + batch] = self._run(some).reshape(batch, -1)[: len(some)]
         return embeddings
 
-    def _run(self, images: np.ndarray) -> np.ndarray:
+    def feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        """The graph's input, filled up to its batch if that is fixed."""
         batch = self._fixed_batch or len(images)
         planes = np.zeros((batch, 3, self.image_size, self.image_size), np.float32)
-        planes[: len(images)] = (images[..., ::-1] if self._bgr else images).transpose(0, 3, 1, 2)
-        planes -= self._mean
-        planes /= self._std
-        feed = {self._input.name: planes.astype(_TYPES[self._input.type], copy=False)}
+        planes[: len(images)] = (images[..., ::-1] if self.bgr else images).transpose(0, 3, 1, 2)
+        planes -= self.mean
+        planes /= self.std
+        return {self._input.name: planes.astype(_TYPES[self._input.type], copy=False)}
+
+    def _takes_two(self, images: np.ndarray) -> bool:
         try:
-            (output,) = self._session.run(None, feed)
+            return self._run(images).size == 2 * self.embedding_size
+        except UserError:
+            return False
+
+    def _run(self, images: np.ndarray) -> np.ndarray:
+        import onnxruntime
+
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 4  # It would print the error that it also raises.
+        try:
+            return self._session.run([self._output], self.feed(images), options)[0]
         except Exception as error:  # onnxruntime's errors share no narrower base.
             raise UserError(
-                f"{self._path} fails on a batch of {batch} ({error}). Export it again."
+                f"{self._path} fails on a batch of {len(images)} ({error}). Export it again."
             ) from error
-        return output.reshape(batch, -1)[: len(images)]
-
-
-def _open_session(path: Path, device: str, local_rank: int) -> Any:
-    import onnxruntime
-
-    has_cuda = "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if has_cuda and device != "cpu":
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": local_rank}))
-    options = onnxruntime.SessionOptions()
-    # Files with a free batch often declare an output batch of 1, which warns on every run.
-    options.log_severity_level = 3
-    # The launcher shares the cores among ranks through this variable, which onnxruntime ignores.
-    threads = os.environ.get("OMP_NUM_THREADS", "")
-    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0
-    try:
-        session = onnxruntime.InferenceSession(str(path), options, providers=providers)
-    except Exception as error:
-        raise UserError(
-            f"onnxruntime cannot load {path} ({error}). Copy it again, or upgrade onnxruntime."
-        ) from error
-    if device == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
-        raise UserError(
-            "the device is cuda, but onnxruntime finds no GPU. Install onnxruntime-gpu, or use cpu."
-        )
-    return session
 
 
 def _takes_square_images(declared: Any) -> bool:
@@ -115,18 +106,3 @@ def _takes_square_images(declared: Any) -> bool:
         and isinstance(shape[2], int)
         and shape[2] == shape[3]
     )
-
-
-def _scaling(path: Path, metadata: dict[str, str]) -> tuple[float, float]:
-    """(mean, std) from the metadata, or else by the rule of the insightface package."""
-    try:
-        return float(metadata["input_mean"]), float(metadata["input_std"])
-    except (KeyError, ValueError):
-        import onnx
-
-    names = [node.name for node in onnx.load(path, load_external_data=False).graph.node[:8]]
-    subtracts = any(name.startswith(("Sub", "_minus")) for name in names)
-    multiplies = any(name.startswith(("Mul", "_mul")) for name in names)
-    mean, std = (0.0, 1.0) if subtracts and multiplies else (127.5, 127.5)
-    log.info("%s records no input scaling, so it gets (RGB - %g) / %g.", path, mean, std)
-    return mean, std

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from oneflow_face.models import layers
-from oneflow_face.models.spec import ModelSpec
+from oneflow_face.models.spec import INPUT_MEAN, ModelSpec
 
 
 class Block(nn.Module):
@@ -37,6 +37,8 @@ def _halving(spec: ModelSpec, inputs: int, outputs: int, count: int) -> nn.Seque
 class IResNet(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
+        # No weight can absorb another mean, as the padding would move with it.
+        self.shift = (INPUT_MEAN - spec.input_mean) / spec.input_std
         self.conv1 = layers.conv(3, 64, 3)
         self.bn1 = layers.norm(spec, 64)
         self.prelu = layers.activation(spec, 64)
@@ -51,7 +53,7 @@ class IResNet(nn.Module):
         self.features = layers.embedding_norm(spec)
 
     def stem(self, x: torch.Tensor) -> torch.Tensor:
-        return self.prelu(self.bn1(self.conv1(x)))
+        return self.prelu(self.bn1(self.conv1(x + self.shift if self.shift else x)))
 
     def neck(self, x: torch.Tensor) -> torch.Tensor:
         return self.dropout(self.bn2(self.gdc(x)))

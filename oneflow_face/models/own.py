@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from oneflow_face.errors import UserError
-from oneflow_face.models.spec import ModelSpec
+from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.system.user_code import blamed, import_function, working_folder_importable
 
 _TRIAL_BATCH = 3
@@ -87,6 +87,20 @@ class OwnBackbone(nn.Module):
                 f"{'training' if training else 'evaluation'}. Return one tensor of shape "
                 f"{(len(images), spec.embedding_size)}, or change embedding_size."
             )
+
+
+def trial_state(spec: ModelSpec) -> tuple[Weights, int | UserError]:
+    """The module's state dict, and the width of its embeddings or why it gives none."""
+    with working_folder_importable(), torch.device("cpu"), _seeded(0), torch.no_grad():
+        module, size = _call(spec).eval(), spec.image_size
+        width: int | UserError
+        try:
+            with blamed("network", spec.network, f"gives no embeddings at {size} pixels"):
+                _, width = module(torch.rand(2, 3, size, size)).shape
+        except UserError as error:
+            width = error
+    state = module.state_dict().items()
+    return {k: t.numpy(force=True) for k, t in state if not nn.parameter.is_lazy(t)}, width
 
 
 def _contiguous(x: Any) -> Any:

@@ -11,12 +11,11 @@ from difflib import get_close_matches
 from typing import Any
 
 from oneflow_face.errors import UserError
+from oneflow_face.system.user_code import FUNCTION_NAME
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 VIT_PATCH = 9
-
-_OWN_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 @dataclass(frozen=True)
@@ -204,7 +203,7 @@ RECOGNISED = {
 
 def network_named(name: str) -> Network:
     """A built-in network, or a user's own. Nothing is imported."""
-    if _OWN_NAME.fullmatch(name):
+    if FUNCTION_NAME.fullmatch(name):
         return Network(OWN)
     if name not in NETWORKS:
         nearest = get_close_matches(name, NETWORKS, n=1)

@@ -1,12 +1,12 @@
 """What a backbone is, and whether weights fit it. No framework is imported."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.models.registry import OWN, Network, network_named
+from oneflow_face.models.registry import IRESNET, OWN, Network, network_named
 
 Weights = dict[str, np.ndarray]
 
@@ -29,8 +29,10 @@ class ModelSpec:
     bn_eps: float = 0.0
     embedding_bn_eps: float = 0.0
     input_std: float = 127.5
-    """The input is `(x - 127.5) / input_std`, for RGB values x from 0 to 255."""
+    """The module takes `(x - 127.5) / input_std`, for RGB values x from 0 to 255."""
     activation: str = "prelu"
+    input_mean: float = INPUT_MEAN
+    """The pixel value that a ResNet's first convolution sees as zero, and so pads with."""
 
     def __post_init__(self) -> None:
         network = network_named(self.network)
@@ -39,6 +41,16 @@ class ModelSpec:
             object.__setattr__(self, name, getattr(self, name) or getattr(network, name))
         self._check_blocks(network)
         self._check_layers(network)
+
+    def inheriting(self, trained: "ModelSpec") -> "ModelSpec":
+        """With the details of `trained` that no setting chooses, such as BatchNorm's epsilon."""
+        details = ("bn_eps", "embedding_bn_eps", "input_mean", "input_std", "activation")
+        return replace(self, **{name: getattr(trained, name) for name in details})
+
+    @property
+    def format_version(self) -> int:
+        """The first version of model files and checkpoints whose readers know all that is set."""
+        return 1 if self.input_mean == INPUT_MEAN else 2
 
     def _check_blocks(self, network: Network) -> None:
         blocks = self.net_blocks
@@ -71,6 +83,8 @@ class ModelSpec:
             )
         if self.activation not in ("prelu", "relu"):
             raise UserError(f"activation={self.activation!r} is neither prelu nor relu.")
+        if self.input_mean != INPUT_MEAN and network.family != IRESNET:
+            raise UserError(f"input_mean={self.input_mean} is for ResNets, not {self.network}.")
 
 
 def check_weights(expected: Mapping[str, Sequence[int]], weights: Mapping[str, np.ndarray]) -> None:

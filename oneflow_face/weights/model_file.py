@@ -15,19 +15,29 @@ import safetensors.numpy
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.system.atomic import replacing
+from oneflow_face.weights.bfloat16 import to_float32
 
 METADATA_KEY = "oneflow_face.model"
 SAVED_KEY = "oneflow_face.saved"
 """The step and the checksum. A file need not have them."""
-VERSION = 1
+VERSION = 2
+"""The latest that is read. A file gets the lowest that can describe its network."""
+_SAVED_VERSION = 1
+_TYPES = {"BOOL": "?", "U8": "u1", "I8": "i1"} | {
+    f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "FI" for bits in (16, 32, 64)
+}
 
 
 def model_bytes(spec: ModelSpec, weights: Weights, step: int | None = None) -> bytes:
     """Equal models give equal bytes."""
-    description = json.dumps({"version": VERSION, **asdict(spec)})
+    fields = {"version": spec.format_version, **asdict(spec)}
+    if spec.format_version == 1:
+        del fields["input_mean"]
+    description = json.dumps(fields)
     # safetensors copies an array's memory as it lies, whatever its strides say.
     arrays = {key: np.asarray(array, order="C") for key, array in weights.items()}
-    saved = {"version": VERSION, "step": step, "sha256": _checksum(description, step, arrays)}
+    checksum = _checksum(description, step, arrays)
+    saved = {"version": _SAVED_VERSION, "step": step, "sha256": checksum}
     metadata = {METADATA_KEY: description, SAVED_KEY: json.dumps(saved)}
     return _with_metadata(safetensors.numpy.save(arrays), metadata)
 
@@ -59,7 +69,16 @@ def read_safetensors(path: Path) -> tuple[dict[str, str], Weights]:
     """The metadata and the arrays, checked against the file's checksum if it has one."""
     with _opened(path) as file:
         metadata, names = file.metadata() or {}, file.keys()
-        arrays = {name: file.get_tensor(name) for name in names}
+        types = {file.get_slice(name).get_dtype() for name in names}
+        if odd := sorted(types - {"BF16", *_TYPES}):
+            raise UserError(
+                f"{path} holds numbers of type {odd[0]}, which are not read. "
+                "Save it in float32, float16 or bfloat16."
+            )
+        if "BF16" in types:
+            arrays = _with_bfloat16(path)
+        else:
+            arrays = {name: file.get_tensor(name) for name in names}
     step, checksum = _parse_saved(metadata, path)
     if checksum is not None and checksum != _checksum(metadata.get(METADATA_KEY, ""), step, arrays):
         raise UserError(
@@ -67,6 +86,15 @@ def read_safetensors(path: Path) -> tuple[dict[str, str], Weights]:
             "Copy it again, or use one of the run's checkpoints."
         )
     return metadata, arrays
+
+
+def _with_bfloat16(path: Path) -> Weights:
+    """safetensors gives NumPy no such tensor, but it does give the bytes."""
+    types = {"BF16": "<u2", **_TYPES}
+    return {
+        name: to_float32(np.frombuffer(each["data"], types[each["dtype"]])).reshape(each["shape"])
+        for name, each in safetensors.deserialize(path.read_bytes())
+    }
 
 
 def read_step(path: Path) -> int | None:
@@ -96,7 +124,7 @@ def _parse_saved(metadata: dict[str, str], path: Path) -> tuple[int | None, str 
         return None, None
     with suppress(ValueError, RecursionError):
         match json.loads(metadata[SAVED_KEY]):
-            case {"version": int(version)} if version > VERSION:
+            case {"version": int(version)} if version > _SAVED_VERSION:
                 raise UserError(f"{path} has model format {version}. Upgrade oneflow-face.")
             case {"step": int() | None as step, "sha256": str(checksum)}:
                 return step, checksum
@@ -107,9 +135,9 @@ def parse_spec(text: str, path: Path) -> ModelSpec:
     try:
         fields: dict[str, Any] = dict(json.loads(text))
         version = fields.pop("version")
-        if version != VERSION:
+        if version not in range(1, VERSION + 1):
             raise UserError(
-                f"it has model format {version}, and this program reads {VERSION}. "
+                f"it has model format {version}, and this program reads up to {VERSION}. "
                 "Upgrade oneflow-face."
             )
         return ModelSpec(**fields)

@@ -12,10 +12,13 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.registry import OWN, network_named, same_layers
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, FileRecord, read_file, read_manifest
+from oneflow_face.weights.foreign.layouts import read_layout
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, PICKLE_FILE, read_oneflow_folder
 from oneflow_face.weights.foreign.oneflow_snapshot import is_snapshot, read_snapshot
-from oneflow_face.weights.foreign.state_dict import find_backbone, identify
-from oneflow_face.weights.foreign.torch_weights import read_torch_weights
+from oneflow_face.weights.foreign.onnx_resnet import read_onnx_resnet
+from oneflow_face.weights.foreign.state_dict import StateFile, flatten, identify
+from oneflow_face.weights.foreign.torch_weights import read_torch_file
+from oneflow_face.weights.hub import fetch, is_hub_name
 from oneflow_face.weights.model_file import METADATA_KEY, parse_spec, read_safetensors, read_step
 from oneflow_face.weights.run_files import (
     CHECKPOINTS,
@@ -35,7 +38,7 @@ _SIGNATURES = re.compile(
     rb'.{4}\0{4}\{"|PK\x03\x04.*/data\.pkl|\x80.{1,10}\x8a\n\x6c\xfc\x9c\x46\xf9\x20', re.DOTALL
 )
 _KINDS = (
-    "Give a run folder, a checkpoint, a model.safetensors, arcface_torch's model.pt, "
+    "Give a run folder, a checkpoint, a .safetensors, .pt or .onnx file, hf://OWNER/REPO/FILE, "
     "or a folder that OneFlow saved."
 )
 
@@ -69,10 +72,17 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx" and path.is_file()
 
 
+def local_path(name: str | Path) -> Path:
+    """What a user means by a model's name, with `~`, `RUN:best` or `hf://`. It may not exist."""
+    return fetch(name) if is_hub_name(name) else expand(name)
+
+
 def require_model(path: str | Path) -> Path:
-    path = expand(path)
+    path = local_path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. {_KINDS}")
+    if path.is_file():
+        _refuse_placeholder(path)
     return path
 
 
@@ -114,26 +124,35 @@ def _step_of_file(path: Path) -> int | None:
 
 
 def open_weights(
-    path: str | Path, network: str | None = None, *, to_build: bool = True
+    path: str | Path,
+    network: str | None = None,
+    *,
+    to_build: bool = True,
+    bgr: bool = False,
+    like: ModelSpec | None = None,
 ) -> tuple[ModelSpec, Weights]:
-    """A backbone's spec, and its state dict with our keys.
+    """A backbone's spec, and its state dict with our keys, for RGB images.
 
     The network is told from the weights. If `network` is given, they must agree with it. A file
     never chooses the code that builds it, so a user's function must be named, if `to_build`.
+    `bgr` is for files that do not say their colour order, and `like` has the sizes to call a
+    user's function with, for files that do not say those.
     """
     if network is not None:
         network_named(network)
     source = _locate(find_model(path).path)
-    if source.is_dir() and is_snapshot(source):
-        spec, weights = read_snapshot(source, network)
-        if (network, spec.network) == ("mbf", "y1"):
-            return spec, weights  # The old train.py's name for y1.
+    if is_onnx(source):
+        spec, weights = read_onnx_resnet(source, network, bgr)
     elif source.is_dir():
-        spec, weights = identify(read_oneflow_folder(source), network, source)
-    elif _is_safetensors(source):
-        spec, weights = _read_safetensors(source, network)
+        _refuse_bgr(source, bgr)
+        if not is_snapshot(source):
+            spec, weights = identify(read_oneflow_folder(source), network, source)
+        else:
+            spec, weights = read_snapshot(source, network)
+            if (network, spec.network) == ("mbf", "y1"):
+                return spec, weights  # The old train.py's name for y1.
     else:
-        spec, weights = identify(read_torch_weights(source), network, source)
+        spec, weights = _read_file(source, network, bgr, like)
     if network and network != spec.network:
         if same_layers(network, spec.network):
             return replace(spec, network=network), weights
@@ -176,8 +195,6 @@ def _checkpoint_in(folder: Path) -> Path | None:
 
 def _locate(path: Path) -> Path:
     """The file, or OneFlow's folder, that `path` stands for."""
-    if is_onnx(path):
-        raise UserError(f"{path} is an ONNX file, which can only be run. {_KINDS}")
     if path.is_file():
         return path
     if checkpoint := _checkpoint_in(path):
@@ -198,8 +215,35 @@ def _is_safetensors(path: Path) -> bool:
         return path.suffix.lower() == ".safetensors" or file.read(10)[8:] == b'{"'
 
 
-def _read_safetensors(path: Path, network: str | None) -> tuple[ModelSpec, Weights]:
-    metadata, weights = read_safetensors(path)
-    if METADATA_KEY in metadata:
-        return parse_spec(metadata[METADATA_KEY], path), weights
-    return identify(find_backbone(weights, np.ndarray, path), network, path)
+def _read_file(
+    path: Path, network: str | None, bgr: bool, like: ModelSpec | None
+) -> tuple[ModelSpec, Weights]:
+    if _is_safetensors(path):
+        metadata, weights = read_safetensors(path)
+        if METADATA_KEY in metadata:
+            _refuse_bgr(path, bgr)
+            return parse_spec(metadata[METADATA_KEY], path), weights
+        file = StateFile(path, dict(flatten(weights, np.ndarray)))
+    else:
+        file = read_torch_file(path)
+    if network and network_named(network).family == OWN:
+        from oneflow_face.weights.foreign.own_weights import fit_own
+
+        _refuse_bgr(network, bgr)
+        return fit_own(file, network, like)
+    return read_layout(file, network, bgr)
+
+
+def _refuse_bgr(model: Path | str, bgr: bool) -> None:
+    if bgr:
+        raise UserError(f"{model} takes RGB. Leave out --bgr, which is for others' files.")
+
+
+def _refuse_placeholder(path: Path) -> None:
+    """What a failed download leaves under a model's name."""
+    with path.open("rb") as file:
+        start = file.read(64).lstrip().lower()
+    if start.startswith(b"version https://git-lfs.github.com"):
+        raise UserError(f"{path} is only a Git LFS pointer to the model. Run: git lfs pull")
+    if start.startswith((b"<!doctype html", b"<html")):
+        raise UserError(f"{path} is a web page. Download the file that the page offers.")

@@ -28,7 +28,7 @@ def test_a_model_file_gives_back_its_spec_and_arrays_whatever_their_strides(tmp_
 @pytest.mark.parametrize(
     ("description", "message"),
     [
-        (json.dumps({"version": 2}), "Upgrade"),
+        (json.dumps({"version": 3}), "Upgrade"),
         (json.dumps({"version": 1, "network": "vit_x"}), "not one of"),
         (json.dumps({"version": 1, "network": "r18", "image_size": "big"}), "damaged"),
         ("{", "damaged"),

@@ -1,52 +1,86 @@
 """Find the backbone in a foreign state dict, and tell the network from its keys and shapes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.models.registry import MOBILEFACENET, RECOGNISED
+from oneflow_face.models.registry import MOBILEFACENET, RECOGNISED, network_named
 from oneflow_face.models.spec import ModelSpec, Weights
+from oneflow_face.weights.bfloat16 import to_float32
 
 Tensor = TypeVar("Tensor")
 
 _MAX_DEPTH = 3
+_OTHER_ROUTES = (
+    "Export it to ONNX with its own code: `eval` and `embed` run that, and teacher=FILE.onnx "
+    "distils it into any network. Or name its code with --network module:function."
+)
+
+
+@dataclass(frozen=True)
+class StateFile:
+    """All the tensors of a PyTorch or safetensors file. They may still lie on the disk."""
+
+    path: Path
+    tensors: Weights
+    """By the dotted path of the dicts that they were saved in."""
+    has_arch: bool = False
+
+    def under(self, prefix: str) -> Weights:
+        return {
+            key.removeprefix(prefix): np.array(to_float32(array), order="C")
+            for key, array in self.tensors.items()
+            if key.startswith(prefix)
+        }
 
 
 def find_backbone(saved: object, kind: type[Tensor], path: Path) -> dict[str, Tensor]:
-    """The backbone's tensors, without the prefix or the dicts that they were saved under.
+    """The backbone's tensors, without the prefix or the dicts that they were saved under."""
+    tensors = dict(flatten(saved, kind))
+    prefix = find_prefix(tensors, RECOGNISED, path)
+    return {key[len(prefix) :]: value for key, value in tensors.items() if key.startswith(prefix)}
 
-    That covers `module.`, `backbone.` and `state_dict_backbone`. What lies outside the prefix
-    is the head or the optimiser.
-    """
-    tensors = dict(_flatten(saved, kind))
-    prefixes = [
-        key.removesuffix(marker) for key in tensors for marker in RECOGNISED if key.endswith(marker)
-    ]
+
+def find_prefix(tensors: Mapping[str, object], markers: Iterable[str], path: Path) -> str:
+    """Such as `module.` or `state_dict_backbone.`. Outside it lie the head and the optimiser."""
+    prefixes = [key.removesuffix(each) for each in markers for key in tensors if key.endswith(each)]
+    if not tensors:
+        raise UserError(f"{path} holds no tensors. Give the backbone's weights, such as model.pt.")
     if not prefixes:
-        found = f"its keys start with {', '.join(list(tensors)[:3])}" if tensors else "no tensors"
         raise UserError(
-            f"{path} holds no ResNet, MobileFaceNet or ViT of arcface_torch ({found}). "
-            "Give the backbone's weights, such as model.pt."
+            f"{path} holds no ResNet, MobileFaceNet or ViT that is known here (its keys start with "
+            f"{', '.join(list(tensors)[:3])}). Is it a backbone of another kind? {_OTHER_ROUTES}"
         )
     if len(prefixes) > 1:
         raise UserError(
             f"{path} holds {len(prefixes)} backbones, under {', '.join(map(repr, prefixes))}. "
             "Save the one that you want by itself."
         )
-    (prefix,) = prefixes
-    return {key[len(prefix) :]: value for key, value in tensors.items() if key.startswith(prefix)}
+    return prefixes[0]
 
 
-def _flatten(saved: object, kind: type[Tensor], depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+def flatten(saved: object, kind: type[Tensor], depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """torch.compile leaves `_orig_mod.` wherever a compiled module was, and it is dropped."""
     if isinstance(saved, Mapping) and depth < _MAX_DEPTH:
         for key, value in saved.items():
             if isinstance(value, kind):
-                yield str(key), value
-            for inner, tensor in _flatten(value, kind, depth + 1):
+                yield str(key).replace("_orig_mod.", ""), value
+            for inner, tensor in flatten(value, kind, depth + 1):
                 yield f"{key}.{inner}", tensor
+
+
+def no_place_for(network: str, path: Path) -> UserError:
+    return UserError(f"{path} holds {network}, which is not built in. {_OTHER_ROUTES}")
+
+
+def for_rgb(spec: ModelSpec, weights: Weights) -> Weights:
+    """Weights that were trained on BGR. The first convolution takes the colours in reverse."""
+    key = network_named(spec.network).family.first_conv
+    return weights | {key: weights[key][:, ::-1].copy()}
 
 
 def identify(

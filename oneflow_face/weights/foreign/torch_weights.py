@@ -5,17 +5,47 @@ import pickle
 import re
 import warnings
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import Weights
-from oneflow_face.weights.foreign.state_dict import find_backbone
+from oneflow_face.weights.foreign.state_dict import StateFile, flatten
+
+# What trainers save beside the weights: scores, options and callbacks. None of it is imported.
+_BYSTANDERS = re.compile(
+    r"numpy(\._?core\.multiarray\.(scalar|_reconstruct)|\.dtype|\.ndarray|\.dtypes\.\w+)"
+    r"|(pytorch_lightning|lightning|lightning_fabric|omegaconf|easydict|pathlib|datetime)\.[\w.]+"
+    r"|argparse\.Namespace|collections\.defaultdict|typing\.Any"
+    r"|builtins\.(dict|list|int|float|str|bool)"
+)
+_SAVE_AGAIN = "Where it loads, save only the weights: torch.save(backbone.state_dict(), path)."
 
 
-def read_torch_weights(path: Path) -> Weights:
+class _Ignored:
+    """Takes the place of a bystander, and keeps nothing of it."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class _PlainDict:
+    """torch fills only its own kinds of dict, and a state dict may be kept in another."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def read_torch_file(path: Path) -> StateFile:
     try:
         # Under OneFlow, `torch` is absent or is OneFlow itself, which has no such module.
-        from torch.serialization import load
+        from torch.serialization import load, safe_globals
     except (ImportError, NotImplementedError) as error:
         raise UserError(
             f"{path} needs PyTorch, which this process does not have. Where it is installed, "
@@ -23,27 +53,62 @@ def read_torch_weights(path: Path) -> Weights:
         ) from error
     import torch
 
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected pickle protocol")
-            # Mapping leaves a checkpoint's head and optimiser on the disk.
-            saved = load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # A damaged file makes torch raise almost any type.
-        raise UserError(_why_unreadable(path, error)) from error
-    tensors = find_backbone(saved, torch.Tensor, path)
-    return {
-        key: (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True).copy()
-        for key, tensor in tensors.items()
+    stand_ins: dict[str, Any] = {}
+    while True:
+        try:
+            allowed: list[Any] = [(kind, name) for name, kind in stand_ins.items()]
+            with warnings.catch_warnings(), safe_globals(allowed):
+                warnings.simplefilter("ignore")
+                # Mapping leaves a checkpoint's head and optimiser on the disk.
+                saved = load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            break
+        except Exception as error:  # A damaged file makes torch raise almost any type.
+            name = _wanted(error)
+            if name in stand_ins or not _BYSTANDERS.fullmatch(name):
+                raise UserError(_why_unreadable(path, error)) from error
+            stand_ins[name] = _PlainDict if name.lower().endswith("dict") else _Ignored
+    arrays = {
+        key: _array(tensor)
+        for key, tensor in flatten(saved, torch.Tensor)
+        if tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
     }
+    return StateFile(path, arrays, isinstance(saved, dict) and "arch" in saved)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    import torch
+
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(np.uint16)
+    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
+    return (tensor.float() if is_float8 else tensor).numpy(force=True)
+
+
+def _wanted(error: Exception) -> str:
+    """The Python object that torch would not load, if that is the error."""
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    if not (found and isinstance(error, pickle.UnpicklingError)):
+        return ""
+    return found[1] if "." in found[1] else f"builtins.{found[1]}"
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:
-    wanted = re.search(r"GLOBAL (\S+)", str(error))
-    if isinstance(error, pickle.UnpicklingError) and wanted:
+    if isinstance(error, PermissionError):
+        return f"{path} cannot be read ({error.strerror}). Check its permissions."
+    if wanted := _wanted(error):
         return (
-            f"{path} asks for the Python object {wanted[1]}. That could run code, so the file is "
-            "not loaded. Save only the weights: torch.save(backbone.state_dict(), path)."
+            f"{path} asks for the Python object {wanted}. That could run code, so the file is "
+            f"not loaded. {_SAVE_AGAIN}"
         )
+    if "TorchScript" in str(error):
+        return f"{path} is a TorchScript program, which could run code. {_SAVE_AGAIN}"
+    if "Unsupported operand 149" in str(error):  # FRAME, with which those protocols start.
+        return (
+            f"{path} is pickled with protocol 4 or later, which PyTorch cannot load safely. "
+            f"{_SAVE_AGAIN}"
+        )
+    if found := re.search(r"(Can only|Only|Trying to) (\w+ ){2,}.*", str(error)):
+        return f"{path} holds an object that PyTorch cannot load safely ({found[0]}). {_SAVE_AGAIN}"
     return (
         f"{path} is not a whole PyTorch state dict ({type(error).__name__}). "
         "Check the path, or copy the file again."

@@ -1,0 +1,114 @@
+"""Whose state dict this is. Its keys show the maker, and the maker implies the input."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oneflow_face.errors import UserError
+from oneflow_face.models.registry import IRESNET, RECOGNISED, VIT, VIT_PATCH
+from oneflow_face.models.spec import ModelSpec, Weights
+from oneflow_face.system.text import read_text
+from oneflow_face.weights.foreign import ir_keys
+from oneflow_face.weights.foreign.state_dict import (
+    StateFile,
+    find_prefix,
+    for_rgb,
+    identify,
+    no_place_for,
+)
+
+log = logging.getLogger(__name__)
+
+_MAGFACE = {"bn_eps": 2e-5, "embedding_bn_eps": 2e-5, "input_mean": 0.0, "input_std": 255.0}
+_MOST_YAML_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Layout:
+    maker: str = ""
+    colours: str | None = None
+    """None where nothing says."""
+    known: dict[str, float] = field(default_factory=dict)
+    """The fields of the spec that shapes cannot show."""
+
+
+def read_layout(file: StateFile, network: str | None, bgr: bool) -> tuple[ModelSpec, Weights]:
+    """The weights take RGB, whatever their maker's took."""
+    path = file.path
+    prefix = find_prefix(file.tensors, [*RECOGNISED, ir_keys.MARKER], path)
+    weights = file.under(prefix)
+    patches = weights.get(VIT.first_conv)
+    if patches is not None and patches.shape[-1] != VIT_PATCH:
+        raise no_place_for(f"a patch-{patches.shape[-1]} ViT", path)
+    layout = _layout(file, prefix, weights)
+    if is_ir := ir_keys.MARKER in weights:
+        weights = ir_keys.from_ir_keys(weights, path)
+    spec, weights = identify(weights, network, path, **layout.known)
+    if layout.maker == "CVLface" and (config := _config_beside(path)):
+        layout = replace(layout, colours=_obey(config, spec))
+    if bgr and layout.colours == "RGB":
+        raise UserError(f"the YAML file beside {path} says RGB. Change it, or leave out --bgr.")
+    colours = layout.colours or ("BGR" if bgr else "RGB")
+    if layout.maker:
+        scaling = f"(x - {spec.input_mean:g}) / {spec.input_std:g}"
+        log.info("Reading %s as %s's, trained on %s as %s.", path, layout.maker, colours, scaling)
+    elif is_ir and not bgr:
+        log.warning(
+            "%s has IR keys, but not the prefix that shows their maker, so it gets RGB. If it is "
+            "AdaFace's, add --bgr; to train, `export --bgr` it to .safetensors first.",
+            path,
+        )
+    return spec, for_rgb(spec, weights) if colours == "BGR" else weights
+
+
+def _layout(file: StateFile, prefix: str, weights: Weights) -> _Layout:
+    owners = [name for name in prefix.split(".") if name not in ("", "module", "state_dict")]
+    if owners[-1:] == ["net"]:
+        return _Layout("CVLface")
+    if owners == ["model"] and ir_keys.MARKER in weights:
+        return _Layout("AdaFace", "BGR")
+    # Cut loose from `arch`, MagFace still shows by a last scale that arcface_torch holds at 1.
+    learned = "module." in prefix and np.any(weights.get("features.weight", 1) != 1)
+    if owners == ["features"] and IRESNET.marker_key in weights and (file.has_arch or learned):
+        return _Layout("MagFace", "BGR", _MAGFACE)
+    return _Layout()
+
+
+def _config_beside(path: Path) -> Path | None:
+    """CVLface names it after the weights, which users then rename."""
+    places = (path.with_suffix(".yaml"), path.with_name("model.yaml"))
+    return next((place for place in places if place.is_file()), None)
+
+
+def _obey(config: Path, spec: ModelSpec) -> str | None:
+    """The colour order that it gives, once its sizes are found to be those of the weights."""
+    given = _read_yaml(config)
+    sizes = {"input_size": [3, spec.image_size, spec.image_size], "output_dim": spec.embedding_size}
+    for key, size in sizes.items():
+        if given.get(key, size) != size:
+            raise UserError(
+                f"{config} has another {key} than the weights beside it, whose is {size}. "
+                "Put each model in a folder of its own, with its own YAML file."
+            )
+    colours = given.get("color_space")
+    if colours not in (None, "RGB", "BGR"):
+        raise UserError(f"{config}: color_space is neither RGB nor BGR. Correct it.")
+    return colours
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    import yaml
+
+    if path.stat().st_size > _MOST_YAML_BYTES:
+        raise UserError(f"{path} is over 1 MiB, so it is not CVLface's model.yaml. Move it away.")
+    try:
+        given = yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"{path} is not plain YAML ({cause}). Correct it.") from error
+    if not isinstance(given, dict):
+        raise UserError(f"{path} holds no keys, such as color_space. Copy it again.")
+    return given
