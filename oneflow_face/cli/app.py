@@ -6,6 +6,7 @@ import typer
 
 from oneflow_face import __version__
 from oneflow_face.cli.commands import (
+    audit,
     bench,
     convert,
     demo,
@@ -43,6 +44,7 @@ def _program(version: bool = typer.Option(False, "--version", help="Print the ve
 
 # In the order of a user's work, which is that of `--help`.
 app.command("demo", context_settings=SETTINGS_FOLLOW)(demo.command)
+app.command("audit", cls=audit.Command)(audit.command)
 app.command("convert")(convert.command)
 app.command("pairs")(pairs.command)
 app.command("inspect")(inspect.command)

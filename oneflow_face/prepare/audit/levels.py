@@ -1,0 +1,49 @@
+"""Where the scores of one model on one dataset lie. Every threshold is placed by these."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from oneflow_face.prepare.audit.store import Store
+
+SAMPLE = 50_000
+
+_FEWEST = 10
+
+
+class Level(NamedTuple):
+    """A median, and a standard deviation that the faults themselves do not sway."""
+
+    middle: float
+    spread: float
+
+    @classmethod
+    def of(cls, scores: np.ndarray, otherwise: "Level") -> "Level":
+        if len(scores := thinned(scores)) < _FEWEST:
+            return otherwise
+        middle = float(np.median(scores))
+        return cls(middle, 1.4826 * float(np.median(abs(scores - middle))))
+
+    def above(self, deviations: float) -> float:
+        return self.middle + deviations * self.spread
+
+    def towards(self, goal: float, share: float) -> float:
+        return self.middle + share * (goal - self.middle)
+
+
+# For a handful of images, which have no distribution: about what trained models give.
+USUAL_STRANGERS, USUAL_MATCHES = Level(0.0, 0.08), Level(0.6, 0.12)
+
+
+def thinned(scores: np.ndarray) -> np.ndarray:
+    """An even sample of the finite scores."""
+    sample = scores[:: len(scores) // SAMPLE + 1]
+    return sample[np.isfinite(sample)]
+
+
+def strangers(store: Store) -> Level:
+    """The cosines between images under different names."""
+    places = np.unique(np.random.default_rng(0).integers(len(store), size=1000))
+    places = places[store.sound[places]]
+    embeddings, people = store.embeddings[places].astype(np.float32), store.people[places]
+    return Level.of((embeddings @ embeddings.T)[people[:, None] < people], USUAL_STRANGERS)

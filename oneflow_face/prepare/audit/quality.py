@@ -1,0 +1,54 @@
+"""Images that are hardly faces.
+
+A model gives much the same few embeddings to all that it cannot recognise, while their lengths say
+little and differ from loss to loss. So some of the dataset's pictures are ruined on purpose, and
+each image is scored by its highest cosine to those.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.inference.model import Model
+from oneflow_face.prepare.audit.scan import finite_units
+from oneflow_face.prepare.audit.store import Store
+
+_PICTURES = 24
+_PATCHES = 8
+
+
+def ruins(images: Images, store: Store, model: Model) -> tuple[np.ndarray, np.ndarray]:
+    """The ruined pictures' embeddings, and whose picture each was."""
+    random, pixels = np.random.default_rng(0), np.empty((*(model.image_size,) * 2, 3), np.uint8)
+    embeddings, people = [], []
+    for place in random.choice(np.flatnonzero(store.sound), _PICTURES):
+        images.load(int(store.rows[place]), pixels)
+        embeddings.append(finite_units(model.embed(np.stack(list(_ruined(pixels, random))))))
+        people += [store.people[place]] * len(embeddings[-1])
+    return np.concatenate(embeddings).astype(np.float32), np.array(people)
+
+
+def junk_scores(store: Store, embeddings: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """By place, given the `ruins`. 1 for a picture of one colour, and NaN for one not loaded."""
+    scores = np.empty(len(store), np.float32)
+    for run in store.runs():
+        cosines = store.embeddings[run].astype(np.float32) @ embeddings.T
+        cosines[store.people[run, None] == people] = 0  # Something of the person may be left.
+        scores[run] = np.where(store.signatures[run].any(axis=1), cosines.max(axis=1), 1)
+    scores[~store.sound] = np.nan
+    return scores
+
+
+def _ruined(pixels: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """Blurred, cut into shuffled patches, as noise, and in one colour."""
+    image, side = Image.fromarray(pixels), int(random.integers(3, 7))
+    yield np.asarray(image.resize((side, side)).resize(image.size))
+    rows, columns = (
+        np.concatenate([np.array_split(range(len(pixels)), _PATCHES)[at] for at in order])
+        for order in (random.permutation(_PATCHES), random.permutation(_PATCHES))
+    )
+    yield pixels[rows][:, columns]
+    yield random.permutation(pixels.reshape(-1, 3)).reshape(pixels.shape)
+    yield np.broadcast_to(pixels[0, 0], pixels.shape)

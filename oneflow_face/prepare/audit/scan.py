@@ -1,0 +1,111 @@
+"""The one pass over the images. An image whose file is as it was at the last audit is skipped."""
+
+import hashlib
+
+import numpy as np
+from PIL import Image
+
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.images.file import ImageError
+from oneflow_face.errors import UserError
+from oneflow_face.inference.detector import NoFaceError
+from oneflow_face.inference.embed import embed_batches, unit
+from oneflow_face.inference.model import Model
+from oneflow_face.prepare.audit import store as states
+from oneflow_face.prepare.audit.store import RECORD, SIGNATURE_SIDE, Store
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.system.console import progress
+
+NO_MODEL = Model(112, 0, lambda images: np.empty((len(images), 0), np.float32))
+
+_BLOCK_ROWS = 1024
+_GREY_SIDE = 28
+_FREQUENCIES = np.arange(SIGNATURE_SIDE)
+_COSINES = np.cos(np.pi * _FREQUENCIES[:, None] * (np.arange(_GREY_SIDE) + 0.5) / _GREY_SIDE)
+
+
+def scan(images: Images, store: Store, model: Model, batch_size: int, context: RankContext) -> int:
+    """Bring this rank's blocks up to date, and return how many images that took."""
+    scanned = 0
+    with progress(f"Scanning {images.path}", len(store)) as advance:
+        for start in range(context.rank * _BLOCK_ROWS, len(store), context.size * _BLOCK_ROWS):
+            block = slice(start, min(start + _BLOCK_ROWS, len(store)))
+            scanned += _scan_block(images, store, block, model, batch_size, context)
+            advance((block.stop - block.start) * context.size)
+            context.beat()
+    return scanned
+
+
+def signature(pixels: np.ndarray) -> np.ndarray:
+    """The picture's coarse cosine transform, as int8. Resizing and re-encoding hardly move it.
+
+    Each coefficient is scaled by its frequency, or else the shading that all faces share would
+    drown what tells pictures apart. A picture of one colour gives zeros.
+    """
+    grey = Image.fromarray(pixels).convert("L").resize((_GREY_SIDE,) * 2, Image.Resampling.BOX)
+    waves = _COSINES @ np.asarray(grey) @ _COSINES.T * np.hypot(_FREQUENCIES[:, None], _FREQUENCIES)
+    return np.rint(waves.ravel() * (127 / max(abs(waves).max(), 1))).astype(np.int8)
+
+
+def probes(model: Model) -> np.ndarray:
+    """The model's embeddings of two fixed, colourful pictures."""
+    y, x = np.mgrid[: model.image_size, : model.image_size] / model.image_size
+    waves = [np.sin(k * x * 3 + (7 - k) * y * y * 4) for k in range(1, 7)]
+    pictures = np.stack([np.dstack(waves[:3]), np.dstack(waves[3:])])
+    return finite_units(model.embed((127.5 + 127 * pictures).astype(np.uint8)))
+
+
+def finite_units(embeddings: np.ndarray) -> np.ndarray:
+    if not np.isfinite(embeddings).all():
+        raise UserError(
+            "the model gives NaN or infinity. Use a checkpoint from before it diverged."
+        )
+    return unit(embeddings)
+
+
+def _scan_block(
+    images: Images, store: Store, block: slice, model: Model, batch_size: int, context: RankContext
+) -> int:
+    rows, records = store.rows[block].tolist(), store.records[block].copy()
+    stamps, lengths = np.array([_stamp(images, row) for row in rows], np.uint64).T
+    # What could not be read is tried again, as a codec may have been installed since.
+    stale = (records["stamp"] != stamps) | ~np.isin(
+        records["state"], (states.SOUND, states.NO_FACE)
+    )
+    if not stale.any():
+        return 0
+    signatures, embeddings = store.signatures[block].copy(), store.embeddings[block].copy()
+    if records["state"][stale].any():
+        # An interruption must not leave an old record with a new embedding.
+        records[stale] = np.zeros((), RECORD)
+        store.write(block.start, records=records)
+    signatures[stale] = embeddings[stale] = 0
+
+    def load(at: int, out: np.ndarray) -> None:
+        images.load(rows[at], out)
+        signatures[at] = signature(out)
+        records[at] = stamps[at], _hash(out.tobytes()), lengths[at], states.SOUND
+
+    def leave_out(at: int, error: Exception) -> None:
+        state = states.NO_FACE if isinstance(error, NoFaceError) else states.UNREADABLE
+        records[at] = stamps[at], 0, lengths[at], state
+
+    wanted, sizes = np.flatnonzero(stale).tolist(), (model.image_size, batch_size)
+    for batch in embed_batches(model.embed, load, wanted, *sizes, leave_out=leave_out):
+        embeddings[batch.rows] = finite_units(batch.views[0])
+        context.beat()
+    store.write(block.start, signatures=signatures, embeddings=embeddings, records=records)
+    return len(wanted)
+
+
+def _stamp(images: Images, row: int) -> tuple[int, int]:
+    try:
+        encoded = images.image(row)
+    except ImageError:
+        return 0, 0
+    landmarks = images.landmarks_of(row)
+    return _hash(encoded + (b"" if landmarks is None else landmarks.tobytes())), len(encoded)
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")

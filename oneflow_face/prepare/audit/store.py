@@ -1,0 +1,114 @@
+"""What an audit keeps of each image, on disk, so that it can be stopped and can outgrow memory."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oneflow_face.data.datasets.images import count_labels
+from oneflow_face.system import atomic
+
+SIGNATURE_SIDE = 12
+SOUND, UNREADABLE, NO_FACE = 1, 2, 3
+RECORD = np.dtype([("stamp", "<u8"), ("pixels", "<u8"), ("length", "<u4"), ("state", "u1")])
+"""A hash of the file and its landmarks; one of its pixels; its bytes; and 0 until it is scanned."""
+
+_VERSION = 1
+_RUN_ROWS = 4096
+_SAME_MODEL = 0.9999
+
+
+class Store:
+    """One set's images by place. Places go person by person, so every pass reads in order."""
+
+    def __init__(self, folder: Path, labels: np.ndarray, width: int) -> None:
+        self.folder, self.width = folder, width
+        self.rows = np.argsort(labels, kind="stable")
+        """The source's row at each place."""
+        self.labels, counts = count_labels(labels)
+        """Each person's label."""
+        self.starts = np.append(0, np.cumsum(counts))
+        self.people = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        """The person at each place."""
+        self._types = {
+            "signatures": np.dtype(("i1", (SIGNATURE_SIDE**2,))),
+            "embeddings": np.dtype(("<f2", (width,))),
+            "records": RECORD,
+        }
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(self.rows.data)
+
+    def prepare(self, facts: dict[str, Any], probes: np.ndarray) -> bool:
+        """Make the files, and say whether earlier work had to go.
+
+        A model is known by `probes`, its unit embeddings of fixed pictures, whatever its file.
+        """
+        facts = {"version": _VERSION, "images": len(self), "width": self.width, **facts}
+        path, sizes = self.folder / "store.json", self._sizes()
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            cosines = np.sum(probes * stored.pop("probes"), axis=1)
+            whole = all(file.stat().st_size == size for file, size in sizes.items())
+            if whole and stored == facts and (not self.width or cosines.min() > _SAME_MODEL):
+                return False
+        except (OSError, ValueError, KeyError, AttributeError, TypeError):
+            pass
+        had_work = path.exists()
+        path.unlink(missing_ok=True)
+        self.folder.mkdir(exist_ok=True)
+        for file, size in sizes.items():
+            with file.open("wb") as opened:
+                opened.truncate(size)
+            atomic.sync(file)
+        atomic.write_text(path, json.dumps(facts | {"probes": probes.tolist()}))
+        return had_work
+
+    def write(self, start: int, **arrays: np.ndarray) -> None:
+        """Each array is on the disk before the next. A map could not report a full disk."""
+        for name, array in arrays.items():
+            with atomic.writing_to(self.folder), (self.folder / name).open("r+b") as file:
+                file.seek(start * self._types[name].itemsize)
+                file.write(array.tobytes())
+                file.flush()
+                os.fsync(file.fileno())
+
+    @cached_property
+    def records(self) -> np.ndarray:
+        return self._map("records")
+
+    @cached_property
+    def signatures(self) -> np.ndarray:
+        return self._map("signatures")
+
+    @cached_property
+    def embeddings(self) -> np.ndarray:
+        """Of length 1, or 0 where there is no face."""
+        return self._map("embeddings") if self.width else np.empty((len(self), 0), np.float16)
+
+    @cached_property
+    def sound(self) -> np.ndarray:
+        return self.records["state"] == SOUND
+
+    def runs(self) -> Iterator[slice]:
+        """All places, a few thousand at a time, with no person cut in two."""
+        cuts = np.unique(self.starts[self.people[::_RUN_ROWS]]).tolist()
+        return map(slice, cuts, [*cuts[1:], len(self)])
+
+    def label(self, place: int) -> int:
+        return int(self.labels[self.people[place]])
+
+    def _sizes(self) -> dict[Path, int]:
+        return {self.folder / name: len(self) * kind.itemsize for name, kind in self._types.items()}
+
+    def _map(self, name: str) -> np.ndarray:
+        return np.asarray(np.memmap(self.folder / name, self._types[name], "r"))
