@@ -13,12 +13,14 @@ import psutil
 from oneflow_face.bench.loading import time_loading
 from oneflow_face.bench.options import BenchOptions
 from oneflow_face.bench.plan import counts
+from oneflow_face.bench.speed import timed_job
 from oneflow_face.bench.timing import Clock, summarise, turn_of
 from oneflow_face.bench.workload import Workload, whole_step
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.select import held_shard, open_engine
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
@@ -26,6 +28,7 @@ from oneflow_face.system.resources import host_memory, size_text
 from oneflow_face.training.inputs import open_training_data
 from oneflow_face.training.memory import check
 from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan
+from oneflow_face.training.teacher import open_teacher
 
 log = logging.getLogger(__name__)
 
@@ -45,38 +48,41 @@ def bench(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
     options = BenchOptions(**arguments)
     options.check(settings)  # torchrun or Slurm may have changed the number of ranks.
     clock, part = Clock(options, context), options.only or "step"
+    if options.only and settings.teacher:
+        log.warning("teacher has no effect with --only %s.", part)
+        settings = settings.changed(teacher=None)
     if part == "data":
         figures = time_loading(settings, clock)
     else:
         settings = options.measured(settings).changed(
             num_classes=counts(settings)[0], num_image=None, use_synthetic_data=True
         )
-        _check_memory(settings, options, context)
+        teacher = None if options.only else open_teacher(settings, context)
+        _check_memory(settings, teacher, options, context)
         with ExitStack() as stack:
             started = time.perf_counter()
-            workload = _open_workload(settings, options, context, stack)
+            workload = _open_workload(settings, teacher, options, context, stack)
             opening = time.perf_counter() - started  # An engine compiles as it opens.
             figures = _measure(workload, settings, clock)
             figures["warm_up_s"] += opening
     return {
         "part": part,
-        "network": settings.network,
-        "num_classes": settings.num_classes,
-        "sample_rate": settings.sample_rate,
-        "batch_size": settings.batch_size,
-        "ranks": settings.world_size,
+        **timed_job(settings),
         "simulated": bool(options.simulate_ranks),
         **figures,
         "leaves_out": _LEFT_OUT[part],
     }
 
 
-def _check_memory(settings: Settings, options: BenchOptions, context: RankContext) -> None:
+def _check_memory(
+    settings: Settings, teacher: Teacher | None, options: BenchOptions, context: RankContext
+) -> None:
     """Unlike `train`'s check, it counts only the host memory that is free now."""
     if not settings.memory_check:
         return
     place = context.local_rank, context.local_size
     plan = check.with_backbone(check.certain_plan(settings, settings.num_classes or 0, 0, *place))
+    plan = replace(plan, teacher=teacher)
     if options.only == "head" and plan.backbone:
         plan = replace(plan, backbone=type(plan.backbone)())
     memory = check.room(plan, *place)
@@ -107,7 +113,11 @@ def _baseline_bytes(plan: MemoryPlan) -> int:
 
 
 def _open_workload(
-    settings: Settings, options: BenchOptions, context: RankContext, stack: ExitStack
+    settings: Settings,
+    teacher: Teacher | None,
+    options: BenchOptions,
+    context: RankContext,
+    stack: ExitStack,
 ) -> Workload:
     training_data, spec = open_training_data(settings, None), spec_from_settings(settings)
     shard = held_shard(settings, training_data.num_classes, context)
@@ -126,7 +136,7 @@ def _open_workload(
     workloads = TorchWorkloads(settings, context, shard)
     if options.only == "head":
         return workloads.head(training_data)
-    return workloads.whole_step(spec, batches)
+    return workloads.whole_step(spec, teacher, batches)
 
 
 def _measure(workload: Workload, settings: Settings, clock: Clock) -> Result:

@@ -38,6 +38,8 @@ class BenchOptions:
             raise UserError(f"{given[0]} times one pass a step. Set gradient_acc=1.")
         if settings.sub_centres > 1 and self.baseline:
             raise UserError("the baseline has one centre for each class. Set sub_centres=1.")
+        if settings.teacher and self.baseline and not self.only:
+            raise UserError("the baseline has no teacher. Set teacher=None, or drop --baseline.")
         if settings.profile_start is not None:
             raise UserError("bench writes no profiler trace. Give profile_start to `train`.")
 

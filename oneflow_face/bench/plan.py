@@ -1,51 +1,112 @@
-"""The memory plan of a config."""
+"""The plan of a config: memory, traffic, length and disk."""
 
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from oneflow_face.bench.speed import read_speed
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.errors import UserError
-from oneflow_face.training.inputs import find_training_set
+from oneflow_face.system.gpus import gpu_memory
+from oneflow_face.system.resources import host_memory, rank_cpus
+from oneflow_face.training.growth import find_growth
+from oneflow_face.training.inputs import find_training_set, open_training_data
 from oneflow_face.training.memory.check import certain_plan, remedies, room, with_backbone
-from oneflow_face.training.memory.plan import CHECKPOINT, Parts
+from oneflow_face.training.memory.node import disk_bytes, node_parts, unmeasured
+from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan, Parts
+from oneflow_face.training.schedule import Schedule
+from oneflow_face.training.teacher import open_teacher
+
+log = logging.getLogger(__name__)
 
 Result = dict[str, Any]
 
 _MIB = 2**20
+_DECODE_THREADS = 8  # The most that a rank starts by itself.
 
 
-def counts(settings: Settings) -> tuple[int, int]:
-    """Classes and images. The data is opened only if `num_classes` is not given."""
-    if settings.num_classes:
-        return settings.num_classes, settings.num_image or 0
-    if not (settings.ofrecord_path and (source := find_training_set(settings))):
+def counts(settings: Settings, images: Images | None = None) -> tuple[int, int]:
+    """Classes and images, of which 0 is unknown. The data is opened only if it is needed."""
+    grows = settings.head_init == "keep"
+    if images is None and settings.ofrecord_path and (grows or not settings.num_classes):
+        images = _open_images(settings)
+    if not (classes := settings.num_classes or (images and images.num_classes)):
         raise UserError(
             "the number of classes is not known. Set it, as in num_classes=100000, or give "
             "ofrecord_path."
         )
-    images = source.open()  # Counting needs no conversion.
-    return images.num_classes, len(images)
+    if grows:
+        classes = find_growth(settings, images).num_classes
+    if settings.use_synthetic_data:
+        return classes, len(open_training_data(settings, None))
+    return classes, len(images) if images else settings.num_image or 0
 
 
-def plan_job(settings: Settings, memory: int | None = None, ranks: int | None = None) -> Result:
-    """`memory` is a rank's; unset, what it would have on this node."""
-    local_size = settings.device_num_per_node
-    if ranks:
-        settings = settings.with_nodes(ranks, device_num_per_node=1)
-    plan = with_backbone(certain_plan(settings, *counts(settings)))
-    if memory is None:
-        memory = room(plan, 0, local_size)
-    parts = plan.device_parts()
-    result = {
+def on_ranks(settings: Settings, ranks: int) -> Settings:
+    """On equal nodes, which are as large as `device_num_per_node` allows."""
+    per_node = math.gcd(ranks, settings.device_num_per_node)
+    return settings.with_nodes(ranks // per_node, device_num_per_node=per_node)
+
+
+def for_another_machine(settings: Settings) -> Settings:
+    """`device=auto` says nothing of a machine that is not this one, and most have GPUs."""
+    if settings.device != "auto" or gpu_memory(0):
+        return settings
+    log.warning("There is no GPU here, but this plan is for GPUs. Add device=cpu to plan for CPUs.")
+    return settings.changed(device="cuda")
+
+
+def cpus_for_rank(settings: Settings, device: str) -> int:
+    """A GPU's rank decodes, and needs one more to launch work. A CPU's takes its share of ours."""
+    if device == "cuda":
+        return settings.decode_threads + 1 if settings.decode_threads else _DECODE_THREADS
+    return settings.num_threads or rank_cpus(settings.device_num_per_node)
+
+
+def plan_job(
+    settings: Settings,
+    memory: int | None = None,
+    ranks: int | None = None,
+    node_memory: int | None = None,
+    speed: str | None = None,
+) -> Result:
+    """`memory` is a rank's. Unset, it and `node_memory` are as on this machine."""
+    settings = on_ranks(settings, ranks or settings.world_size)
+    images, per_node = _images_if_here(settings), settings.device_num_per_node
+    plan = with_backbone(certain_plan(settings, *counts(settings, images)))
+    plan = replace(plan, teacher=open_teacher(settings))
+    if plan.device == "cuda" and not gpu_memory(0):  # This machine's cores are not the nodes'.
+        plan = plan.changed(decode_threads=settings.decode_threads or _DECODE_THREADS)
+    if plan.device == "cpu":  # Ranks share their node's memory, so either size gives the other.
+        node_memory = node_memory or (memory and memory * per_node)
+        memory = memory or (node_memory and node_memory // per_node)
+    return {
         "network": settings.network,
         "num_classes": plan.num_classes,
         "classes_per_rank": len(plan.shard),
         "ranks": settings.world_size,
+        "nodes": settings.num_nodes,
         "batch_size": settings.batch_size,
         "device": plan.device,
         "activation_bits": 8 * plan.value_bytes,
         "graph": plan.compiles("backbone"),
         "head_compiled": plan.compiles("head"),
         "complete": plan.backbone is not None,
+        **_rank(plan, room(plan, 0, per_node) if memory is None else memory),
+        **_node(plan, node_memory, images),
+        **_length(plan, speed),
+        **_disk(plan),
+        "unmeasured": unmeasured(plan),
+    }
+
+
+def _rank(plan: MemoryPlan, memory: int | None) -> Result:
+    parts = plan.device_parts()
+    result = {
         "parts_mb": _in_mib(parts),
         "total_mb": plan.total / _MIB,
         "step_mb": (plan.total - parts.get(CHECKPOINT, 0)) / _MIB,
@@ -62,6 +123,75 @@ def plan_job(settings: Settings, memory: int | None = None, ranks: int | None = 
         "most_classes": plan.most_classes(memory),
         "remedies": [] if fits else list(remedies(plan, memory)),
     }
+
+
+def _node(plan: MemoryPlan, memory: int | None, images: Images | None) -> Result:
+    parts, here = node_parts(plan, _staged_bytes(plan.settings, images)), memory is None
+    memory = host_memory() if memory is None else memory
+    return {
+        "node_parts_mb": _in_mib(parts),
+        "host_mb": sum(parts.values()) / _MIB,
+        "host_memory_mb": memory / _MIB,
+        "host_is_this_machine": here,
+        "host_fits": sum(parts.values()) <= memory,
+    }
+
+
+def _staged_bytes(settings: Settings, images: Images | None) -> int:
+    if not settings.stage_dir or settings.use_synthetic_data:
+        return 0
+    if isinstance(images, OFRecordImages):
+        return sum(part.stat().st_size for part in images.parts)
+    log.warning("A node's memory must also hold the copy in stage_dir, whose size is not known.")
+    return 0
+
+
+def _length(plan: MemoryPlan, given_speed: str | None) -> Result:
+    settings = plan.settings.changed(num_classes=plan.num_classes)
+    steps, per_epoch = settings.total_steps, None
+    if plan.images:
+        schedule = Schedule(settings, plan.images)
+        steps, per_epoch = schedule.total_steps, schedule.steps_per_epoch
+    steps = steps and min(steps, settings.max_steps or steps)
+    result: Result = {"steps": steps, "steps_per_epoch": per_epoch, "hours": None}
+    if given_speed is None:
+        return result
+    speed = read_speed(given_speed, settings, plan.device)
+    if not steps:
+        raise UserError("--speed needs the run's length. Give num_image, total_steps or the data.")
+    return result | {
+        "hours": steps * settings.global_batch / speed.images_per_s / 3600,
+        "images_per_s": speed.images_per_s,
+        "speed_source": speed.source,
+    }
+
+
+def _disk(plan: MemoryPlan) -> Result:
+    checkpoint, grace_period = plan.checkpoint_bytes() / _MIB, plan.settings.grace_period
+    return {
+        "checkpoint_mb": checkpoint,
+        "disk_mb": disk_bytes(plan) / _MIB,
+        "grace_period": grace_period,
+        "stop_mb_per_s": checkpoint / grace_period,
+    }
+
+
+def _images_if_here(settings: Settings) -> Images | None:
+    """Training takes the data's own counts, so they beat `num_image`."""
+    if not (settings.ofrecord_path and Path(settings.ofrecord_path).exists()):
+        return None
+    try:
+        return _open_images(settings)
+    except UserError as error:
+        if not settings.num_classes:
+            raise
+        log.warning("Planning without the data: %s", error)
+        return None
+
+
+def _open_images(settings: Settings) -> Images | None:
+    source = find_training_set(settings)
+    return source.open() if source else None  # Counting needs no conversion.
 
 
 def _in_mib(parts: Parts) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """What the commands that start ranks have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +10,7 @@ from oneflow_face.launch.result import STOPPED_STATUS, StoppedError
 from oneflow_face.system.console import console
 
 if TYPE_CHECKING:
+    from oneflow_face.config.settings import Settings
     from oneflow_face.launch.launcher import Review
     from oneflow_face.launch.spec import JobSpec
 
@@ -22,6 +23,17 @@ NodeRank = Annotated[
     int | None, typer.Option(help="Start only this node's ranks, here, without ssh.")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands, and start nothing.")]
+
+
+def job_settings(config: str, words: Sequence[str], node_rank: int | None) -> "Settings":
+    from oneflow_face.config.load import load_settings
+    from oneflow_face.engines.select import check_engine
+    from oneflow_face.launch.placement import outside_launcher
+
+    is_rank = node_rank is None and outside_launcher()
+    settings = load_settings(config, words, needs_addresses=not is_rank)
+    check_engine(settings)
+    return settings
 
 
 def launch(

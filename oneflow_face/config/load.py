@@ -14,41 +14,63 @@ from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
 from oneflow_face.config.presets import find_config
 from oneflow_face.config.python_file import PythonFile, parse_file, run_file
 from oneflow_face.config.resolve import resolve
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import Settings, unknown_address
 from oneflow_face.errors import UserError
+
+_MOST_NODES = 65536
+
+_Drafted = tuple[Draft, str | None]
+"""A draft, and the run's name if the file decides it."""
 
 
 def load_settings(
-    config: str | Path, overrides: Sequence[str] | Mapping[str, Any] = ()
+    config: str | Path,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    needs_addresses: bool = True,
 ) -> Settings:
     """Read a .py file, a run's config.json or a preset, and apply the overrides.
 
-    A sequence of overrides holds command-line words. Any mistake raises UserError.
+    A sequence of overrides holds command-line words. Any mistake raises UserError. Nodes that are
+    only planned for, or that others have started, need no addresses.
     """
     path = find_config(config)
     typed = parse_overrides(overrides)
     if path.suffix.lower() == ".json":
-        return _from_json(path, typed)
-    file = run_file(path)
-    return _from_table(file, typed) if table_file.is_table_file(file) else _from_flat(file, typed)
+        draft, run_name = _from_json(path, typed)
+    else:
+        file = run_file(path)
+        read = _from_table if table_file.is_table_file(file) else _from_flat
+        (draft, run_name), path = read(file, typed), file.path
+    if not needs_addresses:
+        _make_up_addresses(draft)
+    return resolve(draft, str(path), run_name)
 
 
-def _from_json(path: Path, typed: dict[str, Any]) -> Settings:
+def _make_up_addresses(draft: Draft) -> None:
+    known, nodes = draft["node_ips"], draft["num_nodes"]
+    if nodes > _MOST_NODES:
+        raise UserError(f"num_nodes is {nodes:,}. Give at most {_MOST_NODES:,}.")
+    if unknown := [unknown_address(node) for node in range(len(known), nodes)]:
+        draft.put("node_ips", [*known, *unknown], draft.entries["num_nodes"])
+
+
+def _from_json(path: Path, typed: dict[str, Any]) -> _Drafted:
     resuming = bool(typed_value("resume", typed.get("resume"), f"resume ({COMMAND_LINE})"))
     saved = saved_layer(path, resuming, typed)
-    return resolve(Draft([saved, Layer(COMMAND_LINE, typed)]), str(path))
+    return Draft([saved, Layer(COMMAND_LINE, typed)]), None
 
 
-def _from_table(file: PythonFile, typed: dict[str, Any]) -> Settings:
+def _from_table(file: PythonFile, typed: dict[str, Any]) -> _Drafted:
     rows, run_name = table_file.choose_rows(file, typed)
     rest = {key: value for key, value in typed.items() if key not in table_file.TABLES}
     draft = Draft([table_file.DIALECT.layer(file.path), rows, Layer(COMMAND_LINE, rest)])
     table_file.DIALECT.announce(file.path, draft)
     table_file.share_validation_batch(draft)
-    return resolve(draft, str(file.path), run_name)
+    return draft, run_name
 
 
-def _from_flat(file: PythonFile, typed: dict[str, Any]) -> Settings:
+def _from_flat(file: PythonFile, typed: dict[str, Any]) -> _Drafted:
     layers = _flat_layers(file, typed)
     values = _merged(layers)
     if dialect := arcface_torch.dialect_of(values, typed):
@@ -56,10 +78,10 @@ def _from_flat(file: PythonFile, typed: dict[str, Any]) -> Settings:
         dialect.announce(file.path, draft)
         arcface_torch.drop_sgd_momentum(draft)
         # Its later files often differ in nothing that the usual name of a run holds.
-        return resolve(draft, str(file.path), file.path.stem if "margin_list" in values else None)
+        return draft, file.path.stem if "margin_list" in values else None
     draft = Draft([*layers, Layer(COMMAND_LINE, typed)])
     adjust_older_mobilefacenet(draft, values, str(file.path))
-    return resolve(draft, str(file.path))
+    return draft, None
 
 
 def _flat_layers(file: PythonFile, overrides: Mapping[str, Any]) -> list[Layer]:

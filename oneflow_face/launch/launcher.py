@@ -31,7 +31,12 @@ from oneflow_face.launch.node import (
     run_node,
     with_restarts,
 )
-from oneflow_face.launch.placement import Placement, outside_placement
+from oneflow_face.launch.placement import (
+    MustAskError,
+    Placement,
+    outside_launcher,
+    outside_placement,
+)
 from oneflow_face.launch.result import ABANDONED, JobResult
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_requests
 from oneflow_face.launch.spec import JobFunction, JobSpec, has_unknown_nodes, node_name
@@ -67,6 +72,7 @@ def run_command(job: JobSpec, node_rank: int | None, show: Show, review: Review)
     """A command may itself be one rank of torchrun's or Slurm's launch. Returns its exit status."""
     if node_rank is None and (place := outside_placement(job.settings)):
         _run_as_rank(job, place, show, review)
+    _warn_of_idle_nodes(job.settings)
     result = review(_run(job, node_rank))
     show(result.unwrap())
     return result.status
@@ -94,19 +100,36 @@ def _run_as_rank(job: JobSpec, place: Placement, show: Show, review: Review) -> 
         return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != parent
 
     parent = os.getppid()
-    if job.settings.max_restarts:
+    rank.run_rank(replace(job, settings=_as_rank(job.settings, place)), place, deliver, orphaned)
+
+
+def _as_rank(settings: LaunchSettings, place: Placement) -> LaunchSettings:
+    if settings.max_restarts:
         raise UserError(
             "max_restarts needs oneflow-face's own launcher. Under torchrun or Slurm, use their "
             'restarts with resume="auto".'
         )
     if place.rank == 0 and place.size > 1 and not given_token():
         log.warning(NO_TOKEN_WARNING)
-    rank.run_rank(replace(job, settings=place.fitted(job.settings)), place, deliver, orphaned)
+    return place.fitted(settings)
+
+
+def _warn_of_idle_nodes(settings: LaunchSettings) -> None:
+    given = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    if given.isdecimal() and int(given) > settings.num_nodes:
+        log.warning(
+            "Slurm has given this job %s nodes, but it uses %d, as srun did not start a task for "
+            "each rank. `oneflow-face plan --sbatch` prints a script that does.",
+            *(given, settings.num_nodes),
+        )
 
 
 def dry_run(job: JobSpec, node_rank: int | None) -> list[str]:
-    """The commands that would run, as lines of shell. Nothing is contacted."""
+    """The commands that would run, as lines of shell. No node is contacted."""
     settings, lines, sent = job.settings, [], ""
+    if node_rank is None and (line := _dry_run_as_rank(settings)):
+        return [line]
+    _warn_of_idle_nodes(settings)
     python = torchrun.worker_python(settings)
     if _needs_ssh(settings, node_rank):
         lines = [shlex.join(_ssh_command(job, node)) for node in range(settings.num_nodes)]
@@ -114,6 +137,22 @@ def dry_run(job: JobSpec, node_rank: int | None) -> list[str]:
         sent = f"ssh's stdin gets a line that exports {', '.join(_variables(job))}. "
     words = ["torchrun", *torchrun.arguments(settings, Path("PRIVATE_FOLDER"), python)]
     return [*lines, f"# {sent}Each node runs, in its own process: {shlex.join(words)}"]
+
+
+def _dry_run_as_rank(settings: LaunchSettings) -> str | None:
+    start = f"# Started by {outside_launcher()}, this process starts no other. It is"
+    try:
+        place = outside_placement(settings, may_ask=False)
+    except MustAskError as error:
+        return f"{start} {error}, and asks the others which of them share its node."
+    if place is None:
+        return None
+    settings = _as_rank(settings, place)
+    return (
+        f"{start} rank {place.rank} of {place.size} and local rank {place.local_rank}, with "
+        f"num_nodes={settings.num_nodes} device_num_per_node={place.local_size}, and meets the "
+        f"others at {place.address}, port {place.control_port}."
+    )
 
 
 def _needs_ssh(settings: LaunchSettings, node_rank: int | None) -> bool:

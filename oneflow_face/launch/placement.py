@@ -7,7 +7,7 @@ import socket
 import subprocess
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -21,6 +21,7 @@ from oneflow_face.ranks.token import given_token
 log = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1", "localhost", "::1"
+_RANK_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR"}
 _EQUAL_NODES = "Start the same number of ranks on every node."
 
 
@@ -55,13 +56,24 @@ class Placement:
         return settings.with_nodes(nodes, device_num_per_node=self.local_size, node_ips=addresses)
 
 
-def outside_placement(settings: LaunchSettings) -> Placement | None:
+class MustAskError(Exception):
+    """Only the other ranks can tell how many share a node."""
+
+
+def outside_launcher() -> str | None:
+    """Who has started this process as a rank, if anybody has."""
+    if os.environ.keys() >= _RANK_VARIABLES:
+        return "torchrun or a launcher like it"
+    return "Slurm" if os.environ.get("SLURM_STEP_NUM_TASKS", "1") not in ("0", "1") else None
+
+
+def outside_placement(settings: LaunchSettings, *, may_ask: bool = True) -> Placement | None:
     """None unless this process is one rank of somebody else's launch.
 
     Where no variable says how many ranks share a node, this waits for the other ranks.
     """
     try:
-        return _read_placement(settings, os.environ)
+        return _read_placement(settings, os.environ, may_ask)
     except (KeyError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"the variables of torchrun or Slurm are set, but incomplete or wrong: {error}. "
@@ -69,12 +81,14 @@ def outside_placement(settings: LaunchSettings) -> Placement | None:
         ) from None
 
 
-def _read_placement(settings: LaunchSettings, env: Mapping[str, str]) -> Placement | None:
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
+def _read_placement(
+    settings: LaunchSettings, env: Mapping[str, str], may_ask: bool = True
+) -> Placement | None:
+    if env.keys() >= _RANK_VARIABLES:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
         if not 0 <= rank < size:
             raise ValueError(f"rank {rank} of {size}")
-        local_rank, local_size = _place_on_node(settings, env, rank, size)
+        local_rank, local_size = _place_on_node(settings, env, rank, size, may_ask)
     elif int(env.get("SLURM_STEP_NUM_TASKS", 0)) > 1:
         rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
         local_rank, local_size = int(env["SLURM_LOCALID"]), _slurm_tasks_per_node(env)
@@ -99,7 +113,7 @@ def _master_port(settings: LaunchSettings, env: Mapping[str, str], *, one_node: 
 
 
 def _place_on_node(
-    settings: LaunchSettings, env: Mapping[str, str], rank: int, size: int
+    settings: LaunchSettings, env: Mapping[str, str], rank: int, size: int, may_ask: bool
 ) -> tuple[int, int]:
     """The local rank and the local size. Of the usual launchers, only torchrun sets both."""
     local_rank = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None
@@ -122,6 +136,8 @@ def _place_on_node(
         source, local_size = "PET_NNODES", 1
     elif size == 1 or env["MASTER_ADDR"] in _LOOPBACK:
         source, local_size = f"MASTER_ADDR={env['MASTER_ADDR']}", size
+    elif not may_ask:
+        raise MustAskError(f"rank {rank} of {size}")
     else:
         source = "asking the ranks"
         local_rank, local_size = _ask_ranks(settings, env, rank, size, local_rank)
@@ -166,8 +182,17 @@ def _slurm_tasks_per_node(env: Mapping[str, str]) -> int:
 
 
 def _first_slurm_node() -> str:
-    command = ["scontrol", "show", "hostnames", os.environ.get("SLURM_STEP_NODELIST", "")]
+    """Its NodeAddr, as a node's name in Slurm need not be a host name."""
+
+    def show(*words: str) -> str:
+        command = ["scontrol", "show", *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+        name = show("hostnames", os.environ.get("SLURM_STEP_NODELIST", "")).split()[0]
     except (OSError, subprocess.CalledProcessError, IndexError) as error:
         raise UserError(f"cannot find Slurm's first node ({error}). Set MASTER_ADDR.") from error
+    with suppress(subprocess.CalledProcessError):  # A site may hide its nodes from users.
+        if found := re.search(r"\bNodeAddr=(\S+)", show("node", name)):
+            return found[1]
+    return name

@@ -18,6 +18,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.data.loader.training_data import TrainingData
+from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.tiling import tiling
 from oneflow_face.engines.torch.backbone.footprint import footprint
@@ -53,12 +54,14 @@ class TorchWorkloads:
         # Three products: the logits, the embeddings' gradient and the centres' gradient.
         self._head_flops = 3 * 2 * math.prod(self._head_shape)
 
-    def whole_step(self, spec: ModelSpec, batches: Callable[[], Iterator[Batch]]) -> Workload:
+    def whole_step(
+        self, spec: ModelSpec, teacher: Teacher | None, batches: Callable[[], Iterator[Batch]]
+    ) -> Workload:
         settings, shard = self._settings, self._shard
         parts = settings, spec, shard, self._hardware, self._collectives
-        engine = TorchEngine(*parts, self._phases, self._context.group)
+        engine = TorchEngine(*parts, self._phases, self._context.group, teacher)
         workload = whole_step(settings, engine, shard, batches(), self._context)
-        backbone = footprint(spec)
+        backbone = None if teacher else footprint(spec)  # A teacher's arithmetic is not counted.
         flops = backbone.flops * settings.rank_batch + self._head_flops if backbone else None
         return self._with_references(
             workload, flops, lambda: self._baseline.whole_step(spec, batches())

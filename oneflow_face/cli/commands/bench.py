@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oneflow_face.cli.job_options import Config, DryRun, NodeRank, launch
+from oneflow_face.cli.job_options import Config, DryRun, NodeRank, job_settings, launch
 from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.errors import UserError
 
@@ -51,12 +51,9 @@ def command(
     from oneflow_face.bench import sweep as sweeping
     from oneflow_face.bench.job import bench
     from oneflow_face.bench.options import BenchOptions
-    from oneflow_face.config.load import load_settings
-    from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.spec import JobSpec
 
-    settings = load_settings(config, context.args)
-    check_engine(settings)
+    settings = job_settings(config, context.args, node_rank)
     options = BenchOptions(only and only.value, baseline, steps, seconds, warm_up, simulate_ranks)
     options.check(settings)
     if sweep is None:
@@ -96,6 +93,9 @@ def _title(result: Result) -> str:
         return f"Loader alone: {batch}, {result['threads']} decoding thread(s) each"
     what = "Head alone" if result["part"] == "head" else f"Whole step of {result['network']}"
     head = f"{result['num_classes']:,} classes at rate {result['sample_rate']:g}"
+    if result["head_optimizer"] != "same":
+        head += f" with head_optimizer={result['head_optimizer']}"
+    what += " and its teacher" * result["with_teacher"]
     return f"{what}: {head}, {batch} ({result['engine']})"
 
 
@@ -120,7 +120,7 @@ def _lines(result: Result) -> Iterator[tuple[str, str]]:
         rates = f"{result['gflops']:,.0f} of {result['peak_gflops']:,.0f} GFLOP/s per rank"
         yield "arithmetic", f"{result['peak_share']:.0%} of the matrix-product peak ({rates})"
     elif result["part"] != "data":
-        yield "arithmetic", "not counted for this engine or backbone"
+        yield "arithmetic", "not counted for this engine, backbone or teacher"
     whose = ", read before the baseline was built" if "baseline" in result else ""
     memory = f"{result['peak_memory_mb']:,.0f} MiB of {result['memory']} memory"
     yield "peak memory", f"{memory} on the fullest rank{whose}"

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oneflow_face.cli.job_options import DryRun, NodeRank, launch
+from oneflow_face.cli.job_options import DryRun, NodeRank, job_settings, launch
 from oneflow_face.cli.output import JsonFlag, table
 from oneflow_face.errors import UserError
 
@@ -19,19 +19,16 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Check that a job will run here: GPUs, compilers, memory, collectives and a small step."""
-    from oneflow_face.config.load import load_settings
     from oneflow_face.config.section import Mark
     from oneflow_face.config.settings import TrackerSettings
     from oneflow_face.doctor.job import doctor, review, without_secrets
-    from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.spec import JobSpec
 
     words = context.args
     if config.startswith("-") or ("=" in config and not Path(config).exists()):
         config, words = "base", [config, *words]
     try:
-        settings = load_settings(config, words)
-        check_engine(settings)
+        settings = job_settings(config, words, node_rank)
     except UserError as error:
         raise UserError(without_secrets(str(error))) from None
     # A failure is the answer, so nothing restarts. No tracker runs, so their secrets stay here.

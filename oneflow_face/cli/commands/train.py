@@ -2,7 +2,7 @@ from typing import Any
 
 import typer
 
-from oneflow_face.cli.job_options import Config, DryRun, NodeRank, launch
+from oneflow_face.cli.job_options import Config, DryRun, NodeRank, job_settings, launch
 from oneflow_face.cli.output import JsonFlag
 from oneflow_face.system.console import recorded_messages
 
@@ -15,14 +15,11 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Train a model. Settings follow the config as key=value or --key value."""
-    from oneflow_face.config.load import load_settings
-    from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.spec import JobSpec
     from oneflow_face.training.job import train
 
     with recorded_messages() as notes:
-        settings = load_settings(config, context.args)
-    check_engine(settings)
+        settings = job_settings(config, context.args, node_rank)
     job = JobSpec(train, settings, {"notes": notes})
     launch(job, _describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json)
 

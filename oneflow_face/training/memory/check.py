@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
+from oneflow_face.engines.interface import Teacher
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.gpus import gpu_generations, gpu_memory
@@ -24,11 +25,18 @@ _AMPLE_FRAMEWORK = 3 << 30
 _AMPLE_WEIGHTS, _AMPLE_ACTIVATIONS = 2 << 20, 64 << 10
 
 
-def check_memory(settings: Settings, num_classes: int, images: int, context: RankContext) -> None:
+def check_memory(
+    settings: Settings,
+    num_classes: int,
+    images: int,
+    context: RankContext,
+    teacher: Teacher | None = None,
+) -> None:
     """Refuse a job that does not fit this rank's device, unless `memory_check` is off."""
     if not settings.memory_check:
         return
     plan = certain_plan(settings, num_classes, images, context.local_rank, context.local_size)
+    plan = replace(plan, teacher=teacher)
     memory = room(plan, context.local_rank, context.local_size)
     ample = settings.image_size**2 * (_AMPLE_WEIGHTS + _AMPLE_ACTIVATIONS * settings.batch_size)
     # Sizing the backbone loads torch's compiler, which takes a second.
@@ -126,6 +134,8 @@ def _candidates(settings: Settings) -> Iterator[dict[str, object]]:
     yield {"model_parallel": True}
     if settings.engine == "torch":
         yield {"head_storage": "bf16"}
+        if settings.head_optimizer == "same":
+            yield {"head_optimizer": "rowwise"}
         yield {"activation_checkpointing": True}
     if settings.batch_size > 1:
         yield {"batch_size": settings.batch_size // 2}

@@ -9,8 +9,11 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import batches_ahead
 from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.graph_mode import Part, left_eager
+from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.tiling import tiling_for
 from oneflow_face.training.checkpoints.saving import FILE_BYTES, row_bytes
+from oneflow_face.training.teacher import projection_values, teacher_bytes
+from oneflow_face.weights.checkpoint import FILES_AT_ONCE
 
 if TYPE_CHECKING:
     from oneflow_face.engines.torch.backbone.footprint import Footprint
@@ -19,9 +22,11 @@ Parts = dict[str, int]
 
 HEAD = "head: centres and optimiser state"
 CHECKPOINT = "checkpoint in the making"
+TEACHER = "teacher"
 
 _MOST_CLASSES = 2**31 - 1
 _INDEX_BYTES = 16  # For each image.
+_ROW_NUMBER_BYTES = 8
 _BACKWARD_COPIES = 3  # Of the widest activation.
 _GATHERED_COPIES = 10  # Of the global batch's embeddings.
 
@@ -61,6 +66,7 @@ class MemoryPlan:
     """Without it, the plan has only what is certain on any engine."""
     generation: int | None = None
     """The major compute capability of the GPU, if it is here."""
+    teacher: Teacher | None = None
 
     @property
     def shard(self) -> Shard:
@@ -73,7 +79,8 @@ class MemoryPlan:
         return sum(self.device_parts().values())
 
     def device_parts(self) -> Parts:
-        parts = {HEAD: (len(self.shard) + 1) * row_bytes(self.settings)}
+        frozen_marks = self.settings.sub_centres  # A byte for each centre.
+        parts = {HEAD: (len(self.shard) + 1) * (row_bytes(self.settings) + frozen_marks)}
         if self.backbone:
             parts |= {
                 "head: tiles": self._tiles(),
@@ -81,12 +88,16 @@ class MemoryPlan:
                 "backbone: activations and temporaries": self._activations(self.backbone),
                 "framework": self._overhead("backbone").framework_mib << 20,
             }
+        if self.teacher:
+            parts[TEACHER] = teacher_bytes(self.teacher, self.settings, self.value_bytes)
         return parts | (self.host_parts() if self.device == "cpu" else {})
 
     def host_parts(self) -> Parts:
         """These stay on the host even where the step is on a GPU."""
         settings = self.settings
         batch = settings.rank_batch * settings.image_size**2 * 3
+        if settings.sample_rate < 1:
+            batch += _ROW_NUMBER_BYTES * self.shard.budget(settings.sample_rate)
         index = 0 if settings.use_synthetic_data else self.images * _INDEX_BYTES
         data = (batches_ahead(settings) + 1) * batch + index // settings.device_num_per_node
         return {"batches and index": data, CHECKPOINT: self._checkpoint()}
@@ -100,7 +111,7 @@ class MemoryPlan:
             parts["softmax sums"] = others * 2 * settings.global_batch * 4
             parts["embeddings' gradient"] = embeddings
         if self.backbone:
-            wire = self.backbone.parameters * (2 if settings.allreduce_precision == "bf16" else 4)
+            wire = self._trained() * (2 if settings.allreduce_precision == "bf16" else 4)
             parts["backbone's gradient"] = 2 * others * wire // settings.world_size
         return parts
 
@@ -111,6 +122,10 @@ class MemoryPlan:
         centres = settings.embedding_size * settings.sub_centres * stored
         row = settings.gradient_acc * centres + 2 * row_bytes(settings)
         return self.shard.budget(settings.sample_rate) * row
+
+    def checkpoint_bytes(self) -> int:
+        """Of one whole checkpoint, with every rank's classes."""
+        return self.num_classes * row_bytes(self.settings) + self._backbone_state()
 
     def most_classes(self, memory: int) -> int:
         """In the whole job, if each rank has `memory`. 0 if nothing fits."""
@@ -139,11 +154,19 @@ class MemoryPlan:
         copies = self._overhead("head").tile_copies
         working = copies * 4 * rows * max(batch, settings.embedding_size)
         gathered = _GATHERED_COPIES * 4 * batch * settings.embedding_size
-        maxima_and_row_numbers = count * (4 * batch + 8 * rows)
+        maxima_and_row_numbers = count * (4 * batch + _ROW_NUMBER_BYTES * rows)
         return kept + joined + working + gathered + maxima_and_row_numbers
 
     def _weights(self, backbone: "Footprint") -> int:
         return 4 * backbone.parameters * (4 if self.settings.optimizer == "adamw" else 3)
+
+    def _trained(self) -> int:
+        """Values outside the head."""
+        projection = projection_values(self.teacher, self.settings) if self.teacher else 0
+        return projection + (self.backbone.parameters if self.backbone else 0)
+
+    def _backbone_state(self) -> int:
+        return 4 * self._trained() * (3 if self.settings.optimizer == "adamw" else 2)
 
     def _activations(self, backbone: "Footprint") -> int:
         settings = self.settings
@@ -158,9 +181,7 @@ class MemoryPlan:
     def _checkpoint(self) -> int:
         """A whole copy if `checkpoint_memory_mb` allows one, and otherwise a few files."""
         settings = self.settings
-        backbone = (
-            self._weights(self.backbone) - 4 * self.backbone.parameters if self.backbone else 0
-        )
+        backbone = self._backbone_state()
         head = len(shard_of(self.num_classes, 0, settings.world_size)) * row_bytes(settings)
         copied = head if backbone + head <= settings.checkpoint_memory_mb * 2**20 else 0
-        return backbone + copied + 3 * min(head, FILE_BYTES)
+        return backbone + copied + min(3 * head, (FILES_AT_ONCE + 1) * FILE_BYTES)

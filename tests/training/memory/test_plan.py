@@ -33,13 +33,22 @@ def plan_of(classes, *words):
     return with_backbone(certain_plan(settings_of(*words), classes, 0))
 
 
-@pytest.mark.parametrize("words", [[], ["head_storage=bf16"], ["optimizer=adamw", "sub_centres=3"]])
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["head_storage=bf16"],
+        ["optimizer=adamw", "sub_centres=3"],
+        ["head_optimizer=rowwise", "head_storage=bf16", "sub_centres=2"],
+        ["head_optimizer=plain", "optimizer=adamw"],
+    ],
+)
 def test_the_heads_part_is_what_a_real_head_allocates(words):
     head = build_head(
         settings_of(*words), Shard(0, 507), Hardware(torch.device("cpu")), Collectives()
     )
-    allocated = sum(tensor.nbytes for tensor in [head.centres, *head.state.values()])
-    assert plan_of(507, *words).device_parts()[HEAD] == pytest.approx(allocated, rel=0.001)
+    allocated = sum(tensor.nbytes for tensor in [head.centres, head._frozen, *head.state.values()])
+    assert plan_of(507, *words).device_parts()[HEAD] == allocated
 
 
 def test_the_footprint_matches_a_backbone_that_really_runs():
@@ -96,7 +105,7 @@ def test_the_ranks_of_a_node_share_its_memory_and_the_refusal_names_what_helps(m
 def test_a_gpu_is_judged_by_its_own_memory(monkeypatch):
     monkeypatch.setattr(memory_check, "gpu_memory", lambda index: 16 * GIB)
     check_memory(settings_of("device=cuda"), 3 * 10**6, 0, RankContext(local_size=8))
-    with pytest.raises(UserError, match=r"38\.1 GiB is for its 10,000,000 .* GPU has 16\.0 GiB"):
+    with pytest.raises(UserError, match=r"38\.2 GiB is for its 10,000,000 .* GPU has 16\.0 GiB"):
         check_memory(settings_of("device=cuda"), 10**7, 0, RankContext())
 
 

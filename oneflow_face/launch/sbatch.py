@@ -1,0 +1,120 @@
+"""A Slurm batch script for a training job, which survives pre-emption and time limits."""
+
+import math
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from oneflow_face.config.keys import key_of
+from oneflow_face.config.overrides import COMMAND_LINE
+from oneflow_face.config.settings import Settings
+from oneflow_face.errors import UserError
+from oneflow_face.launch.result import STOPPED_STATUS
+from oneflow_face.launch.spec import DEFAULT_PORT
+from oneflow_face.launch.torchrun import worker_python
+from oneflow_face.ranks.token import TOKEN
+from oneflow_face.weights.run_files import CHECKPOINTS
+
+_MEMORY_MARGIN = 1.25  # Slurm kills a job that passes its --mem.
+_EXIT_SECONDS = 60  # From the end of the grace period to the time limit.
+_LONGEST_WARNING = 65535  # Slurm's limit, in seconds.
+
+_SCRIPT = """\
+#!/bin/bash
+#SBATCH --job-name={name}
+#SBATCH --nodes={nodes}
+#SBATCH --ntasks-per-node={tasks}
+{gpus}#SBATCH --cpus-per-task={cpus}
+#SBATCH --mem={memory}M
+#SBATCH --signal=TERM@{warning}
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# Add your site's options when you submit it, as in: sbatch --partition=gpu --time=24:00:00 FILE
+{secrets}
+cd {folder} || exit
+export {token}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
+{port}
+saved() {{ ls -- {checkpoints} 2>/dev/null; }}
+preempted() {{ scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[0-9]'; }}
+before=$(saved)
+
+# Some versions of srun do not inherit --cpus-per-task.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL --kill-on-bad-exit=0 \\
+    {command}
+status=$?
+
+# Queue a stopped job again, unless its time limit is too short for it ever to get further.
+if [ "$status" = {stopped} ] && {{ [ "$(saved)" != "$before" ] || preempted; }}; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
+"""
+
+
+def batch_script(
+    config: str,
+    overrides: Mapping[str, Any],
+    settings: Settings,
+    *,
+    on_gpus: bool,
+    cpus: int,
+    memory: float,
+) -> str:
+    """`config` and `overrides` gave `settings`. `cpus` are a rank's, and `memory` a node's need."""
+    python = worker_python(settings, settings.remote_python or sys.executable)
+    train = shlex.join([python, "-m", "oneflow_face", "train", config])
+    values = _without_secrets(overrides, settings) | _for_slurm(settings)
+    words = [shlex.quote(f"{key}={value}") for key, value in values.items()]
+    output, tasks = Path(settings.output or "."), settings.device_num_per_node
+    needed = " and ".join(settings.secrets())
+    port = f"export MASTER_PORT=$(({DEFAULT_PORT} + 3 * (SLURM_JOB_ID % 1000)))\n"
+    return _SCRIPT.format(
+        # sbatch reads its lines by rules of its own, so they get no text that needs quoting.
+        name=re.sub(r"[^A-Za-z0-9_.-]", "_", output.name)[:64] or "oneflow-face",
+        nodes=settings.num_nodes,
+        tasks=tasks,
+        gpus=f"#SBATCH --gpus-per-node={tasks}\n" if on_gpus else "",
+        cpus=cpus,
+        memory=math.ceil(_MEMORY_MARGIN * memory / 2**20),
+        warning=min(math.ceil(settings.grace_period) + _EXIT_SECONDS, _LONGEST_WARNING),
+        secrets=f"# Export {needed} first: this file holds no secret.\n" if needed else "",
+        folder=shlex.quote(str(Path.cwd())),
+        token=TOKEN,
+        port="" if settings.master_port else port,
+        checkpoints=shlex.quote(str(output / CHECKPOINTS)),
+        command=" \\\n    ".join([train, *words]),
+        stopped=STOPPED_STATUS,
+    )
+
+
+def _without_secrets(overrides: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """The settings hold MongoDB's address less its passwords, and Slurm uses no ssh."""
+    keys = {spelling: key_of(spelling, COMMAND_LINE) for spelling in overrides}
+    return {
+        spelling: settings.sacred_mongo_host if key == "sacred_mongo_host" else overrides[spelling]
+        for spelling, key in keys.items()
+        if key != "ssh_options"
+    }
+
+
+def _for_slurm(settings: Settings) -> dict[str, Any]:
+    """The settings under which one command both starts the run and goes on with it."""
+    if settings.overwrite:
+        raise UserError(
+            "overwrite=True does not go with --sbatch, as a requeued job must keep its run. "
+            "Remove the old run, or choose another output."
+        )
+    if settings.resume not in (False, True, "auto"):
+        raise UserError(
+            f"resume={settings.resume} does not go with --sbatch, as a requeued job must go on "
+            "from its own checkpoints. Give that path as model_load_dir, with resume=True."
+        )
+    changes: dict[str, Any] = {"resume": settings.resume or "auto"}
+    if settings.max_restarts:
+        changes["max_restarts"] = 0
+    if settings.worker_python:  # The script runs it.
+        changes["worker_python"] = None
+    return changes

@@ -1,0 +1,35 @@
+"""What a job needs beyond its devices: a node's memory, and the disk. Sizes are in bytes."""
+
+from oneflow_face.training.memory.plan import TEACHER, MemoryPlan, Parts
+
+_CUDA_PROCESS = 3 << 30  # Python, torch, and CUDA's libraries and context, on the host.
+_LAUNCHER = 256 << 20
+_COMPILERS = 1 << 30
+
+
+def node_parts(plan: MemoryPlan, staged: int = 0) -> Parts:
+    """Every rank counts as much as rank 0. `staged` is the data's copy on a RAM disk."""
+    if plan.device == "cpu":
+        rank = {"ranks": plan.total}
+    else:
+        rank = plan.host_parts() | {"framework": _CUDA_PROCESS}
+    parts = {name: size * plan.settings.device_num_per_node for name, size in rank.items()}
+    parts["launcher and compilers"] = _LAUNCHER + _COMPILERS * plan.settings.graph
+    return parts | ({"staged data": staged} if staged else {})
+
+
+def disk_bytes(plan: MemoryPlan) -> int:
+    """At its fullest: the checkpoints that are kept, the best, one being written, and the model."""
+    checkpoints = plan.settings.keep_checkpoints + bool(plan.settings.val_targets) + 1
+    model = 4 * plan.backbone.parameters if plan.backbone else 0
+    return checkpoints * plan.checkpoint_bytes() + model
+
+
+def unmeasured(plan: MemoryPlan) -> list[str]:
+    """The allowances in this plan that were never compared with a real job."""
+    names = ["the launcher and compilers"]
+    if plan.device == "cuda":
+        names.insert(0, "the framework and all temporaries, on a GPU and on its host")
+    if TEACHER in plan.device_parts():
+        names.append("the teacher's activations")
+    return names
