@@ -88,7 +88,8 @@ class RunFolder:
         if growth and growth.names:
             with atomic.scratch(self.path / NAME_MAP) as grown:
                 growth.write_names(grown)
-                return self.begin(settings, grown, resumed_from)
+                self.begin(settings, grown, resumed_from)
+            return
         names = self.path / NAME_MAP
         owns_names = self._owns_names(names_file)
         goes_on = resumed_from and resumed_from.resolve().is_relative_to(self.path.resolve())

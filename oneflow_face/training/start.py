@@ -23,6 +23,7 @@ from oneflow_face.inference.embed import embed_batches, unit
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import resuming
+from oneflow_face.training.checkpoints.resuming import ACCUMULATOR
 from oneflow_face.training.folded_norms import measure_folded_norms
 from oneflow_face.training.growth import Growth, check_resumable
 from oneflow_face.training.inputs import Inputs
@@ -110,8 +111,11 @@ def _start_head(settings: Settings, inputs: Inputs, engine: Engine, context: Ran
     if growth := inputs.growth:
         old, new = inputs.shard.split(growth.manifest.num_classes)
         reader = resuming.CheckpointReader(growth.checkpoint, growth.manifest, context)
+        # Momentum belongs to the old run's rates, but a centre's experience carries over.
+        held = engine.rows(inputs.shard.start, inputs.shard.start + 1)
+        held = {name: held[name] for name in held.keys() & {"centres", ACCUMULATOR}}
         for first, rows in reader.rows(old):
-            engine.load_rows(first, {"centres": rows["centres"]})
+            engine.load_rows(first, resuming.with_state(rows, held, growth.manifest))
         length = context.group.announce(_usual_length(growth) if context.rank == 0 else None)
         std = length / width**0.5
         if context.rank == 0:
@@ -120,12 +124,15 @@ def _start_head(settings: Settings, inputs: Inputs, engine: Engine, context: Ran
         engine.load_rows(first, {"centres": centres})
         context.beat()
     if settings.head_init != "random":
-        for first, means in _mean_embeddings(settings, inputs.training_data, engine, new, context):
+        blocks = _mean_embeddings(settings, inputs.training_data, engine, new, context)
+        for piece, means, counts in blocks:
             # A class with no image keeps its random centre, as do sub-centres after the first.
-            centres = to_float32(engine.rows(first, first + len(means))["centres"])
-            seen = means.any(1)
-            centres[seen, :width] = means[seen] * np.float32(std * width**0.5)
-            engine.load_rows(first, {"centres": centres})
+            rows, seen = engine.rows(piece.start, piece.stop), means.any(1)
+            rows["centres"] = to_float32(rows["centres"])
+            rows["centres"][seen, :width] = means[seen] * np.float32(std * width**0.5)
+            if ACCUMULATOR in rows:
+                rows[ACCUMULATOR][:, 0] = counts
+            engine.load_rows(piece.start, rows)
 
 
 def _usual_length(growth: Growth) -> float:
@@ -146,7 +153,7 @@ def _trained_backbone(
     """Rank 0 reads it, so that no other node needs the file."""
     fields, data, group = {}, b"", context.group
     if group.rank == 0:
-        trained, weights = open_weights(choose_model(path).path, settings.network)
+        trained, weights = open_weights(choose_model(path).path, settings.network, like=spec)
         spec = spec.inheriting(trained)
         weights = measure_folded_norms(spec, weights, settings, training_data, context)
         fields, data = asdict(spec), model_bytes(trained, weights)
@@ -159,8 +166,8 @@ def _mean_embeddings(
     engine: Engine,
     shard: Shard,
     context: RankContext,
-) -> Iterator[tuple[int, np.ndarray]]:
-    """Of a few images of each class, with length 1 or else 0, in blocks by first class id."""
+) -> Iterator[tuple[Shard, np.ndarray, np.ndarray]]:
+    """For pieces of the shard: each class's mean, of length 1 or 0, and of how many images."""
     found = []
     for span in Shard(0, len(training_data)).pieces(_LABELS_AT_ONCE):
         labels = training_data.labels(np.arange(span.start, span.stop))
@@ -178,6 +185,7 @@ def _mean_embeddings(
 
     for piece in shard.pieces(_CLASSES_AT_ONCE):
         sums = np.zeros((len(piece), settings.embedding_size), np.float32)
+        counts = np.zeros(len(piece))
         first, end = np.searchsorted(classes, [piece.start, piece.stop])
         for batch in embed_batches(
             engine.embed,
@@ -189,5 +197,6 @@ def _mean_embeddings(
         ):
             places = training_data.labels(np.array(batch.rows)) - piece.start
             np.add.at(sums, places, unit(batch.views[0], np.float32))
+            np.add.at(counts, places, 1)
             context.beat()
-        yield piece.start, unit(sums, np.float32)
+        yield piece, unit(sums, np.float32), counts

@@ -93,6 +93,17 @@ def test_old_people_keep_their_centres_and_new_ones_start_from_their_mean(old, d
     np.testing.assert_allclose(centres(grown)[5:], means, atol=1e-5)
 
 
+def test_with_rowwise_no_centre_starts_as_if_it_had_seen_nothing(old, data, tmp_path):
+    def accumulators(source, output):
+        settings = settings_for(output, data, source, head_optimizer="rowwise")
+        start = begin_job(settings, open_inputs(settings, RankContext()), RankContext(), [])
+        return start.engine.rows(0, 7)["accumulator"]
+
+    assert accumulators(old, tmp_path / "a").ravel().tolist() == [8] * 5 + [4] * 2
+    grown = run(tmp_path / "a", data, old, head_optimizer="rowwise")
+    assert (accumulators(grown, tmp_path / "b") == saved_arrays(grown, 2)["accumulator"]).all()
+
+
 def test_top_1_is_scored_by_name_on_new_data_and_on_old(old, data, tmp_path):
     before = old.parent / "data" / "val"
     settings = settings_for(tmp_path / "run", data, old, val_targets=("val", str(before)))

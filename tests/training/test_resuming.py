@@ -140,9 +140,9 @@ def test_the_heads_optimiser_may_change_on_resuming(tmp_path, optimizer):
     for step, (rule, told) in enumerate(
         [
             ("same", ""),
-            ("rowwise", f"optimiser: {same} dropped; moments set to zero."),
-            ("plain", "optimiser: moments dropped."),
-            ("same", f"optimiser: {same} set to zero."),
+            ("rowwise", f"optimiser: {same} dropped; accumulator started afresh."),
+            ("plain", "optimiser: accumulator dropped."),
+            ("same", f"optimiser: {same} started afresh."),
         ],
         start=1,
     ):

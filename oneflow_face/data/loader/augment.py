@@ -39,7 +39,7 @@ class Augmentation:
         self._settings, self._seed, self._mirror = settings, seed, mirror
         zooms = settings.min_random_scale, settings.max_random_scale
         self._warping = settings.aug_level > 0 or zooms != (1, 1)
-        if self._warping or settings.aug_blur or settings.aug_low_resolution:
+        if mirror or self._warping or settings.aug_blur or settings.aug_low_resolution:
             self._pixels = _import_pixels()
 
     def apply(self, images: np.ndarray, positions: np.ndarray) -> None:
@@ -49,8 +49,8 @@ class Augmentation:
         mirrored = np.flatnonzero(coins * self._mirror)
         if self._warping:
             self._warp_and_recolour(images, positions, mirrored)
-        else:
-            _mirror(images, mirrored)
+        elif self._mirror:
+            self._pixels.mirror(images, mirrored)
 
         for place, (draw,) in _chosen(positions, seed, Purpose.BLUR, settings.aug_blur):
             self._pixels.blur(images[place], side * _between(*_BLUR_RADIUS, draw))
@@ -88,15 +88,6 @@ def _import_pixels() -> ModuleType:
             "'opencv-python-headless<5' there, or for engine=oneflow run tools/setup_oneflow.sh."
         ) from error
     return augment_pixels
-
-
-def _mirror(images: np.ndarray, chosen: np.ndarray) -> None:
-    # A colour at a time, NumPy's inner loop runs along a row and not over three bytes.
-    originals = images[chosen]
-    flipped = np.empty_like(originals)
-    for colour in range(3):
-        flipped[..., colour] = originals[:, :, ::-1, colour]
-    images[chosen] = flipped
 
 
 def _warps(positions: np.ndarray, settings: AugmentSettings, seed: int, side: int) -> np.ndarray:

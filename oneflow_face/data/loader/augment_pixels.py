@@ -13,6 +13,11 @@ import numpy as np
 cv2.setNumThreads(0)
 
 
+def mirror(images: np.ndarray, chosen: np.ndarray) -> None:
+    for place in chosen.tolist():
+        cv2.flip(images[place], 1, images[place])
+
+
 def warp(image: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
     """`matrix` (2, 3) maps a pixel's index in `out` to one in `image`, whose edges repeat."""
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP

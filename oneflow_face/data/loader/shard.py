@@ -76,11 +76,13 @@ def _ascending_sample(random: np.random.Generator, total: int, count: int) -> np
         return np.sort(random.choice(total, count, replace=False, shuffle=False))
     spare = 4 * math.isqrt(count) + 4
     chance = min((count + spare) / total, 1 - 1e-9)
+    precision = np.float32 if chance > 2**-8 else np.float64  # Long gaps need more bits.
     while True:
-        gaps = random.standard_exponential(count + 2 * spare)
-        gaps *= -1 / math.log1p(-chance)
+        gaps = random.random(count + 2 * spare, precision)
+        np.log(np.subtract(1, gaps, out=gaps), out=gaps)
+        gaps *= 1 / math.log1p(-chance)
+        gaps[1:] += 1
         winners = gaps.astype(np.int64)
-        winners[1:] += 1
         found = int(np.searchsorted(np.cumsum(winners, out=winners), total))
         if count <= found < len(winners):
             surplus = random.choice(found, found - count, replace=False, shuffle=False)

@@ -1,6 +1,6 @@
 """Where a job's images come from: a dataset's parts, or noise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.seeds import Purpose, bits, generator
+
+_BYTES_AT_ONCE = 8 << 20
 
 
 class TrainingData(Protocol):
@@ -48,15 +50,22 @@ class StoredImages:
 
     def read(self, images: Sequence[int], out: np.ndarray) -> tuple[dict[int, str], int]:
         problems, resized = {}, 0
-        for place, image in enumerate(images):
+        for place, (image, encoded) in enumerate(zip(images, self._encoded(images), strict=True)):
             try:
-                resized += decode_into(self.dataset.image(image), out[place])
+                resized += decode_into(encoded, out[place])
             except ImageError as error:
                 # Without the folder, which differs between nodes, so that it is counted once.
                 where = self.dataset.locate(image).removeprefix(f"{self.dataset.parts[0].parent}/")
                 problems[place] = f"{where}: {error}"
                 out[place] = 128
         return problems, resized
+
+    def _encoded(self, images: Sequence[int]) -> Iterator[bytes]:
+        """Many in a row, as each short read between two decodes would queue for the GIL."""
+        rows = np.array(images, np.int64)
+        count = max(_BYTES_AT_ONCE // int(self.dataset.index.lengths[rows].max(initial=1)), 1)
+        for first in range(0, len(rows), count):
+            yield from self.dataset.read(rows[first : first + count])
 
 
 class SyntheticImages:

@@ -25,6 +25,10 @@ from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, list_checkpoints,
 
 log = logging.getLogger(__name__)
 
+ACCUMULATOR = "accumulator"
+"""The state of `head_optimizer=rowwise`."""
+_FEWEST_IMAGES_SEEN = 8
+
 Candidates = list[tuple[Path, Manifest]]
 """The checkpoints to try, latest first. None at all means a fresh start."""
 
@@ -137,16 +141,26 @@ def load(
     held, saved = engine.rows(shard.start, shard.start + 1), set()
     for first, rows in reader.rows(shard):
         saved |= rows.keys()
-        # Zeros are written too, as a damaged checkpoint may have left some of its own state.
-        fresh = {
-            name: np.zeros((len(rows["centres"]), *row.shape[1:]), row.dtype)
-            for name, row in held.items()
-            if name not in rows
-        }
-        engine.load_rows(first, {name: rows[name] for name in held if name in rows} | fresh)
-    changes = {"dropped": saved - held.keys(), "set to zero": held.keys() - saved}
+        # Fresh state is written too, as a damaged checkpoint may have left some of its own.
+        engine.load_rows(first, with_state(rows, held, manifest))
+    changes = {"dropped": saved - held.keys(), "started afresh": held.keys() - saved}
     if told := [f"{', '.join(sorted(names))} {what}" for what, names in changes.items() if names]:
         log.info("The head keeps its centres under another optimiser: %s.", "; ".join(told))
+
+
+def with_state(rows: Arrays, like: Arrays, manifest: Manifest) -> Arrays:
+    """Trained rows with just the arrays that `like` has. What they lack starts afresh.
+
+    That is at zero, but for the accumulator, which counts images: at zero, a centre's first
+    step would undo its training.
+    """
+    fills = {ACCUMULATOR: max(manifest.position / manifest.num_classes, _FEWEST_IMAGES_SEEN)}
+    return {
+        name: rows[name]
+        if name in rows
+        else np.full((len(rows["centres"]), *row.shape[1:]), fills.get(name, 0), row.dtype)
+        for name, row in like.items()
+    }
 
 
 class CheckpointReader:

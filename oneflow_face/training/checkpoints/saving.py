@@ -36,14 +36,14 @@ log = logging.getLogger(__name__)
 File = tuple[str, list[Buffer]]
 """A file's name, and its contents in pieces."""
 
-FILE_BYTES = 64 << 20
+FILE_BYTES = 32 << 20
 
 
 def row_bytes(settings: Settings) -> int:
     """Of a class's centres and their optimiser state."""
     centre = settings.embedding_size * (2 if settings.head_storage == "bf16" else 4)
     same = 2 * centre + 4 if settings.optimizer == "adamw" else centre
-    state = {"same": same, "rowwise": 8, "plain": 0}[settings.head_optimizer]
+    state = {"same": same, "rowwise": 4, "plain": 0}[settings.head_optimizer]
     return settings.sub_centres * (centre + state)
 
 

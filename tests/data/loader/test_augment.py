@@ -194,7 +194,7 @@ def test_the_widest_ranges_bring_in_no_black_border(side):
     assert (images == images[:, :1, :1]).all()
 
 
-def in_new_process(python, **fields):
+def in_new_process(python, mirror=True, **fields):
     """A digest of some augmented images, and whether OpenCV was imported for them."""
     script = f"""
 import hashlib, random, sys, numpy
@@ -202,7 +202,7 @@ from oneflow_face.config.settings import AugmentSettings
 from oneflow_face.data.loader.loader import Augmentation
 noise = bytearray(random.Random(0).randbytes(64 * 112 * 112 * 3))
 images = numpy.frombuffer(noise, "uint8").reshape(64, 112, 112, 3)
-Augmentation(AugmentSettings(**{fields}), 0, mirror=True).apply(images, numpy.arange(64))
+Augmentation(AugmentSettings(**{fields}), 0, mirror={mirror}).apply(images, numpy.arange(64))
 print(hashlib.sha256(images).hexdigest(), "cv2" in sys.modules)
 """
     return subprocess.check_output([python, "-c", script], text=True).split()
@@ -214,8 +214,8 @@ def test_both_engines_environments_make_the_same_pixels(oneflow_python):
     assert ours[1] == "True"
 
 
-def test_mirroring_and_erasing_do_not_import_opencv():
-    assert in_new_process(sys.executable, aug_erase=0.5)[1] == "False"
+def test_erasing_does_not_import_opencv():
+    assert in_new_process(sys.executable, mirror=False, aug_erase=0.5)[1] == "False"
 
 
 def test_a_missing_opencv_is_named_with_its_remedy(monkeypatch):

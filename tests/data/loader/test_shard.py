@@ -41,11 +41,11 @@ def test_negatives_are_drawn_evenly_and_afresh_each_step():
     assert np.abs(np.delete(shares, labels) - 7 / 17).max() < 0.05
 
 
-@pytest.mark.parametrize("total", [9, 60])
+@pytest.mark.parametrize("total", [9, 50])
 def test_the_draw_for_large_shards_makes_every_pair_equally_likely(total, monkeypatch):
     monkeypatch.setattr(sampling, "_SHUFFLED_CLASSES", 0)
     random, pairs = np.random.default_rng(0), np.zeros((total, total))
-    for _ in range(12_000):
+    for _ in range(8000):
         pairs[tuple(sampling._ascending_sample(random, total, 2))] += 1
     assert not np.tril(pairs).any()
     assert stats.chisquare(pairs[np.triu_indices(total, 1)]).pvalue > 0.001

@@ -178,7 +178,7 @@ def test_the_latest_are_kept_and_the_best_of_each_choice_of_sets(tmp_path):
 
 
 def test_head_files_agree_with_the_safetensors_package():
-    rows = {"centres": np.arange(15, dtype=np.uint16).reshape(5, 3), "moments": CENTRES[:5, :2]}
+    rows = {"centres": np.arange(15, dtype=np.uint16).reshape(5, 3), "accumulator": CENTRES[:5, :2]}
     written = b"".join(checkpoint.pack_rows(rows))
     np.testing.assert_equal(safetensors.numpy.load(written), rows)
     for data in (written, safetensors.numpy.save({name: rows[name].copy() for name in rows})):
@@ -188,12 +188,19 @@ def test_head_files_agree_with_the_safetensors_package():
         assert all(array.flags.aligned for array in cut.values())
 
 
-def test_state_that_the_checkpoint_lacks_is_zero_whatever_was_loaded_before(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "position", "fresh"),
+    [("variance", 220, 0), ("accumulator", 220, 20), ("accumulator", 11, 8)],
+)
+def test_state_that_the_checkpoint_lacks_is_fresh_whatever_was_there(
+    tmp_path, name, position, fresh
+):
     save(tmp_path, 1)
     folder, engine = run_files.checkpoint_folder(tmp_path, 1), HeldArrays(RankContext(), 2)
-    engine.head["moments"] = engine.head.pop("velocity")[:, :2]
-    resuming.load(folder, checkpoint.read_manifest(folder), engine, engine.shard, RankContext())
-    np.testing.assert_equal(engine.head, {"centres": CENTRES, "moments": np.zeros((CLASSES, 2))})
+    manifest = checkpoint.read_manifest(folder).model_copy(update={"position": position})
+    engine.head[name] = engine.head.pop("velocity")
+    resuming.load(folder, manifest, engine, engine.shard, RankContext())
+    np.testing.assert_equal(engine.head, {"centres": CENTRES, name: np.full_like(CENTRES, fresh)})
 
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(tmp_path):

@@ -1,0 +1,121 @@
+"""Time what could grow with the classes: drawing rows, first centres, saving and resuming.
+
+    python tools/measure_head.py FOLDER [CLASSES]
+
+The head is bf16 with `rowwise`, on one CPU rank. FOLDER should be on the disk that runs use. Beside
+each figure stands a plain copy, write or read of as many bytes. Reads start from a cold cache.
+"""
+
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from oneflow_face.config.model_spec import spec_from_settings
+from oneflow_face.config.settings import Settings
+from oneflow_face.data.loader.shard import Shard, sample_rows
+from oneflow_face.engines.centres import initial_centres
+from oneflow_face.engines.select import open_engine
+from oneflow_face.launch.rank import keep_freed_memory
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.training.checkpoints import resuming
+from oneflow_face.training.checkpoints.saving import FILE_BYTES, Saver, row_bytes
+from oneflow_face.weights.checkpoint import Manifest, read_manifest
+from oneflow_face.weights.run_files import checkpoint_folder
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
+def time_draws() -> None:
+    for classes, rate in ((12_500_000, 0.1), (12_500_000, 0.01), (125_000_000, 0.001)):
+        shard, labels = Shard(0, classes), np.random.default_rng(0).integers(classes, size=1024)
+        taken = median(seconds(sample_rows, shard, labels, rate, 0, step) for step in range(15))
+        print(f"draw {shard.budget(rate):,} of {classes:,} rows: {1000 * taken:.1f} ms")
+
+
+@contextmanager
+def speed(name: str, size: int) -> Iterator[None]:
+    started, busy = time.perf_counter(), time.process_time()
+    yield
+    taken, busy = time.perf_counter() - started, time.process_time() - busy
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(
+        f"{name}: {size / taken / 1e6:,.0f} MB/s, {taken:.2f} s, {busy:.2f} s of CPU, "
+        f"peak {peak:,.0f} MiB"
+    )
+
+
+def evict(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def time_plainly(folder: Path, size: int) -> None:
+    source = np.random.default_rng(0).integers(256, size=FILE_BYTES, dtype=np.uint8)
+    target, paths = source.copy(), [folder / str(first) for first in range(0, size, FILE_BYTES)]
+    size = len(paths) * FILE_BYTES
+    with speed("plain copy", size):
+        for _ in paths:
+            target[:] = source
+    with speed("plain write and fsync", size):
+        for path in paths:
+            with path.open("wb", buffering=0) as file:
+                file.write(source.data)
+                os.fsync(file.fileno())
+    evict(folder)
+    with speed("plain read", size):
+        for path in paths:
+            with path.open("rb", buffering=0) as file:
+                file.readinto(target.data)
+    for path in paths:
+        path.unlink()
+
+
+def time_head(folder: Path, classes: int) -> None:
+    settings = Settings(
+        network="y1",
+        net_blocks=(1, 1, 1, 1),
+        image_size=32,
+        device="cpu",
+        graph=False,
+        sample_rate=0.01,
+        head_storage="bf16",
+        head_optimizer="rowwise",
+        checkpoint_memory_mb=0,
+    )
+    spec, context, shard = spec_from_settings(settings), RankContext(), Shard(0, classes)
+    size = classes * row_bytes(settings)
+    time_plainly(folder, size)
+    with speed("opening the engine", size):
+        engine = open_engine(settings, spec, context, shard, classes)
+    with speed("first centres", size):
+        for first, centres in initial_centres(shard, settings.embedding_size, 0):
+            engine.load_rows(first, {"centres": centres})
+    state = Manifest(
+        step=1, position=0, num_classes=classes, model=spec, fingerprint="", settings={}
+    )
+    with speed("save", size):
+        Saver(settings, engine, context, folder).save(state)
+    saved = checkpoint_folder(folder, 1)
+    evict(saved)
+    with speed("resume", size):
+        resuming.load(saved, read_manifest(saved), engine, shard, context)
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    time_draws()
+    with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
+        time_head(Path(scratch), int(sys.argv[2]) if sys.argv[2:] else 1_000_000)
