@@ -10,8 +10,31 @@ from oneflow_face.config.settings import OptimiserSettings, Settings
 State = dict[str, Tensor]
 
 
+class Optimiser:
+    """A rule in two halves, between which the head stores the state. By default it has none."""
+
+    def new_state(self, weights: Tensor) -> State:
+        return {}
+
+    def advance(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> State:
+        """The next state."""
+        return {}
+
+    def move(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> Tensor:
+        """The next weights, given the next state."""
+        raise NotImplementedError
+
+    def update(
+        self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
+    ) -> tuple[Tensor, State]:
+        state = self.advance(weights, state, gradient, lr)
+        return self.move(weights, state, gradient, lr), state
+
+
 @dataclass(frozen=True)
-class SGD:
+class SGD(Optimiser):
+    """The velocity includes the rate, as OneFlow's does."""
+
     momentum: float = 0.9
     weight_decay: float = 5e-4
     decoupled: bool = False
@@ -19,20 +42,18 @@ class SGD:
     def new_state(self, weights: Tensor) -> State:
         return {"velocity": torch.zeros_like(weights)}
 
-    def update(
-        self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
-    ) -> tuple[Tensor, State]:
-        """The velocity includes the rate, as OneFlow's does."""
-        decay = self.weight_decay * weights
-        if self.decoupled:
-            velocity = self.momentum * state["velocity"] + lr * gradient
-            return weights - velocity - lr * decay, {"velocity": velocity}
-        velocity = self.momentum * state["velocity"] + lr * (gradient + decay)
-        return weights - velocity, {"velocity": velocity}
+    def advance(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> State:
+        if not self.decoupled:
+            gradient = gradient + self.weight_decay * weights
+        return {"velocity": self.momentum * state["velocity"] + lr * gradient}
+
+    def move(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> Tensor:
+        moved = weights - state["velocity"]
+        return moved - lr * (self.weight_decay * weights) if self.decoupled else moved
 
 
 @dataclass(frozen=True)
-class AdamW:
+class AdamW(Optimiser):
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
@@ -46,37 +67,33 @@ class AdamW:
             "updates": weights.new_zeros(*weights.shape[:-1], 1, dtype=torch.float32),
         }
 
-    def update(
-        self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
-    ) -> tuple[Tensor, State]:
-        updates = state["updates"] + 1
-        velocity = self.beta1 * state["velocity"] + (1 - self.beta1) * gradient
-        variance = self.beta2 * state["variance"] + (1 - self.beta2) * gradient.square()
-        spread = (variance / (1 - self.beta2**updates)).sqrt() + self.eps
-        change = velocity / (1 - self.beta1**updates) / spread + self.weight_decay * weights
-        state = {"velocity": velocity, "variance": variance, "updates": updates}
-        return weights - lr * change, state
+    def advance(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> State:
+        return {
+            "velocity": self.beta1 * state["velocity"] + (1 - self.beta1) * gradient,
+            "variance": self.beta2 * state["variance"] + (1 - self.beta2) * gradient.square(),
+            "updates": state["updates"] + 1,
+        }
+
+    def move(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> Tensor:
+        mean = state["velocity"] / (1 - self.beta1 ** state["updates"])
+        spread = (state["variance"] / (1 - self.beta2 ** state["updates"])).sqrt() + self.eps
+        return weights - lr * (mean / spread + self.weight_decay * weights)
 
 
 @dataclass(frozen=True)
-class PlainSGD:
+class PlainSGD(Optimiser):
     weight_decay: float = 5e-4
 
-    def new_state(self, weights: Tensor) -> State:
-        return {}
-
-    def update(
-        self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
-    ) -> tuple[Tensor, State]:
-        return weights - lr * (gradient + self.weight_decay * weights), {}
+    def move(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> Tensor:
+        return weights - lr * (gradient + self.weight_decay * weights)
 
 
 @dataclass(frozen=True)
-class RowWise:
+class RowWise(Optimiser):
     """Row-wise AdaGrad on the sphere: a centre turns, and keeps its length.
 
-    The tangent of its turn is lr * |g| / sqrt(floor + the sum of its |g|^2 so far), for the gradient
-    g of its direction. With `image_gradient` as the unit of g, that sum counts badly placed images,
+    The tangent of its turn is lr * |g| / sqrt(floor + the sum of |g|^2 so far), for the gradient g
+    of its direction. With `image_gradient` as the unit of g, that sum counts badly placed images,
     whatever the batch and the scale.
     """
 
@@ -88,19 +105,19 @@ class RowWise:
     def new_state(self, weights: Tensor) -> State:
         return {"accumulator": weights.new_zeros(len(weights), 1, dtype=torch.float32)}
 
-    def update(
-        self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor
-    ) -> tuple[Tensor, State]:
-        """`gradient` is at a right angle to the weights, and shrinks as they grow."""
-        factor = weights.square().sum(1, keepdim=True) / self.image_gradient
-        squared = gradient.square().sum(1, keepdim=True) * factor / self.image_gradient
-        accumulator = state["accumulator"] + squared
-        rate = lr * (accumulator + self.floor).rsqrt()
-        cosine = (1 + rate.square() * squared).rsqrt()
-        return (weights - rate * factor * gradient) * cosine, {"accumulator": accumulator}
+    def advance(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> State:
+        return {"accumulator": state["accumulator"] + self._squared(weights, gradient)}
 
+    def move(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> Tensor:
+        rate = lr * (state["accumulator"] + self.floor).rsqrt()
+        cosine = (1 + rate.square() * self._squared(weights, gradient)).rsqrt()
+        along = cosine * rate * weights.square().sum(1, keepdim=True) / self.image_gradient
+        return cosine * weights - along * gradient
 
-Optimiser = SGD | AdamW | PlainSGD | RowWise
+    def _squared(self, weights: Tensor, gradient: Tensor) -> Tensor:
+        """|g|^2. `gradient` is at a right angle to the weights, and shrinks as they grow."""
+        first, second = (each.square().sum(1, keepdim=True) for each in (weights, gradient))
+        return first * second / self.image_gradient**2
 
 
 def optimiser_for(settings: OptimiserSettings) -> Optimiser:

@@ -39,6 +39,7 @@ class Pending:
     grad_scale: Tensor
     max_logits: list[Tensor]
     kept: list[Tensor]
+    inv_norms: list[Tensor]
 
     def scaled(self, factor: Tensor) -> "Pending":
         """As if the loss had been multiplied by `factor`."""
@@ -59,7 +60,10 @@ class Pending:
         slopes = Slopes(*join([p.slopes for p in passes]))
         scale = 1 / torch.stack([1 / p.grad_scale for p in passes]).sum()
         max_logits, kept = join([p.max_logits for p in passes]), join([p.kept for p in passes])
-        return cls(passes[-1].tiles, batch, embeddings, targets, slopes, scale, max_logits, kept)
+        last = passes[-1]
+        return cls(
+            last.tiles, batch, embeddings, targets, slopes, scale, max_logits, kept, last.inv_norms
+        )
 
 
 class Head:
@@ -89,6 +93,8 @@ class Head:
         rows = (len(shard) + 1) * margin.sub_centres
         self.centres = torch.zeros(rows, width, dtype=storage, device=hardware.device)
         self.state = optimiser.new_state(self.centres)
+        self._stored = {"centres": self.centres, **self.state}
+        self._aliases = {name: _alias(rows) for name, rows in self._stored.items()}
         self._frozen = torch.zeros(rows, dtype=torch.bool, device=hardware.device)
         self.quality = Quality(adaface_h, hardware.device)
         region = partial(hardware.compile, "head")
@@ -102,8 +108,8 @@ class Head:
     def classes(self, start: int, stop: int) -> State:
         """Views of the centres and the optimiser's state, with one row for each class id."""
         chosen = slice(start - self.shard.start, stop - self.shard.start)
-        stored = {"centres": self.centres, **self.state}
-        return {name: rows.view(len(self.shard) + 1, -1)[chosen] for name, rows in stored.items()}
+        stored = self._stored.items()
+        return {name: rows.view(len(self.shard) + 1, -1)[chosen] for name, rows in stored}
 
     def freeze(self, start: int, frozen: np.ndarray) -> None:
         """Say for each class id from `start` on whether its centres are held still."""
@@ -144,7 +150,7 @@ class Head:
         batch = collectives.concatenate(self._pack(embeddings, weights, margin))
         unit, targets, sums = self._begin(batch, labels, self.centres, self.shard, margin, dtype)
         row_tiles = rows.unbind()
-        sums, max_logits, kept = self._first_pass(sums, unit, targets.rows, row_tiles)
+        sums, *of_tiles = self._first_pass(sums, unit, targets.rows, row_tiles)
 
         shards = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
         shards = collectives.concatenate(shards) if self._split else shards
@@ -154,33 +160,41 @@ class Head:
         own = slice(collectives.rank * len(embeddings), (collectives.rank + 1) * len(embeddings))
         at_unit = collectives.scatter_sum(at_unit) if self._split else at_unit[own]
         at_norm = None if at_norm is None else at_norm[own]
-        pending = Pending(row_tiles, batch, unit, targets.rows, slopes, scale, max_logits, kept)
+        pending = Pending(row_tiles, batch, unit, targets.rows, slopes, scale, *of_tiles)
         return loss, self._unpack_gradient(at_unit, at_norm, embeddings, margin), pending
 
     def update(self, pending: Pending, lr: Tensor, finite: Tensor, seed: Tensor) -> None:
         """`seed` decides the rounding of bf16 storage."""
         batch = pending.embeddings, pending.targets
-        step = *batch, pending.slopes, pending.grad_scale, lr, finite, seed
+        step = *batch, pending.slopes, pending.grad_scale, 1 / pending.grad_scale, lr, finite, seed
+        stored = self._stored, self._aliases, self._frozen
         for index, (rows, top) in enumerate(zip(pending.tiles, pending.max_logits, strict=True)):
             if index < len(pending.kept):
                 kept = pending.kept[index]
             else:
                 kept = self._exponentials(top, *batch, self.centres, rows, self._margin)
-            stored = self.centres, self.state, self._frozen
-            self._update(*stored, rows, kept, top, *step, self._margin, self._optimiser)
+            tile = rows, kept, pending.inv_norms[index], top
+            self._update(*stored, *tile, *step, self._margin, self._optimiser)
         if self._margin.adaptive:
             self._update_quality(pending.batch[:, -2], finite)
 
     def _first_pass(
         self, sums: Sums, embeddings: Tensor, targets: Tensor, row_tiles: Sequence[Tensor]
-    ) -> tuple[Sums, list[Tensor], list[Tensor]]:
+    ) -> tuple[Sums, list[Tensor], list[Tensor], list[Tensor]]:
         max_logits: list[Tensor] = []
         kept: list[Tensor] = []
+        inv_norms: list[Tensor] = []
         for rows in row_tiles:
-            sums, tile = self._accumulate(
+            sums, tile, inv_norm = self._accumulate(
                 sums, embeddings, targets, self.centres, rows, self._margin
             )
             max_logits.append(sums.max_logit)
+            inv_norms.append(inv_norm)
             if len(kept) < self.tiling.kept:
                 kept.append(tile)
-        return sums, max_logits, kept
+        return sums, max_logits, kept, inv_norms
+
+
+def _alias(rows: Tensor) -> Tensor:
+    """The same memory, as a tensor that the compiler takes for another. See `tiles.update`."""
+    return rows if rows.is_meta or rows.shape[1] == 1 else torch.from_dlpack(rows)

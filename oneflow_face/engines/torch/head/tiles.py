@@ -56,9 +56,10 @@ def undo_directions(gradient: Tensor, unit: Tensor, inv_norm: Tensor, margin: Ma
 
 def _logits(
     embeddings: Tensor, targets: Tensor, centres: Tensor, rows: Tensor, margin: Margin
-) -> tuple[Tensor, Tensor]:
-    unit = directions(centres[rows.long()].float(), margin)[0].to(embeddings.dtype)
-    cosines, each = product(embeddings, unit.T).float(), margin.sub_centres
+) -> tuple[Tensor, Tensor, Tensor]:
+    unit, inv_norm = directions(centres[rows.long()].float(), margin)
+    unit = unit.to(embeddings.dtype)
+    cosines, each = product(embeddings, unit, transposed=True).float(), margin.sub_centres
     left_out = (rows == targets[:, None]) | (rows >= len(centres) - each)
     if each > 1:
         left_out |= rows // each == targets[:, None] // each
@@ -66,20 +67,23 @@ def _logits(
         left_out |= (nearest != torch.arange(each, device=rows.device)).flatten(1)
     if margin.filter_above:
         left_out |= cosines > margin.filter_above
-    return (margin.s * cosines).masked_fill(left_out, -torch.inf), unit
+    return (margin.s * cosines).masked_fill(left_out, -torch.inf), unit, inv_norm
 
 
 def accumulate(
     sums: Sums, embeddings: Tensor, targets: Tensor, centres: Tensor, rows: Tensor, margin: Margin
-) -> tuple[Sums, Tensor]:
-    """Pass one: add a tile to the sums. Also returns its exp(logit - new max_logit), (B, T)."""
-    logits, unit = _logits(embeddings, targets, centres, rows, margin)
+) -> tuple[Sums, Tensor, Tensor]:
+    """Pass one: add a tile to the sums.
+
+    Also returns its exp(logit - new max_logit), (B, T), and its centres' `inv_norm`, (T, 1).
+    """
+    logits, unit, inv_norm = _logits(embeddings, targets, centres, rows, margin)
     max_logit = torch.maximum(sums.max_logit, logits.amax(1))
     exact = (logits - max_logit[:, None]).exp()
     rounded = exact.to(unit.dtype)
     rescale = (sums.max_logit - max_logit).exp()
     grad_acc = sums.grad_acc * rescale[:, None] + product(rounded, unit).float()
-    return Sums(max_logit, sums.sum_exp * rescale + exact.sum(1), grad_acc), rounded
+    return Sums(max_logit, sums.sum_exp * rescale + exact.sum(1), grad_acc), rounded, inv_norm
 
 
 def exponentials(
@@ -91,21 +95,23 @@ def exponentials(
     margin: Margin,
 ) -> Tensor:
     """What `accumulate` returned for a tile, again, where there was no room to keep it."""
-    logits, _ = _logits(embeddings, targets, centres, rows, margin)
+    logits, _, _ = _logits(embeddings, targets, centres, rows, margin)
     return (logits - max_logit[:, None]).exp().to(embeddings.dtype)
 
 
 def update(
-    centres: Tensor,
-    state: State,
+    stored: State,
+    aliases: State,
     frozen: Tensor,
     rows: Tensor,
     kept: Tensor,
+    inv_norm: Tensor,
     max_logit: Tensor,
     embeddings: Tensor,
     targets: Tensor,
     slopes: Slopes,
     grad_scale: Tensor,
+    unscale: Tensor,
     lr: Tensor,
     finite: Tensor,
     seed: Tensor,
@@ -115,19 +121,30 @@ def update(
     """Pass two: make the tile's gradient, and step its rows in place if the step is finite.
 
     `grad_scale` scales slopes up for the matrix product, so that small ones survive in fp16.
+    `unscale` is its inverse, which Inductor would work out again for every value.
+
+    `stored` has the centres and their state, and `aliases` the same memory under other names.
+    Inductor would copy a tile that it reads and scatters by one name. No order of kernels can read
+    an alias too late: a state's old values are read only by the store that replaces them, and the
+    centres are stored last, as they need the state that was stored.
     """
     others = kept.float() * (slopes.others * (max_logit - slopes.log_total).exp())[:, None]
     slope = torch.where(rows == targets[:, None], slopes.target[:, None], others) * grad_scale
-    gradient = product(slope.to(embeddings.dtype).T, embeddings).float() / grad_scale
+    gradient = product(slope.to(embeddings.dtype).T, embeddings).float()
 
-    old = centres[rows.long()].float()
-    old_state = {name: stored[rows.long()].float() for name, stored in state.items()}
-    gradient = undo_directions(gradient, *directions(old, margin), margin)
-    new, new_state = optimiser.update(old, old_state, gradient, lr)
-    moves = finite & ~frozen[rows.long(), None]
-    _store(centres, rows, torch.where(moves, new, old), seed)
-    for offset, (name, stored) in enumerate(state.items(), 1):
-        _store(stored, rows, torch.where(moves, new_state[name], old_state[name]), seed + offset)
+    index = rows.long()
+    moves = finite & ~frozen[index, None]
+    old = {name: alias[index].float() for name, alias in aliases.items()}
+    if margin.normalise:  # As `undo_directions`, with less to do for each value.
+        along = (gradient * old["centres"]).sum(1, keepdim=True) * inv_norm.square()
+        gradient = gradient - along * old["centres"]
+    gradient = gradient * (inv_norm * unscale)
+    advanced = optimiser.advance(old["centres"], old, gradient, lr)
+    for offset, (name, values) in enumerate(advanced.items(), 1):
+        _store(stored[name], rows, torch.where(moves, values, old[name]), seed + offset)
+    state = {name: stored[name][index].float() for name in advanced}
+    moved = optimiser.move(old["centres"], state, gradient, lr)
+    _store(stored["centres"], rows, torch.where(moves, moved, old["centres"]), seed)
 
 
 def _store(stored: Tensor, rows: Tensor, values: Tensor, seed: Tensor) -> None:
