@@ -17,5 +17,4 @@ config.min_random_scale = 0.95
 config.max_random_scale = 1.1
 
 config.num_epoch = 40
-config.val_every_epochs = 40
 config.checkpoint_every_epochs = 8

@@ -5,12 +5,14 @@ import logging
 import math
 import tempfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings, TeacherSettings
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.errors import UserError
@@ -44,7 +46,8 @@ def open_teacher(settings: Settings, context: RankContext | None = None) -> Teac
     try:
         return _from_rank_0(settings.teacher, settings, context)
     except UserError as error:
-        raise UserError(f"teacher: {error}") from None
+        # Its advice may name an option of the commands that run a model.
+        raise UserError(f"teacher: {error}".replace("--bgr", "teacher_bgr")) from None
 
 
 def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher:
@@ -70,16 +73,16 @@ def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher
 
 def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] | None:
     """None for an ONNX file that can only be run as it is."""
-    if settings.teacher_bgr and not is_onnx(path):
-        raise UserError(f"{path} is not ONNX, and has its own colour order. Remove teacher_bgr.")
+    read = partial(open_weights, path, bgr=settings.teacher_bgr)
     try:
-        spec, weights = open_weights(path, to_build=False)
+        spec, weights = read(to_build=False)
     except UserError:
         if is_onnx(path):
             return None
         if network_named(settings.network).family != OWN:
             raise
-        spec, weights = open_weights(path, settings.network)  # A bare state dict of that network.
+        # A bare state dict does not say what builds it.
+        spec, weights = read(settings.network, like=spec_from_settings(settings))
     if network_named(spec.network).family == OWN and spec.network != settings.network:
         raise UserError(
             f"{path} is built by the Python function {spec.network}, which is not run unasked. "
@@ -115,9 +118,8 @@ def _widest_activation(model: Any) -> int:
     import onnx
 
     weights = {tensor.name for tensor in model.graph.initializer}
-    batch = next(x for x in model.graph.input if x.name not in weights).type.tensor_type.shape.dim[
-        0
-    ]
+    declared = next(each for each in model.graph.input if each.name not in weights)
+    batch = declared.type.tensor_type.shape.dim[0]
     batch.dim_value = images = max(batch.dim_value, 1)
     del model.graph.value_info[:]
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph

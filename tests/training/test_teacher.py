@@ -105,6 +105,18 @@ def test_teacher_bgr_turns_the_colours(files):
     assert np.array_equal(bgr.model(images), rgb.model(images[..., ::-1]))
 
 
+@pytest.mark.slow
+def test_a_resnet_in_onnx_becomes_a_backbone_that_can_be_compiled(program, tmp_path):
+    train_here(tmp_path / "run", network="r18", net_blocks=None, max_steps=1, lr=1e-3)
+    program("export", tmp_path / "run", tmp_path / "r18.onnx")
+    distances = []
+    for name in ("run", "r18.onnx"):
+        train_here(tmp_path / f"of-{name}", teacher=str(tmp_path / name), max_steps=1)
+        assert "(r18), weight 10" in (tmp_path / f"of-{name}" / "train.log").read_text()
+        distances.append(logged(tmp_path / f"of-{name}")[1]["teacher_loss"])
+    assert distances[1] == pytest.approx(distances[0], abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", ["ours", "onnx"])
 def test_its_memory_covers_its_weights_and_grows_with_the_batch(files, kind):
     settings = Settings(**tiny.TINY, teacher=files[kind])
@@ -124,6 +136,7 @@ def test_bad_teachers_are_refused_before_the_run_begins(files, tmp_path, message
     refused = {
         "teacher: .*absent does not exist": {"teacher": str(tmp_path / "absent")},
         "not finite": {"teacher": write_onnx(tmp_path / "nan.onnx", MATRIX * np.nan)},
+        "teacher_bgr": {"teacher": files["ours"], "teacher_bgr": True},
         "not run unasked": {"teacher": str(old)},
     }
     for said, settings in refused.items():
