@@ -184,7 +184,7 @@ def synthetic(folder: Path, images: int, each: int, width: int) -> Store:
 
 def growth(options: argparse.Namespace, folder: Path) -> None:
     """CPU seconds of all that follows the scan, and the memory that it allocates."""
-    ruins = unit(np.random.default_rng(1).normal(size=(96, options.width)), np.float32)
+    ruins = unit(np.random.default_rng(1).normal(size=(72, options.width)), np.float32)
     for images in options.images:
         store = synthetic(folder / str(images), images, options.per_person, options.width)
         searches = {}

@@ -70,9 +70,9 @@ class Copies:
 
     def _choose(self, fits: np.ndarray | None) -> Iterator[tuple[int, int, float]]:
         """(copy, original, score). A video's frames form a chain, whose ends are no copies."""
-        people, lengths = self._store.people, self._store.records["length"]
+        people, records = self._store.people, self._store.records
         for group in self._groups:
-            keys = [-lengths[group].astype(np.int64)]
+            keys = [-records["length"][group], -records["area"][group]]
             waiting = group[np.lexsort(keys if fits is None else [*keys, -fits[group]])]
             while len(waiting) > 1:
                 kept, waiting = waiting[0], waiting[1:]

@@ -43,24 +43,17 @@ def examine(
             f"for one person and {strangers.middle:.2f} for two, so much will be missed. If the "
             "faces are not aligned, add --detector; or else use a better model."
         )
-    # The second term holds a weak model back from doubting a fixed share of everyone's images.
-    least_fit = min(strangers.towards(matches.middle, 1 / 3), matches.above(-2.5))
-    least_fit = 1 - chosen.get("outlier", 1 - least_fit)
+    least_fit = 1 - chosen.get("outlier", 1 - _least_fit(strangers, matches))
     # A lone image is kept before a copy that is wrongly filed, and after one that is rightly.
     duplicates, copied = copies.found(np.where(repeats, -2, np.nan_to_num(fit, nan=least_fit)))
     misfit = fit <= least_fit
-    # Half as suspicious is enough for an image that does not look like its person either.
-    poor |= misfit & (junk >= usual_junk.towards(hardly_a_face, 0.5))
-    poor[copied] = False
-    explained = poor.copy()
-    explained[copied] = True
-
-    suspects = np.flatnonzero(misfit & ~explained)
+    suspects = np.setdiff1d(np.flatnonzero(misfit), copied)
     trusted = counted & ~misfit
     centres = means(store, trusted)
     own = store.people[suspects]
     likely = nearest("Placing outliers", store.embeddings[suspects], centres, 1, own)
-    spared = _spared(own, likely.scores[:, 0], np.bincount(store.people, trusted))
+    elsewhere = np.maximum(likely.scores[:, 0], junk[suspects])
+    spared = _spared(own, elsewhere, np.bincount(store.people, trusted))
     centres[own[spared]] = store.embeddings[suspects[spared]]
 
     near = nearest("Comparing people", centres, centres, _ALIASES, np.arange(len(centres)))
@@ -72,6 +65,10 @@ def examine(
     outliers, split = [], set(own[spared].tolist())
     for at in np.flatnonzero(~spared).tolist():
         place, named = suspects[at], likely.scores[at, 0] >= one_person
+        # A lower score is enough for an image that looks like nobody, not even its person.
+        if not named and junk[place] >= usual_junk.towards(hardly_a_face, 0.5):
+            poor[place] = True
+            continue
         other = int(store.labels[likely.rows[at, 0]]) if named else None
         note = "" if named or own[at] not in split else "no two of the images agree"
         row = int(store.rows[place])
@@ -91,8 +88,15 @@ def examine(
     return found
 
 
+def _least_fit(strangers: Level, matches: Level) -> float:
+    """Close to the strangers if the poses are hard, and further up if matches are all alike."""
+    low, high = (strangers.towards(matches.middle, share) for share in (0.2, 0.4))
+    # The last term keeps a weak model from doubting a fixed share of everyone's images.
+    return min(max(matches.above(-6), low), high, matches.above(-2.5))
+
+
 def _spared(people: np.ndarray, elsewhere: np.ndarray, trusted: np.ndarray) -> np.ndarray:
-    """Where no two of a person's images agree, one stays: the least like anyone else."""
+    """Where no two of a person's images agree, one stays: the least like anything else."""
     order = np.lexsort((elsewhere, people))
     spared = np.zeros(len(people), bool)
     spared[order[np.unique(people[order], return_index=True)[1]]] = True

@@ -2,7 +2,7 @@
 
 A model gives much the same few embeddings to all that it cannot recognise, while their lengths say
 little and differ from loss to loss. So some of the dataset's pictures are ruined on purpose, and
-each image is scored by its highest cosine to those.
+each image is scored by its highest cosines to those.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from oneflow_face.prepare.audit.scan import finite_units
 from oneflow_face.prepare.audit.store import Store
 
 _PICTURES = 24
-_PATCHES = 8
+_NEAREST = 4
 
 
 def ruins(images: Images, store: Store, model: Model) -> tuple[np.ndarray, np.ndarray]:
@@ -36,19 +36,15 @@ def junk_scores(store: Store, embeddings: np.ndarray, people: np.ndarray) -> np.
     for run in store.runs():
         cosines = store.embeddings[run].astype(np.float32) @ embeddings.T
         cosines[store.people[run, None] == people] = 0  # Something of the person may be left.
-        scores[run] = np.where(store.signatures[run].any(axis=1), cosines.max(axis=1), 1)
+        highest = np.partition(cosines, -_NEAREST)[:, -_NEAREST:].mean(axis=1)
+        scores[run] = np.where(store.signatures[run].any(axis=1), highest, 1)
     scores[~store.sound] = np.nan
     return scores
 
 
 def _ruined(pixels: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
-    """Blurred, cut into shuffled patches, as noise, and in one colour."""
+    """Blurred, as noise, and in one colour."""
     image, side = Image.fromarray(pixels), int(random.integers(3, 7))
     yield np.asarray(image.resize((side, side)).resize(image.size))
-    rows, columns = (
-        np.concatenate([np.array_split(range(len(pixels)), _PATCHES)[at] for at in order])
-        for order in (random.permutation(_PATCHES), random.permutation(_PATCHES))
-    )
-    yield pixels[rows][:, columns]
     yield random.permutation(pixels.reshape(-1, 3)).reshape(pixels.shape)
     yield np.broadcast_to(pixels[0, 0], pixels.shape)

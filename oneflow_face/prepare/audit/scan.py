@@ -1,11 +1,13 @@
 """The one pass over the images. An image whose file is as it was at the last audit is skipped."""
 
 import hashlib
+import math
 
 import numpy as np
 from PIL import Image
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import NoFaceError
@@ -84,14 +86,17 @@ def _scan_block(
     def load(at: int, out: np.ndarray) -> None:
         images.load(rows[at], out)
         signatures[at] = signature(out)
-        records[at] = stamps[at], _hash(out.tobytes()), lengths[at], states.SOUND
+        area = math.prod(image_shape(images.image(rows[at])))
+        records[at] = stamps[at], _hash(out.tobytes()), area, lengths[at], states.SOUND
 
     def leave_out(at: int, error: Exception) -> None:
         state = states.NO_FACE if isinstance(error, NoFaceError) else states.UNREADABLE
-        records[at] = stamps[at], 0, lengths[at], state
+        records[at] = stamps[at], 0, 0, lengths[at], state
 
     wanted, sizes = np.flatnonzero(stale).tolist(), (model.image_size, batch_size)
-    for batch in embed_batches(model.embed, load, wanted, *sizes, leave_out=leave_out):
+    for batch in embed_batches(
+        model.embed, load, wanted, *sizes, leave_out=leave_out, threads=images.load_threads
+    ):
         embeddings[batch.rows] = finite_units(batch.views[0])
         context.beat()
     store.write(block.start, signatures=signatures, embeddings=embeddings, records=records)

@@ -15,8 +15,15 @@ from oneflow_face.system import atomic
 
 SIGNATURE_SIDE = 12
 SOUND, UNREADABLE, NO_FACE = 1, 2, 3
-RECORD = np.dtype([("stamp", "<u8"), ("pixels", "<u8"), ("length", "<u4"), ("state", "u1")])
-"""A hash of the file and its landmarks; one of its pixels; its bytes; and 0 until it is scanned."""
+RECORD = np.dtype(
+    [
+        ("stamp", "<u8"),  # A hash of the file and its landmarks.
+        ("pixels", "<u8"),  # One of what the model saw.
+        ("area", "<i4"),
+        ("length", "<i4"),
+        ("state", "u1"),  # 0 until it is scanned.
+    ]
+)
 
 _VERSION = 1
 _RUN_ROWS = 4096
