@@ -92,11 +92,11 @@ def accuracy(folder: Path, detector: Detector, model_path: Path, paste: bool, ev
     }
 
 
-def speed(folder: Path, detector: Detector) -> dict:
+def speed(folder: Path, detector: Detector, every: int) -> dict:
     import cv2
 
     cv2.setNumThreads(1)
-    photos = [file.read_bytes() for file in sorted(folder.glob("people/*/*.jpg"))]
+    photos = [file.read_bytes() for file in sorted(folder.glob("people/*/*.jpg"))[::every]]
     theirs = cv2.FaceDetectorYN.create(str(detector.path), "", (150, 150), 0.6)
     template = np.float32(TEMPLATE)
     seconds, distances = {"ours": 0.0, "opencv": 0.0}, []
@@ -128,10 +128,10 @@ if __name__ == "__main__":
     parser.add_argument("detector")
     parser.add_argument("model", type=Path, nargs="?")
     parser.add_argument("--pasted", action="store_true")
-    parser.add_argument("--every", type=int, default=1, help="Take only every nth pair.")
+    parser.add_argument("--every", type=int, default=1, help="Take only every nth pair or photo.")
     given = parser.parse_args()
     opened = open_detector(given.detector, "cpu")
     if given.what == "speed":
-        print(json.dumps(speed(given.photos, opened)))
+        print(json.dumps(speed(given.photos, opened, given.every)))
     else:
         print(json.dumps(accuracy(given.photos, opened, given.model, given.pasted, given.every)))

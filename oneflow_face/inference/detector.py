@@ -1,17 +1,18 @@
 """Finding the face in a photo, and aligning it.
 
 A photo is searched from coarse to fine, until a face is large enough to be sure of the choice.
-Each likely face is then looked at again, upright and at the size that detectors are best at.
+The best faces are then looked at again, upright and at the size that detectors are best at.
 That gives the landmarks, and dismisses what only looked like a face.
 """
 
+import cmath
 import hashlib
 import logging
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 
@@ -31,13 +32,18 @@ log = logging.getLogger(__name__)
 MIN_FACE = 24
 """In the photo's pixels, as the geometric mean of a box's sides."""
 
+_CENTRED_TEMPLATE = (TEMPLATE - TEMPLATE.mean(0)) @ (1, 1j)
 _OVERVIEW, _OVERVIEW_MARGIN = 160, 16
 _TILE, _TILE_OVERLAP = 640, 96
 _SETTLED = 24
 """Detectors see faces of 12 pixels, so a search that finds this size has seen all its rivals."""
-_CLOSE_UP = 160
+_CLOSE_UP, _GLANCE = 160, 96
 _MOST_CLOSE_UPS = 8
+_RIVAL = 0.6
+"""A face with less than this share of the main one's prominence is only counted."""
 _SAME_FACE = 0.5
+_UPRIGHT = math.radians(6)
+_TURN, _MOST_TURNS = math.radians(22), 6
 _PIXELS_AT_ONCE = 100_000_000
 _WORKSPACE_PIXELS = 6_000_000
 """What a run of the network counts as."""
@@ -63,56 +69,84 @@ class Detector:
         photo = Photo(image)
         with self._room_for(photo.width * photo.height + _WORKSPACE_PIXELS):
             face, count = self.find(photo)
-            return photo.view(*_onto(face, TEMPLATE * (size / 112)), size, size), count
+            return photo.view(*_onto(face, TEMPLATE * (size / 112)), size), count
 
     def find(self, photo: Photo) -> tuple[Face, int]:
         """The large, central face, and how many were seen."""
+        prominence = partial(_prominence, photo)
         faces: list[Face] = []
+        main = None
         for scale, margin in _searches(photo):
             likely = _distinct(self._search(photo, scale, margin), known=faces)
-            likely.sort(key=lambda face: -_prominence(face, photo))
-            seen = (self._look_closer(photo, face) for face in likely[:_MOST_CLOSE_UPS])
-            faces = _distinct([*faces, *filter(None, seen)])
-            if faces and _main(faces, photo).size * scale >= _SETTLED:
+            for rank, face in enumerate(sorted(likely, key=prominence, reverse=True)):
+                outdone = main and prominence(face) < _RIVAL * prominence(main)
+                if outdone or rank >= _MOST_CLOSE_UPS:
+                    faces += [face] if face.score >= self._network.family.sure else []
+                elif seen := self._confirmed(photo, face, scale):
+                    faces += _distinct([seen], known=faces)
+                    main = max(main or seen, seen, key=prominence)
+            if main and main.size * scale >= _SETTLED:
                 break
-        if not faces:
+        if main is None:
             raise NoFaceError("no face was found")
-        if not (large := [face for face in faces if face.size >= MIN_FACE]):
-            size = int(max(face.size for face in faces))
-            raise NoFaceError(f"the face is too small: {size} pixels across, under {MIN_FACE}")
-        return _main(large, photo), len(faces)
+        if main.size < MIN_FACE:
+            raise NoFaceError(f"the face is too small: {int(main.size)} pixels, under {MIN_FACE}")
+        return main, len(faces)
 
     def _search(self, photo: Photo, scale: float, margin: int) -> Iterator[Face]:
         """In tiles, so that the network's memory does not grow with the photo."""
-        sides = (math.ceil(side * scale) + 2 * margin for side in (photo.width, photo.height))
-        spans = map(_tiles, sides, self._network.fixed_size or (_TILE, _TILE))
-        for (left, width), (top, height) in product(*spans):
-            # The photo's corner is at -0.5, as places count from the middle of a pixel.
-            shift = complex(margin - left, margin - top) + (scale - 1) * (0.5 + 0.5j)
-            for face in self._network(photo.view(scale, shift, width, height)):
+        pixels = photo.scaled(scale)
+        if margin:
+            height, width = pixels.shape[:2]
+            inner, pixels = pixels, np.zeros((height + 2 * margin, width + 2 * margin, 3), np.uint8)
+            pixels[margin:-margin, margin:-margin] = inner
+        spans = map(_tiles, pixels.shape[1::-1], self._network.fixed_size or (_TILE, _TILE))
+        for across, down in product(*spans):
+            # Places count from the middle of a pixel, so the corner that stays is at -0.5.
+            shift = complex(margin - across.start, margin - down.start) + (scale - 1) * (0.5 + 0.5j)
+            for face in _distinct(self._network(pixels[down, across])):
                 yield face.before(scale, shift)
 
-    def _look_closer(self, photo: Photo, face: Face) -> Face | None:
-        """Detectors understate a tilt, so this is repeated until the face stands still."""
-        # The first view goes by the box, as a small face's landmarks say little but its tilt.
-        try:
-            scale = _onto(face, TEMPLATE)[0]
-        except ImageError:
+    def _confirmed(self, photo: Photo, face: Face, scale: float) -> Face | None:
+        """`face` as an upright close-up shows it, unless the search at `scale` was as good."""
+        family, zoom = self._network.family, face.size * scale / (_CLOSE_UP / 2)
+        if 0.65 < zoom < 1.5 and face.score >= family.clear and abs(_tilt(face)) < _UPRIGHT:
+            return face
+        if (swept := self._sweep(photo, face)) is None:
             return None
-        scale *= _CLOSE_UP / 2 / face.size / abs(scale)
-        middle = _CLOSE_UP * (0.5 + 0.5j)
-        for _ in range(3):
-            shift = middle - scale * face.centre
-            found = self._network(photo.view(scale, shift, _CLOSE_UP, _CLOSE_UP))
-            near = [each for each in found if abs(each.centre - middle) < _CLOSE_UP / 5]
-            if not near:
-                return None
-            face = _mean(near).before(scale, shift)
-            before, scale = scale, _onto(face, TEMPLATE)[0]
-            scale *= _CLOSE_UP / 2 / face.size / abs(scale)
-            if abs(scale / before - 1) < 0.1:
-                break
-        return face if face.score >= self._network.family.sure else None
+        seen = self._look(photo, *swept, _CLOSE_UP)
+        return seen if seen and seen.score >= family.sure else None
+
+    def _sweep(self, photo: Photo, face: Face) -> tuple[Face, float] | None:
+        """The face at its surest, and its tilt.
+
+        YuNet's landmarks show under a third of a tilt, and none beyond 50 degrees. Its score falls
+        alike on both sides, though. So the view is turned each way until the face is lost, and
+        the tilts that were seen are averaged by their scores.
+        """
+        sure, clear = self._network.family.sure, self._network.family.clear
+        fading, first = (sure + clear) / 2, self._look(photo, face, 0, _GLANCE)
+        seen = [first] if first else []
+        for direction in (1, -1):
+            before = first.score if first else 0
+            for step in range(1, _MOST_TURNS + 1):
+                turned = self._look(photo, first or face, direction * step * _TURN, _GLANCE)
+                seen += [turned] if turned else []
+                if turned is None or turned.score < min(fading, before):
+                    break
+                before = turned.score
+        if not (seen := [each for each in seen if each.score > sure]):
+            return None
+        mean = sum(cmath.rect(each.score - sure, _tilt(each)) for each in seen)
+        return max(seen, key=lambda each: each.score), cmath.phase(mean)
+
+    def _look(self, photo: Photo, face: Face, tilt: float, side: int) -> Face | None:
+        """What is found in a square that undoes `tilt`, and is half filled by `face`."""
+        scale, middle = cmath.rect(side / 2 / face.size, -tilt), side * (0.5 + 0.5j)
+        shift = middle - scale * face.centre
+        found = self._network(photo.view(scale, shift, side))
+        near = [each for each in found if abs(each.centre - middle) < side / 5]
+        return max(near, key=lambda each: each.score).before(scale, shift) if near else None
 
     @contextmanager
     def _room_for(self, pixels: int) -> Iterator[None]:
@@ -146,11 +180,11 @@ def _searches(photo: Photo) -> Iterator[tuple[float, int]]:
             yield 0.5**halvings, 0
 
 
-def _tiles(length: int, most: int) -> list[tuple[int, int]]:
-    """The start and length of equal, overlapping spans."""
+def _tiles(length: int, most: int) -> list[slice]:
+    """Equal spans that overlap by more than any face that a coarser search would have missed."""
     count = max(1, math.ceil((length - _TILE_OVERLAP) / (most - _TILE_OVERLAP)))
     step = math.ceil((length - _TILE_OVERLAP) / count)
-    return [(number * step, step + _TILE_OVERLAP) for number in range(count)]
+    return [slice(n * step, (n + 1) * step + _TILE_OVERLAP) for n in range(count)]
 
 
 def _distinct(faces: Iterable[Face], known: Iterable[Face] = ()) -> list[Face]:
@@ -171,23 +205,16 @@ def _overlap(a: Face, b: Face) -> float:
     return max(width, 0) * max(height, 0) / min(a.size, b.size) ** 2
 
 
-def _mean(faces: list[Face]) -> Face:
-    """Several anchors find one face. The surest few together are steadier than any one."""
-    best = max(faces, key=lambda face: face.score)
-    peers = [f for f in faces if f.score > best.score - 0.1 and _overlap(f, best) > 0.8]
-    landmarks = np.mean([face.landmarks for face in peers], axis=0)
-    return Face(best.score, best.centre, best.width, best.height, landmarks)
-
-
-def _prominence(face: Face, photo: Photo) -> float:
+def _prominence(photo: Photo, face: Face) -> float:
     """A face at the middle of an edge must be twice as wide as a central one to be taken."""
     across = 2 * face.centre.real / photo.width - 1
     down = 2 * face.centre.imag / photo.height - 1
     return face.size * face.score / (1 + across**2 + down**2)
 
 
-def _main(faces: list[Face], photo: Photo) -> Face:
-    return max(faces, key=lambda face: _prominence(face, photo))
+def _tilt(face: Face) -> float:
+    """Clockwise, of the template as it fits the landmarks best."""
+    return cmath.phase(np.vdot(_CENTRED_TEMPLATE, face.landmarks))
 
 
 def _onto(face: Face, template: np.ndarray) -> tuple[complex, complex]:

@@ -1,16 +1,17 @@
 """One run of a face detector's ONNX file, YuNet or SCRFD: pixels in, boxes and landmarks out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.inference.onnx_embedder import require_onnx
 from oneflow_face.inference.onnx_session import open_session
+from oneflow_face.weights.foreign.onnx_graph import require_onnx
 
 _STRIDES = (8, 16, 32, 64, 128)
 _YUNET_OUTPUTS = [f"{kind}_{s}" for kind in ("cls", "obj", "bbox", "kps") for s in _STRIDES[:3]]
@@ -39,30 +40,24 @@ class Face:
         return Face(self.score, centre, width, height, landmarks)
 
 
-Level = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""Of one stride's likely anchors: their numbers and scores, then the centres, extents and five
-landmarks of their faces, as x + iy in strides from the anchor."""
+Decoded = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+"""Of the likely anchors: their numbers and scores, and their boxes' centres and extents as x + iy,
+in strides from the anchor."""
 
 
-def _yunet_levels(outputs: list[np.ndarray], threshold: float) -> Iterator[Level]:
-    for level in range(3):
-        classes, objects, boxes, points = outputs[level::3]
-        scores = np.sqrt(classes.clip(0, 1) * objects.clip(0, 1)).ravel()
-        kept = np.flatnonzero(scores >= threshold)
-        boxes, points = boxes.reshape(-1, 4)[kept], points.reshape(-1, 5, 2)[kept]
-        centres, extents = _complex(boxes[:, :2]), _complex(np.exp(boxes[:, 2:]))
-        yield kept, scores[kept], centres, extents, _complex(points)
+def _decode_yunet(outputs: list[np.ndarray], threshold: float) -> Decoded:
+    classes, objects, boxes, _ = outputs
+    scores = np.sqrt(np.maximum(classes * objects, 0)).ravel()
+    kept = np.flatnonzero(scores >= threshold)
+    return kept, scores[kept], _complex(boxes[kept, :2]), _complex(np.exp(boxes[kept, 2:]))
 
 
-def _scrfd_levels(outputs: list[np.ndarray], threshold: float) -> Iterator[Level]:
-    levels = len(outputs) // 3
-    for level in range(levels):
-        scores, boxes, points = outputs[level::levels]
-        kept = np.flatnonzero(scores.ravel() >= threshold)
-        # A box is the distances to its left, top, right and bottom.
-        near, far = _complex(boxes.reshape(-1, 2, 2)[kept]).T
-        landmarks = _complex(points.reshape(-1, 5, 2)[kept])
-        yield kept, scores.ravel()[kept], (far - near) / 2, far + near, landmarks
+def _decode_scrfd(outputs: list[np.ndarray], threshold: float) -> Decoded:
+    scores, boxes, _ = outputs
+    kept = np.flatnonzero(scores >= threshold)
+    # A box is the distances to its left, top, right and bottom.
+    near, far = _complex(boxes[kept, :2]), _complex(boxes[kept, 2:])
+    return kept, scores[kept, 0], (far - near) / 2, far + near
 
 
 def _complex(points: np.ndarray) -> np.ndarray:
@@ -71,12 +66,12 @@ def _complex(points: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Family:
-    levels: Callable[[list[np.ndarray], float], Iterator[Level]]
+    decode: Callable[[list[np.ndarray], float], Decoded]
     strides: tuple[int, ...]
     anchors: int
     """For each cell."""
     widths: tuple[int, ...]
-    """An anchor's values in each kind of output."""
+    """An anchor's values in each kind of output. The landmarks come last."""
     bgr: bool
     mean: float
     std: float
@@ -84,12 +79,14 @@ class _Family:
     """The score from which a face is worth a closer look."""
     sure: float
     """The score that it must reach there."""
+    clear: float
+    """The score of most faces when they are upright."""
 
 
-_YUNET = _Family(_yunet_levels, _STRIDES[:3], 1, (1, 1, 4, 10), True, 0, 1, 0.5, 0.75)
+_YUNET = _Family(_decode_yunet, _STRIDES[:3], 1, (1, 1, 4, 10), True, 0, 1, 0.5, 0.75, 0.9)
 _SCRFD_BY_OUTPUTS = {
-    9: _Family(_scrfd_levels, _STRIDES[:3], 2, (1, 4, 10), False, 127.5, 128, 0.35, 0.5),
-    15: _Family(_scrfd_levels, _STRIDES, 1, (1, 4, 10), False, 127.5, 128, 0.35, 0.5),
+    9: _Family(_decode_scrfd, _STRIDES[:3], 2, (1, 4, 10), False, 127.5, 128, 0.35, 0.5, 0.7),
+    15: _Family(_decode_scrfd, _STRIDES, 1, (1, 4, 10), False, 127.5, 128, 0.35, 0.5, 0.7),
 }
 
 
@@ -114,27 +111,18 @@ class DetectorNetwork:
 
     def __call__(self, pixels: np.ndarray) -> list[Face]:
         """The likely faces in uint8 RGB, each as often as anchors found it."""
-        outputs, width = self._run(pixels)
-        family, faces = self.family, []
-        levels = family.levels(outputs, family.likely)
-        for stride, (kept, scores, centres, extents, points) in zip(
-            family.strides, levels, strict=True
-        ):
-            rows, columns = np.divmod(kept // family.anchors, width // stride)
-            anchors = columns + 1j * rows
-            centres, extents = (centres + anchors) * stride, extents * stride
-            points = (points + anchors[:, None]) * stride
-            numbers = (each.tolist() for each in (scores, centres, extents.real, extents.imag))
-            sound = np.isfinite(points.sum(1) + centres + extents)
-            faces += [
-                face
-                for face, finite in zip(map(Face, *numbers, points), sound, strict=True)
-                if finite and min(face.width, face.height) > 0
-            ]
-        return faces
+        outputs, size = self._run(pixels)
+        kept, scores, centres, extents = self.family.decode(outputs, self.family.likely)
+        places, strides = (each[kept] for each in _anchors(self.family, *size))
+        centres, extents = places + centres * strides, extents * strides
+        points = places[:, None] + _complex(outputs[-1][kept].reshape(-1, 5, 2)) * strides[:, None]
+        sound = np.isfinite(points.sum(1) + centres + extents)
+        sound &= (extents.real > 0) & (extents.imag > 0)
+        numbers = (each[sound].tolist() for each in (scores, centres, extents.real, extents.imag))
+        return list(map(Face, *numbers, points[sound]))
 
-    def _run(self, pixels: np.ndarray) -> tuple[list[np.ndarray], int]:
-        """The outputs, and the width after padding with black."""
+    def _run(self, pixels: np.ndarray) -> tuple[list[np.ndarray], tuple[int, int]]:
+        """Each kind of output as (anchors, values), and the size after padding with black."""
         family, step = self.family, self.family.strides[-1]
         width, height = self.fixed_size or (-(-side // step) * step for side in pixels.shape[1::-1])
         planes = np.zeros((1, 3, height, width), _TYPES[self._input.type])
@@ -153,10 +141,14 @@ class DetectorNetwork:
         wanted = [count * family.anchors * values for values in family.widths for count in cells]
         if [output.size for output in outputs] != wanted:
             raise _not_a_detector(self._path, "its outputs have other sizes than theirs")
-        return outputs, width
+        levels = len(family.strides)
+        return [
+            np.concatenate(outputs[kind * levels :][:levels], axis=None).reshape(-1, values)
+            for kind, values in enumerate(family.widths)
+        ], (width, height)
 
     def _free_the_size(self, device: str, local_rank: int) -> bool:
-        """Often only the declaration fixes it, and a face padded to 640x640 is 16 times the work."""
+        """Often only the declaration fixes it. A face padded to 640x640 is 16 times the work."""
         import onnx
 
         before = self._session, self.fixed_size
@@ -177,6 +169,18 @@ class DetectorNetwork:
         return False
 
 
+@lru_cache(32)
+def _anchors(family: _Family, width: int, height: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each anchor's place and stride, in the order of the outputs."""
+    grids = [
+        np.add.outer(1j * np.arange(0, height, stride), np.arange(0, width, stride))
+        for stride in family.strides
+    ]
+    strides = np.repeat(family.strides, [grid.size * family.anchors for grid in grids])
+    return np.concatenate(grids, axis=None).repeat(family.anchors), strides
+
+
+@cache
 def _quietly() -> Any:
     """A failure is raised, so onnxruntime need not print it too."""
     import onnxruntime

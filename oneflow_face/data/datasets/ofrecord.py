@@ -8,7 +8,8 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,25 @@ class OFRecordImages(Images):
             raise self._changed(row, f"has {how} since it was opened")
         return image
 
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        """As `image`, but a part is checked once for all of its rows."""
+        parts = np.searchsorted(self._firsts, rows, side="right") - 1
+        lengths, offsets = self.index.lengths[rows].tolist(), self.index.offsets[rows].tolist()
+        spans = sorted(zip(parts.tolist(), offsets, lengths, range(len(rows)), strict=True))
+        images = [b""] * len(rows)
+        with suppress(OSError):
+            for number, own in groupby(spans, itemgetter(0)):
+                part = self._open(number)
+                for _, offset, length, place in own:
+                    images[place] = os.pread(part.descriptor, length, offset)
+                facts = os.fstat(part.descriptor)
+                if [facts.st_size, facts.st_mtime_ns] != self.stamps[number][1:]:
+                    break
+            else:
+                if list(map(len, images)) == lengths:
+                    return images
+        return super().read(rows)  # One at a time, to name the cause.
+
     def will_need(self, wanted: Iterable[int] | np.ndarray) -> None:
         """Ask the kernel to start reading these images. Neighbours make one request."""
         rows = np.unique(np.fromiter(wanted, np.int64))
@@ -102,11 +122,12 @@ class OFRecordImages(Images):
         firsts, lasts = np.append(0, breaks + 1), rows[np.append(breaks, -1)]
         starts = self.index.offsets[rows[firsts]]
         sizes = self.index.offsets[lasts] + self.index.lengths[lasts] - starts
-        for number, start, size in np.column_stack([parts[firsts], starts, sizes]).tolist():
-            with suppress(OSError):  # The read that follows names the cause.
+        # A size of 0 would mean the rest of the file.
+        spans = np.column_stack([parts[firsts], starts, np.maximum(sizes, 1)]).tolist()
+        with suppress(OSError):  # The read that follows names the cause.
+            for number, start, size in spans:
                 part = self._open(number)
-                # A size of 0 would mean the rest of the file.
-                os.posix_fadvise(part.descriptor, start, max(size, 1), os.POSIX_FADV_WILLNEED)
+                os.posix_fadvise(part.descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
     def locate(self, row: int) -> str:
         part = self._part_of(row)

@@ -66,7 +66,7 @@ def _wrong_field(root: Path, key: str, value: object, example: str) -> UserError
 
 
 def write_name_map(path: Path, rows: Iterable[tuple[int, str, str, int]]) -> None:
-    _write_table(path, _NAME_MAP_COLUMNS, rows)
+    write_table(path, _NAME_MAP_COLUMNS, rows)
 
 
 def read_name_map(path: Path) -> dict[int, str] | None:
@@ -84,18 +84,18 @@ def read_name_map(path: Path) -> dict[int, str] | None:
 
 
 def write_skipped(path: Path, skipped: Iterable[Skipped]) -> None:
-    _write_table(path, Skipped._fields, skipped)
+    write_table(path, Skipped._fields, skipped)
 
 
-def _write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | int]]) -> None:
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
         writer.writerows(map(_as_text, row) for row in rows)
 
 
-def _as_text(cell: str | int) -> str | int:
-    if isinstance(cell, int):
+def _as_text(cell: str | float) -> str | float:
+    if isinstance(cell, int | float):
         return cell
     text = cell.translate(_ONE_LINE)
     return "'" + text if text != text.lstrip() or text.startswith(_FORMULA_STARTS) else text

@@ -77,7 +77,7 @@ class SourcePaths:
         except (OSError, OverflowError, ValueError, struct.error, zlib.error):
             pass
         raise UserError(
-            f"{self._path} is damaged. Copy it again, or remove it: images are then named by number."
+            f"{self._path} is damaged. Copy it again, or remove it to name images by number."
         )
 
 

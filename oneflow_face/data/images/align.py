@@ -28,18 +28,18 @@ def align(
     `antialias` departs from that, the benchmarks' rule, for a face that shrinks to under half.
     """
     scale, shift = similarity(landmarks, TEMPLATE * (size / 112))
-    return warp(image, scale, shift, (size, size), antialias=antialias and abs(scale) < 0.5)
+    return warp(image, scale, shift, size, antialias=antialias and abs(scale) < 0.5)
 
 
 def warp(
     image: np.ndarray,
     scale: complex,
     shift: complex,
-    size: tuple[int, int],
+    size: int,
     *,
     antialias: bool = False,
 ) -> np.ndarray:
-    """A picture of `size` (width, height), in which pixel z = x + iy lies at `scale * z + shift`.
+    """A square in which pixel z = x + iy lies at `scale * z + shift`.
 
     Bilinear sampling skips pixels as it shrinks, so with `antialias` they are averaged first.
     """
@@ -49,34 +49,27 @@ def warp(
     # Pillow maps output to input, and puts pixel centres at halves.
     half, back = 0.5 + 0.5j, 1 / scale
     origin = half - (half + shift) * back
-    corners = origin + back * np.array([0, size[0], size[1] * 1j, complex(*size)])
+    corners = origin + back * size * np.array([0, 1, 1j, 1 + 1j])
     reach = 2 + 3 * abs(back)  # Of the filters.
     left, top = (max(0, int(axis.min() - reach)) for axis in (corners.real, corners.imag))
     right, bottom = (max(0, int(axis.max() + reach)) for axis in (corners.real, corners.imag))
     if not (region := image[top:bottom, left:right]).size:
-        return np.zeros((size[1], size[0], 3), np.uint8)
-    # Copying a turned array by rows would miss the cache at every pixel.
-    turned = abs(region.strides[0]) < abs(region.strides[1])
-    picture = Image.fromarray(region.swapaxes(0, 1) if turned else region)
-    if turned:
-        picture = picture.transpose(Image.Transpose.TRANSPOSE)
+        return np.zeros((size, size, 3), np.uint8)
+    picture = Image.fromarray(region)
     origin -= complex(left, top)
     x = y = 1.0
     if antialias and abs(scale) < _ALIASES_BELOW:
         width, height = (math.ceil(side * abs(scale)) for side in picture.size)
         x, y = width / picture.width, height / picture.height
-        picture = picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=3)
+        picture = picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=2)
     # A black frame makes the edge fade out, where Pillow would repeat its last pixel.
     framed = picture.crop((-1, -1, picture.width + 1, picture.height + 1))
     matrix = (
         *(x * back.real, -x * back.imag, x * origin.real + 1),
         *(y * back.imag, y * back.real, y * origin.imag + 1),
     )
-    if matrix[:2] + matrix[3:5] == (1, 0, 0, 1) and matrix[2] % 1 == matrix[5] % 1 == 0:
-        left, top = int(matrix[2]), int(matrix[5])
-        return np.asarray(framed.crop((left, top, left + size[0], top + size[1])))
     affine = Image.Transform.AFFINE
-    return np.asarray(framed.transform(size, affine, matrix, Image.Resampling.BILINEAR))
+    return np.asarray(framed.transform((size, size), affine, matrix, Image.Resampling.BILINEAR))
 
 
 def misfit(landmarks: np.ndarray) -> np.ndarray:

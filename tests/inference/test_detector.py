@@ -1,0 +1,188 @@
+import io
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import oneflow_face
+from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.formats.pairs import read_pair_set, write_bin
+from oneflow_face.data.images.decode import decode
+from oneflow_face.data.images.photo import Photo
+from oneflow_face.errors import UserError
+from oneflow_face.inference import detector as module
+from oneflow_face.inference.detector import NoFaceError, open_detector
+from oneflow_face.prepare.convert.convert import convert
+from oneflow_face.prepare.make_pairs import make_pairs
+
+PEOPLE = ("Abdullah_Gul", "Tara_Reid")
+
+
+@pytest.fixture(scope="module")
+def yunet(shared_data):
+    return shared_data / "models" / "yunet_s_640_640.onnx"
+
+
+@pytest.fixture(scope="module")
+def detector(yunet):
+    return open_detector(yunet)
+
+
+@pytest.fixture(scope="module")
+def model(shared_data, yunet):
+    return oneflow_face.load_model(shared_data / "models" / "edgeface_xs.onnx", detector=yunet)
+
+
+@pytest.fixture(scope="module")
+def files(shared_data):
+    """Two photos of one person, and one of another."""
+    first, second = (sorted(shared_data.glob(f"lfw_photos/people/{n}/*")) for n in PEOPLE)
+    return [*first[:2], second[0]]
+
+
+@pytest.fixture(scope="module")
+def portrait(files):
+    return Image.open(files[2]).convert("RGB")
+
+
+def scene(size, *pasted):
+    canvas = Image.new("RGB", size, (90, 120, 100))
+    for picture, side, (x, y) in pasted:
+        canvas.paste(picture.resize((side, side)), (x - side // 2, y - side // 2))
+    return canvas
+
+
+def jpeg(picture, orientation=1):
+    file, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = orientation
+    picture.save(file, "JPEG", exif=exif, quality=92)
+    return file.getvalue()
+
+
+@pytest.fixture
+def photos(tmp_path, files, portrait):
+    root = tmp_path / "photos"
+    for name in ("gul", "reid"):
+        (root / name).mkdir(parents=True)
+    for name, file in zip(("gul/1", "gul/2", "reid/1"), files, strict=True):
+        alone = Image.open(file).crop((30, 20, 120, 130))
+        (root / f"{name}.jpg").write_bytes(jpeg(alone))
+    both = scene((400, 300), (portrait, 200, (200, 150)), (portrait, 110, (55, 60)))
+    (root / "reid/2.jpg").write_bytes(jpeg(both))
+    (root / "reid/wall.jpg").write_bytes(jpeg(scene((200, 100))))
+    return root
+
+
+@pytest.mark.parametrize(("side", "tilt"), [(130, 25), (2000, -35)])
+def test_a_tilted_face_in_a_turned_12_megapixel_photo_is_the_same_face(model, portrait, side, tilt):
+    leaning = portrait.rotate(tilt, Image.Resampling.BICUBIC)
+    stored = scene((4032, 3024), (leaning.transpose(Image.Transpose.ROTATE_90), side, (2500, 1100)))
+    large, small = model.embed([jpeg(stored, orientation=6), portrait], normalise=True)
+    assert large @ small > 0.85
+
+
+def test_a_face_that_fills_the_picture_is_found(model, portrait):
+    tight = portrait.crop((42, 42, 108, 112)).resize((900, 950))
+    crop, whole = model.embed([tight, portrait], normalise=True)
+    assert crop @ whole > 0.7
+
+
+@pytest.mark.parametrize(
+    ("sides", "taken"), [((200, 200), 400), ((200, 240), 400), ((80, 240), 120)]
+)
+def test_the_large_central_face_is_taken(detector, portrait, sides, taken):
+    both = scene((800, 400), (portrait, sides[0], (400, 200)), (portrait, sides[1], (120, 200)))
+    face, count = detector.find(Photo(np.asarray(both)))
+    assert abs(face.centre - complex(taken, 200)) < 20
+    assert count == 2 or sides[0] < sides[1] / 2
+
+
+def test_a_face_where_tiles_meet_counts_once(detector, portrait):
+    face, count = detector.find(Photo(np.asarray(scene((1150, 200), (portrait, 64, (620, 100))))))
+    assert count == 1
+    assert abs(face.centre - (620 + 100j)) < 6
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 900), (130, 20), (300, 200)])
+def test_a_photo_with_no_face_is_never_used_whole(detector, shape):
+    with pytest.raises(NoFaceError, match="no face"):
+        detector.aligned(np.full((*shape, 3), 99, np.uint8), 112)
+
+
+def test_a_tiny_face_is_refused(detector, portrait):
+    with pytest.raises(NoFaceError, match="too small"):
+        detector.aligned(np.asarray(scene((120, 120), (portrait, 42, (60, 60)))), 112)
+
+
+def test_threads_wait_while_too_many_pixels_are_at_work(detector, portrait, monkeypatch):
+    monkeypatch.setattr(module, "_PIXELS_AT_ONCE", 2.5 * module._WORKSPACE_PIXELS)
+    alone, find = detector.aligned(np.asarray(portrait), 112)[0], detector.find
+    seats = threading.Semaphore(2)
+
+    def seated(photo):
+        assert seats.acquire(blocking=False)
+        try:
+            return find(photo)
+        finally:
+            seats.release()
+
+    monkeypatch.setattr(detector, "find", seated)
+    with ThreadPoolExecutor(16) as pool:
+        faces = list(pool.map(detector.aligned, [np.asarray(portrait)] * 32, [112] * 32))
+    assert all(np.array_equal(face, alone) for face, _ in faces)
+
+
+def test_convert_aligns_counts_and_lists(photos, detector, yunet, tmp_path):
+    facts = convert([photos], tmp_path / "data", detector=yunet)
+    assert [facts[key] for key in ("images", "no_face", "several_faces")] == [4, 1, 1]
+    assert "wall.jpg,no face was found" in (tmp_path / "data/skipped.csv").read_text()
+    dataset = open_images(tmp_path / "data")
+    for row in range(4):
+        face = detector.aligned((photos / dataset.name(row)).read_bytes(), 112)[0]
+        assert np.abs(decode(dataset.image(row)) - face.astype(int)).mean() < 2
+
+
+def test_packed_photos_are_aligned_too(photos, yunet, tmp_path):
+    convert([photos], tmp_path / "whole", image_size=300)
+    assert convert([tmp_path / "whole"], tmp_path / "data", detector=yunet)["no_face"] == 1
+    assert "(reid/wall.jpg)" in (tmp_path / "data/skipped.csv").read_text()
+    assert decode(open_images(tmp_path / "data").image(0)).shape == (112, 112, 3)
+
+
+def test_embed_leaves_out_any_number_of_faceless_photos(program, shared_data, photos, yunet, model):
+    out, edgeface = photos.with_name("e.npy"), shared_data / "models" / "edgeface_xs.onnx"
+    done = program(
+        "embed", edgeface, photos, out, "--detector", yunet, "--max-bad-images", 0, "--json"
+    )
+    result = json.loads(done.stdout)
+    assert [result[key] for key in ("images", "left_out", "no_face", "several_faces")] == [
+        4,
+        1,
+        1,
+        1,
+    ]
+    assert "wall.jpg: no face was found" in done.stderr
+    embeddings, names = model.embed_folder(photos)
+    assert names == out.with_suffix(".names.txt").read_text().split()
+    assert np.load(out) == pytest.approx(embeddings, abs=1e-4)
+    with pytest.raises(UserError, match=r"wall\.jpg: no face"):
+        model.embed([photos / "gul/1.jpg", photos / "reid/wall.jpg"])
+
+
+@pytest.mark.parametrize("kind", ["folder", "list", "bin"])
+def test_pairs_go_without_their_faceless_photos(photos, yunet, tmp_path, kind):
+    names = ["gul/1", "gul/2", "gul/1", "reid/wall", "gul/1", "reid/1", "reid/1", "reid/2"]
+    names, same = [f"{name}.jpg" for name in names], [1, 0, 0, 1]
+    (photos / "list").write_text("\n".join(map("{} {} {}".format, names[::2], names[1::2], same)))
+    write_bin(tmp_path / "raw.bin", [(photos / name).read_bytes() for name in names], same)
+    source = {"folder": photos, "list": photos / "list", "bin": tmp_path / "raw.bin"}[kind]
+    report = make_pairs(source, tmp_path / "out.bin", folds=1, detector=yunet)
+    assert (report.pairs, report.resized) == (4 if kind == "folder" else 3, 0)
+    assert report.detection == {"no_face": 1, "several_faces": 1}
+    assert sum("no face was found" in line for line in report.skipped) == 1
+    made = read_pair_set(tmp_path / "out.bin")
+    assert {decode(image).shape for image in made.images} == {(112, 112, 3)}
+    assert made.same.sum() == 2
