@@ -101,6 +101,9 @@ class OneFlowEngine:
     def load_rows(self, start: int, rows: Arrays) -> None:
         self._head.load_rows(start, rows)
 
+    def freeze_rows(self, start: int, frozen: np.ndarray) -> None:
+        raise UserError("engine=oneflow cannot hold centres still. Use engine=torch.")
+
     def trace(self, path: Path) -> AbstractContextManager[None]:
         raise UserError("engine=oneflow writes no profiler traces. Use engine=torch.")
 
