@@ -11,7 +11,7 @@ import numpy as np
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.inference.destination import prepare
 from oneflow_face.inference.embed import Embed
-from oneflow_face.inference.model import model_from_weights, weight_shapes
+from oneflow_face.inference.model import model_from_weights, open_model, weight_shapes
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.registry import network_named
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
@@ -23,7 +23,7 @@ from oneflow_face.weights.foreign.oneflow_folder import (
 from oneflow_face.weights.foreign.onnx_graph import require_onnx
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
-from oneflow_face.weights.open import choose_model, open_weights, require_model
+from oneflow_face.weights.open import choose_model, is_onnx, open_weights, require_model
 
 TOLERANCE = 1e-3
 """The largest distance between two embeddings of one image, as a share of their length."""
@@ -37,45 +37,81 @@ _SUFFIXES = {
 
 
 def export_model(
-    model: Path,
+    model: str | Path,
     out: Path,
     *,
     file_format: str | None = None,
     network: str | None = None,
     overwrite: bool = False,
+    bgr: bool = False,
+    calibration: Path | None = None,
 ) -> dict[str, Any]:
+    """With `calibration` images, the result is an ONNX file in int8."""
     file_format = _choose_format(out, file_format)
+    if calibration and file_format != "onnx":
+        raise UserError(f"--int8 writes ONNX, and {out} is {file_format}. End OUT in .onnx.")
     model = require_model(model)
     chosen = choose_model(model)
-    spec, weights = open_weights(chosen.path, network)
-    _check_finite(weights, model)
-    _check_destination(model, out, file_format, overwrite)
-    source = model_from_weights(spec, weights, model, device="cpu")
+    if calibration and is_onnx(model):
+        facts = _quantise_onnx(model, out, network, overwrite, bgr, calibration)
+    else:
+        spec, weights = open_weights(chosen.path, network, bgr=bgr)
+        _check_finite(weights, model)
+        _check_destination(model, out, file_format, overwrite)
+        source = model_from_weights(spec, weights, model, device="cpu").embed
+        write = partial(_write_checked, spec, weights, source, model, file_format, chosen.step)
+        with atomic.replacing(out) as temporary:
+            if calibration:
+                from oneflow_face.export.int8 import read_calibration, write_int8
+
+                images = read_calibration(calibration, spec.image_size)
+                with atomic.scratch(out) as fp32:
+                    facts = write(fp32) | {"int8": write_int8(fp32, temporary, images)}
+            else:
+                facts = write(temporary)
+            _remove_old_folder(out)
+    return {"path": str(out), "format": file_format, "step": chosen.step, **facts}
+
+
+def _write_checked(
+    spec: ModelSpec,
+    weights: Weights,
+    source: Embed,
+    model: Path,
+    file_format: str,
+    step: int | None,
+    path: Path,
+) -> dict[str, Any]:
     images = _test_images(spec.image_size)
-    expected = source.embed(images).astype(np.float64)
+    expected = source(images).astype(np.float64)
     _check_finite({"the embedding": expected}, model)
+    # Only our own file has a place for the step.
+    writers = _WRITERS | {"safetensors": partial(save_model, step=step)}
+    counts = writers[file_format](path, spec, weights) or {}
+    difference = _difference(_reopen(path, file_format, spec), images, expected)
+    if not difference <= TOLERANCE:
+        raise JobError(
+            f"the exported embeddings differ from those of {model} by {difference:.2g} of "
+            f"their length, and the limit is {TOLERANCE:g}, so nothing was written. "
+            "Check with `oneflow-face eval` that the model has not diverged."
+        )
+    sizes = {"image_size": spec.image_size, "embedding_size": spec.embedding_size}
+    return {"network": spec.network, **sizes, "difference": difference, **counts}
+
+
+def _quantise_onnx(
+    model: Path, out: Path, network: str | None, overwrite: bool, bgr: bool, calibration: Path
+) -> dict[str, Any]:
+    """Its graph is quantised as it is, so it may hold any network."""
+    from oneflow_face.export.int8 import read_calibration, write_int8
+
+    source = open_model(model, network, "cpu", bgr=bgr)
+    _check_destination(model, out, "onnx", overwrite)
+    images = read_calibration(calibration, source.image_size)
     with atomic.replacing(out) as temporary:
-        # Only our own file has a place for the step.
-        writers = _WRITERS | {"safetensors": partial(save_model, step=chosen.step)}
-        counts = writers[file_format](temporary, spec, weights) or {}
-        difference = _difference(_reopen(temporary, file_format, spec), images, expected)
-        if not difference <= TOLERANCE:
-            raise JobError(
-                f"the exported embeddings differ from those of {model} by {difference:.2g} of "
-                f"their length, and the limit is {TOLERANCE:g}, so {out} was not written. "
-                "Check with `oneflow-face eval` that the model has not diverged."
-            )
-        _remove_old_folder(out)
-    return {
-        "path": str(out),
-        "format": file_format,
-        "step": chosen.step,
-        "network": spec.network,
-        "image_size": spec.image_size,
-        "embedding_size": spec.embedding_size,
-        "difference": difference,
-        **counts,
-    }
+        int8 = write_int8(model, temporary, images, bgr=bgr)
+    sizes = {"image_size": source.image_size, "embedding_size": source.embedding_size}
+    return {"network": None, **sizes, "difference": None, "int8": int8}
 
 
 def _choose_format(out: Path, asked: str | None) -> str:

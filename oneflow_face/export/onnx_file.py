@@ -1,10 +1,5 @@
 """The ONNX file: a free batch, BatchNorm folded where that is exact, and the input described."""
 
-import contextlib
-import io
-import logging
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +10,7 @@ from onnxscript.rewriter import pattern
 
 from oneflow_face import __version__
 from oneflow_face.errors import UserError
+from oneflow_face.export.quiet import quietly
 from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, weights_checksum
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
@@ -36,7 +32,7 @@ def write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
             f"{spec.network} has {size / 1e9:.1f} GB of weights, and one ONNX file holds "
             f"{_MOST_BYTES / 1e9:.1f}. Export it as .safetensors or .pt."
         )
-    with _quietly():
+    with quietly():
         model = _trace(spec, weights)
         counts = _simplify(model)
     _describe(model, spec)
@@ -67,19 +63,6 @@ def _trace(spec: ModelSpec, weights: Weights) -> ir.Model:
         ) from error
     assert program is not None
     return program.model
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own internals, and prints whole graphs when it fails."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _describe(model: ir.Model, spec: ModelSpec) -> None:

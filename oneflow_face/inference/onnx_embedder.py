@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,12 @@ class OnnxEmbedder:
             embeddings[start : start + batch] = self._run(some).reshape(batch, -1)[: len(some)]
         return embeddings
 
-    def feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        """The graph's input, filled up to its batch if that is fixed."""
+    def feeds(self, images: np.ndarray, batch: int) -> Iterator[dict[str, np.ndarray]]:
+        """The graph's inputs for these images, `batch` at a time if it has no size of its own."""
+        batch = self._fixed_batch or batch
+        return (self._feed(images[start : start + batch]) for start in range(0, len(images), batch))
+
+    def _feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
         batch = self._fixed_batch or len(images)
         planes = np.zeros((batch, 3, self.image_size, self.image_size), np.float32)
         planes[: len(images)] = (images[..., ::-1] if self.bgr else images).transpose(0, 3, 1, 2)
@@ -90,7 +95,7 @@ class OnnxEmbedder:
         options = onnxruntime.RunOptions()
         options.log_severity_level = 4  # It would print the error that it also raises.
         try:
-            return self._session.run([self._output], self.feed(images), options)[0]
+            return self._session.run([self._output], self._feed(images), options)[0]
         except Exception as error:  # onnxruntime's errors share no narrower base.
             raise UserError(
                 f"{self._path} fails on a batch of {len(images)} ({error}). Export it again."

@@ -54,3 +54,45 @@ def test_a_file_that_is_not_onnx_is_named(tmp_path):
     (tmp_path / "model.onnx").write_text("version https://git-lfs")
     with pytest.raises(UserError, match=r"cannot load .*model\.onnx"):
         open_model(tmp_path / "model.onnx")
+
+
+def changed(path, change):
+    model = onnx.load(path)
+    change(model.graph)
+    onnx.save(model, path)
+    return path
+
+
+def test_bgr_is_for_files_that_do_not_say_their_colours(tmp_path):
+    found = open_model(mean_colour_model(tmp_path), bgr=True).embed(RED)
+    np.testing.assert_allclose(found, [[-1, -1, 1]] * 5, rtol=1e-5)
+    with pytest.raises(UserError, match="Leave out --bgr"):
+        open_model(mean_colour_model(tmp_path, metadata={"colour_order": "RGB"}), bgr=True)
+
+
+@pytest.mark.parametrize("mean", [127.5, 0.5])
+def test_a_graph_that_scales_under_other_names_is_not_scaled_twice(tmp_path, mean):
+    def scale(graph):
+        graph.initializer.append(onnx.numpy_helper.from_array(np.float32(mean), "m"))
+        graph.node[0].input[0] = "scaled"
+        graph.node.insert(0, onnx.helper.make_node("Div", ["centred", "m"], ["scaled"], "/Div"))
+        graph.node.insert(0, onnx.helper.make_node("Sub", ["input.1", "m"], ["centred"], "/Sub"))
+
+    found = open_model(changed(mean_colour_model(tmp_path), scale)).embed(RED)
+    np.testing.assert_allclose(found, [[1, -1, -1]] * 5, rtol=1e-5)
+
+
+def test_a_batch_that_only_looks_free_goes_one_image_at_a_time(tmp_path, capfd):
+    def reshape(graph):
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, 3]), "shape"))
+        graph.node[1].CopyFrom(onnx.helper.make_node("Reshape", ["mean", "shape"], ["683"]))
+
+    model = open_model(changed(mean_colour_model(tmp_path), reshape))
+    found = model.embed(np.stack([RED[0], RED[0, ..., ::-1]]))
+    np.testing.assert_allclose(found, [[1, -1, -1], [-1, -1, 1]], rtol=1e-5)
+    assert "onnxruntime" not in capfd.readouterr().err
+
+
+def test_a_detector_is_not_taken_for_a_recognition_model(shared_data):
+    with pytest.raises(UserError, match="first of the 12 outputs"):
+        open_model(shared_data / "models" / "yunet_s_640_640.onnx")

@@ -2,12 +2,13 @@
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from oneflow_face.cli.model_options import NetworkOption
+from oneflow_face.cli.model_options import BgrOption, NetworkOption
 from oneflow_face.cli.output import JsonFlag, print_result
+from oneflow_face.errors import UserError
 
 
 class Format(str, Enum):
@@ -18,30 +19,65 @@ class Format(str, Enum):
 
 
 def command(
-    model: Annotated[Path, typer.Argument(help="A run, RUN:best, a checkpoint or weights.")],
+    model: Annotated[str, typer.Argument(help="A run, RUN:best, a checkpoint or weights.")],
     out: Annotated[Path, typer.Argument(help="NAME.onnx, NAME.pt, NAME.safetensors or a folder.")],
     file_format: Annotated[
         Format | None, typer.Option("--format", help="Unset, by OUT's suffix.")
     ] = None,
     network: NetworkOption = None,
+    bgr: BgrOption = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise the ONNX file.")] = False,
+    calibration: Annotated[
+        Path | None, typer.Option(help="For --int8: aligned faces, as a folder, list or dataset.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model as ONNX, or for arcface_torch or OneFlow, and check the result."""
     from oneflow_face.export.model import export_model
 
-    asked = file_format.value if file_format else None
-    result = export_model(model, out, file_format=asked, network=network, overwrite=overwrite)
-    lines = [
-        "Wrote {path} ({format}): {network}, {image_size}x{image_size} RGB to {embedding_size} "
-        "values.",
-        "Its embeddings differ from the source's by {difference:.1e} of their length.",
-    ]
+    if int8 and calibration is None:
+        raise UserError("--int8 takes its ranges from real faces. Add --calibration IMAGES.")
+    if calibration and not int8:
+        raise UserError("--calibration is only for --int8. Add that, or leave it out.")
+    result = export_model(
+        model,
+        out,
+        file_format=file_format.value if file_format else None,
+        network=network,
+        overwrite=overwrite,
+        bgr=bgr,
+        calibration=calibration,
+    )
+    print_result(result, _describe(result), as_json=as_json)
+
+
+def _describe(result: dict[str, Any]) -> str:
+    takes = (
+        "{network}, {image_size}x{image_size} RGB" if result["network"] else "{image_size} pixels"
+    )
+    lines = ["Wrote {path} ({format}): " + takes + " to {embedding_size} values."]
+    if "int8" not in result:
+        lines.append("Its embeddings differ from the source's by {difference:.1e} of their length.")
     if result["step"] is not None:
         lines.append("The weights are those of step {step}.")
-    if result["format"] == "onnx":
+    if "batch_norms_folded" in result:
         lines.append(
             "BatchNorm layers: {batch_norms_folded} folded, {batch_norms_kept} kept. "
             "Denormal weights zeroed: {denormals_zeroed:,}."
         )
-    print_result(result, "\n".join(lines).format_map(result), as_json=as_json)
+    text = "\n".join(lines).format_map(result)
+    return f"{text}\n{_describe_int8(result['int8'])}" if "int8" in result else text
+
+
+def _describe_int8(facts: dict[str, Any]) -> str:
+    speed = facts["fp32_latency_ms"] / facts["latency_ms"]
+    verdict = f"{speed:.2f} times as fast" if speed > 1 else f"slower, at {speed:.2f} of its speed"
+    return (
+        f"Size: {facts['bytes'] / 1e6:.2f} MB, and {facts['fp32_bytes'] / 1e6:.2f} in fp32.\n"
+        f"Latency on one thread of this CPU: {facts['latency_ms']:.2f} ms, and "
+        f"{facts['fp32_latency_ms']:.2f} in fp32, so int8 is {verdict}.\n"
+        f"Cosine to fp32's embeddings: {facts['mean_cosine']:.4f} on average and "
+        f"{facts['min_cosine']:.4f} at worst, on {facts['held_out_images']} images that "
+        "calibration did not see."
+    )

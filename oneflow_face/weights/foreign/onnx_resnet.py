@@ -79,13 +79,14 @@ class _Walk:
             blocks.append(self._block())
         if not blocks:
             raise self.mismatch("a block's Add")
+        weights |= self._activation() | self._normed_conv("conv1", "bn1", 3, (1,))[0]
         stage = index = 0
         for block in reversed(blocks):
             stage, index = (stage + 1, 0) if "downsample.0.weight" in block else (stage, index + 1)
             weights |= {f"layer{stage}.{index}.{key}": array for key, array in block.items()}
         if stage != 4 or "downsample.0.weight" not in blocks[-1]:
             raise _MismatchError("it does not have four stages that each start by halving")
-        return weights | self._activation() | self._normed_conv("conv1", "bn1", 3, (1,))[0]
+        return weights
 
     def mismatch(self, wanted: str) -> _MismatchError:
         node = self._graph.maker(self.value)
