@@ -3,19 +3,16 @@
 import logging
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.datasets.open import is_dataset, open_images
-from oneflow_face.data.formats.ijb import is_ijb
-from oneflow_face.data.formats.pairs import is_pair_set
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.features import Extractor, Health, broadcast_array, gather_rows
 from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.intervals import Estimate, mean
 from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
@@ -26,14 +23,26 @@ _ROUND_IMAGES = 8192
 _TILE_CLASSES = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ClassificationScore:
-    top1: float
-    top5: float
-    images: int
+    places: np.ndarray
+    """How many classes beat each image's own."""
+    people: np.ndarray
     unreadable: int
     """Images that could not be decoded. They count as wrong."""
     health: Health
+
+    @property
+    def top1(self) -> float:
+        return float(np.mean(self.places < 1))
+
+    @property
+    def top5(self) -> float:
+        return float(np.mean(self.places < _TOP))
+
+    @property
+    def images(self) -> int:
+        return len(self.places)
 
     @property
     def headline(self) -> float:
@@ -45,6 +54,9 @@ class ClassificationScore:
     def details(self) -> dict[str, Any]:
         return {**self.summary(), "images": self.images, "unreadable": self.unreadable}
 
+    def estimates(self) -> dict[str, Estimate]:
+        return {f"top{k}": mean(self.places < k, self.people) for k in (1, _TOP)}
+
     def __str__(self) -> str:
         return f"top-1 {self.top1:.4f}, top-5 {self.top5:.4f}, on {self.images:,} images"
 
@@ -53,6 +65,8 @@ class ClassificationScore:
 class LabelledSet:
     name: str
     dataset: Images
+    people: np.ndarray
+    """The labels as they came, which stay when the dataset takes a grown head's."""
 
     @property
     def image_count(self) -> int:
@@ -94,29 +108,17 @@ class LabelledSet:
                 f"{self.name}: {len(bad):,} images cannot be read, and count as wrong. "
                 f"The first is {bad[min(bad)]}."
             )
-        top1, top5 = float(np.mean(places < 1)), float(np.mean(places < _TOP))
-        return ClassificationScore(top1, top5, len(places), len(bad), health)
+        return ClassificationScore(places, self.people, len(bad), health)
 
 
-def is_labelled(path: Path) -> bool:
-    """Whether the set at `path` is neither pairs nor IJB, and so can only be labelled images."""
-    return is_dataset(path) and not is_ijb(path) and not is_pair_set(path)
-
-
-def open_labelled(name: str, path: Path, num_classes: int | None) -> LabelledSet:
-    dataset = open_images(path)
-    if not dataset.numbered:
-        raise UserError(
-            f"{path} names its people, and top-1 needs the labels that the head was trained on. "
-            "Score a split from `convert --split-by image`, or make a pair set with `pairs`."
-        )
+def open_labelled(name: str, dataset: Images, num_classes: int | None) -> LabelledSet:
     if num_classes is not None and dataset.num_classes > num_classes:
         raise UserError(
-            f"{path} has labels up to {dataset.num_classes - 1}, but the head has {num_classes} "
-            "classes. Top-1 needs the people that the model was trained on; for others, make a "
-            "pair set with `pairs`."
+            f"{dataset.path} has labels up to {dataset.num_classes - 1}, but the head has "
+            f"{num_classes} classes. Top-1 needs the people that the model was trained on. For "
+            "others, use `--protocol all-pairs` (`val_protocol` in a config)."
         )
-    return LabelledSet(name, dataset)
+    return LabelledSet(name, dataset, dataset.labels)
 
 
 def _best_classes(features: np.ndarray, model: EvalModel) -> tuple[np.ndarray, np.ndarray]:

@@ -2,12 +2,13 @@
 
 import io
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.data.datasets.images import Images, warn_of_scaling
+from oneflow_face.evaluation.interface import AGAINST, EvalModel
 from oneflow_face.inference.embed import Load, embed_batches, unit
 from oneflow_face.ranks.group import Group
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 COLLAPSED_BELOW = 0.05
 """At this spread the mean squared distance of a pair is half a step of the threshold grid."""
+_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Extractor:
         self._count = self._not_finite = 0
         self._lengths = self._squares = 0.0
         self._directions = np.zeros(1)
+        self._left_out: dict[int, str] = {}
+        self._resized = 0
 
     def features(
         self, rows: Sequence[int], load: Load, uses: np.ndarray | None = None
@@ -61,19 +65,58 @@ class Extractor:
 
         All ranks call this together, and take every batch.
         """
-        model, uses = self._model, np.ones(len(rows)) if uses is None else uses
+        return (features for _, features in self._batches(rows, load, uses, None))
+
+    def readable(
+        self, images: Images, rows: Sequence[int], uses: np.ndarray | None = None
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        """As `features`, with their rows, and without images that are unreadable or faceless."""
+
+        def leave_out(row: int, error: Exception) -> None:
+            self._left_out[row] = f"{images.describe(row)}: {error}"
+
+        return self._batches(rows, images.load, uses, leave_out, images.load_threads)
+
+    def left_out(self, name: str, *, scaling: bool = True) -> dict[int, str]:
+        """What `readable` left out on all ranks, which call this together. Rank 0 warns."""
+        group = self._model.context.group
+        shared = group.share([self._resized, list(self._left_out.items())])
+        left_out = dict(sorted((row, why) for _, items in shared for row, why in items))
+        # The model that is compared meets the same images again.
+        warns = group.rank == 0 and self._model.option != AGAINST
+        if warns and scaling:
+            warn_of_scaling(sum(resized for resized, _ in shared), self._model.image_size)
+        if warns and left_out:
+            log.warning(
+                f"{name}: {len(left_out):,} images are left out, which --json lists:\n  "
+                + "\n  ".join(list(left_out.values())[:_NAMED])
+            )
+        return left_out
+
+    def _batches(
+        self,
+        rows: Sequence[int],
+        load: Load,
+        uses: np.ndarray | None,
+        leave_out: Callable[[int, Exception], None] | None,
+        threads: int = 1,
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        model = self._model
+        times = {} if uses is None else dict(zip(rows, uses.tolist(), strict=True))
         sizes = model.image_size, model.batch_size
-        for batch in model.until_stopped(
-            embed_batches(model.embed, load, rows, *sizes, mirror=True)
-        ):
-            counts, uses = np.split(uses, [len(batch.rows)])
+        batches = embed_batches(
+            model.embed, load, rows, *sizes, mirror=True, leave_out=leave_out, threads=threads
+        )
+        for batch in model.until_stopped(batches):
+            counts = np.array([times.get(row, 1) for row in batch.rows])
+            self._resized += batch.resized
             plain, mirrored = (self._measure(view, counts) for view in batch.views)
             features = plain + mirrored
             directions = unit(features)
             self._count += int(counts.sum())
             self._directions = self._directions + counts @ directions
             self._squares += float(counts @ np.square(directions).sum(axis=1))
-            yield features
+            yield batch.rows, features
 
     def health(self, name: str) -> Health:
         """Over the images of all ranks, which call this together. Rank 0 warns of a bad one."""
@@ -81,11 +124,12 @@ class Extractor:
         sums = [self._count, self._not_finite, self._lengths, self._squares]
         shared = group.share([sums, self._directions.tolist()])
         count, not_finite, lengths, squares = np.sum([sums for sums, _ in shared], axis=0)
+        count = max(count, 1)
         mean = sum(np.array(directions) for _, directions in shared) / count
         variance = max(squares / count - np.square(mean).sum(), 0)
         health = Health(float(lengths / (2 * count)), float(np.sqrt(variance)), int(not_finite))
         if group.rank == 0:
-            health.warn(name)
+            health.warn(f"{name}, with {self._model.option}" if self._model.option else name)
         return health
 
     def _measure(self, embeddings: np.ndarray, counts: np.ndarray) -> np.ndarray:

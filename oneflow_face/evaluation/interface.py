@@ -1,18 +1,27 @@
 """What every kind of evaluation set is given, and what it gives back."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import JobError, UserError
+from oneflow_face.evaluation.intervals import Estimate
 from oneflow_face.inference.embed import Embed
 from oneflow_face.ranks.context import RankContext
 
+if TYPE_CHECKING:
+    from oneflow_face.evaluation.groups import GroupTable
+    from oneflow_face.evaluation.trials import Trials
+
 Centres = Callable[[], Iterable[tuple[int, np.ndarray]]]
 """Yields (first class id, float32 block of centres) over this rank's share of the classes."""
+
+AGAINST = "--against"
 
 Item = TypeVar("Item")
 
@@ -26,6 +35,21 @@ class ScoringFailedError(UserError):
 
 
 @dataclass(frozen=True)
+class SetOptions:
+    """What `eval` asks of its sets, beyond the settings that training has too."""
+
+    fars: Sequence[float] | None = None
+    prepare: Callable[[Images], Images] = lambda images: images
+    """Puts the detector, if there is one, in front of a set's images."""
+    threshold: float | None = None
+    groups: "GroupTable | None" = None
+    root: Path | None = None
+    """Where a list's paths start."""
+    label_column: str | None = None
+    gallery: Path | None = None
+
+
+@dataclass(frozen=True)
 class EvalModel:
     """The model that is scored, on one rank."""
 
@@ -36,6 +60,14 @@ class EvalModel:
     centres: Centres | None = None
     normalised: bool = True
     """Classes are ranked by cosine; if not, by dot product, as plain softmax trains them."""
+    gallery: "EvalModel | None" = None
+    """Another model, for the gallery or the first image of each pair."""
+    option: str = ""
+    """The option that named it, if it is not the main model."""
+
+    @property
+    def enrolling(self) -> "EvalModel":
+        return self.gallery or self
 
     def share(self, count: int) -> range:
         """This rank's run of `count` items."""
@@ -74,6 +106,31 @@ class Score(Protocol):
 
     def details(self) -> dict[str, Any]:
         """The summary and whatever else `eval` prints, as JSON values."""
+
+    def estimates(self) -> dict[str, Estimate]:
+        """The figures that have an interval. The first is the one that compares two models."""
+
+
+@runtime_checkable
+class PairScore(Score, Protocol):
+    """A score that is made of pairs of `images`."""
+
+    @property
+    def trials(self) -> "Trials": ...
+
+    @property
+    def images(self) -> Images: ...
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `eval` found on one set."""
+
+    name: str
+    score: Score
+    details: dict[str, Any]
+    """The set's JSON."""
+    against: Score | None = None
 
 
 class EvaluationSet(Protocol):

@@ -30,13 +30,17 @@ Points = Mapping[float, OperatingPoint | str]
 
 
 def fold_accuracies(cosines: np.ndarray, same: np.ndarray, folds: int) -> np.ndarray:
-    """Each fold's accuracy at the first threshold that is best on the other folds."""
+    return np.array([fold.mean() for fold in fold_hits(cosines, same, folds)])
+
+
+def fold_hits(cosines: np.ndarray, same: np.ndarray, folds: int) -> list[np.ndarray]:
+    """Which of each fold's pairs are right at the first threshold that is best on the others."""
     distances = _distances(cosines)
-    accuracies = []
+    hits = []
     for train, test in _folds(len(same), folds):
         threshold = _ACCURACY_GRID[_correct(distances[train], same[train]).argmax()]
-        accuracies.append(np.mean((distances[test] < threshold) == same[test]))
-    return np.array(accuracies)
+        hits.append((distances[test] < threshold) == same[test])
+    return hits
 
 
 def best_threshold(cosines: np.ndarray, same: np.ndarray) -> float:

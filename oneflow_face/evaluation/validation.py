@@ -1,16 +1,74 @@
 """Finding, opening and scoring evaluation sets, for a training run or for `eval`."""
 
 import difflib
+import re
 from collections.abc import Sequence
+from enum import Enum
 from pathlib import Path
 
 from oneflow_face.config.settings import ValidationSettings
+from oneflow_face.data.datasets.files import FolderImages
+from oneflow_face.data.datasets.open import find_source, is_dataset, open_images
 from oneflow_face.data.formats.ijb import is_ijb
+from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.classification import is_labelled, open_labelled
-from oneflow_face.evaluation.ijb import open_ijb
-from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score
+from oneflow_face.evaluation.all_pairs import open_all_pairs
+from oneflow_face.evaluation.classification import open_labelled
+from oneflow_face.evaluation.identification import is_tinyface, open_identification, open_tinyface
+from oneflow_face.evaluation.ijb import open_ijb, open_ijb_search
+from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score, SetOptions
+from oneflow_face.evaluation.pair_images import is_pair_list, listed_pairs, packed_pairs
 from oneflow_face.evaluation.verification import open_verification
+
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(\(l|\(\]")
+
+
+class Kind(Enum):
+    """How a set is scored, in the words that a message uses."""
+
+    PAIR_SET = "a pair set"
+    PAIR_LIST = "a list of pairs"
+    ALL_PAIRS = "scored on all pairs"
+    TOP_1 = "scored by top-1"
+    IJB = "IJB's 1:1 protocol"
+    SEARCH = "searched for in a gallery"
+    IJB_SEARCH = "IJB's 1:N protocol"
+    TINYFACE = "TinyFace"
+
+
+def kind_of(path: Path, protocol: str = "auto", gallery: Path | None = None) -> Kind:
+    kind = _kind_alone(path, protocol)
+    if gallery is None:
+        return kind
+    if kind is Kind.IJB and path.samefile(gallery):
+        return Kind.IJB_SEARCH
+    for each, its in ((path, kind), (gallery, _kind_alone(gallery, protocol))):
+        if its not in (Kind.ALL_PAIRS, Kind.TOP_1):
+            raise UserError(
+                f"--gallery needs labelled images on both sides, and {each} is {its.value}. "
+                "TinyFace needs no --gallery, and IJB's is the IJB folder itself."
+            )
+    return Kind.SEARCH
+
+
+def _kind_alone(path: Path, protocol: str) -> Kind:
+    if is_ijb(path):
+        return Kind.IJB
+    if is_tinyface(path):
+        return Kind.TINYFACE
+    if is_pair_set(path) or (not is_dataset(path) and _is_packed_pairs(path)):
+        return Kind.PAIR_SET
+    reader = find_source(path).reader
+    if not is_dataset(path):
+        return Kind.PAIR_LIST if is_pair_list(path) else Kind.ALL_PAIRS
+    return Kind.ALL_PAIRS if reader is FolderImages or protocol == "all-pairs" else Kind.TOP_1
+
+
+def _is_packed_pairs(file: Path) -> bool:
+    """One part of validation records, or a `.bin` under another name."""
+    with file.open("rb") as opened:
+        is_part = file.name.startswith("part-") and is_pair_set(file.parent)
+        return is_part or bool(_PICKLE.match(opened.read(3)))
 
 
 def open_validation(
@@ -21,15 +79,44 @@ def open_validation(
     fars: Sequence[float] | None = None,
 ) -> list[EvaluationSet]:
     """The sets that `val_targets` names, checked so that scoring them later does not fail."""
+    options, protocol = SetOptions(fars), settings.val_protocol
+    return [
+        open_set(name, path, kind_of(path, protocol), settings, image_size, num_classes, options)
+        for name, path in find_sets(settings, default_folder).items()
+    ]
 
-    def open_set(name: str, path: Path) -> EvaluationSet:
-        if is_ijb(path):
-            return open_ijb(name, path, fars)
-        if is_labelled(path):
-            return open_labelled(name, path, num_classes)
-        return open_verification(name, path, image_size, settings.nrof_folds, fars)
 
-    return [open_set(name, path) for name, path in find_sets(settings, default_folder).items()]
+def open_set(
+    name: str,
+    path: Path,
+    kind: Kind,
+    settings: ValidationSettings,
+    image_size: int,
+    num_classes: int | None,
+    options: SetOptions,
+) -> EvaluationSet:
+    folds = settings.nrof_folds
+    match kind:
+        case Kind.PAIR_SET:
+            pairs = packed_pairs(read_pair_set(path), path)
+            return open_verification(name, pairs, image_size, folds, options)
+        case Kind.PAIR_LIST:
+            pairs = listed_pairs(path, options.root, folds)
+            return open_verification(name, pairs, image_size, folds, options)
+        case Kind.ALL_PAIRS:
+            images = open_images(path, root=options.root, label_column=options.label_column)
+            return open_all_pairs(name, images, options)
+        case Kind.TOP_1:
+            return open_labelled(name, open_images(path), num_classes)
+        case Kind.IJB:
+            return open_ijb(name, path, options.fars)
+        case Kind.SEARCH:
+            assert options.gallery is not None
+            return open_identification(name, path, options.gallery, options)
+        case Kind.IJB_SEARCH:
+            return open_ijb_search(name, path, options)
+        case Kind.TINYFACE:
+            return open_tinyface(name, path, options)
 
 
 def score_sets(sets: Sequence[EvaluationSet], model: EvalModel) -> dict[str, Score]:

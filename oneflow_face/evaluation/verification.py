@@ -2,22 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from hashlib import sha256
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
-from oneflow_face.data.formats.pairs import PairSet, read_pair_set
-from oneflow_face.data.images.decode import ImageError, decode_into
+from oneflow_face.data.formats.pairs import PairSet
+from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import Extractor, Health, gather_rows
-from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.intervals import Design, Estimate
+from oneflow_face.evaluation.pair_images import Pairs, packed_pairs
+from oneflow_face.evaluation.trials import Sides, Trials
 from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,28 @@ class VerificationScore:
     health: Health
     folds: int = 10
     fars: Sequence[float] = DEFAULT_FARS
+    named: Pairs | None = None
+    """The same pairs, with whatever names they have."""
+    missing: dict[str, Any] = field(default_factory=dict)
+    """The images and pairs that were left out."""
+
+    @cached_property
+    def _named(self) -> Pairs:
+        return self.named or packed_pairs(self.pairs, Path(self.pairs.name))
+
+    @property
+    def images(self) -> Images:
+        return self._named.images
+
+    @cached_property
+    def _people(self) -> Sides | None:
+        first, second = self.images.labels[self._named.rows.T]
+        return (first, second) if self._named.names_people else None
+
+    @cached_property
+    def trials(self) -> Trials:
+        first, second = self._named.rows.T
+        return Trials.listed(self.cosines, self.pairs.same, (first, second), self._people)
 
     @cached_property
     def accuracies(self) -> np.ndarray:
@@ -78,6 +102,16 @@ class VerificationScore:
             "pairs": len(self.cosines),
             "fold_accuracies": self.accuracies.tolist(),
             "operating_points": metrics.tabulate_points(self.points),
+            **self.missing,
+        }
+
+    def estimates(self) -> dict[str, Estimate]:
+        hits = np.concatenate(metrics.fold_hits(self.cosines, self.pairs.same, self.folds))
+        pairs = np.arange(len(hits))
+        return {
+            "accuracy": Design(*(self._people or (pairs, pairs))).mean(hits, self.headline),
+            "auc": replace(self.trials.auc(), value=metrics.area_under(*self.roc())),
+            **self.trials.tars_at(self.points),
         }
 
     def __str__(self) -> str:
@@ -90,45 +124,68 @@ class VerificationScore:
 @dataclass(frozen=True)
 class VerificationSet:
     name: str
-    pairs: PairSet
+    pairs: Pairs
     folds: int
     fars: Sequence[float]
 
     @property
+    def images(self) -> Images:
+        return self.pairs.images
+
+    @property
     def image_count(self) -> int:
-        return len(self.pairs.images)
+        return self.pairs.rows.size
 
     def score(self, model: EvalModel) -> VerificationScore | None:
-        share = model.share(len(self.pairs.same))
-        # Pair sets repeat their images, and each distinct one is embedded once.
-        seen: dict[bytes, int] = {}
-        firsts = [
-            seen.setdefault(sha256(self.pairs.images[index]).digest(), index)
-            for index in range(2 * share.start, 2 * share.stop)
-        ]
-        distinct, places, uses = np.unique(firsts, return_inverse=True, return_counts=True)
-        extractor = Extractor(model)
-        batches = extractor.features(distinct.tolist(), self._load, uses)
-        features = list(chain.from_iterable(batches))
+        share, rows = model.share(len(self.pairs.same)), self.pairs.originals[self.pairs.rows]
+        own = rows[share.start : share.stop]
+        second, health, left_out = self._embed(model, own[:, 1] if model.gallery else own)
+        first = second
+        if model.gallery:
+            first, _, more = self._embed(model.gallery, own[:, 0])
+            left_out |= more
+        scorable = ~np.isin(rows, list(left_out)).any(axis=1)
+        pairs = self.pairs[scorable]
+        if left_out:
+            lost = f"{self.name}, without {(~scorable).sum():,} pairs whose images are left out,"
+            check_kinds(pairs.same, self.folds, lost)
         cosines = [
-            float(np.dot(*unit(np.stack([features[one], features[other]]))))
-            for one, other in places.reshape(-1, 2).tolist()
+            float(np.dot(*unit(np.stack([first[one], second[other]]))))
+            for one, other in own[scorable[share.start : share.stop]].tolist()
         ]
-        health = extractor.health(self.name)
         gathered = gather_rows(model.context.group, np.array(cosines)).clip(-1, 1)
         if model.context.rank:
             return None
-        return VerificationScore(self.pairs, gathered, health, self.folds, self.fars)
+        unscored = self.pairs.same[~scorable]
+        counts = {"matches": int(unscored.sum()), "non_matches": int((~unscored).sum())}
+        if left_out and not model.option:
+            log.warning(
+                "{}: {matches:,} matching and {non_matches:,} non-matching pairs lack an image, "
+                "and are in no figure.".format(self.name, **counts)
+            )
+        missing = {"left_out": list(left_out.values()), "left_out_pairs": counts}
+        return VerificationScore(
+            *(pairs.as_set(self.name), gathered, health, self.folds, self.fars),
+            named=pairs,
+            missing=missing if left_out else {},
+        )
 
-    def _load(self, index: int, out: np.ndarray) -> None:
-        decode_into(self.pairs.images[index], out)
+    def _embed(
+        self, model: EvalModel, rows: np.ndarray
+    ) -> tuple[dict[int, np.ndarray], Health, dict[int, str]]:
+        """Pairs repeat their images, and each distinct one is embedded once."""
+        distinct, uses = np.unique(rows, return_counts=True)
+        extractor, features = Extractor(model), dict[int, np.ndarray]()
+        for loaded, batch in extractor.readable(self.images, distinct.tolist(), uses):
+            features.update(zip(loaded, batch, strict=True))
+        return features, extractor.health(self.name), extractor.left_out(self.name, scaling=False)
 
 
 def open_verification(
-    name: str, path: Path, image_size: int, folds: int, fars: Sequence[float] | None
+    name: str, pairs: Pairs, image_size: int, folds: int, options: SetOptions
 ) -> VerificationSet:
-    """Read a pair set, and refuse now whatever would fail when it is scored."""
-    pairs = read_pair_set(path)
+    """Refuse now whatever would fail when the pairs are scored."""
+    images, path = pairs.images, pairs.images.path
     check_kinds(pairs.same, folds, str(path))
     if not is_balanced(pairs.same, folds, slack=0.3):
         log.warning(
@@ -137,16 +194,18 @@ def open_verification(
         )
     out = np.empty((image_size, image_size, 3), np.uint8)
     resized = 0
-    for index, encoded in enumerate(pairs.images):
+    for row, copies in zip(*np.unique(pairs.originals, return_counts=True), strict=True):
         try:
-            resized += decode_into(encoded, out)
+            resized += int(copies) * images.load(int(row), out)
         except ImageError as error:
-            raise UserError(
-                f"{path}: image {index}, of pair {index // 2}: {error}. Make the set again."
-            ) from error
-    if resized:
+            advice = "Replace that image." if images.kind == "list" else "Make the set again."
+            raise UserError(f"{images.locate(row)}: {error}. {advice}") from error
+    prepared = options.prepare(images)
+    if resized and prepared is images:
         log.warning(
-            f"{path}: {resized:,} of {len(pairs.images):,} images are not "
-            f"{image_size}x{image_size}, and are resized to fit."
+            f"{path}: {resized:,} of {len(images):,} images are not {image_size}x{image_size}, "
+            "and are resized to fit. Whole photos need `eval --detector`."
         )
-    return VerificationSet(name, pairs, folds, fars or DEFAULT_FARS)
+    return VerificationSet(
+        name, replace(pairs, images=prepared), folds, options.fars or DEFAULT_FARS
+    )

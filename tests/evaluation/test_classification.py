@@ -72,14 +72,6 @@ def test_a_tie_is_a_miss(tmp_path, on_ranks):
     assert on_ranks(1, work)[0]["val"].top1 == 0
 
 
-def test_a_folder_that_numbers_its_own_people_is_refused(tmp_path):
-    for person, image in zip(("ann", "bob"), IMAGES, strict=False):
-        (tmp_path / "val" / person).mkdir(parents=True)
-        (tmp_path / "val" / person / "1.jpg").write_bytes(image)
-    with pytest.raises(UserError, match="names its people"):
-        scorer(tmp_path)
-
-
 def test_labels_past_the_head_are_refused_at_the_start(tmp_path):
     write_parts(tmp_path, IMAGES, range(61))
     with pytest.raises(UserError, match="labels up to 60, but the head has 23"):

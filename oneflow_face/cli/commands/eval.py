@@ -1,94 +1,231 @@
 """`oneflow-face eval`."""
 
+from collections.abc import Iterator
+from dataclasses import asdict
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from oneflow_face.cli.model_options import Device, DeviceOption, NetworkOption
+from oneflow_face.cli.model_options import (
+    BgrOption,
+    DetectorOption,
+    Device,
+    DeviceOption,
+    NetworkOption,
+)
 from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.errors import UserError
 
-_ROWS = {
-    "accuracy": ("accuracy", "{accuracy:.4f} +/- {std:.4f}, on {pairs:,} pairs"),
-    "threshold": ("cosine threshold", "{threshold:.3f}"),
-    "templates": ("templates", "{templates:,}, in {pairs:,} pairs"),
-    "top1": ("top-1", "{top1:.4f}, on {images:,} images"),
-    "top5": ("top-5", "{top5:.4f}"),
-    "auc": ("AUC", "{auc:.4f}"),
-    "xnorm": ("embeddings", "mean length {xnorm:.2f}, spread {spread:.3f}"),
-}
+_COUNTS = ("images", "people", "templates", "pairs", "probes", "enrolled")
+_SETS, _MODELS, _FILES = "Sets", "A second model", "Files to write"
+
+
+class ProtocolName(str, Enum):
+    AUTO = "auto"
+    ALL_PAIRS = "all-pairs"
+
+
+def _option(text: str, panel: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel)
 
 
 def command(
     model: Annotated[
-        Path, typer.Argument(help="A run, RUN:best, a checkpoint, weights or an ONNX file.")
+        str, typer.Argument(help="A run, RUN:best, a checkpoint, weights, ONNX or an hf:// name.")
     ],
     sets: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="[SET]...",
-            help="A .bin, a folder of validation or labelled parts, an IJB folder, or a name in "
-            "the run's validation folder. Left out, the run's own sets.",
+            help="A folder per person, a list of images or pairs, a .bin, parts, IJB, TinyFace, "
+            "or a name in the run's validation folder. Left out, the run's own sets.",
         ),
     ] = None,
     network: NetworkOption = None,
-    far: Annotated[
-        list[str] | None, typer.Option(help="FARs to give the TAR at, such as 1e-3,1e-2.")
+    bgr: BgrOption = False,
+    detector: DetectorOption = None,
+    far: Annotated[list[str] | None, _option("FARs to give the TAR at, such as 1e-3,1e-2.")] = None,
+    fpir: Annotated[list[str] | None, _option("In 1:N, FPIRs to give the FNIR at.")] = None,
+    threshold: Annotated[float | None, _option("A cosine to give FAR and FRR at.")] = None,
+    groups: Annotated[
+        Path | None, _option("A CSV of people or images and their groups, for --threshold.")
     ] = None,
-    plot: Annotated[
-        Path | None, typer.Option(help="Draw the ROC curves to this .png, .svg or .pdf.")
+    protocol: Annotated[
+        ProtocolName | None, _option("`all-pairs` scores labelled parts so, not by top-1.", _SETS)
     ] = None,
-    folds: Annotated[int, typer.Option(min=1, help="Folds of a pair set.")] = 10,
+    gallery: Annotated[
+        str | None, _option("Search this set for the others' people.", _SETS)
+    ] = None,
+    root: Annotated[
+        Path | None, _option("Where a list's paths start.", _SETS, "--root", "--images")
+    ] = None,
+    label_column: Annotated[
+        str | None, _option("A list's column of labels, by heading or number.", _SETS)
+    ] = None,
+    folds: Annotated[
+        int, typer.Option(min=1, help="Folds of a pair set.", rich_help_panel=_SETS)
+    ] = 10,
+    against: Annotated[str | None, _option("A model to compare with.", _MODELS)] = None,
+    gallery_model: Annotated[
+        str | None, _option("A model for the gallery, or one side of each pair.", _MODELS)
+    ] = None,
+    other_network: Annotated[str | None, _option("--network, for those.", _MODELS)] = None,
+    other_bgr: Annotated[bool, _option("--bgr, for those.", _MODELS, "--other-bgr")] = False,
+    plot: Annotated[Path | None, _option("ROC curves, as .png, .svg or .pdf.", _FILES)] = None,
+    scores: Annotated[Path | None, _option("Named pairs and cosines, as .csv.", _FILES)] = None,
+    report: Annotated[Path | None, _option("Charts and the worst pairs, as .html.", _FILES)] = None,
+    overwrite: Annotated[bool, _option("Replace them.", _FILES, "--overwrite")] = False,
     devices: Annotated[int, typer.Option(min=1, max=256, help="Ranks to spread over.")] = 1,
     device: DeviceOption = Device.AUTO,
     batch_size: Annotated[int, typer.Option(min=1, help="Images per rank at a time.")] = 64,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the plot.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score a model on verification sets, IJB-B/C or labelled parts."""
+    """Score a model or compare two, with 95% intervals."""
     from oneflow_face.evaluation.job import EvalSettings, evaluate
-    from oneflow_face.evaluation.plot import check_plot_path
+    from oneflow_face.evaluation.request import Request
     from oneflow_face.launch.launcher import run_job
     from oneflow_face.launch.rank import keep_freed_memory
     from oneflow_face.ranks.context import RankContext
 
-    arguments = {
-        "model": str(model),
-        "network": network,
-        "device": device.value,
-        "fars": sorted({_rate(word) for words in far or () for word in words.split(",")}),
-        "plot": plot and str(plot),
-    }
-    if plot:
-        check_plot_path(plot, overwrite)
+    request = Request(
+        model=model,
+        network=network,
+        bgr=bgr,
+        device=device.value,
+        protocol=protocol and protocol.value,
+        fars=_rates("--far", far),
+        fpirs=_rates("--fpir", fpir),
+        gallery=gallery,
+        against=against,
+        gallery_model=gallery_model,
+        other_network=other_network,
+        other_bgr=other_bgr,
+        detector=detector,
+        root=_text(root),
+        label_column=label_column,
+        threshold=threshold,
+        groups=_text(groups),
+        plot=_text(plot),
+        scores=_text(scores),
+        report=_text(report),
+    )
+    request.check_alone(overwrite)
     validation = {"val_targets": sets or (), "val_batch_size": batch_size, "nrof_folds": folds}
     settings = EvalSettings.checked(validation | {"device_num_per_node": devices})
     if devices == 1:
         keep_freed_memory()
-        result = evaluate(settings, RankContext(), arguments)
+        result = evaluate(settings, RankContext(), asdict(request))
     else:
-        result = run_job(evaluate, settings, arguments)
-    text = "\n".join(_describe(name, figures) for name, figures in result.items())
+        result = run_job(evaluate, settings, asdict(request))
+    text = "\n".join(line for name, found in result.items() for line in _describe(name, found))
     print_result(result, text, as_json=as_json)
 
 
-def _rate(word: str) -> float:
-    try:
-        if 1e-12 <= float(word) < 1:
-            return float(word)
-    except ValueError:
-        pass
-    raise UserError(f"--far has {word!r}. Give rates between 0 and 1, such as 1e-3,1e-2.")
+def _text(path: Path | None) -> str | None:
+    return str(path.expanduser()) if path else None
 
 
-def _describe(name: str, figures: dict[str, Any]) -> str:
+def _rates(option: str, lists: list[str] | None) -> list[float]:
+    def rate(word: str) -> float:
+        try:
+            if 1e-12 <= float(word) < 1:
+                return float(word)
+        except ValueError:
+            pass
+        raise UserError(f"{option} has {word!r}. Give rates between 0 and 1, such as 1e-3,1e-2.")
+
+    return sorted({rate(word) for words in lists or () for word in words.split(",")})
+
+
+def _describe(name: str, found: dict[str, Any]) -> Iterator[str]:
+    counts = [f"{found[key]:,} {key}" for key in _COUNTS if key in found]
+    if "gallery" in found:
+        counts.append(f"a gallery of {found['gallery']:,}")
+    yield f"{name}: {', '.join(counts)}"
+    yield table([*_figures(found), *_facts(found)], indent=2)
+    if "groups" in found:
+        yield from _groups(found)
+    if "against" in found:
+        yield from _comparison(found["against"])
+
+
+def _figures(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    from oneflow_face.evaluation.intervals import show
+    from oneflow_face.evaluation.report.page import title
+
+    points = {f"tar_at_far_{far}": at for far, at in found.get("operating_points", {}).items()}
+    points |= {f"fnir_at_fpir_{fpir}": at for fpir, at in found.get("search_points", {}).items()}
+    points |= {"eer": {"threshold": found["eer_threshold"]}} if "eer_threshold" in found else {}
+    notes = {key: at["note"] for key, at in points.items() if "note" in at} | found["notes"]
+    chosen = found.get("at_threshold", {})
+    errors = dict.fromkeys(("far", "fpir"), "{false_accepts:,} of {non_matches:,}")
+    errors |= dict.fromkeys(("frr", "fnir"), "{false_rejects:,} of {matches:,}")
+    for key in dict.fromkeys(
+        [*("accuracy", "top1", "rank1"), *points, *found["intervals"], *notes]
+    ):
+        parts = [show(found[key], found["intervals"].get(key))] if key in found else []
+        if "threshold" in points.get(key, {}):
+            parts.append(f"at cosine {points[key]['threshold']:.3f}")
+        if key in errors:
+            parts.append(f"{errors[key]} at cosine {{threshold:g}}".format(**chosen))
+        if parts := parts + ([notes[key]] if key in notes else []):
+            yield title(key), ", ".join(parts)
+
+
+def _facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "std" in found:
+        yield (
+            "Folds",
+            "standard deviation {std:.3f}, cosine threshold {threshold:.3f}".format(**found),
+        )
+    if found["intervals"]:
+        yield "Intervals", f"95%, from resampling {found['resampled']}"
+    if found.get("left_out"):
+        pairs = sum(found.get("left_out_pairs", {}).values())
+        yield (
+            "Left out",
+            f"{len(found['left_out']):,} images" + (f", in {pairs:,} pairs" * bool(pairs)),
+        )
+    yield "Embeddings", "mean length {xnorm:.2f}, spread {spread:.3f}".format(**found)
+    if found["step"] is not None:
+        yield "Weights", f"step {found['step']}"
+    if "gallery_model" in found:
+        yield "Enrolled by", found["gallery_model"]
+
+
+def _groups(found: dict[str, Any]) -> Iterator[str]:
+    from oneflow_face.evaluation.intervals import show
+
+    rates = ("far", "frr") if "far" in found["at_threshold"] else ("fpir", "fnir")
+    rows = [("group", "people", rates[0].upper(), "accepted", rates[1].upper(), "rejected")]
+    for column, named in found["groups"].items():
+        for name, group in named.items():
+            false, missed = (
+                "too few" if group[key] is None else show(group[key], group["intervals"][key])
+                for key in rates
+            )
+            accepts = "{false_accepts:,} of {non_matches:,}".format(**group)
+            rejects = "{false_rejects:,} of {matches:,}".format(**group)
+            rows.append(
+                (f"{column}: {name}", f"{group['people']:,}", false, accepts, missed, rejects)
+            )
+    yield f"  At cosine {found['at_threshold']['threshold']:g}"
+    yield table(rows, right=(1, 3, 5), indent=4)
+    for key, worst in found["worst_groups"].items():
+        yield f"    The highest {key.upper()} is that of {worst['column']}: {worst['group']}."
+
+
+def _comparison(against: dict[str, Any]) -> Iterator[str]:
+    from oneflow_face.evaluation.intervals import show
+    from oneflow_face.evaluation.report.page import title
+
+    by = f", by {title(against['figure'])}" if against["figure"] else ""
+    yield f"  Against {against['model']}: {against['verdict']}{by}"
     rows = [
-        (label, text.format(**figures)) for key, (label, text) in _ROWS.items() if key in figures
+        (title(key), show(each["difference"], each["interval"], sign="+"), each["verdict"])
+        for key, each in against["figures"].items()
     ]
-    for far, point in figures.get("operating_points", {}).items():
-        found = point.get("note") or "{tar:.4f}, at cosine {threshold:.3f}".format(**point)
-        rows.append((f"TAR at FAR {far}", found))
-    if figures["step"] is not None:
-        rows.append(("weights", f"step {figures['step']}"))
-    return f"{name}\n{table(rows, indent=2)}"
+    if rows:
+        yield table(rows, indent=4)

@@ -1,0 +1,177 @@
+"""95% intervals from resampling people: the leave-one-person-out jackknife, in closed form.
+
+A figure's error is a sum of shares, one for each couple of people that was compared; a person's
+matches are the couple of that person with themself. Couples with a person in common are dependent,
+so the variance is the sum over people of (their couples' shares)^2. That counts a couple of two
+people twice, as a bootstrap counts it three times, so the sum of those squares is taken off again.
+
+A rate gets Wilson's interval for as many independent trials as would have that variance. A sum
+combines its terms' margins with their correlation (Zou and Donner's MOVER). In the difference of
+two models, the shares on which they agree cancel, and what is left gets Student's interval.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from oneflow_face.data.datasets.images import count_labels, positions_in
+
+MIN_PEOPLE = 5
+TOO_FEW = f"too few: it needs at least {MIN_PEOPLE} people, or pairs if the set names no people"
+
+_Z = 1.959964
+_LOWER_IS_BETTER = ("eer", "far", "frr", "fnir", "fpir")
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    value: float
+    margins: tuple[float, float] | None
+    """How far the interval reaches below and above the value. None if the people are too few."""
+    couples: np.ndarray
+    """Distinct, each as `lower id << 32 | higher id`."""
+    shares: np.ndarray
+    step: float = 0
+    """What one trial adds."""
+
+    def interval(self) -> Interval | None:
+        if self.margins is None:
+            return None
+        return max(self.value - self.margins[0], 0), min(self.value + self.margins[1], 1)
+
+    def complement(self) -> "Estimate":
+        return replace(self * -1, value=1 - self.value)
+
+    def __mul__(self, factor: float) -> "Estimate":
+        margins = self.margins
+        if margins:
+            below, above = margins if factor >= 0 else margins[::-1]
+            margins = abs(factor) * below, abs(factor) * above
+        scaled = factor * self.shares, abs(factor) * self.step
+        return Estimate(factor * self.value, margins, self.couples, *scaled)
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        couples, slots = np.unique(np.append(self.couples, other.couples), return_inverse=True)
+        shares = np.bincount(slots, np.append(self.shares, other.shares))
+        total = Estimate(
+            self.value + other.value, None, couples, shares, max(self.step, other.step)
+        )
+        if not (self.margins and other.margins):
+            return total
+        scale = 2 * math.sqrt(self.variance * other.variance)
+        correlation = (total.variance - self.variance - other.variance) / scale if scale else 0
+        below, above = (
+            math.sqrt(max(a * a + b * b + 2 * np.clip(correlation, -1, 1) * a * b, 0))
+            for a, b in zip(self.margins, other.margins, strict=True)
+        )
+        return replace(total, margins=(below, above))
+
+    @cached_property
+    def variance(self) -> float:
+        # No less than if the couples were independent, which a noisy estimate could be.
+        return float(max(self._variances.sum(), self.shares @ self.shares))
+
+    @cached_property
+    def quantile(self) -> float:
+        """Student's, for as many people as the variance rests on (Satterthwaite)."""
+        people = len(self._variances)
+        noise = people * float(self._variances.var())
+        return _student(min(2 * self.variance**2 / noise if noise else people, people - 1))
+
+    @cached_property
+    def _variances(self) -> np.ndarray:
+        """Each person's part of the variance."""
+        people = _people_of(self.couples)
+        twice = np.square(self.shares) * (people[0] != people[1])
+        return _sum_by_person(people, self.shares) ** 2 - _sum_by_person(people, twice) / 2
+
+
+class Design:
+    """Whose each trial is, and how many trials it stands for."""
+
+    def __init__(self, first: np.ndarray, second: np.ndarray, weights: np.ndarray | None = None):
+        low, high = np.minimum(first, second).astype(np.int64), np.maximum(first, second)
+        self._couples, self._slots = np.unique(low << 32 | high, return_inverse=True)
+        weights = np.ones(len(low)) if weights is None else weights
+        self._trials = float(weights.sum())
+        self._weights = weights / self._trials
+        people = _people_of(self._couples)
+        parts = _sum_by_person(people, np.bincount(self._slots, self._weights))
+        self._enough = len(parts) >= MIN_PEOPLE
+        # Without a person, the rest of the trials make up the whole.
+        self._rest = np.maximum(1 - parts[people].mean(axis=0), 0.1)
+        count = float(parts.sum() ** 2 / np.square(parts).sum())
+        couples = count if (low == high).any() else count * (count - 1) / 2
+        self._independent = min(couples, self._trials)
+
+    def mean(self, outcomes: np.ndarray, value: float | None = None) -> Estimate:
+        """The mean of outcomes between 0 and 1. Of a sample, `value` gives the exact one."""
+        sampled = float(np.clip(self._weights @ outcomes, 0, 1))
+        value = sampled if value is None else value
+        shares = np.bincount(self._slots, self._weights * (outcomes - sampled)) / self._rest
+        estimate = Estimate(value, None, self._couples, shares, 1 / self._trials)
+        if not self._enough:
+            return estimate
+        if estimate.variance < 1e-24 or not 0 < value < 1:
+            # With no error to show how errors cluster, each person or couple is one trial.
+            return replace(estimate, margins=_wilson(value, self._independent, _Z))
+        trials = value * (1 - value) / estimate.variance
+        return replace(estimate, margins=_wilson(value, trials, estimate.quantile))
+
+
+def mean(hits: np.ndarray, people: np.ndarray) -> Estimate:
+    """The share of hits among trials that each belong to one person."""
+    return Design(people, people).mean(hits, float(np.mean(hits)))
+
+
+def compare(name: str, ours: Estimate, theirs: Estimate) -> dict[str, Any]:
+    """The paired difference of one figure, which both models got from the same people."""
+    difference = ours + theirs * -1
+    value, interval, verdict = difference.value, None, "cannot tell"
+    if difference.margins:
+        # Models that never disagree here may still do so on a few trials in as many.
+        spread = difference.quantile * math.sqrt(difference.variance)
+        margin = math.hypot(spread, _Z**2 * difference.step)
+        interval = [max(value - margin, -1), min(value + margin, 1)]
+        if abs(value) > margin:
+            verdict = "better" if (value < 0) == name.startswith(_LOWER_IS_BETTER) else "worse"
+    return {"value": theirs.value, "difference": value, "interval": interval, "verdict": verdict}
+
+
+def show(value: float, interval: Interval | None, sign: str = "") -> str:
+    """The value and its interval, to the first or second digit of the margin."""
+    if not interval:
+        return f"{value:{sign}.2f}"
+    low, high = interval
+    digits = math.ceil(-math.log10(max(high - low, 1e-12) / 7))
+    # Outwards, so that what is printed holds the interval.
+    low, high = math.floor(low * 10**digits) / 10**digits, math.ceil(high * 10**digits) / 10**digits
+    return "{} ({} to {})".format(*(f"{each:{sign}.{digits}f}" for each in (value, low, high)))
+
+
+def _people_of(couples: np.ndarray) -> np.ndarray:
+    """(2, couples), numbered without gaps."""
+    ids = np.concatenate([couples >> 32, couples & 0xFFFFFFFF])
+    return positions_in(count_labels(ids)[0], ids).reshape(2, -1)
+
+
+def _sum_by_person(people: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.bincount(people.ravel(), np.append(values, values * (people[0] != people[1])))
+
+
+def _wilson(rate: float, trials: float, z: float) -> tuple[float, float]:
+    pull = z * z / trials
+    shift = (0.5 - rate) * pull / (1 + pull)
+    half = math.sqrt(rate * (1 - rate) * pull + pull * pull / 4) / (1 + pull)
+    return max(half - shift, 0), max(half + shift, 0)
+
+
+def _student(freedom: float) -> float:
+    """The 97.5% quantile of Student's t, by the Cornish-Fisher series."""
+    freedom = max(freedom, 1)
+    return _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3

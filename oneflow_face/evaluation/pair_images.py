@@ -1,0 +1,170 @@
+"""The images of a pair set or a pair list, and who is in them where their names tell."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.pairing import deal_folds, is_balanced
+from oneflow_face.data.formats.image_folder import is_image_name
+from oneflow_face.data.formats.lists.pair_list import ListedPair, read_pair_list
+from oneflow_face.data.formats.lists.table import read_rows
+from oneflow_face.data.formats.pairs import PairSet
+from oneflow_face.data.images.file import read_image_file
+from oneflow_face.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PEOPLE_IN_NAMES = (r"/[^/]*$", r"[_ -]?\d+\.\w+$")
+"""What to take off a path to leave the person: the file in their folder, or its number."""
+_LFW_MATCH_OR_NOT = re.compile(r"[^/]+ \d+( [^/]+)? \d+")
+_SAMPLED_ROWS = 50
+_MOST_FOLDERS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    images: Images
+    rows: np.ndarray
+    """(pairs, 2)"""
+    same: np.ndarray
+    originals: np.ndarray
+    """For each image, the first row with the same one, so that it is embedded once."""
+    names_people: bool = False
+
+    def __getitem__(self, which: np.ndarray) -> "Pairs":
+        return replace(self, rows=self.rows[which], same=self.same[which])
+
+    def as_set(self, name: str) -> PairSet:
+        return PairSet(name, _Encoded(self.images, self.rows.ravel()), self.same)
+
+
+class _Encoded(Sequence[bytes]):
+    """Reads files on demand, as a list may name gigabytes of photos."""
+
+    def __init__(self, images: Images, rows: np.ndarray) -> None:
+        self._images, self._rows = images, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> bytes:  # type: ignore[override]
+        return self._images.image(int(self._rows[index]))
+
+
+class _PackedImages(Images):
+    kind = "pairs"
+
+    def __init__(self, path: Path, encoded: Sequence[bytes]) -> None:
+        self.path, self._encoded, self.labels = path, encoded, np.arange(len(encoded))
+
+    def image(self, row: int) -> bytes:
+        return self._encoded[row]
+
+    def name(self, row: int) -> str:
+        return f"image {row}"
+
+    def locate(self, row: int) -> str:
+        return f"{self.path}: image {row}, of pair {row // 2}"
+
+
+class _ListedImages(Images):
+    kind = "list"
+
+    def __init__(self, path: Path, root: Path, files: list[Path]) -> None:
+        self.path, self._root, self._files, self.labels = path, root, files, np.arange(len(files))
+
+    def image(self, row: int) -> bytes:
+        return read_image_file(self._files[row])
+
+    def name(self, row: int) -> str:
+        return Path(os.path.relpath(self._files[row], self._root)).as_posix()
+
+    def locate(self, row: int) -> str:
+        return str(self._files[row])
+
+
+def packed_pairs(pair_set: PairSet, path: Path) -> Pairs:
+    rows = np.arange(len(pair_set.images)).reshape(-1, 2)
+    seen: dict[bytes, int] = {}
+    firsts = [seen.setdefault(sha256(each).digest(), at) for at, each in enumerate(pair_set.images)]
+    return Pairs(_PackedImages(path, pair_set.images), rows, pair_set.same, np.array(firsts))
+
+
+def listed_pairs(path: Path, root: Path | None, folds: int) -> Pairs:
+    """In the order that `pairs` would write them."""
+    root, listed = (root, read_pair_list(path, root)) if root else _beside(path)
+    files: dict[Path, int] = {}
+    rows = np.array(
+        [[files.setdefault(file, len(files)) for file in (p.first, p.second)] for p in listed]
+    )
+    same, images = np.array([pair.same for pair in listed]), _ListedImages(path, root, list(files))
+    pairs = Pairs(images, rows, same, np.arange(len(files)))
+    paths = list(map(images.name, range(len(files))))
+    for pattern in _PEOPLE_IN_NAMES:
+        names, labels = np.unique(
+            [re.sub(pattern, "", path) for path in paths], return_inverse=True
+        )
+        if np.array_equal(labels[rows[:, 0]] == labels[rows[:, 1]], same):
+            images.labels, images.names = labels, dict(enumerate(_shortest(names.tolist())))
+            pairs = replace(pairs, names_people=True)
+            break
+    if len(same) < folds or is_balanced(same, folds):
+        return pairs
+    log.info("%s: dealing its pairs into %d balanced folds.", path, folds)
+    return pairs[deal_folds(same, folds, 0)]
+
+
+def is_pair_list(path: Path) -> bool:
+    """Whether a text file lists pairs, and not images with their labels."""
+    rows = [cells for _, cells in islice(read_rows(path), _SAMPLED_ROWS)]
+    counts = {sum(map(is_image_name, cells)) for cells in rows} - {0}
+    if counts == {1}:
+        return _has_two_lines_a_pair(path)
+    # LFW's lines have no file names, but a name and then the numbers of its images.
+    return bool(counts) or any(_LFW_MATCH_OR_NOT.fullmatch(" ".join(cells)) for cells in rows)
+
+
+def _has_two_lines_a_pair(path: Path) -> bool:
+    """CPLFW's and CALFW's form, where 0 marks two people and not one person's label."""
+    rows = [cells for _, cells in read_rows(path) if any(map(is_image_name, cells))]
+    if len(rows) % 2 or any(len(cells) != 2 for cells in rows):
+        return False
+    people = np.array([re.sub("|".join(_PEOPLE_IN_NAMES), "", name) for name, _ in rows])
+    flags, different = np.array([flag for _, flag in rows]), people[0::2] != people[1::2]
+    agree = (flags[0::2] == flags[1::2]) & (different == (flags[0::2] == "0"))
+    return bool(agree.all() and different.any())
+
+
+def _beside(path: Path) -> tuple[Path, list[ListedPair]]:
+    """The images lie in the list's folder, or as in LFW's download in one folder inside it."""
+    try:
+        return path.parent, read_pair_list(path, path.parent)
+    except UserError:
+        folders = list(islice(filter(Path.is_dir, path.parent.glob("[!.]*")), _MOST_FOLDERS + 1))
+        found = []
+        for folder in sorted(folders) if len(folders) <= _MOST_FOLDERS else ():
+            with suppress(UserError):
+                found.append((folder, read_pair_list(path, folder)))
+        if not found:
+            raise
+    if len(found) > 1:
+        raise UserError(
+            f"both {found[0][0]} and {found[1][0]} hold the images of {path}. Choose with --root."
+        )
+    log.info("%s: taking its images from %s.", path, found[0][0])
+    return found[0]
+
+
+def _shortest(people: list[str]) -> list[str]:
+    """Without the folders above them, where that leaves them distinct."""
+    short = [person.rsplit("/", 1)[-1] for person in people]
+    return short if len(set(short)) == len(people) else people

@@ -1,0 +1,172 @@
+"""Every pair of a set's features, scored in tiles, so that memory does not follow the pairs.
+
+Cosines are rounded up to steps of 2^-22, about the error of a float32 product, and each step has a
+counter. The bulk of the non-matches lies below any threshold that is asked for, so only their
+number is counted, and their shape is taken from the sample. What is left to do beside the product
+is then two comparisons for each pair.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from oneflow_face.evaluation.features import gather_rows
+from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.sampler import Sampler
+from oneflow_face.evaluation.trials import Scores, Trials
+
+TILE = 1024
+_STEPS = 1 << 22
+_PILOT_PAIRS = 1 << 14
+_PILOT_MARGIN = 2.5
+"""Over the root of the pilot's size, at least five standard deviations of a share."""
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    """Images in the order of their people. Every rank holds all of them."""
+
+    rows: np.ndarray
+    people: np.ndarray
+    first: np.ndarray
+    """Unit float32 features, for the first image of a pair."""
+    second: np.ndarray
+    """The same array, unless there are two models. Then both orders of a pair count."""
+
+    def __getitem__(self, which: np.ndarray) -> "Embedded":
+        first = self.first[which]
+        second = first if self.second is self.first else self.second[which]
+        return Embedded(self.rows[which], self.people[which], first, second)
+
+    def pairs(self, same: bool) -> int:
+        sizes = np.unique(self.people, return_counts=True)[1]
+        squares = int(sizes @ sizes)
+        ordered = squares - len(self.rows) if same else len(self.rows) ** 2 - squares
+        return ordered // 2 if self.second is self.first else ordered
+
+
+def score_curve(
+    model: EvalModel, images: Embedded, far: float, threshold: float | None = None
+) -> Trials | None:
+    """Exact up to this FAR, at the equal error rate, and at the threshold.
+
+    All ranks call this together, and rank 0 gets the result.
+    """
+    group, matches = model.context.group, _scan(model, images, same=True)
+    floor = group.announce(matches and _floor(images, matches, far))
+    floor = floor if threshold is None else min(floor, _step_below(threshold))
+    others = _scan(model, images, same=False, floor=floor)
+    if group.announce(matches and others and not _reaches(others, matches, far, floor)):
+        others = _scan(model, images, same=False)
+    return matches and others and Trials(matches, others)
+
+
+def score_threshold(model: EvalModel, images: Embedded, threshold: float) -> Trials | None:
+    """As `score_curve`, but exact only from this threshold up."""
+    matches = _scan(model, images, same=True)
+    others = _scan(model, images, same=False, floor=_step_below(threshold))
+    return matches and others and Trials(matches, others)
+
+
+def _floor(images: Embedded, matches: Scores, far: float) -> float:
+    """A cosine that is all but surely below the thresholds of that FAR and of equal errors."""
+    one, other = np.random.default_rng(0).integers(len(images.rows), size=(2, _PILOT_PAIRS))
+    cosines = np.einsum("ij,ij->i", images.first[one], images.second[other])
+    falling = np.sort(cosines[images.people[one] != images.people[other]])[::-1]
+    size = max(len(falling), 1)
+    fars = np.arange(len(falling)) / size - _PILOT_MARGIN / math.sqrt(size)
+    low = falling[fars > np.maximum(far, 1 - matches.above(falling) / matches.count)]
+    return _step_below(float(low[0])) if len(low) else -math.inf
+
+
+def _reaches(others: Scores, matches: Scores, far: float, floor: float) -> bool:
+    needed = max(far, 1 - matches.share_above(floor))
+    return floor == -math.inf or others.share_above(floor) > needed
+
+
+def _step_below(cosine: float) -> float:
+    return (math.floor(cosine * _STEPS) - 1) / _STEPS
+
+
+def _steps(cosines: np.ndarray) -> np.ndarray:
+    return np.ceil(cosines.clip(-1, 1) * _STEPS).astype(np.intp)
+
+
+def _scan(
+    model: EvalModel, images: Embedded, *, same: bool, floor: float = -math.inf
+) -> Scores | None:
+    """One kind of pair. Matches are negated on the way, so that the hardest are the highest."""
+    group, total, sign = model.context.group, images.pairs(same), -1 if same else 1
+    sampler, counts = Sampler(total), np.zeros(2 * _STEPS + 1, np.int64)
+    buffer = np.empty(TILE * TILE, np.float32)
+    own = islice(_corners(images, same), group.rank, None, group.size)
+    for top, left in model.until_stopped(own):
+        hardness = _tile(images, top, left, same, buffer)
+        sampler.add(hardness, top * _padded(images) + left * TILE)
+        counted = hardness.take(np.flatnonzero(hardness > floor))
+        np.add.at(counts, _steps(sign * counted) + _STEPS, 1)
+    sampler.gather(group)
+    used = np.flatnonzero(counts > 0)
+    tallies = gather_rows(group, np.column_stack([used - _STEPS, counts[used]]))
+    del counts, used
+    if group.rank:
+        return None
+
+    hardness, places, weights = sampler.sample()
+    steps = _steps(sign * hardness)
+    if rest := total - int(tallies[:, 1].sum()):
+        # The last entry takes what the sample cannot: all, if it has nothing below the floor.
+        low = hardness <= floor
+        ends = np.append(np.cumsum(weights[low]) * rest // max(weights[low].sum(), 1), rest)
+        spread = np.append(steps[low], _steps(np.array(floor))), np.diff(ends, prepend=0)
+        tallies = np.concatenate([tallies, np.column_stack(spread)])
+    values, slots = np.unique(tallies[:, 0], return_inverse=True)
+    sums = np.bincount(slots, tallies[:, 1]).astype(np.int64)
+    one, other = _pairs_at(images, places)
+    rows, people = ((each[one], each[other]) for each in (images.rows, images.people))
+    return Scores(values / _STEPS, sums, steps / _STEPS, weights, rows, people)
+
+
+def _corners(images: Embedded, same: bool) -> Iterator[tuple[int, int]]:
+    """Where the tiles start that may hold pairs of this kind."""
+    count, both_orders = len(images.rows), images.second is not images.first
+    for top in range(0, count, TILE):
+        for left in range(0 if both_orders else top, count, TILE):
+            if not same or _share_people(images, top, left):
+                yield top, left
+
+
+def _share_people(images: Embedded, top: int, left: int) -> bool:
+    earlier, later = sorted((top, left))
+    return bool(images.people[earlier : earlier + TILE][-1] >= images.people[later])
+
+
+def _tile(images: Embedded, top: int, left: int, same: bool, buffer: np.ndarray) -> np.ndarray:
+    """Flat, with -inf for all but the pairs of this kind."""
+    down, across = slice(top, top + TILE), slice(left, left + TILE)
+    first, second = images.first[down], images.second[across]
+    flat = buffer[: len(first) * len(second)]
+    tile = np.matmul(first, second.T, out=flat.reshape(len(first), -1))
+    if same:
+        np.negative(tile, out=tile)
+    if _share_people(images, top, left):
+        tile[(images.people[down, None] == images.people[across]) != same] = -np.inf
+    if top == left:
+        repeated = np.tri if images.second is images.first else np.eye
+        tile[repeated(len(tile), dtype=bool)] = -np.inf
+    return flat
+
+
+def _padded(images: Embedded) -> int:
+    return -(-len(images.rows) // TILE) * TILE
+
+
+def _pairs_at(images: Embedded, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Places count through the tiles, each as if it were whole, and then through a tile's rows."""
+    tile, inside = np.divmod(places, TILE * TILE)
+    top, left = (TILE * each for each in np.divmod(tile, _padded(images) // TILE))
+    down, across = np.divmod(inside, np.minimum(len(images.rows) - left, TILE))
+    return top + down, left + across

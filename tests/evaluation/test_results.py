@@ -1,0 +1,231 @@
+"""`eval` from its options to its JSON and files, with models that are one matrix."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from oneflow_face.cli.app import main
+from oneflow_face.config.settings import ValidationSettings
+from oneflow_face.data.formats.ofrecord.records import encode_record
+from oneflow_face.data.formats.pairs import write_bin
+from oneflow_face.evaluation import job, results
+from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.validation import Kind, kind_of, open_validation, score_sets
+from oneflow_face.inference.detector import NoFaceError
+from oneflow_face.inference.model import Model
+from oneflow_face.ranks.context import RankContext
+from oneflow_face.weights.open import Chosen
+
+RANDOM = np.random.default_rng(0)
+LABELS = np.arange(96) // 4
+PIXELS = RANDOM.normal(128, 25, (24, 8, 8, 3))[LABELS] + RANDOM.normal(0, 25, (96, 8, 8, 3))
+PIXELS = PIXELS.clip(0, 255).astype(np.uint8)
+PEOPLE = ["=cmd", *(f"p{label}" for label in range(1, 24))]
+NAMES = [
+    f"{PEOPLE[label]}/{PEOPLE[label]}_{row % 4 + 1:04}.png" for row, label in enumerate(LABELS)
+]
+MATRICES = {"new": RANDOM.normal(size=(192, 32)), "narrow": RANDOM.normal(size=(192, 4))}
+MATRICES["old"] = MATRICES["new"] + RANDOM.normal(size=(192, 32))
+PAIRS = np.array([(row, row + step) for step in (1, 5) for row in range(0, 80, 2)])
+
+
+def embed(pixels, model="new"):
+    return ((pixels.reshape(len(pixels), -1) - 128.0) @ MATRICES[model]).astype(np.float32)
+
+
+def cosines_of(first="new", second="new"):
+    one, other = (embed(PIXELS, each) + embed(PIXELS[:, :, ::-1], each) for each in (first, second))
+    return one @ other.T / np.outer(np.linalg.norm(one, axis=1), np.linalg.norm(other, axis=1))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sets")
+    for name, pixels in zip(NAMES, PIXELS, strict=True):
+        (root / "people" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / "people" / name)
+    files = [(root / "people" / name).read_bytes() for name in NAMES]
+    write_bin(root / "faces.bin", [files[row] for row in PAIRS.ravel()], np.arange(80) < 40)
+    (root / "val").mkdir()
+    records = (
+        encode_record({"encoded": file, "label": row // 4}) for row, file in enumerate(files)
+    )
+    (root / "val" / "part-0").write_bytes(b"".join(records))
+    lfw = (
+        f"{PEOPLE[a // 4]} {a % 4 + 1} {PEOPLE[b // 4] * int(b > a + 1)} {b % 4 + 1}"
+        for a, b in PAIRS
+    )
+    texts = {
+        "list.txt": [f"people/{name} {row // 4}" for row, name in enumerate(NAMES)],
+        "pairs.txt": ["40", *lfw],
+        "paths.csv": [f"{NAMES[a]},{NAMES[b]},{int(b == a + 1)}" for a, b in PAIRS],
+        "cplfw.txt": [f"{NAMES[row]} {int(b == a + 1)}" for a, b in PAIRS for row in (a, b)],
+        "groups.csv": ["person,half", *(f"{name},{k // 10}" for k, name in enumerate(PEOPLE))],
+    }
+    for name, lines in texts.items():
+        (root / name).write_text("\n".join(lines))
+    return root
+
+
+@pytest.fixture
+def command(data, capsys, monkeypatch):
+    def open_model(path, *_, bgr):
+        return Model(8, MATRICES[path.name].shape[1], lambda pixels: embed(pixels, path.name))
+
+    monkeypatch.chdir(data)
+    monkeypatch.setattr("oneflow_face.cli.app.show_messages", lambda: None)
+    monkeypatch.setattr(job, "choose_model", lambda name: Chosen(Path(name), None))
+    monkeypatch.setattr(job, "checkpoint_of", lambda _: None)
+    monkeypatch.setattr(job, "open_model", open_model)
+
+    def call(words, status=0):
+        with pytest.raises(SystemExit) as ended:
+            main(["eval", *words.split()])
+        out, err = capsys.readouterr()
+        assert ended.value.code == status, err
+        return next(iter(json.loads(out).values())) if "--json" in words else out + err
+
+    return call
+
+
+def test_a_folder_a_list_and_parts_give_the_same_figures_also_in_training(command, data):
+    folder = command("new people --threshold 0.3 --json")
+    cosines, same = (
+        cosines_of()[np.triu_indices(96, 1)],
+        (LABELS[:, None] == LABELS)[np.triu_indices(96, 1)],
+    )
+    assert folder["far"] == pytest.approx(np.mean(cosines[~same] > 0.3))
+    assert folder["frr"] == pytest.approx(np.mean(cosines[same] <= 0.3))
+    assert folder["intervals"].keys() == {
+        "eer",
+        "far",
+        "frr",
+        *(f"tar_at_far_{10**-k:g}" for k in (1, 2, 3)),
+    }
+    for words in ("list.txt", "val --protocol all-pairs"):
+        found = command(f"new {words} --threshold 0.3 --json")
+        for key, (low, high) in folder["intervals"].items():
+            assert low <= found[key] == folder[key] <= high
+    settings = ValidationSettings(val_targets=("val", "people"), val_protocol="all-pairs")
+    scores = score_sets(
+        open_validation(settings, data, 8, 3), EvalModel(embed, RankContext(), 8, 64)
+    )
+    assert {score.headline for score in scores.values()} == {folder["tar_at_far_0.01"]}
+
+
+@pytest.mark.parametrize("name", ["pairs.txt", "paths.csv", "cplfw.txt"])
+def test_a_pair_list_keeps_its_names_and_people(command, tmp_path, name):
+    found = command(f"new {name} --gallery-model old --scores {tmp_path}/s.csv --json")
+    assert (found["resampled"], found["pairs"]) == ("people", 80)
+    rows = list(csv.DictReader((tmp_path / "s.csv").read_text().splitlines()))
+    cosines = cosines_of("old", "new")
+    assert {(row["first"], row["second"]): float(row["cosine"]) for row in rows} == pytest.approx(
+        {
+            tuple(NAMES[k].replace("=", "'=", 1) for k in pair): cosines[tuple(pair)]
+            for pair in PAIRS
+        },
+        abs=1e-5,
+    )
+
+
+def test_a_set_without_names_resamples_pairs_under_any_file_name(command, data, tmp_path):
+    assert command("new faces.bin --json")["resampled"] == "pairs"
+    (tmp_path / "faces.pkl").write_bytes((data / "faces.bin").read_bytes())
+    assert kind_of(tmp_path / "faces.pkl") is Kind.PAIR_SET
+
+
+def test_of_too_many_pairs_the_hardest_are_written(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "MOST_PAIRS", 200)
+    command(f"new people --scores {tmp_path}/s.csv")
+    rows = list(csv.DictReader((tmp_path / "s.csv").read_text().splitlines()))
+    assert [row["same"] for row in rows] == ["1"] * 144 + ["0"] * 200
+    highest = np.sort(cosines_of()[LABELS[:, None] < LABELS])[::-1][:200]
+    assert [float(row["cosine"]) for row in rows[144:]] == pytest.approx(highest, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "verdict"),
+    [("new people --against narrow", "better"), ("narrow people --against new", "worse"),
+     ("new people --against new", "cannot tell"), ("new pairs.txt --against old", "cannot tell")],
+)  # fmt: skip
+def test_two_models_get_their_difference_and_a_verdict(command, words, verdict):
+    found, (_, name, _, other) = command(f"{words} --json"), words.split()
+    alone = command(f"{other} {name} --json")
+    assert found["against"]["verdict"] == verdict
+    for key, figure in found["against"]["figures"].items():
+        assert figure["value"] == alone[key]
+        assert figure["difference"] == pytest.approx(found[key] - alone[key])
+        assert figure["interval"][0] <= figure["difference"] <= figure["interval"][1]
+
+
+def test_groups_of_a_pair_list_hold_the_pairs_that_lie_inside_them(command):
+    found = command("new pairs.txt --threshold 0.3 --groups groups.csv --json")["groups"]["half"]
+    accepted, halves = cosines_of()[tuple(PAIRS.T)] > 0.3, LABELS[PAIRS] // 10
+    for half in (0, 1):
+        inside, group = (halves == half).all(axis=1), found[str(half)]
+        assert group["frr"] == pytest.approx(np.mean(~accepted[:40][inside[:40]]))
+        assert group["far"] == pytest.approx(np.mean(accepted[40:][inside[40:]]))
+    assert (found["2"]["far"], found["2"]["matches"]) == (None, 0)
+
+
+@pytest.mark.parametrize("name", ["people", "pairs.txt", "people --gallery people"])
+def test_every_option_works_with_the_others(command, tmp_path, name):
+    files = f"--scores {tmp_path}/s.csv --report {tmp_path}/r.html"
+    text = command(
+        f"new {name} --against old --gallery-model old --threshold 0.3 --groups groups.csv {files}"
+    )
+    for words in ("Against old", "half: 1", "The highest", "resampling people", "Enrolled by"):
+        assert words in text
+    assert {path.name for path in tmp_path.iterdir()} == {"s.csv", "r.html"}
+
+
+def test_a_photo_without_a_face_is_listed_and_its_pairs_are_counted(command, monkeypatch, data):
+    class Detector:
+        def aligned(self, photo, size):
+
+            pixels = (
+                np.asarray(Image.open(io.BytesIO(photo))) if isinstance(photo, bytes) else photo
+            )
+            if np.array_equal(pixels, PIXELS[4]):
+                raise NoFaceError("no face was found")
+            return pixels, 1 + np.array_equal(pixels, PIXELS[6])
+
+    monkeypatch.setattr(job, "open_detector", lambda *_: Detector())
+    listed, folder = (
+        command(f"new {name} --detector d --json") for name in ("pairs.txt", "people")
+    )
+    assert (listed["pairs"], listed["left_out_pairs"]) == (78, {"matches": 1, "non_matches": 1})
+    assert folder["pairs"] == 95 * 94 // 2
+    for found in (listed, folder):
+        assert (found["no_face"], found["several_faces"]) == (1, 1)
+        assert found["left_out"] == [f"{data}/people/{NAMES[4]}: no face was found"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("val", "--protocol all-pairs"),
+        ("val --threshold 0.3", "Add `--protocol all-pairs`, or leave out --threshold"),
+        ("val --gallery-model old", "leave out --gallery-model"),
+        ("faces.bin --protocol all-pairs", "faces is a pair set"),
+        ("faces.bin --threshold 0 --groups groups.csv", "--groups needs pairs with names"),
+        ("faces.bin --gallery people", "labelled images on both sides"),
+        ("people --groups groups.csv", "needs --threshold"),
+        ("people --threshold nan", "from -1 to 1"),
+        ("people --fpir 0.1", "--fpir needs a gallery"),
+        ("people --gallery people --far 0.1", "there is --fpir"),
+        ("people --gallery-model narrow", "32 numbers for a face, and --gallery-model 4"),
+        ("people --other-bgr", "describes --against"),
+        ("people --root people", "no set is a list"),
+        ("people --scores s.txt", "in .csv"),
+        ("paths.csv --scores paths.csv --overwrite", "an input"),
+        ("pairs.txt --root val", "there is no image"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(command, words, message):
+    assert message in command(f"new {words}", status=2)
