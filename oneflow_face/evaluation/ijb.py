@@ -1,125 +1,283 @@
-"""The 1:1 protocol of IJB-B and IJB-C.
+"""The 1:1 and 1:N protocols of IJB-B and IJB-C.
 
 A template's feature is a weighted sum of its faces' features, so those are added as they come and
 never held. Each rank takes whole templates.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.pairing import check_kinds
-from oneflow_face.data.formats.ijb import IjbProtocol, read_ijb
+from oneflow_face.data.formats.ijb import (
+    IjbFaces,
+    IjbPairs,
+    IjbSearchLists,
+    read_faces,
+    read_pairs,
+    read_search_lists,
+)
 from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import Extractor, Health, gather_rows
-from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.intervals import Estimate
+from oneflow_face.evaluation.searches import (
+    DEFAULT_FPIRS,
+    IdentificationScore,
+    Searches,
+    search_gallery,
+)
+from oneflow_face.evaluation.trials import Trials
 from oneflow_face.inference.embed import unit
+from oneflow_face.ranks.group import Group
 
 DEFAULT_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
+_QUOTED = "tar_at_far_0.0001"
 _PAIRS_AT_ONCE = 256
 """Few enough that both sides' features stay in the CPU's cache."""
 
 
+class Templates(Images):
+    """A row for each template, which its first face stands for."""
+
+    kind = "ijb"
+
+    def __init__(self, faces: IjbFaces, people: np.ndarray) -> None:
+        self.path, self.labels, self._faces = faces.folder, people, faces
+        self._firsts = np.unique(faces.templates, return_index=True)[1]
+
+    def load(self, row: int, out: np.ndarray) -> bool:
+        _load(self._faces, self._firsts[row], out)
+        return False
+
+    def name(self, row: int) -> str:
+        return f"{self._faces.template_ids[row]}/{self._faces.names[self._firsts[row]]}"
+
+    @cached_property
+    def names(self) -> Mapping[int, str]:
+        """A person's subject id in the 1:N lists. Without those, the id of their first template."""
+        people, firsts = np.unique(self.labels, return_index=True)
+        listed = all(path.is_file() for path in self._faces.search_lists)
+        ids = read_search_lists(self._faces).subjects if listed else self._faces.template_ids
+        return dict(zip(people.tolist(), map(str, ids[firsts]), strict=True))
+
+
 @dataclass(frozen=True, eq=False)
 class IjbScore:
-    points: metrics.Points
-    curve: tuple[np.ndarray, np.ndarray]
-    pairs: int
-    templates: int
+    images: Templates
+    pairs: IjbPairs
+    cosines: np.ndarray
+    fars: Sequence[float]
     health: Health
+
+    @cached_property
+    def trials(self) -> Trials:
+        first, second, people = self.pairs.first, self.pairs.second, self.images.labels
+        return Trials.listed(
+            self.cosines,
+            self.pairs.same,
+            rows=(first, second),
+            people=(people[first], people[second]),
+        )
+
+    @cached_property
+    def points(self) -> metrics.Points:
+        far, tar, thresholds = self._curve
+        different = len(self.cosines) - int(self.pairs.same.sum())
+        points: dict[float, metrics.OperatingPoint | str] = {}
+        for target in self.fars:
+            # The nearest point may lie above the target. Of two as near, the last has most TAR.
+            nearest = len(far) - 1 - np.abs(far[::-1] - target).argmin()
+            point = tar[nearest], far[nearest], min(thresholds[nearest], 1)
+            too_small = metrics.too_small(target, different)
+            points[target] = too_small or metrics.OperatingPoint(*map(float, point))
+        return points
+
+    @cached_property
+    def _curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return metrics.roc_points(self.cosines, self.pairs.same)
 
     @property
     def headline(self) -> float:
         """TAR at FAR 1e-4, which papers quote; the AUC of a set that is too small for that."""
         summary = self.summary()
-        return summary.get("tar_at_far_0.0001", summary["auc"])
+        return summary.get(_QUOTED, summary["auc"])
 
     def roc(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.curve
+        return self._curve[:2]
 
     def summary(self) -> dict[str, float]:
         return {
             **metrics.summarise_points(self.points),
-            "auc": metrics.area_under(*self.curve),
+            "auc": metrics.area_under(*self.roc()),
             **self.health.summary(),
         }
+
+    def estimates(self) -> dict[str, Estimate]:
+        auc = replace(self.trials.auc(), value=metrics.area_under(*self.roc()))
+        estimates = {"auc": auc} | self.trials.tars_at(self.points)
+        return dict(sorted(estimates.items(), key=lambda item: item[0] != _QUOTED))
 
     def details(self) -> dict[str, Any]:
         return {
             **self.summary(),
-            "pairs": self.pairs,
-            "templates": self.templates,
+            "pairs": len(self.cosines),
+            "templates": len(self.images),
             "operating_points": metrics.tabulate_points(self.points),
         }
 
     def __str__(self) -> str:
         summary = self.summary()
-        tar = summary.get("tar_at_far_0.0001")
+        tar = summary.get(_QUOTED)
         start = "" if tar is None else f"TAR {tar:.4f} at FAR 0.0001, "
-        return f"{start}AUC {summary['auc']:.4f}, on {self.pairs:,} pairs of templates"
+        return f"{start}AUC {summary['auc']:.4f}, on {len(self.cosines):,} pairs of templates"
 
 
 @dataclass(frozen=True)
 class IjbSet:
     name: str
-    protocol: IjbProtocol
+    faces: IjbFaces
+    pairs: IjbPairs
     fars: Sequence[float]
 
     @property
     def image_count(self) -> int:
-        return len(self.protocol.names)
+        return len(self.faces.names)
 
     def score(self, model: EvalModel) -> IjbScore | None:
-        extractor = Extractor(model)
-        faces = self._faces_of(model)
-        pooled = pool(self.protocol, faces, extractor.features(faces.tolist(), self._load))
-        health = extractor.health(self.name)
-        templates = gather_rows(model.context.group, pooled)
+        faces, pairs = self.faces, self.pairs
+        enrolled, probes, health = _both_sides(self.name, faces, model, pairs.first, pairs.second)
         if model.context.rank:
             return None
-        return score_templates(self.protocol, templates, self.fars, health, model.context.beat)
+        cosines = _cosines(enrolled, probes, pairs, model.context.beat)
+        return IjbScore(self.images, pairs, cosines, self.fars, health)
 
-    def _faces_of(self, model: EvalModel) -> np.ndarray:
-        """The faces, by template, of the templates that start in this rank's share of faces."""
-        order = np.argsort(self.protocol.templates, kind="stable")
-        templates = self.protocol.templates[order]
-        starts = np.searchsorted(templates, templates)
-        share = model.share(len(order))
-        return order[(share.start <= starts) & (starts < share.stop)]
+    @cached_property
+    def images(self) -> Templates:
+        """The templates that matching pairs join are one person's."""
+        from scipy.sparse import coo_matrix
+        from scipy.sparse.csgraph import connected_components
 
-    def _load(self, face: int, out: np.ndarray) -> None:
-        path = self.protocol.image_folder / self.protocol.names[face]
-        try:
-            out[...] = align(decode(path.read_bytes()), self.protocol.landmarks[face], len(out))
-        except (ImageError, OSError) as error:
-            raise UserError(f"{path}, in row {face + 1}: {error}. Unpack the set again.") from error
+        faces, pairs, count = self.faces, self.pairs, len(self.faces.template_ids)
+        ends = pairs.first[pairs.same], pairs.second[pairs.same]
+        links = coo_matrix((np.ones(len(ends[0])), ends), (count, count))
+        return Templates(faces, connected_components(links, directed=False)[1])
+
+
+@dataclass(frozen=True)
+class IjbSearchSet:
+    """Each probe searches both galleries, which share nobody: it is enrolled in one of them."""
+
+    name: str
+    faces: IjbFaces
+    lists: IjbSearchLists
+    fpirs: Sequence[float]
+
+    @property
+    def image_count(self) -> int:
+        return len(self.faces.names)
+
+    @cached_property
+    def images(self) -> Templates:
+        """Templates that no list has share the label after the last subject."""
+        subjects = self.lists.subjects
+        return Templates(self.faces, np.where(subjects < 0, subjects.max() + 1, subjects))
+
+    def score(self, model: EvalModel) -> IdentificationScore | None:
+        lists, entries = self.lists, np.concatenate(self.lists.galleries)
+        enrolled, probes, health = _both_sides(self.name, self.faces, model, entries, lists.probes)
+        if model.context.rank:
+            return None
+        asking, beat = (lists.probes, probes[lists.probes]), model.context.beat
+        searches = [
+            search_gallery(asking, [(rows, enrolled[rows])], lists.subjects, Group(), beat)
+            for rows in lists.galleries
+        ]
+        return IdentificationScore(
+            Searches.joined(searches), self.images, len(entries), self.fpirs, health
+        )
 
 
 def open_ijb(name: str, folder: Path, fars: Sequence[float] | None) -> IjbSet:
-    protocol = read_ijb(folder)
-    check_kinds(protocol.same, 1, str(folder))
+    faces = read_faces(folder)
+    pairs = read_pairs(faces)
+    check_kinds(pairs.same, 1, str(folder))
+    _check_images(faces)
+    return IjbSet(name, faces, pairs, fars or DEFAULT_FARS)
+
+
+def open_ijb_search(name: str, folder: Path, options: SetOptions) -> IjbSearchSet:
+    faces = read_faces(folder)
+    lists = read_search_lists(faces)
+    enrolled = lists.subjects[np.concatenate(lists.galleries)]
+    if not np.isin(lists.subjects[lists.probes], enrolled).any():
+        raise UserError(f"no probe of {folder} is in a gallery. Fetch the meta folder again.")
+    _check_images(faces)
+    return IjbSearchSet(name, faces, lists, options.fars or DEFAULT_FPIRS)
+
+
+def _check_images(faces: IjbFaces) -> None:
     # One listing is far quicker than a look at each of half a million files.
-    listed = {path.name for path in protocol.image_folder.iterdir()}
-    unlisted = (protocol.image_folder / face for face in protocol.names if face not in listed)
+    listed = {path.name for path in faces.image_folder.iterdir()}
+    unlisted = (faces.image_folder / face for face in faces.names if face not in listed)
     if missing := next((path for path in unlisted if not path.is_file()), None):
         raise UserError(f"{missing} is named in the meta files, but missing. Unpack the set again.")
-    return IjbSet(name, protocol, fars or DEFAULT_FARS)
 
 
-def pool(protocol: IjbProtocol, faces: np.ndarray, batches: Iterable[np.ndarray]) -> np.ndarray:
-    """Unit features of the templates of `faces`, from the features of those faces in order.
+def _both_sides(
+    name: str, faces: IjbFaces, model: EvalModel, enrolled: np.ndarray, probes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, Health]:
+    """On rank 0, features by template for the enrolled side and for the probes' side."""
+    if model.gallery is None:
+        features, health = _embed(name, faces, model, np.arange(len(faces.template_ids)))
+        return features, features, health
+    old, _ = _embed(name, faces, model.gallery, np.unique(enrolled))
+    return old, *_embed(name, faces, model, np.unique(probes))
+
+
+def _embed(
+    name: str, faces: IjbFaces, model: EvalModel, wanted: np.ndarray
+) -> tuple[np.ndarray, Health]:
+    """On rank 0, a row for every template, of which those that are `wanted` are filled."""
+    order = np.argsort(faces.templates, kind="stable")
+    order = order[np.isin(faces.templates[order], wanted)]
+    # A rank takes the templates that start in its share of the faces.
+    starts = np.searchsorted(faces.templates[order], faces.templates[order])
+    share, extractor = model.share(len(order)), Extractor(model)
+    own = order[(share.start <= starts) & (starts < share.stop)]
+    pooled = pool(faces, own, extractor.features(own.tolist(), partial(_load, faces)))
+    health, gathered = extractor.health(name), gather_rows(model.context.group, pooled)
+    if model.context.rank:
+        return gathered, health
+    features = np.zeros((len(faces.template_ids), gathered.shape[1]), np.float32)
+    features[wanted] = gathered
+    return features, health
+
+
+def _load(faces: IjbFaces, face: int, out: np.ndarray) -> None:
+    path = faces.image_folder / faces.names[face]
+    try:
+        out[...] = align(decode(path.read_bytes()), faces.landmarks[face], len(out))
+    except (ImageError, OSError) as error:
+        raise UserError(f"{path}, in row {face + 1}: {error}. Unpack the set again.") from error
+
+
+def pool(faces: IjbFaces, rows: np.ndarray, batches: Iterable[np.ndarray]) -> np.ndarray:
+    """Unit features of the templates of `rows`, from the features of those faces in order.
 
     A template is the sum, over its media, of the mean of feature times detector score.
     """
-    media = np.stack([protocol.templates[faces], protocol.media[faces]], axis=1)
+    media = np.stack([faces.templates[rows], faces.media[rows]], axis=1)
     _, medium, sizes = np.unique(media, axis=0, return_inverse=True, return_counts=True)
-    weights = (protocol.detector_scores[faces] / sizes[medium.ravel()]).astype(np.float32)
+    weights = (faces.detector_scores[rows] / sizes[medium.ravel()]).astype(np.float32)
     templates, slots = np.unique(media[:, 0], return_inverse=True)
     sums, done = np.empty((0, 0), np.float32), 0
     for features in batches:
@@ -132,26 +290,14 @@ def pool(protocol: IjbProtocol, faces: np.ndarray, batches: Iterable[np.ndarray]
     return unit(sums, np.float32)
 
 
-def score_templates(
-    protocol: IjbProtocol,
-    templates: np.ndarray,
-    fars: Sequence[float],
-    health: Health,
-    beat: Callable[[], None],
-) -> IjbScore:
-    cosines = np.empty(len(protocol.same), np.float32)
+def _cosines(
+    enrolled: np.ndarray, probes: np.ndarray, pairs: IjbPairs, beat: Callable[[], None]
+) -> np.ndarray:
+    cosines = np.empty(len(pairs.same), np.float32)
     for start in range(0, len(cosines), _PAIRS_AT_ONCE):
         some = slice(start, start + _PAIRS_AT_ONCE)
-        first, second = templates[protocol.first[some]], templates[protocol.second[some]]
-        cosines[some] = np.einsum("ij,ij->i", first, second)
+        cosines[some] = np.einsum(
+            "ij,ij->i", enrolled[pairs.first[some]], probes[pairs.second[some]]
+        )
         beat()
-    far, tar, thresholds = metrics.roc_points(cosines, protocol.same)
-    different = len(cosines) - int(protocol.same.sum())
-    points: dict[float, metrics.OperatingPoint | str] = {}
-    for target in fars:
-        # The nearest point may lie above the target. Of equally near ones, the last has most TAR.
-        nearest = len(far) - 1 - np.abs(far[::-1] - target).argmin()
-        point = tar[nearest], far[nearest], min(thresholds[nearest], 1)
-        too_small = metrics.too_small(target, different)
-        points[target] = too_small or metrics.OperatingPoint(*map(float, point))
-    return IjbScore(points, (far, tar), len(cosines), len(templates), health)
+    return cosines

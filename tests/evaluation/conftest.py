@@ -2,6 +2,7 @@ import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from oneflow_face.ranks.context import RankContext
@@ -35,3 +36,24 @@ def warnings_logged(caplog, monkeypatch):
     """The text of the package's warnings, whether or not the program has taken over its logger."""
     monkeypatch.setattr(logging.getLogger("oneflow_face"), "propagate", True)
     return lambda: caplog.text
+
+
+@pytest.fixture
+def search_reference():
+    """1:N figures by sorting whole rows, from each gallery's (cosines, which are mates)."""
+
+    def figures(galleries, fpirs):
+        ranks, best, strangers = [], [], []
+        for cosines, mates in galleries:
+            for scores, own in zip(cosines, mates, strict=True):
+                if own.any():
+                    ranks.append(1 + own[np.argsort(-scores)].argmax())
+                (best if own.any() else strangers).append(scores.max())
+        ranks, best = np.array(ranks), np.array(best)
+        found = {"rank1": np.mean(ranks == 1), "rank5": np.mean(ranks <= 5)}
+        for fpir in fpirs:
+            threshold = sorted(strangers, reverse=True)[int(fpir * len(strangers))]
+            found[f"fnir_at_fpir_{fpir:g}"] = np.mean((ranks > 1) | (best <= threshold))
+        return found
+
+    return figures

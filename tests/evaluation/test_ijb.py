@@ -8,17 +8,23 @@ from sklearn.metrics import auc, roc_curve
 from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.images.align import TEMPLATE, align
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.ijb import open_ijb, open_ijb_search
+from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.validation import open_validation, score_sets
 from oneflow_face.ranks.context import RankContext
 
 SIZE = 32
 FARS = (1e-4, 1e-2, 0.03, 0.1)
+SEARCH_LISTS = {"probe_mixed": range(9, 36), "gallery_G1": range(5), "gallery_G2": range(5, 9)}
 PROJECTION = np.random.default_rng(0).normal(size=(SIZE * SIZE * 3, 12)).astype(np.float32)
 
 
 def embed(images):
     return (images.reshape(len(images), -1) / np.float32(127.5) - 1) @ PROJECTION
+
+
+def older(images):
+    return embed(images) * np.linspace(0.1, 2, 12, dtype=np.float32)
 
 
 @pytest.fixture
@@ -44,16 +50,21 @@ def folder(tmp_path):
     files = {"name_5pts_score": faces, "face_tid_mid": media, "template_pair_label": pairs}
     for name, lines in files.items():
         (root / "meta" / f"ijbc_{name}.txt").write_text("\n".join(lines) + "\n")
+    for name, templates in SEARCH_LISTS.items():
+        lines = [f"{ids[t]},{500 + t % 9},img/{face}.jpg,NaN" for t in templates for face in (1, 2)]
+        text = "\n".join(["TEMPLATE_ID,SUBJECT_ID,FILENAME,FACE_X", *lines])
+        (root / "meta" / f"ijbc_1N_{name}.csv").write_text(text)
     return root
 
 
-def plain_reference(folder):
-    def rows(name):
-        return map(str.split, (folder / "meta" / f"ijbc_{name}.txt").read_text().splitlines())
+def rows(folder, name):
+    return map(str.split, (folder / "meta" / f"ijbc_{name}.txt").read_text().splitlines())
 
+
+def plain_templates(folder, embed=embed):
     templates = {}
     for face, (_, template, medium) in zip(
-        rows("name_5pts_score"), rows("face_tid_mid"), strict=True
+        rows(folder, "name_5pts_score"), rows(folder, "face_tid_mid"), strict=True
     ):
         pixels = np.asarray(Image.open(folder / "loose_crop" / face[0]))
         image = align(pixels, np.array(face[1:11], float).reshape(5, 2), SIZE)
@@ -62,8 +73,13 @@ def plain_reference(folder):
     for template, media in templates.items():
         total = sum(np.mean(features, axis=0) for features in media.values())
         templates[template] = total / np.linalg.norm(total)
-    pairs = list(rows("template_pair_label"))
-    scores = [templates[a] @ templates[b] for a, b, _ in pairs]
+    return templates
+
+
+def plain_reference(folder, enrol=embed):
+    pairs = list(rows(folder, "template_pair_label"))
+    enrolled, probes = plain_templates(folder, enrol), plain_templates(folder)
+    scores = [enrolled[a] @ probes[b] for a, b, _ in pairs]
     return roc_curve([int(flag) for _, _, flag in pairs], scores)[:2]
 
 
@@ -118,3 +134,56 @@ def test_a_missing_image_is_refused_at_the_start_and_a_broken_one_is_named(folde
     (folder / "loose_crop" / "7.jpg").unlink()
     with pytest.raises(UserError, match=r"7\.jpg is named in the meta files"):
         open_validation(ValidationSettings(val_targets=("IJBC",)), folder.parent, SIZE)
+
+
+def test_intervals_come_from_the_people_that_the_pairs_join(folder):
+    found = score(folder, RankContext())
+    assert sorted(found.images.names.values()) == [str(500 + person) for person in range(9)]
+    for name, estimate in found.estimates().items():
+        low, high = estimate.interval()
+        assert low < found.details()[name] == estimate.value <= high
+
+
+def two_models(context):
+    return EvalModel(embed, context, SIZE, 11, gallery=EvalModel(older, context, SIZE, 11))
+
+
+def test_a_gallery_model_embeds_the_first_template_of_each_pair(folder):
+    found = open_ijb("IJBC", folder, FARS).score(two_models(RankContext()))
+    assert np.array_equal(found.roc(), plain_reference(folder, older))
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_each_probe_searches_both_galleries(folder, on_ranks, search_reference, ranks):
+    opened = open_ijb_search("IJBC", folder, SetOptions([0.1]))
+    details = on_ranks(ranks, lambda context: opened.score(two_models(context)))[0].details()
+
+    def listed(name, templates):
+        lines = (folder / "meta" / f"ijbc_1N_{name}.csv").read_text().splitlines()[1:]
+        subjects = dict(line.split(",")[:2] for line in lines)
+        return np.array([templates[each] for each in subjects]), np.array(list(subjects.values()))
+
+    probes, people = listed("probe_mixed", plain_templates(folder))
+    enrolled = plain_templates(folder, older)
+    galleries = [listed(f"gallery_{name}", enrolled) for name in ("G1", "G2")]
+    searches = [(probes @ gallery.T, people[:, None] == theirs) for gallery, theirs in galleries]
+    expected = search_reference(searches, [0.1])
+    assert 0.3 < expected["rank1"] < 1
+    assert details["rank1"] == pytest.approx(expected["rank1"])
+    assert details["fnir_at_fpir_0.1"] == pytest.approx(expected["fnir_at_fpir_0.1"])
+    assert (details["probes"], details["enrolled"], details["not_enrolled"]) == (27, 27, 27)
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("1,2\n", "should start with the headings"),
+        ("TEMPLATE_ID,SUBJECT_ID\n", "lists no templates"),
+        ("TEMPLATE_ID,SUBJECT_ID\n1,x\n", "line 2 should start with a template id"),
+        ("TEMPLATE_ID,SUBJECT_ID\n100001,3\n", "row 1 has a template not in"),
+    ],
+)
+def test_a_wrong_search_list_is_refused(folder, text, reason):
+    (folder / "meta/ijbc_1N_gallery_G2.csv").write_text(text)
+    with pytest.raises(UserError, match=f"G2.csv.*{reason}"):
+        open_ijb_search("IJBC", folder, SetOptions())

@@ -22,6 +22,7 @@ MOST_SHARE_OF_TIME = 0.002
 # Key in the metrics: its title, and how its latest value is written.
 _FIGURES = {
     "loss": ("Loss", "{:.3f}"),
+    "teacher_loss": ("Distance to the teacher", "{:.3f}"),
     "lr": ("Learning rate", "{:.3g}"),
     "images_per_s": ("Images per second", "{:,.0f}"),
     "data_wait": ("Data wait", "{:.1%}"),

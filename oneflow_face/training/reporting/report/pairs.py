@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneflow_face.data.images.decode import decode_into
+from oneflow_face.evaluation.report.curves import roc_chart
 from oneflow_face.evaluation.verification import VerificationScore
-from oneflow_face.pages.charts import Chart, Trace, axis_over, outline, percent, rate_axis
+from oneflow_face.pages.charts import Chart, axis_over, outline
 from oneflow_face.pages.page import THUMBNAIL, thumbnail
 
 HARDEST = 3
-_ROC_POINTS = 200
 _BINS = 40
 
 
@@ -33,17 +33,8 @@ def pair_section(step: int, score: VerificationScore) -> PairSection:
         heading: [(pair, score.cosines[pair], _thumbnails(score, pair)) for pair in pairs[:HARDEST]]
         for heading, pairs in groups.items()
     }
-    return PairSection(f"step {step:,}: {score}", [_roc(score), _histograms(score)], hardest)
-
-
-def _roc(score: VerificationScore) -> Chart:
-    far, tar = score.roc()
-    x = rate_axis(1 / (~score.pairs.same).sum())
-    exponents = np.linspace(x.low, 0, _ROC_POINTS)
-    accepted = tar[np.searchsorted(far, 10**exponents, side="right") - 1]
-    y = axis_over(min(accepted[0], 0.99), 1, percent)
-    trace = Trace(list(zip(exponents, accepted, strict=True)), "true accepts", filled=True)
-    return Chart("ROC", [trace], x, y, "false accepts")
+    roc = roc_chart({"true accepts": score.roc()}, int((~same).sum()))
+    return PairSection(f"step {step:,}: {score}", [roc, _histograms(score)], hardest)
 
 
 def _histograms(score: VerificationScore) -> Chart:

@@ -1,0 +1,214 @@
+"""1:N on images: probes against a gallery of the user's, or against TinyFace's."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+
+from oneflow_face.data.datasets.files import LooseImages, UnlabelledImages
+from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.formats import tinyface
+from oneflow_face.data.formats.image_folder import PathList
+from oneflow_face.errors import UserError
+from oneflow_face.evaluation.features import Extractor, broadcast_array, gather_rows
+from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.searches import (
+    DEFAULT_FPIRS,
+    Block,
+    IdentificationScore,
+    search_gallery,
+)
+from oneflow_face.inference.embed import unit
+
+log = logging.getLogger(__name__)
+
+_DIGESTS_KEPT = 1 << 16
+
+
+class SearchImages(Images):
+    """The probes and then the gallery. Whoever has no probe shares the label after the last."""
+
+    kind = "search"
+
+    def __init__(self, probes: Images, gallery: Images, gallery_people: np.ndarray) -> None:
+        self.probes, self.gallery, self.path = probes, gallery, probes.path
+        people = np.where(gallery_people < 0, probes.num_classes, gallery_people)
+        self.labels, self.names = np.concatenate([probes.labels, people]), probes.names
+        self.load_threads = probes.load_threads
+
+    def image(self, row: int) -> bytes:
+        images, row = self._source(row)
+        return images.image(row)
+
+    def load(self, row: int, out: np.ndarray) -> bool:
+        images, row = self._source(row)
+        return images.load(row, out)
+
+    def locate(self, row: int) -> str:
+        images, row = self._source(row)
+        return images.locate(row)
+
+    def name(self, row: int) -> str:
+        images, row = self._source(row)
+        return images.name(row)
+
+    def _source(self, row: int) -> tuple[Images, int]:
+        count = len(self.probes)
+        return (self.probes, row) if row < count else (self.gallery, row - count)
+
+
+class _Copies:
+    """Finds the mates that are their probe's very file, which any model would rank first."""
+
+    def __init__(self, images: Images) -> None:
+        self.count = 0
+        self._digest = lru_cache(_DIGESTS_KEPT)(
+            lambda row: blake2b(images.image(row), digest_size=8).digest()
+        )
+
+    def __call__(self, probes: np.ndarray, mates: np.ndarray) -> np.ndarray:
+        rows, places = np.unique(np.concatenate([probes, mates]), return_inverse=True)
+        digests = np.frombuffer(b"".join(map(self._digest, rows.tolist())), np.uint64)[places]
+        equal = digests[: len(probes)] == digests[len(probes) :]
+        self.count += int(equal.sum())
+        return equal
+
+
+@dataclass(frozen=True)
+class IdentificationSet:
+    name: str
+    images: SearchImages
+    fpirs: Sequence[float]
+    published: bool = False
+    """A published protocol is scored as it is, whatever its images' sizes and copies."""
+
+    @property
+    def image_count(self) -> int:
+        return len(self.images)
+
+    def score(self, model: EvalModel) -> IdentificationScore | None:
+        images, context, count = self.images, model.context, len(self.images.probes)
+        probing, enrolling = Extractor(model), Extractor(model.enrolling)
+        own = list(self._blocks(probing, model.share(count))) or [(np.empty(0, int), np.empty(0))]
+        rows, features = (
+            broadcast_array(context.group, gather_rows(context.group, np.concatenate(pieces)))
+            for pieces in zip(*own, strict=True)
+        )
+        del own
+        left_out = probing.left_out(self.name, scaling=not self.published)
+        if not len(rows):
+            raise UserError(f"{self.name}: no probe can be used: {left_out[0]}.")
+        health = probing.health(self.name)
+
+        share, copies = model.share(len(images.gallery)), _Copies(images)
+        gallery = self._blocks(enrolling, range(count + share.start, count + share.stop))
+        searches = search_gallery(
+            *((rows, features), gallery, images.labels, context.group, context.beat),
+            copies=None if self.published else copies,
+        )
+        not_enrolled = enrolling.left_out(f"{self.name}'s gallery", scaling=not self.published)
+        copied = sum(context.group.share(copies.count))
+        if context.group.announce(not searches.enrolled.any()):
+            raise UserError(
+                f"{self.name}: no probe's person has another usable image in "
+                f"{images.gallery.path}. Enrol other pictures than those of the probes."
+            )
+        if context.rank:
+            return None
+        if copied:
+            log.warning(
+                f"{self.name}: the gallery has a probe's own file {copied:,} times. "
+                "No probe is matched with its own file."
+            )
+        entries = len(images.gallery) - len(not_enrolled)
+        reasons = [*left_out.values(), *not_enrolled.values()]
+        return IdentificationScore(searches, images, entries, self.fpirs, health, reasons)
+
+    def _blocks(self, extractor: Extractor, rows: range) -> Iterator[Block]:
+        for loaded, features in extractor.readable(self.images, rows):
+            yield np.array(loaded), unit(features, np.float32)
+
+
+def open_identification(
+    name: str, probes: Path, gallery: Path, options: SetOptions
+) -> IdentificationSet:
+    probing, enrolled = (
+        open_images(path, root=options.root, label_column=options.label_column)
+        for path in (probes, gallery)
+    )
+    if (enrolled.labels == enrolled.labels[0]).all():
+        raise UserError(f"{gallery} has only one person, so a search cannot go wrong. Enrol more.")
+    people = _match_people(probing, enrolled)
+    images = SearchImages(options.prepare(probing), options.prepare(enrolled), people)
+    return IdentificationSet(name, images, options.fars or DEFAULT_FPIRS)
+
+
+def _match_people(probes: Images, gallery: Images) -> np.ndarray:
+    """For each image of the gallery, its person's label among the probes, or -1."""
+    by_number = not (probes.names and gallery.names)
+
+    def person(names: Mapping[int, str], label: int) -> str:
+        name = " ".join(unicodedata.normalize("NFC", names.get(label, str(label))).split())
+        return name.lstrip("0") or "0" if by_number and name.isdecimal() else name
+
+    wanted = {person(probes.names, label): label for label in np.unique(probes.labels).tolist()}
+    labels, places = np.unique(gallery.labels, return_inverse=True)
+    people = np.array([wanted.get(person(gallery.names, label), -1) for label in map(int, labels)])
+    if people.max() < 0:
+        raise UserError(
+            f"nobody in {probes.path} is in the gallery {gallery.path}. People are matched by "
+            f"name, and those are like {next(iter(wanted))!r} and "
+            f"{person(gallery.names, int(labels[0]))!r}. Name them alike in both."
+        )
+    if not (probes.names or gallery.names or probes.path == gallery.path):
+        log.info("Neither set names its people, so equal labels count as the same person.")
+    enrolled = set(people.tolist())
+    strangers = {_loosely(name): name for name, label in wanted.items() if label not in enrolled}
+    for label in map(int, labels[people < 0] if strangers else ()):
+        if alike := strangers.get(_loosely(name := person(gallery.names, label))):
+            log.warning(
+                f"{alike!r} in {probes.path} and {name!r} in {gallery.path} count as different "
+                "people, as do any others that are spelt differently. If they are one, rename them."
+            )
+            break
+    return people[places].astype(np.int32)
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\W_]|(?<!\d)0+", "", name.casefold())
+
+
+class _TinyFaceImages(LooseImages):
+    kind = "tinyface"
+
+    def __init__(self, folder: Path, paths: Sequence[str], people: np.ndarray) -> None:
+        self.path = self.folder = folder
+        self.paths, self.labels = PathList(), people
+        for path in paths:
+            self.paths.append(path)
+
+
+def is_tinyface(path: Path) -> bool:
+    return tinyface.testing_set(path) is not None
+
+
+def open_tinyface(name: str, path: Path, options: SetOptions) -> IdentificationSet:
+    folder = tinyface.testing_set(path) or path
+    probes, mates = (tinyface.read_list(folder, role) for role in (tinyface.PROBES, tinyface.MATES))
+    if not (folder / tinyface.DISTRACTORS).is_dir():
+        raise UserError(f"{folder / tinyface.DISTRACTORS} is missing. Unpack the whole set again.")
+    others = UnlabelledImages(folder / tinyface.DISTRACTORS)
+    paths = [f"{tinyface.DISTRACTORS}/{others.paths[row]}" for row in range(len(others))]
+    known = np.where(np.isin(mates.people, probes.people), mates.people, -1)
+    people = np.concatenate([known, np.full(len(paths), -1, np.int32)])
+    probing = _TinyFaceImages(folder, probes.paths, probes.people)
+    gallery = _TinyFaceImages(folder, mates.paths + paths, people)
+    images = SearchImages(options.prepare(probing), options.prepare(gallery), people)
+    return IdentificationSet(name, images, options.fars or (), published=True)
