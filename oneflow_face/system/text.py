@@ -5,6 +5,7 @@ import io
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
@@ -113,6 +114,11 @@ def _blocks(path: str | Path, max_bytes: int) -> Iterator[bytes]:
 
 
 def _encoding(data: bytes, path: str | Path) -> str:
+    # A code page is hardly ever valid UTF-8, yet the library may find it the better prose.
+    if b"\0" not in data:
+        with suppress(UnicodeError):
+            data.decode()
+            return "utf_8"
     match = from_bytes(
         data,
         cp_isolation=_ENCODINGS,

@@ -90,3 +90,8 @@ def test_any_bytes_give_clean_text_or_a_user_error(data):
     except UserError:
         return
     assert not {"\r", "\0"} & set(text)
+
+
+def test_valid_utf8_is_never_taken_for_a_code_page():
+    text = "person,site\n" + "".join(f"p{n},<i>R&D's 顔\nq{n},plain\n" for n in range(8))
+    assert decode_text(text.encode(), "groups.csv") == text
