@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import oneflow_face
+from oneflow_face.launch.rank import keep_freed_memory
 
 Run = Callable[..., float]
 
@@ -51,7 +52,7 @@ def on_faces(data: Path, work: Path, optimiser: str, lr: float, seed: int) -> fl
         head_lr=lr,
         seed=seed,
     )
-    return result["validation"]["lfw_dev"]["accuracy"]
+    return result["scores"]["lfw_dev"]["accuracy"]
 
 
 class People:
@@ -80,6 +81,7 @@ def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1)
         *(PEOPLE, 32, BATCH),
         **{"scale": 32, "margins": (1, 0, 0.3), "sample_rate": sample_rate, "seed": seed},
         optimizer="sgd" if optimiser == "same" else optimiser,
+        dtype=torch.bfloat16,
         graph=True,
     )
     batches = torch.cat([torch.randperm(PEOPLE) for _ in range(IMAGES_EACH)]).split(BATCH)[:-1]
@@ -135,6 +137,7 @@ def main() -> None:
     if arguments.faces:
         run = remembered(partial(on_faces, arguments.faces.absolute(), work), work / "faces.json")
     else:
+        keep_freed_memory()
         run = remembered(on_synthetic, work / "synthetic.json")
 
     rates = {optimiser: best_rate(run, optimiser) for optimiser in FIRST_RATE}

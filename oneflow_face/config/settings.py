@@ -264,7 +264,7 @@ class TeacherSettings(Section):
     teacher_weight: float = Field(10.0, gt=0)
     """The factor on the mean cosine distance to the teacher's embedding, in the loss."""
     teacher_bgr: bool = False
-    """The teacher is an ONNX file from elsewhere that takes BGR images."""
+    """The teacher takes BGR images, and its file does not say so."""
 
 
 class EngineSettings(Section):
