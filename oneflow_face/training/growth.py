@@ -94,7 +94,7 @@ def shared(growth: Growth | None, group: Group) -> Growth:
     path, fields, num_classes = group.announce(
         growth and (str(growth.checkpoint), growth.manifest.model_dump(), growth.num_classes)
     )
-    ids = shared_ids(growth and growth.ids, group)
+    ids = shared_ids(growth.ids if growth else None, group)
     return growth or Growth(Path(path), Manifest.model_validate(fields), num_classes, ids)
 
 

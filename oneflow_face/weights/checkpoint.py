@@ -9,7 +9,6 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -138,18 +137,27 @@ def read_manifest(folder: Path) -> Manifest:
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> memoryview:
     """A file's bytes, checked against the manifest."""
-    try:
-        # NumPy asks for huge pages, and so spares most of the page faults that `bytes` would take.
-        data = np.fromfile(folder / name, np.uint8).data
-    except FileNotFoundError:
-        raise DamagedCheckpointError(f"{folder / name} is missing") from None
-    if FileRecord.of(data) != manifest.files[name]:
-        raise DamagedCheckpointError(f"{folder / name} does not match its checksum")
-    return data
+    return next(read_files(folder, manifest, [name]))
 
 
 def read_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> Iterator[memoryview]:
-    return side_by_side(partial(read_file, folder, manifest), names)
+    """Each as `read_file` gives it, with the next ones read meanwhile."""
+
+    def fill(wanted: tuple[str, memoryview]) -> memoryview:
+        name, data = wanted
+        try:
+            with (folder / name).open("rb") as file:
+                same_size = file.readinto(data) == len(data) and not file.read(1)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"{folder / name} is missing") from None
+        if not same_size or FileRecord.of(data) != manifest.files[name]:
+            raise DamagedCheckpointError(f"{folder / name} does not match its checksum")
+        return data
+
+    # Allocated by the caller's thread, as malloc would keep a pool for each of the others, and by
+    # NumPy, whose huge pages spare most page faults.
+    buffers = ((name, np.empty(manifest.files[name].size, np.uint8).data) for name in names)
+    return side_by_side(fill, buffers)
 
 
 def side_by_side(work: Callable[[Item], Result], files: Iterable[Item]) -> Iterator[Result]:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from contextlib import closing
 
@@ -102,6 +103,8 @@ def edit_position(path):
     ("name", "damage", "message"),
     [
         ("head-0-11.safetensors", flip_last_bit, "does not match its checksum"),
+        ("head-0-11.safetensors", lambda path: os.truncate(path, 100), "not match its checksum"),
+        ("head-0-11.safetensors", lambda path: os.truncate(path, 9999), "not match its checksum"),
         ("optimiser.safetensors", lambda path: path.unlink(), "optimiser.safetensors is missing"),
         ("manifest.json", lambda path: path.write_text("{"), "not a checkpoint's manifest"),
         ("manifest.json", edit_position, "does not match its checksum"),

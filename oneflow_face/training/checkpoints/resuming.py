@@ -138,7 +138,7 @@ def load(
     if weights and optimiser:
         engine.load_weights(safetensors.numpy.load(weights))
         engine.load_optimiser_state(safetensors.numpy.load(optimiser))
-    held, saved = engine.rows(shard.start, shard.start + 1), set()
+    held, saved = engine.rows(shard.start, shard.start + 1), set[str]()
     for first, rows in reader.rows(shard):
         saved |= rows.keys()
         # Fresh state is written too, as a damaged checkpoint may have left some of its own.
