@@ -17,7 +17,7 @@ _TABLES = 16
 _SPARE_BITS = 5
 _NEIGHBOURS = 4
 _PAIRS_AT_ONCE = 1 << 15
-_STRICTEST = 0.99
+_STRICTEST = 0.995
 _ALMOST = 0.9999
 _USUAL_LIKENESS = Level(0.7, 0.1)
 _COARSEST = np.argsort(np.hypot(*np.indices((SIGNATURE_SIDE,) * 2)).ravel(), kind="stable")[1:65]
@@ -38,7 +38,8 @@ class Copies:
             earlier, likeness = self._best_of_own_person()
             self.sample = thinned(likeness)
             usual = Level.of(self.sample[self.sample < _STRICTEST], _USUAL_LIKENESS)
-            self.threshold = threshold or min(usual.towards(1, 0.85), _STRICTEST)
+            # 0.95 where a person's pictures usually reach 0.7, as on the web; more in a studio.
+            self.threshold = threshold or min(1 - (1 - max(usual.middle, 0.6)) ** 2 / 2, _STRICTEST)
             later = np.flatnonzero(likeness >= self.threshold)
             links += [self._confirmed(later, earlier[later]), *self._hashed_alike()]
         groups = defaultdict(list)

@@ -66,7 +66,7 @@ def examine(
     for at in np.flatnonzero(~spared).tolist():
         place, named = suspects[at], likely.scores[at, 0] >= one_person
         # A lower score is enough for an image that looks like nobody, not even its person.
-        if not named and junk[place] >= usual_junk.towards(hardly_a_face, 0.5):
+        if not named and junk[place] >= usual_junk.towards(hardly_a_face, 0.4):
             poor[place] = True
             continue
         other = int(store.labels[likely.rows[at, 0]]) if named else None

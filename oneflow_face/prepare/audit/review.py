@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,11 @@ def write_review(
         ]
         sections.append((each, cards, _chart(each)))
         line += count
-    facts = {"source": source.path, "images": len(source), "people": len(stores[0].labels)}
+    facts: dict[str, Any] = {
+        "source": source.path,
+        "images": len(source),
+        "people": len(stores[0].labels),
+    }
     write_page(path, __package__, "review.html", sections=sections, model=model, **facts)
 
 
