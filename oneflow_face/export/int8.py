@@ -92,7 +92,7 @@ def write_int8(fp32: Path, out: Path, images: np.ndarray, *, bgr: bool = False) 
     }
 
 
-class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+class _Reader(quantization.CalibrationDataReader):
     def __init__(self, feeds: Iterator[dict[str, np.ndarray]]) -> None:
         self._feeds = feeds
 

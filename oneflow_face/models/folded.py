@@ -59,7 +59,8 @@ def with_statistics(
             # Both were folded into the linear layer, which gets back its input of unit scale.
             matrix = weights["fc.weight"]
             positions = matrix.shape[1] // len(gain)
-            weights["fc.bias"] = np.float32(weights["fc.bias"] + matrix @ shift.repeat(positions))
+            bias = weights["fc.bias"] + matrix @ shift.repeat(positions)
+            weights["fc.bias"] = bias.astype(np.float32)
             weights["fc.weight"] = matrix * np.float32(gain.repeat(positions))
             gain, shift = np.ones_like(gain), np.zeros_like(gain)
         weights |= _norm(name, gain, shift, mean, variance)

@@ -97,8 +97,8 @@ class Graph:
         node = self._makers[value]
         opsets = {each.domain: each.version for each in self.model.opset_import}
         feed = {name: self.constant(name) for name in node.input if name}
-        results = ReferenceEvaluator(node, opsets=opsets).run(None, feed)
-        return np.asarray(results[list(node.output).index(value)])
+        (result,) = ReferenceEvaluator(node, opsets=opsets).run([value], feed)
+        return np.asarray(result)
 
     def own_scaling(self) -> tuple[np.ndarray, np.ndarray, str]:
         """For each colour, a and b of the `a x + b` that the graph starts with, and that value."""
