@@ -163,3 +163,10 @@ def test_the_first_outcome_stands(start, score, folder):
     reporter.validation(1, {"lfw": score})
     reporter.close("failed")
     assert "run: finished" in Page(folder).text
+
+
+def test_a_set_without_an_accuracy_is_followed_by_its_tar(start, folder):
+    score = SimpleNamespace(headline=0.6, summary=lambda: {"tar_at_far_0.01": 0.6, "eer": 0.1})
+    start().validation(5, {"held": score})
+    assert "held tar_at_far_0.01\n60.00%" in Page(folder).text
+    assert "160%" not in Page(folder).text

@@ -42,9 +42,14 @@ class History:
         for key, value in metrics.figures_of(line).items():
             if "set" not in line:
                 self.training[key].add(line["step"], value)
-            elif key == "accuracy" or key.startswith("top"):
+            elif key == "accuracy" or key.startswith(("top", "rank")) or _is_tar(key, line):
                 name = line["set"] if key == "accuracy" else f"{line['set']} {key}"
                 self.accuracies[name].add(line["step"], value)
+
+
+def _is_tar(key: str, line: metrics.Line) -> bool:
+    """Only a set that has no accuracy, as one scored on all pairs, is followed by its TARs."""
+    return key.startswith("tar_at_far") and "accuracy" not in line
 
 
 class ReportWriter(Reporter):
@@ -142,7 +147,8 @@ def _charts(run: Run, history: History) -> list[Chart]:
     if accuracies := history.accuracies:
         traces = [Trace(curve.points(), name, dots=True) for name, curve in accuracies.items()]
         values = [value for trace in traces for _, value in trace.points]
-        y = axis_over(min(0.99, *values), max(0.01, *values), percent)
+        low = min(0.99, *values)
+        y = axis_over(low, max(low + 0.01, *values), percent)
         charts.insert(1, Chart("Accuracy", traces, x, y, "step"))
     return charts
 
