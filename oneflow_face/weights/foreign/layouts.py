@@ -88,7 +88,8 @@ def _obey(config: Path, spec: ModelSpec) -> str | None:
     given = _read_yaml(config)
     sizes = {"input_size": [3, spec.image_size, spec.image_size], "output_dim": spec.embedding_size}
     for key, size in sizes.items():
-        if given.get(key, size) != size:
+        found = given.get(key, size)
+        if _texts(found) != _texts(size):
             raise UserError(
                 f"{config} has another {key} than the weights beside it, whose is {size}. "
                 "Put each model in a folder of its own, with its own YAML file."
@@ -97,6 +98,12 @@ def _obey(config: Path, spec: ModelSpec) -> str | None:
     if colours not in (None, "RGB", "BGR"):
         raise UserError(f"{config}: color_space is neither RGB nor BGR. Correct it.")
     return colours
+
+
+def _texts(value: object) -> list[str]:
+    """A number may be quoted. Deeper lists are not spelled out, as aliases can make them huge."""
+    items = value if isinstance(value, list) else [value]
+    return [str(item) if isinstance(item, int | str) else "" for item in items]
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def cvlface_folder(folder, text):
     ("text", "flipped"),
     [
         (b"input_size:\n- 3\n- 16\n- 16\ncolor_space: RGB\noutput_dim: 8\n", False),
-        (b"name: ir18\n", False),
+        (b"output_dim: '8'\n", False),
         (b"color_space: 'BGR'", True),
         ("color_space: BGR  # \xe9\r\n".encode("utf-16"), True),
     ],
