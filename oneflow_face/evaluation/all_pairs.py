@@ -193,7 +193,7 @@ def open_all_pairs(name: str, images: Images, options: SetOptions) -> AllPairsSe
         log.info(
             "%s: entries passed over: %d. The first is %s: %s.", name, len(skipped), *skipped[0]
         )
-    groups = options.groups and options.groups.of(images)
+    groups = options.groups.of(images) if options.groups else None
     return AllPairsSet(name, options.prepare(images), options, groups)
 
 

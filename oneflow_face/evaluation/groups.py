@@ -8,7 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,13 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.formats.image_folder import natural_order
-from oneflow_face.data.formats.lists.table import Table, parse_number, plain_heading, tidy_path
+from oneflow_face.data.formats.lists.table import (
+    Rows,
+    Table,
+    parse_number,
+    plain_heading,
+    tidy_path,
+)
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.intervals import TOO_FEW
 from oneflow_face.evaluation.trials import RATES, Trials
@@ -26,6 +32,7 @@ log = logging.getLogger(__name__)
 MAX_GROUPS = 250
 """In one column. More are names, notes or measurements."""
 _MAX_BYTES = 1 << 30
+_TITLE_ROWS = 5
 _IMAGE_HEADINGS = ("image", "path", "file", "filename", "imagepath", "filepath", "photo")
 _KEY_HEADINGS = (*_IMAGE_HEADINGS, "person", "identity", "subject", "personid", "subjectid", "name")
 _FORM = "It needs a heading such as `person,region` or `image,lighting`, and a line for each."
@@ -93,8 +100,7 @@ class GroupTable:
         if path.is_file() and path.stat().st_size > _MAX_BYTES:
             raise UserError(f"{path} is over the limit of 1 GiB for --groups. Check the path.")
         self.path, table = path, Table(path)
-        # A title has one cell.
-        rows = dropwhile(lambda row: sum(map(bool, row[1])) < 2, table.rows)
+        rows = _from_heading(table.rows)
         headings = list(map(table.spelling, next(rows, (0, []))[1]))
         named = [at for at, heading in enumerate(headings) if heading]
         if not named:
@@ -174,6 +180,13 @@ class GroupTable:
         return each
 
 
+def _from_heading(rows: Rows) -> Rows:
+    """Without the titles above it, which have one cell or come before a row like `person,...`."""
+    top = list(islice(dropwhile(lambda row: sum(map(bool, row[1])) < 2, rows), _TITLE_ROWS))
+    known = (at for at, row in enumerate(top) if plain_heading(row[1][0]) in _KEY_HEADINGS)
+    return chain(top[next(known, 0) :], rows)
+
+
 class _Finder:
     """Finds a name as it is, or else as a spreadsheet or a typist may have changed it."""
 
@@ -195,7 +208,7 @@ class _Finder:
 
 
 def _loosely(name: str) -> str:
-    name = name.removeprefix("'")
+    name = name.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").removeprefix("'")
     number = parse_number(name)
     exact = number is not None and abs(number) < 1e15
     return repr(number) if exact else name.casefold().replace("_", " ")

@@ -112,7 +112,7 @@ def evaluate(
     results = []
     with progress("Embedding", 2 * images * len(compared)) as advance:
         place = context, settings.val_batch_size, advance
-        second = enrolling and enrolling.on_rank(*place)
+        second = enrolling.on_rank(*place) if enrolling else None
         models = [replace(each.on_rank(*place), gallery=second) for each in compared]
         for name, task in tasks.items():
             scores = [view.score(model) for view, model in zip(task.views, models, strict=True)]

@@ -27,6 +27,7 @@ _PEOPLE_IN_NAMES = (r"/[^/]*$", r"[_ -]?\d+\.\w+$")
 """What to take off a path to leave the person: the file in their folder, or its number."""
 _LFW_MATCH_OR_NOT = re.compile(r"[^/]+ \d+( [^/]+)? \d+")
 _SAMPLED_ROWS = 50
+_TWO_LINE_ROWS = 100_000
 _MOST_FOLDERS = 20
 
 
@@ -135,7 +136,8 @@ def is_pair_list(path: Path) -> bool:
 
 def _has_two_lines_a_pair(path: Path) -> bool:
     """CPLFW's and CALFW's form, where 0 marks two people and not one person's label."""
-    rows = [cells for _, cells in read_rows(path) if any(map(is_image_name, cells))]
+    named = (cells for _, cells in read_rows(path) if any(map(is_image_name, cells)))
+    rows = list(islice(named, _TWO_LINE_ROWS))
     if len(rows) % 2 or any(len(cells) != 2 for cells in rows):
         return False
     people = np.array([re.sub("|".join(_PEOPLE_IN_NAMES), "", name) for name, _ in rows])

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 SEARCHES = {Kind.SEARCH, Kind.IJB_SEARCH, Kind.TINYFACE}
 _VERIFICATION = {Kind.PAIR_SET, Kind.PAIR_LIST, Kind.ALL_PAIRS, Kind.IJB}
+_FOLDS = 10
 _SUFFIXES = {"--scores": (".csv",), "--report": (".html", ".htm")}
 
 
@@ -27,6 +28,7 @@ class Request:
     bgr: bool = False
     device: str = "auto"
     protocol: str | None = None
+    folds: int = _FOLDS
     fars: Sequence[float] = ()
     fpirs: Sequence[float] = ()
     gallery: str | None = None
@@ -83,6 +85,7 @@ class Request:
             "--gallery-model": (self.gallery_model, but_top_1, "pairs"),
             "--detector": (self.detector, photos, "photos that come without landmarks or classes"),
             "--protocol all-pairs": (self.protocol == "all-pairs", {Kind.ALL_PAIRS}, "labels"),
+            "--folds": (self.folds != _FOLDS, {Kind.PAIR_SET, Kind.PAIR_LIST}, "listed pairs"),
             "--far": (self.fars, _VERIFICATION, "pairs (for a gallery, there is --fpir)"),
         }
         for option, (given, served, needs) in uses.items():
@@ -90,8 +93,9 @@ class Request:
             for name in others:
                 cause = f"{option} needs {needs}, and {name} is {kinds[name].value}"
                 top_1 = kinds[name] is Kind.TOP_1 and Kind.ALL_PAIRS in served
-                # Programs may already pass --far with labelled parts.
-                if len(others) == len(kinds) and not (top_1 and option == "--far"):
+                # Programs written for the first release may pass these with any set.
+                allowed = option == "--folds" or (top_1 and option == "--far")
+                if len(others) == len(kinds) and not allowed:
                     advice = f"{labelled}, or leave" if top_1 else "Leave"
                     raise UserError(f"{cause}. {advice} out {option}.")
                 log.warning("%s, so it is not used there.", cause)

@@ -32,8 +32,9 @@ def make_result(
     groups: Groups | None,
     facts: Mapping[str, Any],
 ) -> Result:
-    details, estimates = score.details() | facts, _estimates(score, request.threshold)
-    notes, paired = dict(details.get("notes", {})), isinstance(score, PairScore)
+    details, estimates = {**score.details(), **facts}, _estimates(score, request.threshold)
+    notes = dict(details.get("notes", {}))
+    nameless = isinstance(score, PairScore) and not score.trials.names_people
     if isinstance(score, PairScore) and request.threshold is not None:
         names = getattr(score, "rate_names", RATES)
         counts, rates = score.trials.errors_at(request.threshold, names)
@@ -45,7 +46,7 @@ def make_result(
             details |= groups.of_listed(score.trials, request.threshold, names)
     intervals = {key: estimate.interval() for key, estimate in estimates.items()}
     details["intervals"] = {key: list(ends) for key, ends in intervals.items() if ends}
-    details["resampled"] = "people" if not paired or score.trials.names_people else "pairs"
+    details["resampled"] = "pairs" if nameless else "people"
     details["notes"] = notes | {
         key: f"no interval, as there are {TOO_FEW}" for key, ends in intervals.items() if not ends
     }

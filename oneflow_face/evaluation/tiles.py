@@ -61,14 +61,14 @@ def score_curve(
     others = _scan(model, images, same=False, floor=floor)
     if group.announce(matches and others and not _reaches(others, matches, far, floor)):
         others = _scan(model, images, same=False)
-    return matches and others and Trials(matches, others)
+    return Trials(matches, others) if matches and others else None
 
 
 def score_threshold(model: EvalModel, images: Embedded, threshold: float) -> Trials | None:
     """As `score_curve`, but exact only from this threshold up."""
     matches = _scan(model, images, same=True)
     others = _scan(model, images, same=False, floor=_step_below(threshold))
-    return matches and others and Trials(matches, others)
+    return Trials(matches, others) if matches and others else None
 
 
 def _floor(images: Embedded, matches: Scores, far: float) -> float:

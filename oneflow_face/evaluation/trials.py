@@ -132,10 +132,11 @@ class Trials:
         reach = sum(false.margins) / (4 * math.sqrt(max(false.value, far)))
         lowest, highest = max(math.sqrt(far) - reach, 0) ** 2, (math.sqrt(far) + reach) ** 2
         low, high = self.point_at(lowest).tar, self.point_at(highest).tar
-        shares = false.shares * (low - high) / (highest - lowest)
+        moved = false * ((low - high) / (highest - lowest))
         if lowest * self.non_matches.count < 0.1:
-            low = 0  # The true threshold may lie above every non-match.
-        return true + Estimate(0, (true.value - low, high - true.value), false.couples, shares)
+            # The true threshold may lie above every non-match, so one more pair could change all.
+            low, moved = 0, replace(moved, step=high)
+        return true + replace(moved, value=0, margins=(true.value - low, high - true.value))
 
     def tars_at(self, points: metrics.Points) -> dict[str, Estimate]:
         """Around the points' own TARs, as protocols differ in how they choose a threshold."""

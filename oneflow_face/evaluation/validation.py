@@ -20,7 +20,7 @@ from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score, S
 from oneflow_face.evaluation.pair_images import is_pair_list, listed_pairs, packed_pairs
 from oneflow_face.evaluation.verification import open_verification
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(\(l|\(\]")
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(\(l|\(lp|[(\]]\]?q")
 
 
 class Kind(Enum):

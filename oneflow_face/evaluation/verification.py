@@ -16,7 +16,7 @@ from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import Extractor, Health, gather_rows
-from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
 from oneflow_face.evaluation.intervals import Design, Estimate
 from oneflow_face.evaluation.pair_images import Pairs, packed_pairs
 from oneflow_face.evaluation.trials import Sides, Trials
@@ -144,11 +144,15 @@ class VerificationSet:
         if model.gallery:
             first, _, more = self._embed(model.gallery, own[:, 0])
             left_out |= more
-        scorable = ~np.isin(rows, list(left_out)).any(axis=1)
+        scorable = ~np.logical_or(*np.isin(rows.T, list(left_out)))
         pairs = self.pairs[scorable]
         if left_out:
             lost = f"{self.name}, without {(~scorable).sum():,} pairs whose images are left out,"
-            check_kinds(pairs.same, self.folds, lost)
+            try:
+                check_kinds(pairs.same, self.folds, lost)
+            except UserError as error:
+                cause = next(iter(left_out.values()))
+                raise ScoringFailedError(f"{error} The first such image is {cause}.") from error
         cosines = [
             float(np.dot(*unit(np.stack([first[one], second[other]]))))
             for one, other in own[scorable[share.start : share.stop]].tolist()

@@ -30,6 +30,7 @@ def groups_in(folder, text, encoding="utf-8"):
     [
         "person,site\nZoë_Ng,North\n007,South\nbob,North\n",
         "Our people;\r\n\r\nsite;Person\r\nNorth ;zoë ng\r\nSouth;7\r\n;\r\nNORTH;bob\r\n",
+        "Who,Where\nperson,site\nZoë_Ng,North\n\u2019007,South\nbob,North\n",
         ",who,site\n0,Zoë_Ng,North\n1,7.0,South\n2,bob,North\n3,bob,North\n",
         "person\timage\tsite\nx\tC:\\data\\Zoë_Ng\\0.jpg\tNorth\nx\t./Zoë_Ng/1.jpg\tNorth\n"
         "y\t007/2.jpg\tSouth\nz\tbob/3.jpg\tNorth\n",

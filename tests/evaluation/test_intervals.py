@@ -49,6 +49,18 @@ def test_the_verdict_knows_which_way_is_better_and_uses_the_pairing():
     assert (few.interval(), compare("rank1", few, few)["interval"]) == (None, None)
 
 
+def test_one_false_accept_decides_nothing():
+    random, rows = np.random.default_rng(0), np.arange(2000)
+    same, cosines = rows < 1000, random.normal(0.5 * (rows < 1000), 0.1)
+    ours, theirs = (
+        Trials.listed(scores, same, (rows, rows), None).tar_at(0.001)
+        for scores in (cosines, np.where(rows >= 1998, 0.6, cosines))
+    )
+    assert ours.value > theirs.value + 0.5
+    assert ours.interval()[0] == 0
+    assert compare("tar", ours, theirs)["verdict"] == "cannot tell"
+
+
 def test_the_area_counts_ties_as_scikit_learn_does():
     random, rows = np.random.default_rng(0), np.arange(300)
     same = rows % 3 == 0

@@ -95,6 +95,7 @@ def command(
         bgr=bgr,
         device=device.value,
         protocol=protocol and protocol.value,
+        folds=folds,
         fars=_rates("--far", far),
         fpirs=_rates("--fpir", fpir),
         gallery=gallery,
