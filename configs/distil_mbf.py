@@ -8,6 +8,7 @@ from easydict import EasyDict
 from . import small_faces
 
 config = EasyDict(small_faces.config)
+config.teacher = "teacher.onnx"
 config.teacher_weight = 100  # Against loss_s=32, the teacher leads and the labels only help.
 config.device_num_per_node = 1
 config.batch_size = 64

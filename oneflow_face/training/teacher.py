@@ -1,7 +1,6 @@
 """The teacher that the settings name: opened on every rank, and sized for `plan`."""
 
 import hashlib
-import logging
 import math
 import tempfile
 from dataclasses import asdict
@@ -13,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.model_spec import spec_from_settings
-from oneflow_face.config.settings import Settings, TeacherSettings
+from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.errors import UserError
 from oneflow_face.inference.model import weight_shapes
@@ -24,8 +23,6 @@ from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import require_same
 from oneflow_face.weights.model_file import model_bytes
 from oneflow_face.weights.open import choose_model, is_onnx, open_weights
-
-log = logging.getLogger(__name__)
 
 _LIVE_ACTIVATIONS = 4  # Of the widest, as nothing is kept for a backward pass.
 _ONNX_COPIES = 2  # onnxruntime packs the weights again for its kernels.
@@ -39,9 +36,6 @@ def open_teacher(settings: Settings, context: RankContext | None = None) -> Teac
     facts = {"the use of a teacher": bool(settings.teacher)}
     require_same(context.group, facts, "Set teacher on every node. Only node 0 needs the file.")
     if not settings.teacher:
-        fields = TeacherSettings.model_fields
-        if idle := [key for key in fields if getattr(settings, key) != fields[key].default]:
-            log.warning("No effect without teacher=MODEL: %s.", ", ".join(idle))
         return None
     try:
         return _from_rank_0(settings.teacher, settings, context)

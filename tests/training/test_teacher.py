@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.torch.distillation import PROJECTION
 from oneflow_face.errors import UserError
+from oneflow_face.export.model import export_model
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.training.job import train
 from oneflow_face.training.teacher import open_teacher, teacher_bytes
@@ -106,9 +107,9 @@ def test_teacher_bgr_turns_the_colours(files):
 
 
 @pytest.mark.slow
-def test_a_resnet_in_onnx_becomes_a_backbone_that_can_be_compiled(program, tmp_path):
+def test_a_resnet_in_onnx_becomes_a_backbone_that_can_be_compiled(tmp_path):
     train_here(tmp_path / "run", network="r18", net_blocks=None, max_steps=1, lr=1e-3)
-    program("export", tmp_path / "run", tmp_path / "r18.onnx")
+    export_model(tmp_path / "run", tmp_path / "r18.onnx")
     distances = []
     for name in ("run", "r18.onnx"):
         train_here(tmp_path / f"of-{name}", teacher=str(tmp_path / name), max_steps=1)
@@ -128,11 +129,10 @@ def test_its_memory_covers_its_weights_and_grows_with_the_batch(files, kind):
     assert large - small > 2 * 4 * (len(MATRIX) if kind == "onnx" else 64 * 12 * 12)
 
 
-def test_bad_teachers_are_refused_before_the_run_begins(files, tmp_path, messages):
+def test_bad_teachers_are_refused_before_the_run_begins(files, tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     own = {"network": "tests.models.own_networks:Staged", "net_blocks": None, "max_steps": 1}
-    train_here(old, **own, teacher_weight=3)
-    assert "No effect without teacher=MODEL: teacher_weight." in messages.text
+    train_here(old, **own)
     refused = {
         "teacher: .*absent does not exist": {"teacher": str(tmp_path / "absent")},
         "not finite": {"teacher": write_onnx(tmp_path / "nan.onnx", MATRIX * np.nan)},
