@@ -42,7 +42,8 @@ _MOST_CLOSE_UPS = 8
 _RIVAL = 0.6
 """A face with less than this share of the main one's prominence is only counted."""
 _SAME_FACE = 0.5
-_UPRIGHT = math.radians(6)
+_SMALL_PHOTO, _UPRIGHT = 256, math.radians(7)
+"""In such a photo, close-ups would be most of the work. A clear, upright face is spared them."""
 _TURN, _MOST_TURNS = math.radians(22), 6
 _PIXELS_AT_ONCE = 100_000_000
 _WORKSPACE_PIXELS = 6_000_000
@@ -108,9 +109,10 @@ class Detector:
                 yield face.before(scale, shift)
 
     def _confirmed(self, photo: Photo, face: Face, scale: float) -> Face | None:
-        """`face` as an upright close-up shows it, unless the search at `scale` was as good."""
-        family, zoom = self._network.family, face.size * scale / (_CLOSE_UP / 2)
-        if 0.65 < zoom < 1.5 and face.score >= family.clear and abs(_tilt(face)) < _UPRIGHT:
+        """`face`, which a search at `scale` found, as an upright close-up shows it."""
+        family, small = self._network.family, max(photo.width, photo.height) <= _SMALL_PHOTO
+        well_seen = _CLOSE_UP / 4 < face.size * scale < _CLOSE_UP * 3 / 4
+        if small and well_seen and face.score >= family.clear and abs(_tilt(face)) < _UPRIGHT:
             return face
         if (swept := self._sweep(photo, face)) is None:
             return None

@@ -173,7 +173,7 @@ class DetectorNetwork:
 def _anchors(family: _Family, width: int, height: int) -> tuple[np.ndarray, np.ndarray]:
     """Each anchor's place and stride, in the order of the outputs."""
     grids = [
-        np.add.outer(1j * np.arange(0, height, stride), np.arange(0, width, stride))
+        stride * np.add.outer(1j * np.arange(height // stride), np.arange(width // stride))
         for stride in family.strides
     ]
     strides = np.repeat(family.strides, [grid.size * family.anchors for grid in grids])

@@ -186,3 +186,18 @@ def test_pairs_go_without_their_faceless_photos(photos, yunet, tmp_path, kind):
     made = read_pair_set(tmp_path / "out.bin")
     assert {decode(image).shape for image in made.images} == {(112, 112, 3)}
     assert made.same.sum() == 2
+
+
+def test_a_bgr_model_is_given_the_channels_reversed(shared_data, portrait):
+    path, pixels = shared_data / "models" / "edgeface_xs.onnx", np.asarray(portrait)
+    reversed_by_hand = oneflow_face.load_model(path).embed(pixels[..., ::-1].copy())
+    assert oneflow_face.load_model(path, bgr=True).embed(pixels) == pytest.approx(reversed_by_hand)
+
+
+@pytest.mark.slow
+def test_lfw_photos_score_as_aligned_faces_should(program, shared_data, yunet):
+    photos, edgeface = shared_data / "lfw_photos", shared_data / "models" / "edgeface_xs.onnx"
+    options = ("--images", photos / "people", "--detector", yunet, "--json")
+    done = program("eval", edgeface, photos / "pairs.txt", *options)
+    (result,) = json.loads(done.stdout).values()
+    assert result["accuracy"] >= 0.985

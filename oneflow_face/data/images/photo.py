@@ -25,9 +25,18 @@ class Photo:
         self._image, self._pixels, self._turns = image, np.empty((0, 0, 3), np.uint8), 0
         self._divisor = 0
         """The side of the square that a decoded pixel stands for."""
-        self.height, self.width = (
-            image.shape[:2] if isinstance(image, np.ndarray) else image_shape(image)
-        )
+        self._orientation: int | None = None
+        """Set for a JPEG that can be decoded smaller."""
+        if isinstance(image, np.ndarray):
+            self.height, self.width = image.shape[:2]
+            return
+        with opened(image) as header:
+            # Many phones write MPO: a JPEG that is followed by a depth or gain map.
+            if header.format in ("JPEG", "MPO") and header.mode != "CMYK":
+                self._orientation = orientation(header)
+                self.width, self.height = header.size[:: -1 if self._orientation >= 5 else 1]
+            else:
+                self.height, self.width = image_shape(image)
 
     def scaled(self, scale: float) -> np.ndarray:
         """All of it, as uint8 RGB."""
@@ -55,24 +64,16 @@ class Photo:
         divisor = next((each for each in (8, 4, 2) if each * scale <= 1), 1)
         if 0 < self._divisor <= divisor:
             return
-        if isinstance(self._image, np.ndarray):
-            self._pixels, self._divisor = self._image, 1
-        else:
-            self._pixels, self._divisor, self._turns = _decoded(self._image, divisor)
-
-
-def _decoded(encoded: bytes, divisor: int) -> tuple[np.ndarray, int, int]:
-    """The pixels, how many times smaller they are, and the quarter turns that they still need."""
-    with opened(encoded) as image:
-        # Many phones write MPO: a JPEG that is followed by a depth or gain map.
-        scalable = image.format in ("JPEG", "MPO") and image.mode != "CMYK"
-        exif, (width, height) = orientation(image), image.size
-    # In a narrow picture, several scales round to the same size.
-    if scalable and min(width, height) >= 64:
-        with suppress(ValueError):  # `decode` forgives the flaw, or names it.
-            shape = -(-height // divisor), -(-width // divisor)
-            pixels = decode_jpeg(encoded, min_height=shape[0], min_width=shape[1])
-            if pixels.shape[:2] == shape:
-                shown = pixels[:, ::-1] if exif in _MIRRORED else pixels
-                return shown, divisor, _QUARTER_TURNS[exif - 1]
-    return decode(encoded), 1, 0
+        image = self._image
+        if self._orientation and not isinstance(image, np.ndarray):
+            stored = (self.height, self.width)[:: -1 if self._orientation >= 5 else 1]
+            shape = tuple(-(-side // divisor) for side in stored)
+            with suppress(ValueError):  # `decode` forgives the flaw, or names it.
+                pixels = decode_jpeg(image, min_height=shape[0], min_width=shape[1])
+                # A picture of a few pixels may come at another scale.
+                if pixels.shape[:2] == shape:
+                    self._pixels = pixels[:, ::-1] if self._orientation in _MIRRORED else pixels
+                    self._divisor, self._turns = divisor, _QUARTER_TURNS[self._orientation - 1]
+                    return
+        self._pixels = image if isinstance(image, np.ndarray) else decode(image)
+        self._divisor, self._turns = 1, 0
