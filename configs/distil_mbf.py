@@ -11,11 +11,10 @@ config = EasyDict(small_faces.config)
 config.teacher = "teacher.onnx"
 config.teacher_weight = 100  # Against loss_s=32, the teacher leads and the labels only help.
 config.device_num_per_node = 1
-config.batch_size = 64
+config.lr = 0.003
 
 config.aug_strength = 0.5
 config.min_random_scale = 0.95
 config.max_random_scale = 1.1
 
-config.num_epoch = 40
-config.checkpoint_every_epochs = 8
+config.num_epoch = 16

@@ -12,7 +12,7 @@ GIB = 2**30
 def test_a_preset_fits_eight_large_devices(name):
     settings = load_settings(name)
     spec_from_settings(settings)
-    counted = settings.model_copy(update={"num_classes": settings.num_classes or 10_000})
+    counted = settings.changed(num_classes=settings.num_classes or 10_000, teacher=None)
     plan = plan_job(counted, memory=80 * GIB, ranks=8)
     assert plan["complete"]
     assert plan["fits"], plan["parts_mb"]
