@@ -41,7 +41,7 @@ def test_a_missing_client_is_named(monkeypatch):
 
 @pytest.mark.slow
 def test_a_real_file_is_fetched_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     try:
         path = local_path("hf://timm/resnet18.a1_in1k/model.safetensors")
     except UserError as error:

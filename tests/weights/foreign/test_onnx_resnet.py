@@ -110,25 +110,27 @@ def test_our_own_export_of_a_rare_resnet_comes_back(tmp_path):
     assert distance(embed(back, found, images(24)), embed(spec, weights, images(24))) < 1e-4
 
 
-def cosine_after_a_step(folder, source, expected):
-    """The batch is all the faces that the statistics came from, so only a fault moves them."""
+def cosine_after_training(folder, source, expected, steps=1):
+    """The batch is the faces that the statistics came from, and the rate too low to learn."""
     folder.mkdir()
     data = {"ofrecord_path": write_faces(folder / "data", 8, 4), "use_synthetic_data": False}
     data |= {"num_classes": None, "num_image": None, "batch_size": 32}
-    step = {"network": "r18", "net_blocks": None, "total_steps": 1, "lr": 1e-6}
+    step = {"network": "r18", "net_blocks": None, "total_steps": steps, "lr": 1e-12}
     train_here(folder / "run", model_load_dir=str(source), **data, **step)
     return (unit(open_model(folder / "run").embed(PROBES)) * unit(expected)).sum(1).min()
 
 
 def test_an_imported_resnet_survives_its_first_step(tmp_path, folded):
-    assert cosine_after_a_step(tmp_path / "a", folded, run(r18())) > 0.99
+    assert cosine_after_training(tmp_path / "a", folded, run(r18())) > 0.99
     assert folded_norms(*open_weights(tmp_path / "a" / "run")) == []
 
 
 @pytest.mark.slow
-def test_without_measured_statistics_it_would_not(tmp_path, folded, monkeypatch):
+def test_without_measured_statistics_it_drifts_away(tmp_path, folded, monkeypatch):
+    """Running statistics follow the batch's by a tenth in each step, so the harm takes a few."""
+    assert cosine_after_training(tmp_path / "a", folded, run(r18()), steps=12) > 0.97
     monkeypatch.setattr(start, "measure_folded_norms", lambda _spec, weights, *_: weights)
-    assert cosine_after_a_step(tmp_path / "a", folded, run(r18())) < 0.9
+    assert cosine_after_training(tmp_path / "b", folded, run(r18()), steps=12) < 0.9
 
 
 @pytest.mark.slow
@@ -138,7 +140,7 @@ def test_a_makers_input_survives_training_and_a_round_trip_through_onnx(tmp_path
     export_model(tmp_path / "theirs.pth", tmp_path / "ours.onnx")
     assert distance(open_model(tmp_path / "ours.onnx").embed(PROBES), expected) < 1e-4
     for name in ("theirs.pth", "ours.onnx"):
-        assert cosine_after_a_step(tmp_path / name[:4], tmp_path / name, expected) > 0.98
+        assert cosine_after_training(tmp_path / name[:4], tmp_path / name, expected) > 0.98
 
 
 def test_measuring_keeps_the_function_even_with_a_dead_filter(folded):
