@@ -138,7 +138,7 @@ class _ListedPairs(Images):
         return f"{self.path}, line {self._pairs[row // 2].line}: {self.files[row]}"
 
 
-def _first_mentions(files: Sequence[Path] | Sequence[bytes]) -> list[int]:
+def _first_mentions(files: Sequence[Path | bytes]) -> list[int]:
     """For each row, the first with the same file, so that a file is read once."""
     firsts: dict[Path | bytes, int] = {}
     return [firsts.setdefault(file, row) for row, file in enumerate(files)]

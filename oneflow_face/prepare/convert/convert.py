@@ -60,7 +60,7 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         replaced = _check_destination(target, inputs, options)
         detector = _open_detector(options.detector)
         opened = [_open_source(source, options.landmarks) for source in found]
-        fixes = options.fixes and read_fixes(Path(options.fixes), opened[0])
+        fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
         pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
         copies = _with_their_paths(pair_sets)
         target.check_free(copies, paths, options.overwrite)

@@ -173,8 +173,8 @@ class Head:
                 kept = pending.kept[index]
             else:
                 kept = self._exponentials(top, *batch, self.centres, rows, self._margin)
-            tile = rows, kept, pending.inv_norms[index], top
-            self._update(*stored, *tile, *step, self._margin, self._optimiser)
+            arguments = *stored, rows, kept, pending.inv_norms[index], top, *step
+            self._update(*arguments, self._margin, self._optimiser)
         if self._margin.adaptive:
             self._update_quality(pending.batch[:, -2], finite)
 

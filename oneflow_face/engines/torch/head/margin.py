@@ -93,7 +93,7 @@ class OwnMargin(Margin):
             return torch.lerp(inside, self.function(inside.clone(), norms.clone()).float(), share)
 
         inside = cosine.clamp(-COSINE_LIMIT, COSINE_LIMIT)
-        value, backward = torch.func.vjp(moved, inside, norms)
+        value, backward, *_ = torch.func.vjp(moved, inside, norms)
         return value, (lambda gradient: (gradient, None)) if self.straight else backward
 
     def checked(self, name: str) -> "OwnMargin":
