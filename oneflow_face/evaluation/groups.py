@@ -42,7 +42,8 @@ _FORM = "It needs a heading such as `person,region` or `image,lighting`, and a l
 class Groups:
     """The groups of one set's images."""
 
-    labels: np.ndarray
+    labels: np.ndarray | None
+    """None if the set does not say who is who."""
     columns: dict[str, tuple[list[str], np.ndarray]]
     """Each column's groups, and each image's place among them, or -1."""
 
@@ -58,8 +59,9 @@ class Groups:
         for column, (names, places) in self.columns.items():
             for place, name in enumerate(names):
                 if trials := within(places == place):
-                    people = self.labels[scored[places[scored] == place]]
-                    sizes = {"people": len(np.unique(people)), "images": len(people)}
+                    rows = scored[places[scored] == place]
+                    people = None if self.labels is None else len(np.unique(self.labels[rows]))
+                    sizes = {"people": people, "images": len(rows)}
                     groups[column][name] = _rates(trials, threshold, rates) | sizes
         worst = {}
         for rate in rates:
@@ -134,18 +136,21 @@ class GroupTable:
             raise UserError(f"{path} has no column with 1 to {MAX_GROUPS} groups. {_FORM}")
 
     def of(self, images: Images) -> Groups:
+        nameless = not images.knows_people
         used, persons = np.unique(images.labels, return_inverse=True)
         finder = _Finder(images.names.get(label, str(label)) for label in used.tolist())
         found, owners, kind = self._find(finder), persons, "people"
-        if plain_heading(self._heading) in _IMAGE_HEADINGS or found.max() < 0:
+        if plain_heading(self._heading) in _IMAGE_HEADINGS or found.max() < 0 or nameless:
             finder = _Finder(map(images.name, range(len(images))))
             found, owners, kind = self._find(finder), np.arange(len(images)), "images"
         if found.max() < 0:
             person = images.names.get(int(used[0]), str(used[0]))
+            advice = f"Write people like {person!r} under the heading `person`, or"
+            if nameless:
+                advice = "That set does not say who is who, so write"
             raise UserError(
-                f"{self.path}: its column {self._heading!r} names nothing in {images.path}. Write "
-                f"people like {person!r} under the heading `person`, or images like "
-                f"{images.name(0)!r} under `image`."
+                f"{self.path}: its column {self._heading!r} names nothing in {images.path}. "
+                f"{advice} images like {images.name(0)!r} under `image`."
             )
         if finder.find(self._heading) >= 0:
             raise UserError(f"{self.path} starts with {self._heading!r}, not a heading. {_FORM}")
@@ -161,7 +166,7 @@ class GroupTable:
             if missing := int((each < 0).sum()):
                 log.warning(f"{self.path}: {missing:,} {kind} have no {heading!r}, and no group.")
             columns[heading] = names, each[owners]
-        return Groups(images.labels, columns)
+        return Groups(None if nameless else images.labels, columns)
 
     def _find(self, finder: "_Finder") -> np.ndarray:
         return np.array([finder.find(name) for _, name in self._lines])

@@ -14,7 +14,9 @@ from oneflow_face.inference.destination import prepare
 log = logging.getLogger(__name__)
 
 SEARCHES = {Kind.SEARCH, Kind.IJB_SEARCH, Kind.TINYFACE}
-_VERIFICATION = {Kind.PAIR_SET, Kind.PAIR_LIST, Kind.ALL_PAIRS, Kind.IJB}
+_PACKED_PAIRS = {Kind.PAIR_SET, Kind.NAMED_PAIR_SET}
+_FOLDED = {*_PACKED_PAIRS, Kind.PAIR_LIST}
+_VERIFICATION = {*_FOLDED, Kind.ALL_PAIRS, Kind.IJB}
 _FOLDS = 10
 _SUFFIXES = {"--scores": (".csv",), "--report": (".html", ".htm")}
 
@@ -85,7 +87,7 @@ class Request:
             "--gallery-model": (self.gallery_model, but_top_1, "pairs"),
             "--detector": (self.detector, photos, "photos that come without landmarks or classes"),
             "--protocol all-pairs": (self.protocol == "all-pairs", {Kind.ALL_PAIRS}, "labels"),
-            "--folds": (self.folds != _FOLDS, {Kind.PAIR_SET, Kind.PAIR_LIST}, "listed pairs"),
+            "--folds": (self.folds != _FOLDS, _FOLDED, "listed pairs"),
             "--far": (self.fars, _VERIFICATION, "pairs (for a gallery, there is --fpir)"),
         }
         for option, (given, served, needs) in uses.items():
@@ -106,7 +108,7 @@ class Request:
     ) -> None:
         sets = [(kinds[name], path) for name, path in paths.items()]
         sets += [(Kind.SEARCH, gallery)] if gallery else []
-        lists = {kind for kind, path in sets if not is_dataset(path)} - {Kind.PAIR_SET}
+        lists = {kind for kind, path in sets if not is_dataset(path)} - _PACKED_PAIRS
         if self.root and not lists:
             raise UserError("--root is where a list's paths start, and no set is a list.")
         if self.label_column and not lists - {Kind.PAIR_LIST}:

@@ -9,15 +9,16 @@ from pathlib import Path
 from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.open import find_source, is_dataset, open_images
+from oneflow_face.data.datasets.pairs import is_pair_list, listed_pairs, packed_pairs
 from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
+from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.all_pairs import open_all_pairs
 from oneflow_face.evaluation.classification import open_labelled
 from oneflow_face.evaluation.identification import is_tinyface, open_identification, open_tinyface
 from oneflow_face.evaluation.ijb import open_ijb, open_ijb_search
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score, SetOptions
-from oneflow_face.evaluation.pair_images import is_pair_list, listed_pairs, packed_pairs
 from oneflow_face.evaluation.verification import open_verification
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\(\(l|\(lp|[(\]]\]?q")
@@ -27,6 +28,7 @@ class Kind(Enum):
     """How a set is scored, in the words that a message uses."""
 
     PAIR_SET = "a pair set"
+    NAMED_PAIR_SET = "a pair set with its images' paths"
     PAIR_LIST = "a list of pairs"
     ALL_PAIRS = "scored on all pairs"
     TOP_1 = "scored by top-1"
@@ -57,7 +59,7 @@ def _kind_alone(path: Path, protocol: str) -> Kind:
     if is_tinyface(path):
         return Kind.TINYFACE
     if is_pair_set(path) or (not is_dataset(path) and _is_packed_pairs(path)):
-        return Kind.PAIR_SET
+        return Kind.NAMED_PAIR_SET if paths_file(path).is_file() else Kind.PAIR_SET
     reader = find_source(path).reader
     if not is_dataset(path):
         return Kind.PAIR_LIST if is_pair_list(path) else Kind.ALL_PAIRS
@@ -97,11 +99,11 @@ def open_set(
 ) -> EvaluationSet:
     folds = settings.nrof_folds
     match kind:
-        case Kind.PAIR_SET:
+        case Kind.PAIR_SET | Kind.NAMED_PAIR_SET:
             pairs = packed_pairs(read_pair_set(path), path)
             return open_verification(name, pairs, image_size, folds, options)
         case Kind.PAIR_LIST:
-            pairs = listed_pairs(path, options.root, folds)
+            pairs = listed_pairs(path, options.root).balanced(folds)
             return open_verification(name, pairs, image_size, folds, options)
         case Kind.ALL_PAIRS:
             images = open_images(path, root=options.root, label_column=options.label_column)
@@ -143,7 +145,9 @@ def _find(target: str, folder: Path | None) -> Path:
         if target and path.exists():
             return path.resolve() if path.name in ("", "..") else path.absolute()
     if folder is None:
-        raise UserError(f"there is no set at {target}. Give its path, or set `val_dataset_dir`.")
+        raise UserError(
+            f"there is no set at {target}. Give its path, or in a config `val_dataset_dir`."
+        )
     names = sorted(
         path.stem if path.is_file() else path.name
         for path in folder.glob("[!._]*")
@@ -154,5 +158,5 @@ def _find(target: str, folder: Path | None) -> Path:
     elif names:
         advice = f"It has {', '.join(names[:20])}."
     else:
-        advice = "Give its path, set `val_dataset_dir`, or make one with `pairs`."
+        advice = "Give its path, or in a config `val_dataset_dir`; or make one with `pairs`."
     raise UserError(f"there is no set {target!r} in {folder}, and no such path. {advice}")

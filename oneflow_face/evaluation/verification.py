@@ -11,6 +11,7 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
+from oneflow_face.data.datasets.pairs import Pairs, packed_pairs
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
@@ -18,7 +19,6 @@ from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import Extractor, Health, gather_rows
 from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
 from oneflow_face.evaluation.intervals import Design, Estimate
-from oneflow_face.evaluation.pair_images import Pairs, packed_pairs
 from oneflow_face.evaluation.trials import Sides, Trials
 from oneflow_face.inference.embed import unit
 
@@ -51,7 +51,7 @@ class VerificationScore:
     @cached_property
     def _people(self) -> Sides | None:
         first, second = self.images.labels[self._named.rows.T]
-        return (first, second) if self._named.names_people else None
+        return (first, second) if self.images.knows_people else None
 
     @cached_property
     def trials(self) -> Trials:

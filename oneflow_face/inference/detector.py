@@ -230,7 +230,7 @@ class DetectedImages(Images):
         self._images, self.detector = images, detector
         self.no_face: set[int] = set()
         self.several_faces: set[int] = set()
-        self.load_threads = min(16, rank_cpus())
+        self.load_threads, self.knows_people = min(16, rank_cpus()), images.knows_people
         for name in ("kind", "path", "labels", "numbered", "lengths", "skipped", "packed"):
             if hasattr(images, name):  # Images that a caller hands over have only labels.
                 setattr(self, name, getattr(images, name))

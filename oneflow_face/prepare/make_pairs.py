@@ -11,9 +11,10 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, map_images, warn_of_scaling
 from oneflow_face.data.datasets.open import is_dataset, open_images
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
+from oneflow_face.data.datasets.pairs import find_listed, first_mentions, path_below
 from oneflow_face.data.formats.image_folder import Skipped
-from oneflow_face.data.formats.lists.pair_list import read_pair_list
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
+from oneflow_face.data.formats.source_paths import paths_file, write_paths
 from oneflow_face.data.images.decode import decode, image_shape
 from oneflow_face.data.images.file import read_image_file
 from oneflow_face.data.images.normalise import encode, normalise
@@ -72,9 +73,12 @@ def make_pairs(
         _refuse("a pair set", unused | {"--label-column": label_column})
         pair_set = read_pair_set(source)
         encoded, same = pair_set.images, pair_set.same
-        dataset = with_detector(_StoredPairs(source, encoded), finder)
+        dataset, rows = (
+            with_detector(_StoredPairs(source, encoded), finder),
+            np.arange(len(encoded)),
+        )
         if finder:
-            encoded, resized = _normalised(dataset, _first_mentions(encoded), size, skipped)
+            encoded, resized = _normalised(dataset, first_mentions(encoded), size, skipped)
     elif is_dataset(source) or label_column:
         _refuse("a dataset", {"--keep-order": balance is False})
         if is_dataset(source):
@@ -86,14 +90,14 @@ def make_pairs(
         encoded, resized = _normalised(dataset, rows.tolist(), size, skipped)
     else:
         _refuse("a list of pairs", {"--count": count})
-        listed = _ListedPairs(source, images or source.parent)
-        dataset = with_detector(listed, finder)
-        encoded, resized = _normalised(dataset, _first_mentions(listed.files), size, skipped)
+        listed = _ListedPairs(source, images)
+        dataset, rows = with_detector(listed, finder), np.arange(len(listed.files))
+        encoded, resized = _normalised(dataset, first_mentions(listed.files), size, skipped)
         same, balance = listed.same, balance is not False
     if skipped and not all(encoded):
         whole = [pair for pair in range(len(same)) if encoded[2 * pair] and encoded[2 * pair + 1]]
         log.warning(f"{len(same) - len(whole):,} of {len(same):,} pairs go with those photos.")
-        encoded, same = _taken(encoded, same, np.array(whole, int))
+        encoded, rows, same = _taken(encoded, rows, same, np.array(whole, int))
     check_kinds(same, folds, str(source))
     warn_of_scaling(resized, size)
     if twins := sum(encoded[2 * pair] == encoded[2 * pair + 1] for pair in range(len(same))):
@@ -102,22 +106,32 @@ def make_pairs(
             "They are kept as given; remove them unless they belong to a standard set."
         )
     if reordered := bool(balance) and not is_balanced(same, folds):
-        encoded, same = _taken(encoded, same, deal_folds(same, folds, seed))
-    write = write_bin if destination.suffix.lower() == ".bin" else write_records
-    write(destination, encoded, same)
+        encoded, rows, same = _taken(encoded, rows, same, deal_folds(same, folds, seed))
+    _write(destination, encoded, same, list(map(dataset.source_path, rows.tolist())))
     detection = detection_counts(dataset)
     return PairsReport(len(same), int(same.sum()), resized, reordered, skipped, detection)
 
 
 def _taken(
-    encoded: Sequence[bytes], same: np.ndarray, pairs: np.ndarray
-) -> tuple[list[bytes], np.ndarray]:
-    return [encoded[2 * pair + side] for pair in pairs for side in (0, 1)], same[pairs]
+    encoded: Sequence[bytes], rows: np.ndarray, same: np.ndarray, pairs: np.ndarray
+) -> tuple[list[bytes], np.ndarray, np.ndarray]:
+    places = [2 * pair + side for pair in pairs for side in (0, 1)]
+    return [encoded[place] for place in places], rows[places], same[pairs]
+
+
+def _write(destination: Path, encoded: Sequence[bytes], same: np.ndarray, paths: list[str]) -> None:
+    write = write_bin if destination.suffix.lower() == ".bin" else write_records
+    write(destination, encoded, same)
+    if any(paths):
+        write_paths(destination.absolute(), paths, [len(each) for each in encoded])
+    else:
+        paths_file(destination.absolute()).unlink(missing_ok=True)  # Of a set that was replaced.
 
 
 class _StoredPairs(Images):
     def __init__(self, path: Path, encoded: Sequence[bytes]) -> None:
         self.path, self._encoded = path, encoded
+        self.packed, self.lengths = path.absolute(), np.array([len(each) for each in encoded])
 
     def image(self, row: int) -> bytes:
         return self._encoded[row]
@@ -126,22 +140,19 @@ class _StoredPairs(Images):
 class _ListedPairs(Images):
     """Pair k is rows 2k and 2k + 1."""
 
-    def __init__(self, path: Path, root: Path) -> None:
-        self.path, self._pairs = path, read_pair_list(path, root)
+    def __init__(self, path: Path, root: Path | None) -> None:
+        self.path, (self._root, self._pairs) = path, find_listed(path, root)
         self.files = [file for pair in self._pairs for file in (pair.first, pair.second)]
         self.same = np.array([pair.same for pair in self._pairs])
 
     def image(self, row: int) -> bytes:
         return read_image_file(self.files[row])
 
+    def source_path(self, row: int) -> str:
+        return path_below(self._root, self.files[row])
+
     def locate(self, row: int) -> str:
         return f"{self.path}, line {self._pairs[row // 2].line}: {self.files[row]}"
-
-
-def _first_mentions(files: Sequence[Path | bytes]) -> list[int]:
-    """For each row, the first with the same file, so that a file is read once."""
-    firsts: dict[Path | bytes, int] = {}
-    return [firsts.setdefault(file, row) for row, file in enumerate(files)]
 
 
 def _prepared(images: Images, row: int, encoded: bytes, size: int) -> bytes:

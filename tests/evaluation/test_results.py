@@ -18,6 +18,8 @@ from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.validation import Kind, kind_of, open_validation, score_sets
 from oneflow_face.inference.detector import NoFaceError
 from oneflow_face.inference.model import Model
+from oneflow_face.prepare.convert.convert import convert
+from oneflow_face.prepare.make_pairs import make_pairs
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.weights.open import Chosen
 
@@ -51,6 +53,9 @@ def data(tmp_path_factory):
         Image.fromarray(pixels).save(root / "people" / name)
     files = [(root / "people" / name).read_bytes() for name in NAMES]
     write_bin(root / "faces.bin", [files[row] for row in PAIRS.ravel()], np.arange(80) < 40)
+    (root / "flat").mkdir()
+    for row, file in enumerate(files):
+        (root / "flat" / f"{row}x.png").write_bytes(file)
     (root / "val").mkdir()
     records = (
         encode_record({"encoded": file, "label": row // 4}) for row, file in enumerate(files)
@@ -65,6 +70,10 @@ def data(tmp_path_factory):
         "pairs.txt": ["40", *lfw],
         "paths.csv": [f"{NAMES[a]},{NAMES[b]},{int(b == a + 1)}" for a, b in PAIRS],
         "cplfw.txt": [f"{NAMES[row]} {int(b == a + 1)}" for a, b in PAIRS for row in (a, b)],
+        "nameless.csv": [f"flat/{a}x.png,flat/{b}x.png,{int(b == a + 1)}" for a, b in PAIRS],
+        "numbers.csv": ["person,half", *(f"{k},{k // 10}" for k in range(24))],
+        "images.csv": ["image,half", *(f"flat/{row}x.png,{row // 40}" for row in range(96))],
+        "groups.xlsx": ["PK"],
         "groups.csv": ["person,half", *(f"{name},{k // 10}" for k, name in enumerate(PEOPLE))],
     }
     for name, lines in texts.items():
@@ -137,6 +146,38 @@ def test_a_set_without_names_resamples_pairs_under_any_file_name(command, data, 
     assert command("new faces.bin --json")["resampled"] == "pairs"
     (tmp_path / "faces.pkl").write_bytes((data / "faces.bin").read_bytes())
     assert kind_of(tmp_path / "faces.pkl") is Kind.PAIR_SET
+
+
+def test_a_packed_list_of_pairs_is_scored_and_named_as_the_list_is(command, data, tmp_path):
+    make_pairs(data / "pairs.txt", tmp_path / "first.bin", image_size=8)
+    make_pairs(tmp_path / "first.bin", tmp_path / "pairs")
+    options = f"--threshold 0.3 --groups groups.csv --json --scores {tmp_path}"
+    listed = command(f"new pairs.txt {options}/listed.csv")
+    packed = command(f"new {tmp_path}/pairs {options}/packed.csv")
+    assert (packed["resampled"], packed["groups"]) == ("people", listed["groups"])
+    assert packed["intervals"] == listed["intervals"]
+    assert (tmp_path / "packed.csv").read_text() == (tmp_path / "listed.csv").read_text()
+    make_pairs(data / "faces.bin", tmp_path / "first.bin", overwrite=True)
+    assert not (tmp_path / "first.bin.paths").exists()
+
+
+def test_a_held_out_pair_set_names_its_files(command, data, tmp_path):
+    make_pairs(data / "pairs.txt", tmp_path / "data/val.bin", image_size=8)
+    convert([data / "people"], tmp_path / "data", split="50,50", image_size=8, overwrite=True)
+    found = command(f"new {tmp_path}/data/val.bin --scores {tmp_path}/s.csv --json")
+    rows = list(csv.DictReader((tmp_path / "s.csv").read_text().splitlines()))
+    assert (found["resampled"], found["pairs"]) == ("people", len(rows))
+    cosines = cosines_of()
+    for row in rows:
+        pair = tuple(NAMES.index(row[side].lstrip("'")) for side in ("first", "second"))
+        assert float(row["cosine"]) == pytest.approx(cosines[pair], abs=1e-5)
+
+
+def test_groups_of_a_list_that_names_no_people_count_only_images(command, tmp_path):
+    words = "new nameless.csv --threshold 0.3 --groups images.csv"
+    group = command(f"{words} --json")["groups"]["half"]["0"]
+    assert (group["people"], group["images"], group["matches"]) == (None, 40, 20)
+    assert "half: 0       ?" in command(f"{words} --report {tmp_path}/r.html")
 
 
 def test_of_too_many_pairs_the_hardest_are_written(command, tmp_path, monkeypatch):
@@ -215,6 +256,10 @@ def test_a_photo_without_a_face_is_listed_and_its_pairs_are_counted(command, mon
         ("faces.bin --protocol all-pairs", "faces is a pair set"),
         ("faces.bin --threshold 0 --groups groups.csv", "--groups needs pairs with names"),
         ("faces.bin --gallery people", "labelled images on both sides"),
+        ("nameless.csv --threshold 0 --groups numbers.csv", "does not say who is who"),
+        ("people --threshold 0 --groups groups.xlsx", "Save it as CSV"),
+        ("people --against old --against narrow", "--against is given 2 times"),
+        ("people --threshold 0.3 --threshold 0.4", "--threshold is given 2 times"),
         ("people --groups groups.csv", "needs --threshold"),
         ("people --threshold nan", "from -1 to 1"),
         ("people --fpir 0.1", "--fpir needs a gallery"),

@@ -29,6 +29,9 @@ def command(
     max_bad_images: Annotated[
         int, typer.Option(min=0, help="Unreadable images to leave out before stopping.")
     ] = 100,
+    root: Annotated[
+        Path | None, typer.Option(help="Where a list's paths start. Unset, the list's folder.")
+    ] = None,
     device: DeviceOption = Device.AUTO,
     network: NetworkOption = None,
     bgr: BgrOption = False,
@@ -37,17 +40,19 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Turn a folder or a dataset into a .npy of embeddings and a list of names."""
-    from oneflow_face.data.datasets.open import open_images
+    from oneflow_face.data.datasets.open import check_options, find_source
     from oneflow_face.inference.detector import open_detector, with_detector
     from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
     from oneflow_face.inference.model import open_model
     from oneflow_face.weights.open import choose_model
 
+    found = find_source(source, root=root, labelled=False)
+    check_options([found], root)
     chosen = choose_model(model)
     finder = None if detector is None else open_detector(detector, device.value)
     result = save_embeddings(
         lambda: open_model(chosen.path, network, device.value, bgr=bgr),
-        with_detector(open_images(source, labelled=False), finder),
+        with_detector(found.open(), finder),
         out,
         EmbedOptions(mirror, normalise, batch_size, max_bad_images),
         overwrite=overwrite,

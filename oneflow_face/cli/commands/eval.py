@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
@@ -18,8 +18,10 @@ from oneflow_face.cli.model_options import (
 from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.errors import UserError
 
-_COUNTS = ("images", "people", "templates", "pairs", "probes", "enrolled")
 _SETS, _MODELS, _FILES = "Sets", "A second model", "Files to write"
+_ACCEPTED, _REJECTED = "{false_accepts:,} of {non_matches:,}", "{false_rejects:,} of {matches:,}"
+
+Value = TypeVar("Value")
 
 
 class ProtocolName(str, Enum):
@@ -48,15 +50,15 @@ def command(
     detector: DetectorOption = None,
     far: Annotated[list[str] | None, _option("FARs to give the TAR at, such as 1e-3,1e-2.")] = None,
     fpir: Annotated[list[str] | None, _option("In 1:N, FPIRs to give the FNIR at.")] = None,
-    threshold: Annotated[float | None, _option("A cosine to give FAR and FRR at.")] = None,
+    threshold: Annotated[list[float] | None, _option("A cosine to give FAR and FRR at.")] = None,
     groups: Annotated[
-        Path | None, _option("A CSV of people or images and their groups, for --threshold.")
+        list[Path] | None, _option("A CSV of people or images and their groups, for --threshold.")
     ] = None,
     protocol: Annotated[
         ProtocolName | None, _option("`all-pairs` scores labelled parts so, not by top-1.", _SETS)
     ] = None,
     gallery: Annotated[
-        str | None, _option("Search this set for the others' people.", _SETS)
+        list[str] | None, _option("Search this set for the others' people.", _SETS)
     ] = None,
     root: Annotated[
         Path | None, _option("Where a list's paths start.", _SETS, "--root", "--images")
@@ -67,7 +69,7 @@ def command(
     folds: Annotated[
         int, typer.Option(min=1, help="Folds of a pair set.", rich_help_panel=_SETS)
     ] = 10,
-    against: Annotated[str | None, _option("A model to compare with.", _MODELS)] = None,
+    against: Annotated[list[str] | None, _option("A model to compare with.", _MODELS)] = None,
     gallery_model: Annotated[
         str | None, _option("A model for the gallery, or one side of each pair.", _MODELS)
     ] = None,
@@ -98,16 +100,16 @@ def command(
         folds=folds,
         fars=_rates("--far", far),
         fpirs=_rates("--fpir", fpir),
-        gallery=gallery,
-        against=against,
+        gallery=_one("--gallery", gallery),
+        against=_one("--against", against),
         gallery_model=gallery_model,
         other_network=other_network,
         other_bgr=other_bgr,
         detector=detector,
         root=_text(root),
         label_column=label_column,
-        threshold=threshold,
-        groups=_text(groups),
+        threshold=_one("--threshold", threshold),
+        groups=_text(_one("--groups", groups)),
         plot=_text(plot),
         scores=_text(scores),
         report=_text(report),
@@ -122,6 +124,13 @@ def command(
         result = run_job(evaluate, settings, asdict(request))
     text = "\n".join(line for name, found in result.items() for line in _describe(name, found))
     print_result(result, text, as_json=as_json)
+
+
+def _one(option: str, values: list[Value] | None) -> Value | None:
+    """These read as if they could be repeated, as `--far` can, and the last must not just win."""
+    if values and len(values) > 1:
+        raise UserError(f"{option} is given {len(values)} times. Run `eval` once for each.")
+    return values[0] if values else None
 
 
 def _text(path: Path | None) -> str | None:
@@ -141,10 +150,9 @@ def _rates(option: str, lists: list[str] | None) -> list[float]:
 
 
 def _describe(name: str, found: dict[str, Any]) -> Iterator[str]:
-    counts = [f"{found[key]:,} {key}" for key in _COUNTS if key in found]
-    if "gallery" in found:
-        counts.append(f"a gallery of {found['gallery']:,}")
-    yield f"{name}: {', '.join(counts)}"
+    from oneflow_face.evaluation.figures import sizes
+
+    yield f"{name}: {', '.join(sizes(found))}"
     yield table([*_figures(found), *_facts(found)], indent=2)
     if "groups" in found:
         yield from _groups(found)
@@ -153,26 +161,14 @@ def _describe(name: str, found: dict[str, Any]) -> Iterator[str]:
 
 
 def _figures(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    from oneflow_face.evaluation.intervals import show
-    from oneflow_face.evaluation.report.page import title
+    from oneflow_face.evaluation.figures import figures, title
 
-    points = {f"tar_at_far_{far}": at for far, at in found.get("operating_points", {}).items()}
-    points |= {f"fnir_at_fpir_{fpir}": at for fpir, at in found.get("search_points", {}).items()}
-    points |= {"eer": {"threshold": found["eer_threshold"]}} if "eer_threshold" in found else {}
-    notes = {key: at["note"] for key, at in points.items() if "note" in at} | found["notes"]
-    chosen = found.get("at_threshold", {})
-    errors = dict.fromkeys(("far", "fpir"), "{false_accepts:,} of {non_matches:,}")
-    errors |= dict.fromkeys(("frr", "fnir"), "{false_rejects:,} of {matches:,}")
-    for key in dict.fromkeys(
-        [*("accuracy", "top1", "rank1"), *points, *found["intervals"], *notes]
-    ):
-        parts = [show(found[key], found["intervals"].get(key))] if key in found else []
-        if "threshold" in points.get(key, {}):
-            parts.append(f"at cosine {points[key]['threshold']:.3f}")
-        if key in errors:
-            parts.append(f"{errors[key]} at cosine {{threshold:g}}".format(**chosen))
-        if parts := parts + ([notes[key]] if key in notes else []):
-            yield title(key), ", ".join(parts)
+    errors = dict.fromkeys(("far", "fpir"), _ACCEPTED) | dict.fromkeys(("frr", "fnir"), _REJECTED)
+    for figure in figures(found):
+        at = None if figure.threshold is None else f"at cosine {figure.threshold:.3f}"
+        if figure.key in errors:
+            at = f"{errors[figure.key]} at cosine {{threshold:g}}".format(**found["at_threshold"])
+        yield title(figure.key), ", ".join(filter(None, (figure.shown, at, figure.note)))
 
 
 def _facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -207,11 +203,9 @@ def _groups(found: dict[str, Any]) -> Iterator[str]:
                 "too few" if group[key] is None else show(group[key], group["intervals"][key])
                 for key in rates
             )
-            accepts = "{false_accepts:,} of {non_matches:,}".format(**group)
-            rejects = "{false_rejects:,} of {matches:,}".format(**group)
-            rows.append(
-                (f"{column}: {name}", f"{group['people']:,}", false, accepts, missed, rejects)
-            )
+            accepts, rejects = _ACCEPTED.format(**group), _REJECTED.format(**group)
+            people = "?" if group["people"] is None else f"{group['people']:,}"
+            rows.append((f"{column}: {name}", people, false, accepts, missed, rejects))
     yield f"  At cosine {found['at_threshold']['threshold']:g}"
     yield table(rows, right=(1, 3, 5), indent=4)
     for key, worst in found["worst_groups"].items():
@@ -219,8 +213,8 @@ def _groups(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _comparison(against: dict[str, Any]) -> Iterator[str]:
+    from oneflow_face.evaluation.figures import title
     from oneflow_face.evaluation.intervals import show
-    from oneflow_face.evaluation.report.page import title
 
     by = f", by {title(against['figure'])}" if against["figure"] else ""
     yield f"  Against {against['model']}: {against['verdict']}{by}"

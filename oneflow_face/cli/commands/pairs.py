@@ -22,7 +22,10 @@ def command(
         Path, typer.Argument(help="A .bin, or a folder for validation OFRecords.")
     ],
     images: Annotated[
-        Path | None, typer.Option(help="Where a list's images are. Unset, beside the list.")
+        Path | None,
+        typer.Option(
+            "--images", "--root", help="Where a list's images are. Unset, beside the list."
+        ),
     ] = None,
     count: Annotated[
         int | None, typer.Option(min=2, max=10_000_000, help="Pairs to draw. Unset, up to 6,000.")

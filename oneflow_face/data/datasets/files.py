@@ -24,6 +24,7 @@ from oneflow_face.data.formats.labels import MAX_LABEL, checked_label
 from oneflow_face.data.formats.lists.image_list import ImageList
 from oneflow_face.data.formats.lists.landmarks import check_faces, landmark_key, read_landmarks
 from oneflow_face.data.formats.lists.table import Table, parse_number
+from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.data.images.file import ImageError, read_image_file
 from oneflow_face.errors import UserError
 
@@ -117,16 +118,17 @@ class FolderImages(LooseImages):
         except UserError as error:
             raise UserError(
                 f"{error} It has no parts either; if theirs is not `part-`, give their prefix "
-                "(part_name_prefix in a config)."
+                "(--source-prefix to `convert`, or part_name_prefix in a config)."
             ) from None
         self.path = self.folder = path
         self.paths, self.labels, self.names = scan.paths, scan.labels, dict(enumerate(scan.people))
-        taken = set(map(str, self.pair_sets))
+        taken = {str(file) for each in self.pair_sets for file in (each, paths_file(each))}
         self.skipped = [each for each in scan.skipped if Path(each.where).as_posix() not in taken]
         if all(scan.paths[row].count("/") > 1 for row in _probes(len(self))):
             log.warning(
                 "The images in %s lie two or more folders deep, like %s, and each top folder "
-                "counts as one person. If they are groups of people, give them as the sources.",
+                "counts as one person. If they are groups of people, give the groups to `convert` "
+                "as its sources.",
                 *(path, scan.paths[0]),
             )
 
@@ -221,7 +223,7 @@ class ListImages(LooseImages):
                 problem = f"{self.file(row)}: {error}"
         raise UserError(
             f"The images that {self.path} lists cannot be read ({problem}). "
-            "Give the folder that its paths start from with --root."
+            "Give the folder that its paths start from with --root, or move the list there."
         )
 
     def _drop_repeats(self) -> None:

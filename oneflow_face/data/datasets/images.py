@@ -36,6 +36,8 @@ class Images:
     labels: np.ndarray
     numbered = True
     """Whether the labels came with the data, and so are worth keeping."""
+    knows_people = True
+    """If not, each image has a label of its own."""
     lengths: np.ndarray | None = None
     """Each image's bytes. None for images that are unchecked, and may not even exist."""
     landmarks: np.ndarray | None = None

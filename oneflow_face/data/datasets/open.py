@@ -2,11 +2,12 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.data.datasets.files import FolderImages, ListImages, UnlabelledImages
+from oneflow_face.data.datasets.files import FolderImages, ListImages, LooseImages, UnlabelledImages
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.recordio import RecordIOImages
@@ -19,7 +20,7 @@ _READERS: dict[str, type[Images]] = {".rec": RecordIOImages}
 """The datasets that are one file, by suffix. Each reader is called with that file's path."""
 _NOT_SOURCES = {
     (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"): "an archive. Unpack it first",
-    (".xls", ".xlsx", ".ods"): "a spreadsheet. Save it as CSV first",
+    (".onnx", ".safetensors", ".pt", ".pth"): "a model, not images. Check the arguments' order",
     (".bin",): "a pair set. `oneflow-face pairs` converts those",
     (".idx",): "only an index. Give the .rec file beside it",
     IMAGE_SUFFIXES: "one image. Give the folder that holds a folder for each person",
@@ -38,8 +39,16 @@ class Source:
     def folder(self) -> Path:
         return self.path if self.path.is_dir() else self.path.parent
 
-    def open(self) -> Images:
-        return self.reader(*(self.path, *self.options))
+    def open(self, landmarks: Path | None = None) -> Images:
+        images = self.reader(*(self.path, *self.options))
+        if landmarks:
+            if not isinstance(images, LooseImages):
+                raise UserError(
+                    f"--landmarks names images by path, and {images.path} is {images.kind}, which "
+                    "has no paths. Use it with folders or a list."
+                )
+            images.add_landmarks(landmarks)
+        return images
 
 
 def open_images(path: str | Path, **options: Any) -> Images:
@@ -81,6 +90,21 @@ def find_source(
     if re.fullmatch(re.escape(prefix) + "[0-9]+", path.name):
         raise UserError(f"{path} is one part. Give the folder that holds the parts.")
     return Source(ListImages, path, (root or path.parent, label_column, labelled))
+
+
+def check_options(
+    sources: Sequence[Source],
+    root: Path | None,
+    label_column: str | None = None,
+    prefix: str = "part-",
+) -> None:
+    """Let no option of `find_source` that a user gave go unused in silence."""
+    readers = {source.reader for source in sources}
+    for flag, value in (("--root", root), ("--label-column", label_column)):
+        if value and ListImages not in readers:
+            raise UserError(f"{flag} is for a list of images, but no source is a list. Drop it.")
+    if prefix != "part-" and OFRecordImages not in readers:
+        log.warning(f"No source has parts named like {prefix}0, so --source-prefix is not used.")
 
 
 def is_dataset(path: Path) -> bool:

@@ -36,6 +36,13 @@ def paths_file(packed: Path) -> Path:
     return packed.with_name(packed.name + SUFFIX)
 
 
+def is_paths_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_FIRST_LINE)) == _FIRST_LINE
+
+
 def write_paths(packed: Path, paths: Iterable[str], lengths: Lengths) -> None:
     """One path for each image, or "" if it has none. Their `lengths` tie the file to them."""
     remaining, offsets = iter(paths), array("q", [len(_FIRST_LINE)])

@@ -1,6 +1,5 @@
 """One section for each set: its figures, curves, comparison, groups and worst pairs."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,16 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import UserError
+from oneflow_face.evaluation.figures import Figure, figures, sizes, title
 from oneflow_face.evaluation.interface import PairScore, Result
 from oneflow_face.evaluation.intervals import show
 from oneflow_face.evaluation.report.curves import cmc_chart, histogram_chart, roc_chart
 from oneflow_face.evaluation.searches import DEEPEST_RANK, IdentificationScore
+from oneflow_face.evaluation.trials import RATES
 from oneflow_face.pages.charts import Chart
 from oneflow_face.pages.page import THUMBNAIL, thumbnail, write_page
 
 WORST = 10
-_COUNTS = ("images", "people", "templates", "pairs", "probes")
 
 Card = tuple[list[tuple[str | None, str]], str]
 """Pictures with their names, and a caption."""
@@ -30,51 +30,29 @@ def write_report(path: Path, model: str, results: Sequence[Result]) -> None:
     )
 
 
-def title(figure: str) -> str:
-    """`tar_at_far_0.01` as TAR at FAR 0.01, and `rank1` as Rank-1."""
-    words = re.sub(r"^(rank|top)(?=\d)", r"\1-", figure).replace("_", " ").capitalize()
-    return re.sub(r"(?i)\b(tar|far|frr|fnir|fpir|eer|auc)\b", lambda word: word[0].upper(), words)
-
-
 def _section(result: Result) -> dict[str, Any]:
     details, score = result.details, result.score
-    facts = [f"{details[key]:,} {key}" for key in _COUNTS if key in details]
-    if "gallery" in details:
-        facts.append(f"a gallery of {details['gallery']:,}")
+    facts, rows = sizes(details), figures(details)
     if details.get("step") is not None:
         facts.append(f"weights of step {details['step']:,}")
     if "gallery_model" in details:
         facts.append(f"enrolled by {details['gallery_model']}")
-    points = details.get("operating_points", {})
-    notes = {f"tar_at_far_{far}": point["note"] for far, point in points.items() if "note" in point}
     return {
         "name": result.name,
         "facts": " · ".join(facts),
         "details": details,
-        "tiles": _tiles(details),
-        "notes": notes | details["notes"],
-        "rates": getattr(score, "rate_names", ("far", "frr")),
+        "tiles": [_tile(row) for row in rows if row.shown],
+        "notes": {row.key: row.note for row in rows if row.note},
+        "rates": getattr(score, "rate_names", RATES),
         "charts": _charts(result),
         "worst": _worst(score) if isinstance(score, PairScore) else {},
     }
 
 
-def _tiles(details: dict[str, Any]) -> list[tuple[str, str, str]]:
-    thresholds = {
-        f"{figure}_{rate}": point.get("threshold")
-        for figure, key in (("tar_at_far", "operating_points"), ("fnir_at_fpir", "search_points"))
-        for rate, point in details.get(key, {}).items()
-    }
-    thresholds["eer"] = details.get("eer_threshold")
-    if chosen := details.get("at_threshold"):
-        thresholds |= dict.fromkeys(chosen, chosen["threshold"])
-    tiles = []
-    for figure in details["intervals"] | details["notes"]:
-        if figure in details:
-            value, _, span = show(details[figure], details["intervals"].get(figure)).partition(" ")
-            at = "" if thresholds.get(figure) is None else f", at cosine {thresholds[figure]:.3f}"
-            tiles.append((title(figure), value, (span.strip("()") or "no interval") + at))
-    return tiles
+def _tile(figure: Figure) -> tuple[str, str, str]:
+    value, _, span = str(figure.shown).partition(" ")
+    at = "" if figure.threshold is None else f", at cosine {figure.threshold:.3f}"
+    return title(figure.key), value, (span.strip("()") or "no interval") + at
 
 
 def _charts(result: Result) -> list[Chart]:

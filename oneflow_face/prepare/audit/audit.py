@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.datasets.files import FolderImages, ListImages, LooseImages
+from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.datasets.open import find_source
+from oneflow_face.data.datasets.open import check_options, find_source
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.inference.detector import open_detector, with_detector
+from oneflow_face.inference.detector import open_detector, report_faces, with_detector
 from oneflow_face.inference.model import open_model
 from oneflow_face.prepare.audit.against import open_against
 from oneflow_face.prepare.audit.examine import exact_copies, examine
@@ -23,7 +23,7 @@ from oneflow_face.prepare.audit.findings import KINDS, Finding, Found, write_fin
 from oneflow_face.prepare.audit.quality import junk_scores, ruins
 from oneflow_face.prepare.audit.review import write_review
 from oneflow_face.prepare.audit.scan import NO_MODEL, probes, scan
-from oneflow_face.prepare.audit.store import NO_FACE, Store
+from oneflow_face.prepare.audit.store import NO_FACE, SEVERAL_FACES, Store
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.system.lock import locked
@@ -104,6 +104,7 @@ def audit(request: Request, spread: Spread | None = None) -> dict[str, Any]:
         "scanned": scanned,
         "counts": {each.kind: len(each.findings) for each in found},
         "thresholds": {each.kind: each.threshold for each in found if each.threshold is not None},
+        **(_count_faces(work.stores[0]) if request.detector else {}),
     }
 
 
@@ -152,7 +153,10 @@ class _Work:
                 example = f"{images.locate(int(store.rows[0]))}: {_why_not(images, store, 0)}"
                 raise UserError(f"no image of {images.path} can be used ({example}). Check it.")
             if store is not self.stores[0] and (lost := np.count_nonzero(~store.sound)):
-                log.warning(f"{lost:,} images of {images.path} show no face, and are not compared.")
+                log.warning(
+                    f"{lost:,} images of {images.path} are unreadable or show no face, and are "
+                    "not compared."
+                )
         images, store = self.sets[0], self.stores[0]
         if self._model is NO_MODEL:
             found = [exact_copies(store)]
@@ -167,6 +171,11 @@ class _Work:
             quality = found.pop() if found[-1].kind == KINDS[-1] else Found(KINDS[-1], [])
             found.append(replace(quality, findings=unusable + quality.findings))
         return found
+
+
+def _count_faces(store: Store) -> dict[str, int]:
+    states = store.records["state"]
+    return report_faces(int((states == NO_FACE).sum()), int((states == SEVERAL_FACES).sum()))
 
 
 def _why_not(images: Images, store: Store, place: int) -> str:
@@ -184,19 +193,18 @@ def _source(request: Request) -> Images:
     source = find_source(
         request.source, request.source_prefix, root=root, label_column=request.label_column
     )
-    for flag, value in (("--root", root), ("--label-column", request.label_column)):
-        if value and source.reader is not ListImages:
-            raise UserError(f"{flag} is for a list of images, and {source.path} is none. Drop it.")
+    check_options([source], root, request.label_column, request.source_prefix)
     if source.reader is FolderImages and request.folder.resolve().is_relative_to(
         source.path.resolve()
     ):
         raise UserError(f"{request.out} lies in {source.path}. Choose an OUT outside the source.")
-    images = source.open()
-    if request.landmarks:
-        if not isinstance(images, LooseImages):
-            raise UserError(f"--landmarks is for folders or a list, and {source.path} is neither.")
-        images.add_landmarks(Path(request.landmarks))
-    return images
+    for path in request.against:
+        if Path(path).expanduser().resolve() in {
+            source.path.resolve(),
+            Path(request.source).resolve(),
+        }:
+            raise UserError(f"--against {path} is the source itself. Give a set to test on.")
+    return source.open(Path(request.landmarks) if request.landmarks else None)
 
 
 def _check_out(request: Request) -> None:

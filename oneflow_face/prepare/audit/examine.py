@@ -61,6 +61,14 @@ def examine(
     if len(centres) >= _ENOUGH_PEOPLE:
         # Look-alikes get closer as people get more. The second nearest is seldom an alias.
         one_person = max(one_person, Level.of(near.scores[:, 1], strangers).above(4.5))
+    if one_person >= 1:
+        kinds = {"alias", "overlap"} if against else {"alias"}
+        for kind in sorted(kinds - chosen.keys()):
+            log.warning(
+                f"No {kind} can be found: different people score so alike that its threshold is "
+                f"{one_person:.2f}, above any cosine. Use a better model, or "
+                f"--threshold {kind}=0.9."
+            )
 
     outliers, split = [], set(own[spared].tolist())
     for at in np.flatnonzero(~spared).tolist():

@@ -103,8 +103,6 @@ def _warn_of_survivors(
 
 def _lines(path: Path) -> Iterator[_Line]:
     """Those with an action."""
-    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".numbers"):
-        raise UserError(f"{path} is a spreadsheet. Save it as CSV (UTF-8) first.")
     table = Table(path)
     headings = _headings(table)
     for number, cells in table.rows:

@@ -10,7 +10,7 @@ from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.inference.detector import NoFaceError
+from oneflow_face.inference.detector import DetectedImages, NoFaceError
 from oneflow_face.inference.embed import embed_batches, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.prepare.audit import store as states
@@ -72,7 +72,7 @@ def _scan_block(
     stamps, lengths = np.array([_stamp(images, row) for row in rows], np.uint64).T
     # What could not be read is tried again, as a codec may have been installed since.
     stale = (records["stamp"] != stamps) | ~np.isin(
-        records["state"], (states.SOUND, states.NO_FACE)
+        records["state"], (states.SOUND, states.NO_FACE, states.SEVERAL_FACES)
     )
     if not stale.any():
         return 0
@@ -87,7 +87,9 @@ def _scan_block(
         images.load(rows[at], out)
         signatures[at] = signature(out)
         area = math.prod(image_shape(images.image(rows[at])))
-        records[at] = stamps[at], _hash(out.tobytes()), area, lengths[at], states.SOUND
+        several = isinstance(images, DetectedImages) and rows[at] in images.several_faces
+        state = states.SEVERAL_FACES if several else states.SOUND
+        records[at] = stamps[at], _hash(out.tobytes()), area, lengths[at], state
 
     def leave_out(at: int, error: Exception) -> None:
         state = states.NO_FACE if isinstance(error, NoFaceError) else states.UNREADABLE

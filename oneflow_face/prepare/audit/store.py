@@ -14,7 +14,7 @@ from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.system import atomic
 
 SIGNATURE_SIDE = 12
-SOUND, UNREADABLE, NO_FACE = 1, 2, 3
+SOUND, UNREADABLE, NO_FACE, SEVERAL_FACES = 1, 2, 3, 4
 RECORD = np.dtype(
     [
         ("stamp", "<u8"),  # A hash of the file and its landmarks.
@@ -104,7 +104,7 @@ class Store:
 
     @cached_property
     def sound(self) -> np.ndarray:
-        return self.records["state"] == SOUND
+        return np.isin(self.records["state"], (SOUND, SEVERAL_FACES))
 
     def runs(self) -> Iterator[slice]:
         """All places, a few thousand at a time, with no person cut in two."""

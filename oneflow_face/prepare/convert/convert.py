@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oneflow_face.data.datasets.files import FolderImages, ListImages, LooseImages
+from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
-from oneflow_face.data.datasets.open import Source, before_conversion, find_source
+from oneflow_face.data.datasets.open import Source, before_conversion, check_options, find_source
 from oneflow_face.data.formats.dataset_folder import (
     MANIFEST,
     NAME_MAP,
@@ -26,7 +26,7 @@ from oneflow_face.data.formats.dataset_folder import (
     write_skipped,
 )
 from oneflow_face.data.formats.image_folder import Skipped
-from oneflow_face.data.formats.source_paths import SUFFIX, paths_file, write_paths
+from oneflow_face.data.formats.source_paths import SUFFIX, is_paths_file, paths_file, write_paths
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.audit.fixes import Fixes, read_fixes
 from oneflow_face.prepare.convert.destination import Destination, open_destination
@@ -59,7 +59,7 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         inputs = [parts_folder(each.path, options.source_prefix) or each.path for each in found]
         replaced = _check_destination(target, inputs, options)
         detector = _open_detector(options.detector)
-        opened = [_open_source(source, options.landmarks) for source in found]
+        opened = [source.open(options.landmarks) for source in found]
         fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
         pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
         copies = _with_their_paths(pair_sets)
@@ -116,6 +116,7 @@ def _check_destination(
         ours.add(NAME_MAP)  # The source's own, whose names are carried over.
     packed = [_TRAINING_FILES[options.to][0], *_held_out(options)]
     tables = {MANIFEST, NAME_MAP, SKIPPED, *(name + SUFFIX for name in packed)}
+    ours |= {name for name in tables if is_paths_file(target.folder / name)}  # As `pairs` writes.
     if foreign := sorted(tables & set(target.entries()) - ours):
         raise UserError(
             f"{target.folder / foreign[0]} is in the way: no conversion wrote it, so even "
@@ -159,9 +160,7 @@ def _find_sources(
         if source.reader is OFRecordImages and parts_folder(path / "val"):
             log.warning("Only the training parts of %s are converted.", path)
         sources.append(source)
-    for flag, value in (("--root", options.root), ("--label-column", options.label_column)):
-        if value and all(source.reader is not ListImages for source in sources):
-            raise UserError(f"{flag} is for a list of images, but no source is a list. Drop it.")
+    check_options(sources, options.root, options.label_column, options.source_prefix)
     if len(sources) > 1:
         log.warning(
             "Each source keeps its own classes. A person who is in two sources is not detected, "
@@ -176,18 +175,6 @@ def _open_detector(name: str | Path | None) -> "Detector | None":
     from oneflow_face.inference.detector import open_detector  # Slow to load.
 
     return open_detector(name)
-
-
-def _open_source(source: Source, landmarks: Path | None) -> Images:
-    images = source.open()
-    if landmarks:
-        if not isinstance(images, LooseImages):
-            raise UserError(
-                f"--landmarks names images by path, and {images.path} is {images.kind}, which has "
-                "no paths. Use it with folders or a list."
-            )
-        images.add_landmarks(landmarks)
-    return images
 
 
 def _name_pair_sets(

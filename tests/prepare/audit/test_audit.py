@@ -1,5 +1,6 @@
 import csv
 import json
+import logging
 import re
 import shutil
 from pathlib import Path
@@ -12,8 +13,10 @@ from typer.testing import CliRunner
 from oneflow_face.cli.app import app
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.pairs import write_bin
+from oneflow_face.data.images.decode import decode
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.audit import review, scan
+from oneflow_face.inference.detector import NoFaceError
+from oneflow_face.prepare.audit import audit, levels, review, scan
 from oneflow_face.prepare.convert.convert import convert
 
 PLANTED = {
@@ -113,7 +116,7 @@ def test_overlap_is_found_with_every_form_of_set(faces, hue_model, save, tmp_pat
 
     shots("people", 0, 60)
     write_bin(tmp_path / "set.bin", [f.read_bytes() for f in shots("bin", 61, 1)], [True, True])
-    shots("pairs", 2, 62)
+    shots("pairs/images", 2, 62)
     (tmp_path / "pairs/pairs.txt").write_text("q2/20.png q2/21.png 1\nq2/20.png q62/20.png 0\n")
     shots("list", 3, 63)
     (tmp_path / "list/list.csv").write_text("q3/20.png,Ann\nq3/21.png,Ann\nq63/20.png,Bo\n")
@@ -121,7 +124,7 @@ def test_overlap_is_found_with_every_form_of_set(faces, hue_model, save, tmp_pat
         save(tmp_path / f"flat/{person}.png", person, 20)
     sets = ["people", "set.bin", "pairs/pairs.txt", "list/list.csv", "flat"]
     run(faces, tmp_path, "--against", *(tmp_path / name for name in sets), "--model", hue_model)
-    others = {"p0": "q0", "p1": "pair 1, image 0", "p2": "q2/20.png", "p3": "Ann", "p10": "10.png"}
+    others = {"p0": "q0", "p1": "image 2", "p2": "q2", "p3": "Ann", "p10": "10.png"}
     expected = {("overlap", "drop", person, "", other) for person, other in others.items()}
     assert findings(tmp_path) == PLANTED | expected
 
@@ -205,6 +208,43 @@ def test_options_without_effect_are_refused(faces, tmp_path, words, message):
     with pytest.raises(UserError, match=message):
         run(faces, tmp_path / "out", *words)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_source_is_not_held_against_itself(faces, hue_model, tmp_path):
+    with pytest.raises(UserError, match="is the source itself"):
+        run(faces, tmp_path, "--model", hue_model, "--against", faces)
+
+
+def test_photos_with_several_faces_are_counted_also_from_the_cache(
+    faces, hue_model, tmp_path, monkeypatch
+):
+    crowd, lawn = ((faces / f"p10/{shot}.png").read_bytes() for shot in (0, 1))
+
+    class Detector:
+        digest = "the same"
+
+        def aligned(self, photo, size):
+            if photo == lawn:
+                raise NoFaceError("no face was found")
+            return np.asarray(Image.fromarray(decode(photo)).resize((size, size))), 1 + (
+                photo == crowd
+            )
+
+    monkeypatch.setattr(audit, "open_detector", lambda *_: Detector())
+    for _ in range(2):
+        result = run(faces, tmp_path, "--model", hue_model, "--detector", "d")
+        assert (result["no_face"], result["several_faces"]) == (1, 1)
+    assert result["scanned"] == 1  # The torn file.
+    assert {each[3] for each in findings(tmp_path) - PLANTED} == {"p10/1.png"}
+
+
+def test_what_cannot_be_found_or_used_is_said(faces, hue_model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("oneflow_face"), "propagate", True)
+    monkeypatch.setattr(levels, "strangers", lambda _: levels.Level(0.3, 0.3))
+    result = run(faces, tmp_path, "--model", hue_model, "--source-prefix", "shard-")
+    assert result["thresholds"]["alias"] == pytest.approx(1.5)
+    assert "No alias can be found" in caplog.text
+    assert "--source-prefix is not used" in caplog.text
 
 
 def test_nothing_is_written_inside_the_source(faces):

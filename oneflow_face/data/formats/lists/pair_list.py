@@ -180,6 +180,6 @@ def _find(name: str, root: Path, where: str) -> Path:
         if path.is_file():
             return path
     raise UserError(
-        f"{where}: there is no image {root / (name + suffixes[0])}. Correct the line, or give "
-        "the images' folder with --images."
+        f"{where}: there is no image {root / (name + suffixes[0])}. Correct the line, give "
+        "the images' folder with --root, or move the list there."
     )

@@ -13,6 +13,7 @@ from oneflow_face.system.text import Lines
 
 SPACES = " "
 
+_SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers")
 _SAMPLED_LINES = 200
 _BLANKS = " \t\v\f"
 _QUOTED = re.compile(r'"[^"]*"')
@@ -31,6 +32,8 @@ class Table:
     """
 
     def __init__(self, path: Path) -> None:
+        if path.suffix.lower() in _SPREADSHEETS:
+            raise UserError(f"{path} is a spreadsheet. Save it as CSV (UTF-8) first.")
         self.path, self._text = path, Lines(path)
         lines = _uncommented(self._text)
         sample = list(islice((each for each in lines if each[1].strip()), _SAMPLED_LINES))

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -18,13 +18,14 @@ from oneflow_face.data.formats.image_folder import is_image_name
 from oneflow_face.data.formats.lists.pair_list import ListedPair, read_pair_list
 from oneflow_face.data.formats.lists.table import read_rows
 from oneflow_face.data.formats.pairs import PairSet
+from oneflow_face.data.formats.source_paths import read_paths
 from oneflow_face.data.images.file import read_image_file
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_PEOPLE_IN_NAMES = (r"/[^/]*$", r"[_ -]?\d+\.\w+$")
-"""What to take off a path to leave the person: the file in their folder, or its number."""
+_FILE, _NUMBER, _BELOW_TOP = r"/[^/]*$", r"[_ -]?\d+\.\w+$", r"/.*$"
+"""What may be taken off a path to leave the person."""
 _LFW_MATCH_OR_NOT = re.compile(r"[^/]+ \d+( [^/]+)? \d+")
 _SAMPLED_ROWS = 50
 _TWO_LINE_ROWS = 100_000
@@ -39,10 +40,16 @@ class Pairs:
     same: np.ndarray
     originals: np.ndarray
     """For each image, the first row with the same one, so that it is embedded once."""
-    names_people: bool = False
 
     def __getitem__(self, which: np.ndarray) -> "Pairs":
         return replace(self, rows=self.rows[which], same=self.same[which])
+
+    def balanced(self, folds: int) -> "Pairs":
+        """In the order that `pairs` would write a list."""
+        if len(self.same) < folds or is_balanced(self.same, folds):
+            return self
+        log.info("%s: dealing its pairs into %d balanced folds.", self.images.path, folds)
+        return self[deal_folds(self.same, folds, 0)]
 
     def as_set(self, name: str) -> PairSet:
         return PairSet(name, _Encoded(self.images, self.rows.ravel()), self.same)
@@ -62,23 +69,31 @@ class _Encoded(Sequence[bytes]):
 
 
 class _PackedImages(Images):
-    kind = "pairs"
+    """A row for each of `places`, which are positions in the pair set."""
 
-    def __init__(self, path: Path, encoded: Sequence[bytes]) -> None:
-        self.path, self._encoded, self.labels = path, encoded, np.arange(len(encoded))
+    kind, knows_people = "pairs", False
+
+    def __init__(
+        self, path: Path, encoded: Sequence[bytes], places: Sequence[int], paths: Sequence[str]
+    ) -> None:
+        self.path, self._encoded, self._places, self._paths = path, encoded, places, paths
+        self.labels, self.packed = np.arange(len(places)), path
 
     def image(self, row: int) -> bytes:
-        return self._encoded[row]
+        return self._encoded[self._places[row]]
+
+    def source_path(self, row: int) -> str:
+        return self._paths[self._places[row]] if self._paths else ""
 
     def name(self, row: int) -> str:
-        return f"image {row}"
+        return self.source_path(row) or f"image {self._places[row]}"
 
     def locate(self, row: int) -> str:
-        return f"{self.path}: image {row}, of pair {row // 2}"
+        return f"{self.path}: image {self._places[row]}, of pair {self._places[row] // 2}"
 
 
 class _ListedImages(Images):
-    kind = "list"
+    kind, knows_people = "list", False
 
     def __init__(self, path: Path, root: Path, files: list[Path]) -> None:
         self.path, self._root, self._files, self.labels = path, root, files, np.arange(len(files))
@@ -86,42 +101,58 @@ class _ListedImages(Images):
     def image(self, row: int) -> bytes:
         return read_image_file(self._files[row])
 
-    def name(self, row: int) -> str:
-        return Path(os.path.relpath(self._files[row], self._root)).as_posix()
+    def source_path(self, row: int) -> str:
+        return path_below(self._root, self._files[row])
 
     def locate(self, row: int) -> str:
         return str(self._files[row])
 
 
 def packed_pairs(pair_set: PairSet, path: Path) -> Pairs:
-    rows = np.arange(len(pair_set.images)).reshape(-1, 2)
-    seen: dict[bytes, int] = {}
-    firsts = [seen.setdefault(sha256(each).digest(), at) for at, each in enumerate(pair_set.images)]
-    return Pairs(_PackedImages(path, pair_set.images), rows, pair_set.same, np.array(firsts))
+    """If paths were stored beside `path`, a file has one row however often it is used."""
+    encoded = pair_set.images
+    stored = read_paths(path, [len(each) for each in encoded])
+    paths = [stored[place] for place in range(len(stored))] if stored else []
+    digests = [sha256(each).digest() for each in encoded]
+    firsts = first_mentions(zip(paths, digests, strict=True) if paths else range(len(encoded)))
+    places, rows = np.unique(firsts, return_inverse=True)
+    images = _PackedImages(path, encoded, places.tolist(), paths)
+    originals = np.array(first_mentions(digests[place] for place in places))
+    return _with_people(Pairs(images, rows.reshape(-1, 2), pair_set.same, originals))
 
 
-def listed_pairs(path: Path, root: Path | None, folds: int) -> Pairs:
-    """In the order that `pairs` would write them."""
-    root, listed = (root, read_pair_list(path, root)) if root else _beside(path)
+def listed_pairs(path: Path, root: Path | None) -> Pairs:
+    root, listed = find_listed(path, root)
     files: dict[Path, int] = {}
     rows = np.array(
         [[files.setdefault(file, len(files)) for file in (p.first, p.second)] for p in listed]
     )
     same, images = np.array([pair.same for pair in listed]), _ListedImages(path, root, list(files))
-    pairs = Pairs(images, rows, same, np.arange(len(files)))
-    paths = list(map(images.name, range(len(files))))
-    for pattern in _PEOPLE_IN_NAMES:
-        names, labels = np.unique(
-            [re.sub(pattern, "", path) for path in paths], return_inverse=True
-        )
-        if np.array_equal(labels[rows[:, 0]] == labels[rows[:, 1]], same):
+    return _with_people(Pairs(images, rows, same, np.arange(len(files))))
+
+
+def path_below(root: Path, file: Path) -> str:
+    return Path(os.path.relpath(file, root)).as_posix()
+
+
+def first_mentions(items: Iterable[Hashable]) -> list[int]:
+    """For each item, the place of the first that equals it."""
+    firsts: dict[Hashable, int] = {}
+    return [firsts.setdefault(item, place) for place, item in enumerate(items)]
+
+
+def _with_people(pairs: Pairs) -> Pairs:
+    """Labels the images by person, if some reading of their paths agrees with every pair's flag."""
+    images, (first, second) = pairs.images, pairs.rows.T
+    paths = list(map(images.source_path, range(len(images))))
+    for pattern in (_FILE, _NUMBER, _BELOW_TOP) if all(paths) else ():
+        people = [re.sub(pattern, "", path) for path in paths]
+        names, labels = np.unique(people, return_inverse=True)
+        if np.array_equal(labels[first] == labels[second], pairs.same):
             images.labels, images.names = labels, dict(enumerate(_shortest(names.tolist())))
-            pairs = replace(pairs, names_people=True)
+            images.knows_people = True
             break
-    if len(same) < folds or is_balanced(same, folds):
-        return pairs
-    log.info("%s: dealing its pairs into %d balanced folds.", path, folds)
-    return pairs[deal_folds(same, folds, 0)]
+    return pairs
 
 
 def is_pair_list(path: Path) -> bool:
@@ -140,14 +171,19 @@ def _has_two_lines_a_pair(path: Path) -> bool:
     rows = list(islice(named, _TWO_LINE_ROWS))
     if len(rows) % 2 or any(len(cells) != 2 for cells in rows):
         return False
-    people = np.array([re.sub("|".join(_PEOPLE_IN_NAMES), "", name) for name, _ in rows])
+    people = np.array([re.sub(f"{_FILE}|{_NUMBER}", "", name) for name, _ in rows])
     flags, different = np.array([flag for _, flag in rows]), people[0::2] != people[1::2]
     agree = (flags[0::2] == flags[1::2]) & (different == (flags[0::2] == "0"))
     return bool(agree.all() and different.any())
 
 
-def _beside(path: Path) -> tuple[Path, list[ListedPair]]:
-    """The images lie in the list's folder, or as in LFW's download in one folder inside it."""
+def find_listed(path: Path, root: Path | None) -> tuple[Path, list[ListedPair]]:
+    """The images' folder, and the pairs of a list.
+
+    Without a `root` it is the list's folder, or as in LFW's download one folder inside that.
+    """
+    if root:
+        return root, read_pair_list(path, root)
     try:
         return path.parent, read_pair_list(path, path.parent)
     except UserError:
@@ -160,7 +196,8 @@ def _beside(path: Path) -> tuple[Path, list[ListedPair]]:
             raise
     if len(found) > 1:
         raise UserError(
-            f"both {found[0][0]} and {found[1][0]} hold the images of {path}. Choose with --root."
+            f"both {found[0][0]} and {found[1][0]} hold the images of {path}. "
+            "Choose with --root, or move the list into one of them."
         )
     log.info("%s: taking its images from %s.", path, found[0][0])
     return found[0]
