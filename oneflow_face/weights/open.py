@@ -229,12 +229,15 @@ def _read_file(
     if network and network_named(network).family == OWN:
         from oneflow_face.weights.foreign.own_weights import fit_own
 
-        _refuse_bgr(network, bgr)
+        if bgr:
+            raise UserError(
+                f"{network} always gets RGB. Leave out --bgr, and reverse the colours in it."
+            )
         return fit_own(file, network, like)
     return read_layout(file, network, bgr)
 
 
-def _refuse_bgr(model: Path | str, bgr: bool) -> None:
+def _refuse_bgr(model: Path, bgr: bool) -> None:
     if bgr:
         raise UserError(f"{model} takes RGB. Leave out --bgr, which is for others' files.")
 

@@ -40,9 +40,7 @@ def read_layout(file: StateFile, network: str | None, bgr: bool) -> tuple[ModelS
     path = file.path
     prefix = find_prefix(file.tensors, [*RECOGNISED, ir_keys.MARKER], path)
     weights = file.under(prefix)
-    patches = weights.get(VIT.first_conv)
-    if patches is not None and patches.shape[-1] != VIT_PATCH:
-        raise no_place_for(f"a patch-{patches.shape[-1]} ViT", path)
+    _refuse_lookalikes(weights, path)
     layout = _layout(file, prefix, weights)
     if is_ir := ir_keys.MARKER in weights:
         weights = ir_keys.from_ir_keys(weights, path)
@@ -62,6 +60,19 @@ def read_layout(file: StateFile, network: str | None, bgr: bool) -> tuple[ModelS
             path,
         )
     return spec, for_rgb(spec, weights) if colours == "BGR" else weights
+
+
+def _refuse_lookalikes(weights: Weights, path: Path) -> None:
+    """Other networks that have the key by which one of ours is known."""
+    patches = weights.get(VIT.first_conv)
+    if patches is not None and patches.shape[-1] != VIT_PATCH:
+        raise no_place_for(f"a patch-{patches.shape[-1]} ViT", path)
+    if "layer1.0.conv3.weight" in weights:
+        raise no_place_for("a ResNet with bottleneck blocks, as torchvision and timm have", path)
+    if "layer1.0.bn2.weight" in weights and not any(".bn3." in key for key in weights):
+        raise no_place_for(
+            "a ResNet with two BatchNorms a block, as torchvision and timm have", path
+        )
 
 
 def _layout(file: StateFile, prefix: str, weights: Weights) -> _Layout:

@@ -9,7 +9,7 @@ import numpy as np
 from oneflow_face.errors import UserError
 from oneflow_face.models.own import trial_state
 from oneflow_face.models.spec import ModelSpec, Weights, check_weights
-from oneflow_face.weights.foreign.state_dict import StateFile
+from oneflow_face.weights.foreign.state_dict import StateFile, several_backbones
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,7 @@ def _prefix(file: StateFile, state: Weights) -> str:
         votes.update(key[:start] for start in starts if key[start:] in state)
     best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
     if len(best) > 1 and votes[best[0]] == len(state):
-        raise UserError(
-            f"{file.path} holds {len(best)} backbones, under {', '.join(map(repr, best))}. "
-            "Save the one that you want by itself."
-        )
+        raise several_backbones(best, file.path)
     return best[0] if best else ""
 
 

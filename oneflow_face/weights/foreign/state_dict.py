@@ -17,7 +17,8 @@ Tensor = TypeVar("Tensor")
 _MAX_DEPTH = 3
 _OTHER_ROUTES = (
     "Export it to ONNX with its own code: `eval` and `embed` run that, and teacher=FILE.onnx "
-    "distils it into any network. Or name its code with --network module:function."
+    "distils it into any network. Or name its code with --network module:function, which in a "
+    "training job is network=module:function."
 )
 
 
@@ -56,10 +57,7 @@ def find_prefix(tensors: Mapping[str, object], markers: Iterable[str], path: Pat
             f"{', '.join(list(tensors)[:3])}). Is it a backbone of another kind? {_OTHER_ROUTES}"
         )
     if len(prefixes) > 1:
-        raise UserError(
-            f"{path} holds {len(prefixes)} backbones, under {', '.join(map(repr, prefixes))}. "
-            "Save the one that you want by itself."
-        )
+        raise several_backbones(prefixes, path)
     return prefixes[0]
 
 
@@ -71,6 +69,13 @@ def flatten(saved: object, kind: type[Tensor], depth: int = 0) -> Iterator[tuple
                 yield str(key).replace("_orig_mod.", ""), value
             for inner, tensor in flatten(value, kind, depth + 1):
                 yield f"{key}.{inner}", tensor
+
+
+def several_backbones(prefixes: list[str], path: Path) -> UserError:
+    return UserError(
+        f"{path} holds {len(prefixes)} backbones, under {', '.join(map(repr, prefixes))}. "
+        "Save the one that you want by itself."
+    )
 
 
 def no_place_for(network: str, path: Path) -> UserError:

@@ -108,6 +108,8 @@ def test_a_model_yaml_that_cannot_be_obeyed_is_refused(tmp_path, text, message):
         (["input_layer.0.weight", "body.0.res_layer.5.fc1.weight"], "IR-SE"),
         (["input_layer.0.weight", "body.0.res_layer.7.weight"], "bottleneck"),
         (["patch_embed.proj.weight", "blocks.0.attn.qkv.weight"], "patch-8 ViT"),
+        (["layer1.0.conv1.weight", "layer1.0.bn2.weight"], "two BatchNorms a block.*timm"),
+        (["layer1.0.conv1.weight", "layer1.0.conv3.weight"], "bottleneck.*timm"),
     ],
 )
 def test_a_network_that_has_no_place_is_refused_by_name(tmp_path, keys, name):
