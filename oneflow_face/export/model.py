@@ -14,7 +14,7 @@ from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.model import model_from_weights, open_model, weight_shapes
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.registry import network_named
-from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
+from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights, check_finite
 from oneflow_face.system import atomic
 from oneflow_face.weights.foreign.oneflow_folder import (
     is_plain_oneflow_folder,
@@ -56,7 +56,7 @@ def export_model(
         facts = _quantise_onnx(model, out, network, overwrite, bgr, calibration)
     else:
         spec, weights = open_weights(chosen.path, network, bgr=bgr)
-        _check_finite(weights, model)
+        check_finite(weights, model)
         _check_destination(model, out, file_format, overwrite)
         source = model_from_weights(spec, weights, model, device="cpu").embed
         write = partial(_write_checked, spec, weights, source, model, file_format, chosen.step)
@@ -84,7 +84,7 @@ def _write_checked(
 ) -> dict[str, Any]:
     images = _test_images(spec.image_size)
     expected = source(images).astype(np.float64)
-    _check_finite({"the embedding": expected}, model)
+    check_finite({"the embedding": expected}, model)
     # Only our own file has a place for the step.
     writers = _WRITERS | {"safetensors": partial(save_model, step=step)}
     counts = writers[file_format](path, spec, weights) or {}
@@ -128,14 +128,6 @@ def _choose_format(out: Path, asked: str | None) -> str:
     if chosen == "onnx":
         require_onnx("onnxscript")
     return chosen
-
-
-def _check_finite(weights: Weights, model: Path) -> None:
-    for key, array in weights.items():
-        if not np.isfinite(array).all():
-            raise UserError(
-                f"{model}: {key} holds NaN or infinity. Use a checkpoint from before it diverged."
-            )
 
 
 def _check_destination(model: Path, out: Path, file_format: str, overwrite: bool) -> None:

@@ -43,14 +43,18 @@ def open_model(
 def model_from_weights(
     spec: ModelSpec, weights: Weights, origin: Path, device: str = "auto", local_rank: int = 0
 ) -> Model:
-    """`origin` is named if the weights do not fit."""
     from oneflow_face.engines.torch.backbone.embedder import Embedder
 
+    check_shapes(spec, weights, origin)
+    return Model(spec.image_size, spec.embedding_size, Embedder(spec, weights, device, local_rank))
+
+
+def check_shapes(spec: ModelSpec, weights: Weights, origin: Path | str) -> None:
+    """Refuse weights that the network of `spec` cannot load, and name their `origin`."""
     try:
         check_weights(weight_shapes(spec), weights)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from error
-    return Model(spec.image_size, spec.embedding_size, Embedder(spec, weights, device, local_rank))
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

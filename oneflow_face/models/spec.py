@@ -106,5 +106,13 @@ def check_weights(expected: Mapping[str, Sequence[int]], weights: Mapping[str, n
         )
 
 
+def check_finite(weights: Mapping[str, np.ndarray], origin: object) -> None:
+    for key, array in weights.items():
+        if not np.isfinite(array).all():
+            raise UserError(
+                f"{origin}: {key} holds NaN or infinity. Use a checkpoint from before it diverged."
+            )
+
+
 def _some(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")

@@ -5,13 +5,12 @@ import logging
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.images.decode import ImageError
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.errors import UserError
-from oneflow_face.inference.embed import embed_batches
 from oneflow_face.models.folded import folded_norms, with_statistics
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.ranks.context import RankContext
+from oneflow_face.training.embed_rows import embed_rows
 
 log = logging.getLogger(__name__)
 
@@ -36,22 +35,12 @@ def measure_folded_norms(
         )
     from oneflow_face.engines.torch.backbone.norm_inputs import NormInputs
 
-    def load(row: int, out: np.ndarray) -> None:
-        problems, _ = training_data.read([row], out[None])
-        if problems:
-            raise ImageError(problems[0])
-
-    try:
-        inputs = NormInputs(spec, weights, norms, settings.device, context.local_rank)
-    except UserError as error:
-        raise UserError(f"{settings.model_load_dir}: {error}") from None
+    inputs = NormInputs(spec, weights, norms, settings.device, context.local_rank)
     # Datasets are stored person by person, so even steps meet the most people.
     count = len(training_data)
-    rows = np.linspace(0, count - 1, min(count, _IMAGES), dtype=np.int64).tolist()
+    rows = np.linspace(0, count - 1, min(count, _IMAGES), dtype=np.int64)
     seen = 0
-    for batch in embed_batches(
-        inputs, load, rows, spec.image_size, _BATCH, leave_out=lambda _row, _error: None
-    ):
+    for batch in embed_rows(inputs, training_data, rows, spec.image_size, _BATCH):
         seen += len(batch.rows)
         context.beat()
     if seen < 2:

@@ -12,18 +12,19 @@ from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.class_names import check_checkpoint_names, names_checksum
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.images.decode import ImageError
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.engines.centres import CENTRE_STD, initial_centres
 from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.engines.select import open_engine
 from oneflow_face.errors import UserError
-from oneflow_face.inference.embed import embed_batches, unit
-from oneflow_face.models.spec import ModelSpec, Weights
+from oneflow_face.inference.embed import unit
+from oneflow_face.inference.model import check_shapes
+from oneflow_face.models.spec import ModelSpec, Weights, check_finite
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import resuming
 from oneflow_face.training.checkpoints.resuming import ACCUMULATOR
+from oneflow_face.training.embed_rows import embed_rows
 from oneflow_face.training.folded_norms import measure_folded_norms
 from oneflow_face.training.growth import Growth, check_resumable
 from oneflow_face.training.inputs import Inputs
@@ -155,9 +156,24 @@ def _trained_backbone(
     if group.rank == 0:
         trained, weights = open_weights(choose_model(path).path, settings.network, like=spec)
         spec = spec.inheriting(trained)
+        check_finite(weights, path)
+        if settings.engine == "torch":  # OneFlow's ranks have no torch, and find out on loading.
+            _check_fit(spec, trained, weights, path)
         weights = measure_folded_norms(spec, weights, settings, training_data, context)
         fields, data = asdict(spec), model_bytes(trained, weights)
     return ModelSpec(**group.announce(fields)), safetensors.numpy.load(group.broadcast(data))
+
+
+def _check_fit(spec: ModelSpec, trained: ModelSpec, weights: Weights, path: str) -> None:
+    """Before the step is compiled, and with the settings that would fit."""
+    try:
+        check_shapes(spec, weights, path)
+    except UserError as error:
+        keys = ("fc_type", "net_blocks", "embedding_size", "image_size")
+        theirs = {key: getattr(trained, key) for key in keys}
+        other = [f"{key}={value}" for key, value in theirs.items() if value != getattr(spec, key)]
+        advice = f" The weights suggest {' and '.join(other)}." if other else ""
+        raise UserError(f"{error}{advice}") from None
 
 
 def _mean_embeddings(
@@ -178,23 +194,12 @@ def _mean_embeddings(
     chosen = np.arange(len(rows)) - np.searchsorted(classes, classes) < _IMAGES_PER_MEAN
     rows, classes = rows[chosen], classes[chosen]
 
-    def load(row: int, out: np.ndarray) -> None:
-        problems, _ = training_data.read([row], out[None])
-        if problems:
-            raise ImageError(problems[0])
-
     for piece in shard.pieces(_CLASSES_AT_ONCE):
         sums = np.zeros((len(piece), settings.embedding_size), np.float32)
         counts = np.zeros(len(piece))
         first, end = np.searchsorted(classes, [piece.start, piece.stop])
-        for batch in embed_batches(
-            engine.embed,
-            load,
-            rows[first:end].tolist(),
-            settings.image_size,
-            settings.val_batch_size,
-            leave_out=lambda _row, _error: None,  # Training names them when it meets them.
-        ):
+        sizes = settings.image_size, settings.val_batch_size
+        for batch in embed_rows(engine.embed, training_data, rows[first:end], *sizes):
             places = training_data.labels(np.array(batch.rows)) - piece.start
             np.add.at(sums, places, unit(batch.views[0], np.float32))
             np.add.at(counts, places, 1)

@@ -1,6 +1,7 @@
 """The teacher that the settings name: opened on every rank, and sized for `plan`."""
 
 import hashlib
+import logging
 import math
 import tempfile
 from dataclasses import asdict
@@ -15,14 +16,16 @@ from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.errors import UserError
-from oneflow_face.inference.model import weight_shapes
+from oneflow_face.inference.model import check_shapes
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.registry import OWN, network_named
-from oneflow_face.models.spec import ModelSpec, Weights, check_weights
+from oneflow_face.models.spec import ModelSpec, Weights, check_finite
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import require_same
 from oneflow_face.weights.model_file import model_bytes
-from oneflow_face.weights.open import choose_model, is_onnx, open_weights
+from oneflow_face.weights.open import find_model, is_onnx, open_weights
+
+log = logging.getLogger(__name__)
 
 _LIVE_ACTIVATIONS = 4  # Of the widest, as nothing is kept for a backward pass.
 _ONNX_COPIES = 2  # onnxruntime packs the weights again for its kernels.
@@ -47,7 +50,10 @@ def open_teacher(settings: Settings, context: RankContext | None = None) -> Teac
 def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher:
     fields, data, path = None, b"", None
     if context.rank == 0:
-        path = choose_model(name).path
+        chosen = find_model(name)
+        path = chosen.path
+        if chosen.step is not None:
+            log.info("The teacher has the weights of step %d, from %s.", chosen.step, path)
         if backbone := _read_backbone(path, settings):
             fields, data = asdict(backbone[0]), model_bytes(*backbone)
         else:
@@ -67,24 +73,33 @@ def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher
 
 def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] | None:
     """None for an ONNX file that can only be run as it is."""
-    read = partial(open_weights, path, bgr=settings.teacher_bgr)
     try:
-        spec, weights = read(to_build=False)
+        spec, weights = open_weights(path, to_build=False, bgr=settings.teacher_bgr)
+        if network_named(spec.network).family != OWN or spec.network == settings.network:
+            check_shapes(spec, weights, path)
     except UserError:
         if is_onnx(path):
             return None
         if network_named(settings.network).family != OWN:
             raise
-        # A bare state dict does not say what builds it.
-        spec, weights = read(settings.network, like=spec_from_settings(settings))
+        spec, weights = _read_as_own(path, settings)
     if network_named(spec.network).family == OWN and spec.network != settings.network:
         raise UserError(
             f"{path} is built by the Python function {spec.network}, which is not run unasked. "
             f"If you trust that code, `export` it to ONNX with --network {spec.network}."
         )
-    check_weights(weight_shapes(spec), weights)
-    if not all(np.isfinite(array).all() for array in weights.values()):
-        raise UserError(f"{path} has weights that are not finite. Use another model.")
+    check_finite(weights, path)
+    return spec, weights
+
+
+def _read_as_own(path: Path, settings: Settings) -> tuple[ModelSpec, Weights]:
+    """A bare state dict says neither what builds it nor its sizes, so the job's are tried first."""
+    read = partial(open_weights, path, settings.network, bgr=settings.teacher_bgr)
+    try:
+        spec, weights = read(like=spec_from_settings(settings))
+    except UserError:
+        spec, weights = read()
+    check_shapes(spec, weights, path)
     return spec, weights
 
 

@@ -16,6 +16,7 @@ from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.weights import checkpoint, run_files
+from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import open_weights
 
 TINY = {"network": "y1", "net_blocks": (1, 1, 1, 1), "image_size": 16, "embedding_size": 16}
@@ -83,9 +84,18 @@ def test_the_head_can_start_from_class_means_and_has_its_own_rate(trained, seven
 
 
 def test_weights_that_do_not_fit_are_named_and_leave_no_run(trained, seven_people, tmp_path):
-    with pytest.raises(UserError, match=r"do not fit.*another shape"):
+    with pytest.raises(UserError, match=r"do not fit.*another shape.*suggest embedding_size=16\.$"):
         run(tmp_path, model_load_dir=str(trained), embedding_size=32, **seven_people)
     assert not (tmp_path / "config.json").exists()
+
+
+def test_weights_that_are_not_finite_are_refused(trained, seven_people, tmp_path):
+    spec, weights = open_weights(trained)
+    key = next(iter(weights))
+    save_model(tmp_path / "nan.safetensors", spec, weights | {key: weights[key] * np.nan})
+    for setting in ("model_load_dir", "teacher"):
+        with pytest.raises(UserError, match=f"nan.safetensors: {key} holds NaN"):
+            run(tmp_path / "run", **{setting: str(tmp_path / "nan.safetensors")}, **seven_people)
 
 
 def test_a_fine_tuning_run_resumes_from_itself_and_not_from_its_source(

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+import torch
 from onnx import helper, numpy_helper
 
 from oneflow_face.config.settings import Settings
@@ -127,6 +128,39 @@ def test_its_memory_covers_its_weights_and_grows_with_the_batch(files, kind):
     assert small > sum(array.nbytes for array in weights)
     # The first convolution gives 64 planes of half the side.
     assert large - small > 2 * 4 * (len(MATRIX) if kind == "onnx" else 64 * 12 * 12)
+
+
+class LikeOurs(torch.nn.Module):
+    """It has the keys by which our ResNets are known, and is none."""
+
+    def __init__(self, embedding_size, image_size):
+        super().__init__()
+        self.conv1 = torch.nn.Conv2d(3, 4, 3)
+        block = torch.nn.ModuleDict({"conv1": torch.nn.Conv2d(4, 4, 1)})
+        self.layer1 = torch.nn.ModuleList([block])
+        self.fc = torch.nn.Linear(4, embedding_size)
+
+    def forward(self, x):
+        return self.fc(self.layer1[0].conv1(self.conv1(x)).mean((2, 3)))
+
+
+@pytest.mark.parametrize(("width", "size"), [(16, 16), (24, 112)])
+def test_a_bare_state_dict_of_the_jobs_own_network_may_have_another_width(tmp_path, width, size):
+    module = LikeOurs(width, size)
+    torch.save(module.state_dict(), tmp_path / "bare.pt")
+    own = {"network": f"{__name__}:LikeOurs", "net_blocks": None}
+    teacher = open_teacher(Settings(**tiny.TINY | own, teacher=str(tmp_path / "bare.pt")))
+    assert (teacher.embedding_size, teacher.image_size) == (width, size)
+    assert np.array_equal(teacher.model[1]["fc.weight"], module.fc.weight.detach())
+
+
+def test_a_resnet_in_onnx_whose_widths_are_not_ours_is_run_as_it_is(files, monkeypatch):
+    spec, weights = teachers.teacher().model
+    pruned = {key: array[:-1] if array.ndim == 4 else array for key, array in weights.items()}
+    monkeypatch.setattr("oneflow_face.weights.open.read_onnx_resnet", lambda *_: (spec, pruned))
+    teacher = open_teacher(Settings(teacher=files["onnx"], device="cpu"))
+    image = np.full((1, 20, 20, 3), 255, np.uint8)
+    assert teacher.model(image)[0] == pytest.approx(MATRIX.sum(0), abs=1e-3)
 
 
 def test_bad_teachers_are_refused_before_the_run_begins(files, tmp_path):
