@@ -28,9 +28,9 @@ class Schedule:
             settings.lr_reference_batch or settings.global_batch
         )
         self.peak_lr = settings.lr * self._batch_factor
-        self._head_peak = (settings.head_lr or settings.lr) * self._batch_factor
+        self.peak_head_lr = (settings.head_lr or settings.lr) * self._batch_factor
         if settings.head_optimizer == "rowwise":  # Its rate is an angle, for any batch.
-            self._head_peak = settings.head_lr or _ROWWISE_LR
+            self.peak_head_lr = settings.head_lr or _ROWWISE_LR
         self._warmup = self._steps_in(settings.warmup_epoch)
         self._boundaries = settings.lr_steps or tuple(map(self._step_at, settings.decay_epoch))
         scales = settings.scales or tuple(0.1 ** (k + 1) for k in range(len(self._boundaries)))
@@ -50,7 +50,7 @@ class Schedule:
         margin_steps = self._steps_in(settings.margin_warmup_epoch)
         return Rates(
             lr=settings.lr * (factor * self._batch_factor),
-            head_lr=self._head_peak * factor,
+            head_lr=self.peak_head_lr * factor,
             margin=min((step - 1 + self._shift) / margin_steps, 1) if margin_steps else 1,
             backbone_frozen=step <= settings.freeze_backbone_steps,
         )

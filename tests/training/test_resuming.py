@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from contextlib import closing
 
@@ -158,6 +159,21 @@ def test_the_heads_optimiser_may_change_on_resuming(tmp_path, optimizer):
         assert sum(array.nbytes for array in rows) == 11 * row_bytes(
             Settings(**manifest["settings"])
         )
+
+
+def test_a_head_lr_that_is_carried_over_to_rowwise_is_noticed(tmp_path):
+    train_here(tmp_path, head_lr=0.004, max_steps=1)
+    train_here(tmp_path, head_lr=0.004, max_steps=2, head_optimizer="rowwise", resume=True)
+    train_here(tmp_path, max_steps=3, head_optimizer="rowwise", resume=True)
+    log = (tmp_path / "train.log").read_text()
+    assert log.count("head_lr=0.004 was set for the other head_optimizer") == 1
+    rates = re.findall(r"Head: .*peak learning rate (.*)\.", log)
+    assert rates == ["0.004 (sgd)", "0.004 (rowwise)", "1 (rowwise)"]
+
+
+def test_a_file_on_the_hub_is_no_checkpoint(tmp_path):
+    with pytest.raises(UserError, match=r"hf://a/b/c\.pt: it is one file"):
+        train_here(tmp_path, model_load_dir="hf://a/b/c.pt", resume=True)
 
 
 def test_resuming_a_finished_run_takes_no_step_and_restores_its_model(run, finished):

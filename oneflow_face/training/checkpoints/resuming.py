@@ -21,6 +21,7 @@ from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import PROBE, RunFolder
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.checkpoint import Buffer, DamagedCheckpointError, Manifest
+from oneflow_face.weights.hub import is_hub_name
 from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, list_checkpoints, step_of
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,14 @@ def _named_checkpoints(settings: Settings, output: Path) -> list[Path]:
             f"{output} has no checkpoint to resume from. Check output, or use resume=auto to "
             "start afresh when there is none."
         )
-    return _checkpoints_at(run_files.expand(source)) if source and source != "auto" else []
+    if not source or source == "auto":
+        return []
+    if is_hub_name(source):
+        raise UserError(
+            f"cannot resume from {source}: it is one file, and a checkpoint is a folder. To start "
+            "from weights alone, give model_load_dir without resume."
+        )
+    return _checkpoints_at(run_files.expand(source))
 
 
 def _checkpoints_at(path: Path) -> list[Path]:
@@ -241,6 +249,13 @@ def log_changes(saved: Manifest, now: Manifest) -> None:
     if changes:
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
         log.info("The schedule is worked out from the new settings.")
+    rules, rate = {before["head_optimizer"], now.settings["head_optimizer"]}, before.get("head_lr")
+    if len(rules) > 1 and "rowwise" in rules and rate and rate == now.settings["head_lr"]:
+        log.warning(
+            "head_lr=%g was set for the other head_optimizer, and rowwise's rate has a scale of "
+            "its own, near 1. Set head_lr again, or to None for the default.",
+            rate,
+        )
     if saved.fingerprint != now.fingerprint:
         log.warning("The dataset has changed since the checkpoint, and so has the epoch's order.")
 

@@ -23,7 +23,7 @@ def log_job(
     for line in (
         f"Data: {len(training_data):,} images of {_classes(training_data)} ({source}).",
         f"Model: {settings.network}, width {settings.embedding_size}, {_loss(settings)}.",
-        f"Head: {_head(settings, shard)}.",
+        f"Head: {_head(settings, shard)}{_head_rule(settings, schedule)}.",
         *([f"Teacher: {_teacher(settings, teacher)}."] if teacher else []),
         f"Engine: {engine}, on {settings.world_size} rank(s).",
         f"Run: {steps:,} steps, {schedule.epoch(steps):.4g} epochs, global batch "
@@ -54,6 +54,14 @@ def _teacher(settings: Settings, teacher: Teacher) -> str:
     if teacher.embedding_size != settings.embedding_size:
         text += f", through a learned projection to width {teacher.embedding_size}"
     return text
+
+
+def _head_rule(settings: Settings, schedule: Schedule) -> str:
+    """Empty where the head learns as the backbone does."""
+    if settings.head_optimizer == "same" and not settings.head_lr:
+        return ""
+    rule = settings.optimizer if settings.head_optimizer == "same" else settings.head_optimizer
+    return f"; peak learning rate {schedule.peak_head_lr:g} ({rule})"
 
 
 def _head(settings: Settings, shard: Shard) -> str:
