@@ -62,7 +62,7 @@ def test_words_become_typed_settings(words, expected):
         ("sample_ratio=2", "sample_ratio .* less than or equal to 1"),
         ("batch_size=1.5", "integer"),
         ("--graph maybe", "true or false"),
-        ("loss=arc", "'arcface'"),
+        ("loss=arc", "'arc' is not one of .*arcface"),
         ("margin_list=1,0.5", "too few"),
         ("optimiser=adam", "'sgd' or 'adamw'"),
         ("input_channel=256", "Set it to 512"),

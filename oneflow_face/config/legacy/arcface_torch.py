@@ -1,7 +1,6 @@
 """What a config file of arcface_torch means beyond what it says."""
 
 import logging
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,7 +54,7 @@ def count_in_steps(draft: Draft) -> None:
     for key, spelling in _COUNTED_IN_PASSES.items():
         entry = draft.entries.get(key)
         if entry and entry.value and entry.spelling == spelling:
-            draft.put(key, math.ceil(entry.value / draft["gradient_acc"]), entry)
+            draft.put(key, -(-entry.value // draft["gradient_acc"]), entry)
 
 
 def replace_dali_aug(draft: Draft) -> None:

@@ -47,8 +47,8 @@ def broken(function, *arguments):
     raise OSError("no space left\nand a long story")
 
 
-def unwritten_centres(update, centres, *rest):
-    update(centres.clone(), *rest)
+def unwritten_centres(update, stored, *rest):
+    update(stored | {"centres": stored["centres"].clone()}, *rest)
 
 
 def unwritten_weights(commit, *arguments):
