@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -209,7 +209,7 @@ def _with_sets_of_run(
     """The settings, with the run's sets and protocol where none are named, and their folder."""
     settings = settings.changed(val_protocol=protocol or "auto")
     try:
-        folder, targets = validation_of(model)
+        folder, targets = validation_of(model, settings.val_targets)
         protocol = protocol or _run_of(model)[1].get("val_protocol", "auto")
     except UserError as error:
         if not settings.val_targets:
@@ -223,7 +223,7 @@ def _with_sets_of_run(
     ), folder
 
 
-def validation_of(model: Path) -> tuple[Path | None, list[str]]:
+def validation_of(model: Path, named: Sequence[str] = ()) -> tuple[Path | None, list[str]]:
     """The validation folder and the sets of the run that `model` is, or lies in."""
     run, saved = _run_of(model)
     if given := saved.get("val_dataset_dir"):
@@ -234,7 +234,15 @@ def validation_of(model: Path) -> tuple[Path | None, list[str]]:
         return None, saved.get("val_targets", [])
     # A relative path starts where the run was launched, most likely above its folder.
     places = (base / root for base in [Path(), *run.absolute().parents])
-    return next((place for place in places if place.is_dir()), root), saved["val_targets"]
+    first, *others = [place for place in places if place.is_dir()] or [root]
+    other = next((place for place in others if not place.samefile(first)), None)
+    only_paths = named and all(Path(name).expanduser().exists() for name in named)
+    if other and first == root and not only_paths:
+        log.warning(
+            f"The run's sets are in {root}, which is taken to be {first.absolute()}. If it was "
+            f"{other}, give each set's path."
+        )
+    return first, saved["val_targets"]
 
 
 def _run_of(model: Path) -> tuple[Path, dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from oneflow_face.data.datasets.open import is_dataset
@@ -49,6 +49,9 @@ class Request:
 
     def check_alone(self, overwrite: bool) -> None:
         """What can be refused before any rank starts."""
+        for key, value in asdict(self).items():
+            if value == "" and key != "model":  # As from a script's variable that is not set.
+                raise UserError(f"--{key.replace('_', '-')} is empty. Fill it in, or leave it out.")
         if self.threshold is not None and not -1 <= self.threshold <= 1:
             raise UserError(f"--threshold is {self.threshold:g}. Give a cosine, from -1 to 1.")
         if self.groups and self.threshold is None:
@@ -95,7 +98,7 @@ class Request:
             for name in others:
                 cause = f"{option} needs {needs}, and {name} is {kinds[name].value}"
                 top_1 = kinds[name] is Kind.TOP_1 and Kind.ALL_PAIRS in served
-                # Programs written for the first release may pass these with any set.
+                # Scripts may pass these with any set, so they only get a warning.
                 allowed = option == "--folds" or (top_1 and option == "--far")
                 if len(others) == len(kinds) and not allowed:
                     advice = f"{labelled}, or leave" if top_1 else "Leave"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneflow_face.data.images.decode import ImageError
+from oneflow_face.errors import UserError
 
 Embed = Callable[[np.ndarray], np.ndarray]
 """uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
@@ -70,6 +71,14 @@ def embed_batches(
             if loaded:
                 views = [pixels, pixels[:, :, ::-1].copy()] if mirror else [pixels]
                 yield EmbeddedBatch(loaded, [embed(view) for view in views], resized)
+
+
+def finite(embeddings: np.ndarray) -> np.ndarray:
+    if not np.isfinite(embeddings).all():
+        raise UserError(
+            "the model gives NaN or infinity. Use a checkpoint from before it diverged."
+        )
+    return embeddings
 
 
 def unit(vectors: np.ndarray, dtype: type = np.float64) -> np.ndarray:

@@ -13,7 +13,7 @@ from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.errors import UserError
 from oneflow_face.inference.destination import prepare
 from oneflow_face.inference.detector import NoFaceError, detection_counts
-from oneflow_face.inference.embed import EmbeddedBatch, embed_batches, unit
+from oneflow_face.inference.embed import EmbeddedBatch, embed_batches, finite, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.system import atomic
 from oneflow_face.system.console import progress
@@ -130,11 +130,7 @@ def _name_skipped(images: Images) -> None:
 
 
 def _combine_views(batch: EmbeddedBatch, options: EmbedOptions) -> np.ndarray:
-    embeddings = np.sum(batch.views, axis=0)
-    if not np.isfinite(embeddings).all():
-        raise UserError(
-            "the model gives NaN or infinity. Use a checkpoint from before it diverged."
-        )
+    embeddings = finite(np.sum(batch.views, axis=0))
     return unit(embeddings, np.float32) if options.normalise else embeddings
 
 

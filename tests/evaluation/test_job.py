@@ -222,3 +222,22 @@ def test_top_1_is_refused_where_a_label_has_gone_to_someone_else(run, command, t
     shifted = [(k, f"person {k + (k >= 3)}", "", 1) for k in range(12)]
     write_name_map(copy / "data" / "classes.csv", shifted)
     assert "label 3 is 'person 3'" in command(*arguments, status=2)
+
+
+def test_a_validation_folder_that_could_be_two_is_named(
+    run, tmp_path, monkeypatch, warnings_logged
+):
+    monkeypatch.chdir(run.parent)
+    validation_of(run)
+    (tmp_path / "data").mkdir()
+    monkeypatch.chdir(tmp_path)
+    validation_of(run, [str(run.parent / "data" / "val")])
+    assert not warnings_logged()
+    assert validation_of(run)[0].samefile(tmp_path / "data")
+    assert f"taken to be {tmp_path}/data. If it was {run.parent}/data" in warnings_logged()
+
+
+def test_two_runs_are_compared_by_top_1(run, command):
+    against = command("eval", run, "val", "--against", run, "--json")["val"]["against"]
+    assert (against["figure"], against["verdict"]) == ("top1", "cannot tell")
+    assert (against["figures"]["top1"]["value"], against["figures"]["top1"]["difference"]) == (1, 0)

@@ -260,6 +260,7 @@ def test_a_photo_without_a_face_is_listed_and_its_pairs_are_counted(command, mon
         ("people --threshold 0 --groups groups.xlsx", "Save it as CSV"),
         ("people --against old --against narrow", "--against is given 2 times"),
         ("people --threshold 0.3 --threshold 0.4", "--threshold is given 2 times"),
+        ("people --gallery-model=", "--gallery-model is empty"),
         ("people --groups groups.csv", "needs --threshold"),
         ("people --threshold nan", "from -1 to 1"),
         ("people --fpir 0.1", "--fpir needs a gallery"),

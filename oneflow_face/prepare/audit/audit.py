@@ -58,6 +58,9 @@ class Request:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("model", "detector", "landmarks"):
+            if getattr(self, name) == "":  # As from a script's variable that is not set.
+                raise UserError(f"--{name} is empty. Fill it in, or leave it out.")
         needs = {"--against": self.against, "--threshold": self.thresholds}
         for flag, value in (needs | {"--network": self.network, "--bgr": self.bgr}).items():
             if value and not self.model:

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.inference.embed import finite, unit
 from oneflow_face.inference.model import Model
-from oneflow_face.prepare.audit.scan import finite_units
 from oneflow_face.prepare.audit.store import Store
 
 _PICTURES = 24
@@ -25,7 +25,7 @@ def ruins(images: Images, store: Store, model: Model) -> tuple[np.ndarray, np.nd
     embeddings, people = [], []
     for place in random.choice(np.flatnonzero(store.sound), _PICTURES):
         images.load(int(store.rows[place]), pixels)
-        embeddings.append(finite_units(model.embed(np.stack(list(_ruined(pixels, random))))))
+        embeddings.append(unit(finite(model.embed(np.stack(list(_ruined(pixels, random)))))))
         people += [store.people[place]] * len(embeddings[-1])
     return np.concatenate(embeddings).astype(np.float32), np.array(people)
 

@@ -9,9 +9,8 @@ from PIL import Image
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.file import ImageError
-from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import DetectedImages, NoFaceError
-from oneflow_face.inference.embed import embed_batches, unit
+from oneflow_face.inference.embed import embed_batches, finite, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.prepare.audit import store as states
 from oneflow_face.prepare.audit.store import RECORD, SIGNATURE_SIDE, Store
@@ -54,15 +53,7 @@ def probes(model: Model) -> np.ndarray:
     y, x = np.mgrid[: model.image_size, : model.image_size] / model.image_size
     waves = [np.sin(k * x * 3 + (7 - k) * y * y * 4) for k in range(1, 7)]
     pictures = np.stack([np.dstack(waves[:3]), np.dstack(waves[3:])])
-    return finite_units(model.embed((127.5 + 127 * pictures).astype(np.uint8)))
-
-
-def finite_units(embeddings: np.ndarray) -> np.ndarray:
-    if not np.isfinite(embeddings).all():
-        raise UserError(
-            "the model gives NaN or infinity. Use a checkpoint from before it diverged."
-        )
-    return unit(embeddings)
+    return unit(finite(model.embed((127.5 + 127 * pictures).astype(np.uint8))))
 
 
 def _scan_block(
@@ -99,7 +90,7 @@ def _scan_block(
     for batch in embed_batches(
         model.embed, load, wanted, *sizes, leave_out=leave_out, threads=images.load_threads
     ):
-        embeddings[batch.rows] = finite_units(batch.views[0])
+        embeddings[batch.rows] = unit(finite(batch.views[0]))
         context.beat()
     store.write(block.start, signatures=signatures, embeddings=embeddings, records=records)
     return len(wanted)

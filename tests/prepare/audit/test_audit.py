@@ -197,6 +197,7 @@ def test_a_clean_set_of_any_shape_has_no_findings(hue_model, save, tmp_path, peo
     ("words", "message"),
     [
         (["--against", "x.bin"], "--against needs a model"),
+        (["--model", ""], "--model is empty"),
         (["--bgr"], "--bgr needs a model"),
         (["--model", "m", "--threshold", "overlap=0.5"], "Add --against"),
         (["--threshold", "aliases=0.5"], "Give one of duplicate"),
