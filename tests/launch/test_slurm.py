@@ -99,6 +99,12 @@ def test_the_ranks_get_the_users_settings_as_they_were_typed(command, shell, mon
     assert options(script)["nodes"] == "1"
 
 
+def test_the_plan_of_a_stopped_run_has_the_steps_that_its_script_takes(command, tmp_path):
+    tiny.train_here(tmp_path / "run", total_steps=9, max_steps=1)
+    for typed, steps in (([], 9), (["max_steps=5"], 5)):
+        assert json.loads(command("plan", "run", *typed, "--sbatch", "--json"))["steps"] == steps
+
+
 def test_the_script_holds_no_secret_and_makes_a_token_for_each_job(command, shell, monkeypatch):
     monkeypatch.setenv("ONEFLOW_FACE_TOKEN", "hunter1")
     secrets = ["sacred_mongo_host=mongodb://ann:hunter2@127.0.0.1", "ssh_options=Pass=hunter3"]

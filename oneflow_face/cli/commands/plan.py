@@ -47,6 +47,9 @@ def command(
 
     overrides = parse_overrides(context.args)
     settings = load_settings(config, overrides, needs_addresses=False)
+    if sbatch and settings.max_steps and not settings.resume:
+        # The script resumes, and so leaves out a max_steps that a run's config.json has.
+        settings = load_settings(config, overrides | {"resume": "auto"}, needs_addresses=False)
     check_engine(settings)
     if ranks:
         settings = plan.on_ranks(settings, ranks)
