@@ -81,7 +81,6 @@ def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1)
         *(PEOPLE, 32, BATCH),
         **{"scale": 32, "margins": (1, 0, 0.3), "sample_rate": sample_rate, "seed": seed},
         optimizer="sgd" if optimiser == "same" else optimiser,
-        dtype=torch.bfloat16,
         graph=True,
     )
     batches = torch.cat([torch.randperm(PEOPLE) for _ in range(IMAGES_EACH)]).split(BATCH)[:-1]

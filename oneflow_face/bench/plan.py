@@ -20,6 +20,8 @@ from oneflow_face.training.memory.node import disk_bytes, node_parts, unmeasured
 from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan, Parts
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.training.teacher import open_teacher
+from oneflow_face.weights.checkpoint import Manifest
+from oneflow_face.weights.run_files import readable_manifests
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +42,17 @@ def counts(settings: Settings, images: Images | None = None) -> tuple[int, int]:
             "ofrecord_path."
         )
     if grows:
-        classes = find_growth(settings, images).num_classes
+        classes = find_growth(settings, images, _own_checkpoint(settings)).num_classes
     if settings.use_synthetic_data:
         return classes, len(open_training_data(settings, None))
     return classes, len(images) if images else settings.num_image or 0
+
+
+def _own_checkpoint(settings: Settings) -> tuple[Path, Manifest] | None:
+    """A head that has grown goes on from this, and no longer needs the run that it grew from."""
+    if not settings.output or (settings.overwrite and not settings.resume):
+        return None
+    return next(iter(readable_manifests(Path(settings.output)).items()), None)
 
 
 def on_ranks(settings: Settings, ranks: int) -> Settings:

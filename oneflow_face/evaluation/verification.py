@@ -4,14 +4,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
-from oneflow_face.data.datasets.pairs import Pairs, packed_pairs
+from oneflow_face.data.datasets.pairs import Pairs
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
@@ -30,32 +29,28 @@ DEFAULT_FARS = (1e-3, 1e-2, 1e-1)
 @dataclass(frozen=True, eq=False)
 class VerificationScore:
     pairs: PairSet
+    named: Pairs
+    """The same pairs, with whatever names they have."""
     cosines: np.ndarray
     """One for each pair."""
     health: Health
     folds: int = 10
     fars: Sequence[float] = DEFAULT_FARS
-    named: Pairs | None = None
-    """The same pairs, with whatever names they have."""
     missing: dict[str, Any] = field(default_factory=dict)
     """The images and pairs that were left out."""
 
-    @cached_property
-    def _named(self) -> Pairs:
-        return self.named or packed_pairs(self.pairs, Path(self.pairs.name))
-
     @property
     def images(self) -> Images:
-        return self._named.images
+        return self.named.images
 
     @cached_property
     def _people(self) -> Sides | None:
-        first, second = self.images.labels[self._named.rows.T]
+        first, second = self.images.labels[self.named.rows.T]
         return (first, second) if self.images.knows_people else None
 
     @cached_property
     def trials(self) -> Trials:
-        first, second = self._named.rows.T
+        first, second = self.named.rows.T
         return Trials.listed(self.cosines, self.pairs.same, (first, second), self._people)
 
     @cached_property
@@ -169,8 +164,7 @@ class VerificationSet:
             )
         missing = {"left_out": list(left_out.values()), "left_out_pairs": counts}
         return VerificationScore(
-            *(pairs.as_set(self.name), gathered, health, self.folds, self.fars),
-            named=pairs,
+            *(pairs.as_set(self.name), pairs, gathered, health, self.folds, self.fars),
             missing=missing if left_out else {},
         )
 

@@ -12,4 +12,6 @@ def prepare(out: Path, *, overwrite: bool, folder: bool = False) -> None:
         raise UserError(f"{out} is a {found}, and the result is a {wanted}. Choose another name.")
     if out.exists() and not overwrite:
         raise UserError(f"{out} already exists. Choose another name, or add --overwrite.")
+    if file := next((each for each in out.parents if each.is_file()), None):
+        raise UserError(f"{out} cannot be written, as {file} is a file. Choose another name.")
     out.parent.mkdir(parents=True, exist_ok=True)

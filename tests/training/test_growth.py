@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from oneflow_face import load_model
+from oneflow_face.bench.plan import plan_job
+from oneflow_face.config.load import load_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.class_names import labelled_for
 from oneflow_face.data.datasets.open import open_images
@@ -126,6 +128,7 @@ def test_a_frozen_head_resumes_exactly_without_the_old_run_and_grows_again(old, 
     whole = run(tmp_path / "whole", data, source, **options)
     cut = run(tmp_path / "cut", data, source, **options, max_steps=2, resume="auto")
     shutil.rmtree(source)
+    assert plan_job(load_settings(str(cut / "config.json")))["num_classes"] == len(GROWN)
     moved = run(tmp_path / "moved", data, source, **options, resume=str(cut))
     run(cut, data, source, **options, resume="auto")
     for other in (cut, moved):

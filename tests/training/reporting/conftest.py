@@ -1,9 +1,11 @@
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.datasets.pairs import packed_pairs
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.evaluation.features import Health
@@ -50,7 +52,10 @@ def score():
     cosines = np.where(same, 0.7, 0.0) + np.linspace(0, 0.1, 40)
     cosines[4], cosines[7] = -0.2, 0.95
     images = [draw_face(index, 0, 96) for index in range(80)]
-    return VerificationScore(PairSet("faces", images, same), cosines, Health(10.0, 0.9, 0))
+    pairs = PairSet("faces", images, same)
+    return VerificationScore(
+        pairs, packed_pairs(pairs, Path("faces")), cosines, Health(10.0, 0.9, 0)
+    )
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ def _by_onednn(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(left, weights, None, "none", [], "")
 
 
-# Inductor knows that operator only with constant weights, so it must not look inside. Without the tag,
-# it would write an operand once for each product that takes it.
+# Inductor knows that operator only with constant weights, so it must not look inside. Without
+# the tag, it would write an operand once for each product that takes it.
 _opaque = torch.library.custom_op(
     "oneflow_face::product", _by_onednn, mutates_args=(), tags=[torch.Tag.flexible_layout]
 )
