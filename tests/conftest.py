@@ -9,6 +9,9 @@ from hypothesis import settings
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# Workers and ranks outnumber the cores, and threads that spin would slow them several times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
