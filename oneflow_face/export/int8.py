@@ -2,6 +2,7 @@
 
 import logging
 import statistics
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -102,11 +103,13 @@ class _Reader(quantization.CalibrationDataReader):
 
 def _quantise(model: Any, source: OnnxEmbedder, images: np.ndarray, out: Path) -> Any:
     try:
-        with quietly():
+        with quietly(), tempfile.TemporaryDirectory() as folder:
             model = _prepared(model)
             equalise_channels(model, source.feeds(images, _BATCH))
+            # Given the model itself, onnxruntime 1.20 loses its weights.
+            onnx.save(model, prepared := Path(folder, "fp32.onnx"))
             quantization.quantize_static(
-                model,
+                prepared,
                 out,
                 _Reader(source.feeds(images, _BATCH)),
                 op_types_to_quantize=["Conv", "Gemm", "MatMul"],

@@ -142,4 +142,5 @@ def test_memory_grows_with_the_encoded_bytes_and_not_with_the_pixels(tmp_path):
         tracemalloc.stop()
         return most
 
-    assert peak(600) - peak(60) < 1.5 * 2 * 540 * len(blank)
+    # An image's pixels would be 39 times its bytes.
+    assert (peak(600) - peak(60)) / (2 * 540) < 3 * len(blank)

@@ -147,6 +147,11 @@ def test_scores_options_and_callbacks_beside_the_weights_are_passed_over(
     np.testing.assert_equal(open_weights(tmp_path / "last.ckpt")[1], trained_weights(SMALL))
 
 
+def save_fp8(path):
+    header = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(2))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("save", "cause"),
@@ -156,12 +161,7 @@ def test_scores_options_and_callbacks_beside_the_weights_are_passed_over(
         (lambda path: torch.jit.script(torch.nn.Linear(1, 1)).save(path), "TorchScript"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "LFS"),
         (lambda path: path.write_text("<!DOCTYPE html><title>Virus scan</title>"), "web page"),
-        (
-            lambda path: safetensors.torch.save_file(
-                {"w": torch.ones(2).to(torch.float8_e4m3fn)}, path
-            ),
-            "type F8_E4M3",
-        ),
+        (save_fp8, "type F8_E4M3"),
     ],
 )
 def test_a_file_that_is_not_opened_gets_the_true_cause(tmp_path, save, cause):
