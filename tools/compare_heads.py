@@ -23,8 +23,8 @@ from oneflow_face.launch.rank import keep_freed_memory
 
 Run = Callable[..., float]
 
-RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
-FIRST_RATE = {"same": 0.03, "plain": 0.1, "rowwise": 1}
+RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+OPTIMISERS = ("same", "plain", "rowwise")
 SEEDS = (0, 1, 2)
 SAMPLE_RATES = (0.01, 0.03, 0.1, 0.3, 1)
 PEOPLE, UNSEEN, IMAGES_EACH, BATCH = 100_000, 4000, 8, 512
@@ -115,9 +115,9 @@ def remembered(run: Run, path: Path) -> Run:
     return recall
 
 
-def best_rate(run: Run, optimiser: str) -> float:
-    """The rate that beats both of its neighbours on the first seed."""
-    place = RATES.index(FIRST_RATE[optimiser])
+def best_rate(run: Run, optimiser: str, first: float) -> float:
+    """Climb from `first` to a rate that beats both of its neighbours on the first seed."""
+    place = RATES.index(first)
     while True:
         near = RATES[max(place - 1, 0) : place + 2]
         best = max(near, key=lambda lr: run(optimiser, lr, SEEDS[0]))
@@ -139,16 +139,16 @@ def main() -> None:
         keep_freed_memory()
         run = remembered(on_synthetic, work / "synthetic.json")
 
-    rates = {optimiser: best_rate(run, optimiser) for optimiser in FIRST_RATE}
+    first = 0.3 if arguments.faces else 30
+    rates = {optimiser: best_rate(run, optimiser, first) for optimiser in OPTIMISERS}
     for optimiser, lr in rates.items():
         scores = [run(optimiser, lr, seed) for seed in SEEDS]
         each = ", ".join(f"{score:.3f}" for score in scores)
         print(f"{optimiser} at head_lr={lr}: {statistics.mean(scores):.3f} ({each})", flush=True)
     if not arguments.faces:
-        for optimiser in ("rowwise", "same"):
-            for rate in SAMPLE_RATES:
-                score = run(optimiser, rates[optimiser], SEEDS[0], *[rate] * (rate != 0.1))
-                print(f"{optimiser} at sample_rate={rate}: {score:.3f}", flush=True)
+        for rate in SAMPLE_RATES:
+            score = run("same", rates["same"], SEEDS[0], *[rate] * (rate != 0.1))
+            print(f"same at sample_rate={rate}: {score:.3f}", flush=True)
 
 
 if __name__ == "__main__":
