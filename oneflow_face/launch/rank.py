@@ -63,6 +63,7 @@ def run_rank(
     settings = job.settings
     show_messages(logging.INFO if place.rank == 0 else logging.ERROR)
     keep_freed_memory()
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Sampled rows miss the TLB on small pages.
     context = RankContext(
         local_rank=place.local_rank,
         local_size=place.local_size,
