@@ -7,8 +7,8 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard
 
 _ROW_MULTIPLE = 64
-# A CPU wants a tile's arrays in its L3 cache. A GPU wants few launches, each with enough work.
-_MOST_VALUES = {"cpu": 1 << 21, "cuda": 1 << 25}
+# A CPU wants a tile's arrays in its cache. A GPU wants few launches, each with enough work.
+_MOST_VALUES = {"cpu": 1 << 20, "cuda": 1 << 25}
 # More rows than this could overflow fp16 in a sum of exponentials.
 _MOST_ROWS = 1 << 15
 _KEPT_BYTES = {"cpu": 128 << 20, "cuda": 1 << 30}
