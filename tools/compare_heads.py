@@ -23,7 +23,7 @@ from oneflow_face.launch.rank import keep_freed_memory
 
 Run = Callable[..., float]
 
-RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 OPTIMISERS = ("same", "plain", "rowwise")
 SEEDS = (0, 1, 2)
 SAMPLE_RATES = (0.01, 0.03, 0.1, 0.3, 1)
