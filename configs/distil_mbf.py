@@ -17,4 +17,4 @@ config.aug_strength = 0.5
 config.min_random_scale = 0.95
 config.max_random_scale = 1.1
 
-config.num_epoch = 16
+config.num_epoch = 32
