@@ -13,6 +13,7 @@ import os
 import statistics
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -146,9 +147,9 @@ def main() -> None:
         each = ", ".join(f"{score:.3f}" for score in scores)
         print(f"{optimiser} at head_lr={lr}: {statistics.mean(scores):.3f} ({each})", flush=True)
     if not arguments.faces:
-        for rate in SAMPLE_RATES:
-            score = run("same", rates["same"], SEEDS[0], *[rate] * (rate != 0.1))
-            print(f"same at sample_rate={rate}: {score:.3f}", flush=True)
+        for optimiser, rate in product(("rowwise", "same"), SAMPLE_RATES):
+            score = run(optimiser, rates[optimiser], SEEDS[0], *[rate] * (rate != 0.1))
+            print(f"{optimiser} at sample_rate={rate}: {score:.3f}", flush=True)
 
 
 if __name__ == "__main__":
