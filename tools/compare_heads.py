@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import oneflow_face
-from oneflow_face.launch.rank import keep_freed_memory
+from oneflow_face.launch.rank import set_up_rank_memory
 
 Run = Callable[..., float]
 
@@ -137,7 +137,7 @@ def main() -> None:
     if arguments.faces:
         run = remembered(partial(on_faces, arguments.faces.absolute(), work), work / "faces.json")
     else:
-        keep_freed_memory()
+        set_up_rank_memory()
         run = remembered(on_synthetic, work / "synthetic.json")
 
     first = 0.3 if arguments.faces else 30

@@ -23,7 +23,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.select import open_engine
-from oneflow_face.launch.rank import keep_freed_memory
+from oneflow_face.launch.rank import set_up_rank_memory
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import resuming
 from oneflow_face.training.checkpoints.saving import FILE_BYTES, Saver, row_bytes
@@ -115,7 +115,7 @@ def time_head(folder: Path, classes: int) -> None:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
+    set_up_rank_memory()
     time_draws()
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as scratch:
         time_head(Path(scratch), int(sys.argv[2]) if sys.argv[2:] else 1_000_000)

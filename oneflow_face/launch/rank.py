@@ -62,8 +62,7 @@ def run_rank(
     """Be one rank of the job. `deliver` gets the result, and returns the exit status."""
     settings = job.settings
     show_messages(logging.INFO if place.rank == 0 else logging.ERROR)
-    keep_freed_memory()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Sampled rows miss the TLB on small pages.
+    set_up_rank_memory()
     context = RankContext(
         local_rank=place.local_rank,
         local_size=place.local_size,
@@ -138,6 +137,12 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
     except Exception as error:
         time.sleep(_ROOT_CAUSE_SECONDS if context.size > 1 else 0)
         return JobResult("lost", f"{name} crashed: {error}\n{traceback.format_exc()}")
+
+
+def set_up_rank_memory() -> None:
+    """Call it before the first tensor is made: PyTorch reads its variable only once."""
+    keep_freed_memory()
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Sampled rows miss the TLB on small pages.
 
 
 def keep_freed_memory() -> None:
