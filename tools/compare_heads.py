@@ -8,6 +8,7 @@ Finished runs are kept in WORK, so an interrupted comparison goes on.
 """
 
 import argparse
+import inspect
 import json
 import os
 import statistics
@@ -106,8 +107,10 @@ def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1)
 
 def remembered(run: Run, path: Path) -> Run:
     def recall(*arguments: object) -> float:
+        call = inspect.signature(run).bind(*arguments)
+        call.apply_defaults()
         scores = json.loads(path.read_text()) if path.exists() else {}
-        if (key := " ".join(map(str, arguments))) not in scores:
+        if (key := " ".join(map(str, call.args))) not in scores:
             scores[key] = run(*arguments)
             path.with_suffix(".new").write_text(json.dumps(scores, indent=1))
             path.with_suffix(".new").replace(path)
@@ -148,7 +151,7 @@ def main() -> None:
         print(f"{optimiser} at head_lr={lr}: {statistics.mean(scores):.3f} ({each})", flush=True)
     if not arguments.faces:
         for optimiser, rate in product(("rowwise", "same"), SAMPLE_RATES):
-            score = run(optimiser, rates[optimiser], SEEDS[0], *[rate] * (rate != 0.1))
+            score = run(optimiser, rates[optimiser], SEEDS[0], rate)
             print(f"{optimiser} at sample_rate={rate}: {score:.3f}", flush=True)
 
 
