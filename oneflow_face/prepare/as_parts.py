@@ -12,6 +12,7 @@ from typing import cast
 from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.prepare.convert.convert import DEFAULT_IMAGE_SIZE, convert
 from oneflow_face.system import atomic
 from oneflow_face.system.cache import cache_path, is_writable
@@ -27,7 +28,7 @@ def as_parts(
 ) -> OFRecordImages:
     """One process converts, while the others wait for it. Packed images keep their own size."""
     if source.reader is OFRecordImages:
-        return OFRecordImages(source.path, *source.options)
+        return OFRecordImages(source.path, source.options)
     path = Path(os.path.abspath(source.path))  # noqa: PTH100 - a link's copy lies beside the link.
     size = image_size if issubclass(source.reader, LooseImages) else None
     places = [path.with_name(f"{path.name}.parts"), cache_path("datasets", path.resolve())]
@@ -57,7 +58,8 @@ def _make_copy(
     copy = beside if _has_room(beside, path.stat().st_size) else cached
     log.info("Converting %s, once.", path)
     atomic.remove(copy / _STAMP)
-    convert([path], copy, image_size=image_size, label_column=label_column, overwrite=True)
+    reading = SourceOptions(label_column=label_column)
+    convert([path], copy, image_size=image_size, reading=reading, overwrite=True)
     atomic.write_text(copy / _STAMP, stamp)
     return copy
 

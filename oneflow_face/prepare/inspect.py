@@ -14,7 +14,8 @@ from PIL import Image, ImageDraw
 from oneflow_face.data.datasets.files import ListImages
 from oneflow_face.data.datasets.images import Images, count_labels, map_images
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
-from oneflow_face.data.datasets.open import find_source
+from oneflow_face.data.datasets.open import check_options, find_source
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.recordio import RecordIOImages
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.pairs import PairSet, is_pair_set, read_pair_set
@@ -44,9 +45,7 @@ def inspect(
     verify: bool = False,
     sheet: Path | None = None,
     overwrite: bool = False,
-    prefix: str = "part-",
-    root: Path | None = None,
-    label_column: str | None = None,
+    reading: SourceOptions = DEFAULT_OPTIONS,
 ) -> dict[str, Any]:
     """Facts that always include `kind`, `images` and `classes`, None where they do not apply."""
     if sheet and sheet.exists() and not overwrite:
@@ -54,16 +53,8 @@ def inspect(
     path, source = run_files.expand(path), None
     kind = kind_of(path)
     if not (kind or is_pair_set(path)):
-        source = find_source(path, prefix, root=root, label_column=label_column)
-    if not (source and source.reader is ListImages):
-        if root:
-            raise UserError(
-                f"--root says where a list's paths start, but {path} is no list. Drop it."
-            )
-        if label_column:
-            raise UserError(
-                f"--label-column names a list's column, but {path} is no list. Drop it."
-            )
+        source = find_source(path, reading)
+    check_options([source] if source else [], reading)
     if source:
         return _describe_dataset(source.open(), verify, sheet)
     if not kind:

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, map_images, warn_of_scaling
-from oneflow_face.data.datasets.open import is_dataset, open_images
+from oneflow_face.data.datasets.open import check_options, find_source, is_dataset
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
 from oneflow_face.data.datasets.pairs import find_listed, first_mentions, path_below
 from oneflow_face.data.formats.image_folder import Skipped
@@ -47,20 +48,19 @@ def make_pairs(
     source: Path,
     destination: Path,
     *,
-    images: Path | None = None,
+    reading: SourceOptions = DEFAULT_OPTIONS,
     count: int | None = None,
     folds: int = 10,
     seed: int = 0,
     image_size: int | None = None,
     balance: bool | None = None,
     overwrite: bool = False,
-    label_column: str | None = None,
     detector: str | Path | None = None,
 ) -> PairsReport:
     """Write a `.bin`, or validation records if `destination` is the name of a folder.
 
     `balance` deals uneven folds again. Unset, a list gets that and a pair set keeps its order.
-    `label_column` says that the source is a list of labelled images, and not of pairs.
+    A `label_column` says that the source is a list of labelled images, and not of pairs.
     With a `detector` faces are aligned, and a pair with a photo that has none is left out.
     """
     if not source.exists():
@@ -69,8 +69,8 @@ def make_pairs(
     size, resized, skipped = image_size or 112, 0, list[str]()
     finder = None if detector is None else open_detector(detector)
     if is_pair_set(source):
-        unused = {"--images": images, "--count": count, "--image-size": not finder and image_size}
-        _refuse("a pair set", unused | {"--label-column": label_column})
+        check_options([], reading)
+        _refuse("a pair set", {"--count": count, "--image-size": not finder and image_size})
         pair_set = read_pair_set(source)
         encoded, same = pair_set.images, pair_set.same
         dataset, rows = (
@@ -79,18 +79,19 @@ def make_pairs(
         )
         if finder:
             encoded, resized = _normalised(dataset, first_mentions(encoded), size, skipped)
-    elif is_dataset(source) or label_column:
+    elif is_dataset(source) or reading.label_column:
         _refuse("a dataset", {"--keep-order": balance is False})
-        if is_dataset(source):
-            _refuse("a dataset", {"--images": images, "--label-column": label_column})
-        dataset = with_detector(open_images(source, root=images, label_column=label_column), finder)
+        found = find_source(source, reading)
+        check_options([found], reading)
+        dataset = with_detector(found.open(), finder)
         usable, skipped = _usable_rows(dataset, max(_CANDIDATES, 4 * (count or 0)), seed, size)
         first, second, same = draw_pairs(dataset.labels[usable], count, folds, seed)
         rows = usable[np.column_stack([first, second]).ravel()]
         encoded, resized = _normalised(dataset, rows.tolist(), size, skipped)
     else:
         _refuse("a list of pairs", {"--count": count})
-        listed = _ListedPairs(source, images)
+        check_options([], reading, also_used=["root"])
+        listed = _ListedPairs(source, Path(reading.root).expanduser() if reading.root else None)
         dataset, rows = with_detector(listed, finder), np.arange(len(listed.files))
         encoded, resized = _normalised(dataset, first_mentions(listed.files), size, skipped)
         same, balance = listed.same, balance is not False

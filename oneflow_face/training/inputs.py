@@ -91,7 +91,9 @@ def find_training_set(settings: DataSettings) -> Source | None:
             "ofrecord_path=data/faces, or set use_synthetic_data=True."
         )
     return find_source(
-        settings.ofrecord_path, settings.part_name_prefix, settings.part_name_suffix_length
+        settings.ofrecord_path,
+        source_prefix=settings.part_name_prefix,
+        suffix_length=settings.part_name_suffix_length,
     )
 
 

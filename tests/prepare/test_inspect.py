@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
@@ -120,7 +121,7 @@ def test_our_own_onnx_file_is_described():
 
 def test_what_cannot_be_used_is_refused_by_name(parts, tmp_path):
     with pytest.raises(UserError, match="is no list"):
-        inspect(parts, root=tmp_path)
+        inspect(parts, reading=SourceOptions(root=tmp_path))
     (tmp_path / "a.onnx").write_bytes(bytes(9))
     with pytest.raises(UserError, match=r"cannot load .*a\.onnx"):
         inspect(tmp_path / "a.onnx")

@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import read_pair_set
 from oneflow_face.data.images.decode import decode
@@ -140,5 +141,9 @@ def test_a_list_that_pairs_copies_is_followed_with_a_warning(matches_first, tmp_
 def test_a_label_column_draws_pairs_from_a_list_of_images(people, tmp_path):
     rows = [f"p {k // 4}/{k % 4}.JPG,{k % 2},{k // 4}" for k in range(20)]
     (tmp_path / "all.csv").write_text("\n".join(rows))
-    make_pairs(tmp_path / "all.csv", tmp_path / "a.bin", images=people, label_column="3")
+    make_pairs(
+        tmp_path / "all.csv",
+        tmp_path / "a.bin",
+        reading=SourceOptions(root=people, label_column="3"),
+    )
     assert_true_and_balanced(tmp_path / "a.bin")

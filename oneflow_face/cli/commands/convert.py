@@ -8,6 +8,8 @@ from typer import Argument, Option
 
 from oneflow_face.cli.model_options import DetectorOption
 from oneflow_face.cli.output import JsonFlag, print_result, table
+from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 
 
 class Format(str, Enum):
@@ -21,6 +23,7 @@ class SplitBy(str, Enum):
     IMAGE = "image"
 
 
+@reads_sources()
 def command(
     sources: Annotated[
         list[Path], Argument(help="RecordIO, OFRecord, a folder per person, or a list of images.")
@@ -37,17 +40,10 @@ def command(
         int | None,
         Option(min=16, max=1024, help="Unset, loose files become 112 and packed ones stay."),
     ] = None,
-    landmarks: Annotated[
-        Path | None, Option(help="Align faces by this list of path, x1 y1 ... x5 y5.")
-    ] = None,
     detector: DetectorOption = None,
     fixes: Annotated[
         Path | None, Option(help="Apply the actions in this findings.csv, from `audit`.")
     ] = None,
-    root: Annotated[
-        Path | None, Option(help="Where a list's paths start. Unset, the list's folder.")
-    ] = None,
-    source_prefix: Annotated[str, Option(help="How the source's part names start.")] = "part-",
     min_images: Annotated[
         int, Option(min=1, max=2**31, help="Leave out people with fewer images.")
     ] = 1,
@@ -59,9 +55,7 @@ def command(
         SplitBy, Option(help="identity gives .bin pair sets, and image labelled parts.")
     ] = SplitBy.IDENTITY,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the dataset in DEST.")] = False,
-    label_column: Annotated[
-        str | None, Option(help="A list's column of labels: its heading, or its number from 1.")
-    ] = None,
+    reading: SourceOptions = DEFAULT_OPTIONS,
     as_json: JsonFlag = False,
 ) -> None:
     """Pack one or more datasets as shuffled OFRecord parts, or unpack them again."""
@@ -76,17 +70,14 @@ def command(
         shuffle=shuffle,
         seed=seed,
         image_size=image_size,
-        landmarks=landmarks,
         detector=detector,
         fixes=fixes,
-        root=root,
-        source_prefix=source_prefix,
         min_images=min_images,
         renumber=renumber,
         split=split,
         split_by=split_by.value,
         overwrite=overwrite,
-        label_column=label_column,
+        reading=reading,
     )
     print_result(facts, _summary(facts), as_json=as_json)
 

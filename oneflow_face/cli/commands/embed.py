@@ -47,7 +47,7 @@ def command(
     from oneflow_face.weights.open import choose_model
 
     found = find_source(source, root=root, labelled=False)
-    check_options([found], root)
+    check_options([found], found.options)
     chosen = choose_model(model)
     finder = None if detector is None else open_detector(detector, device.value)
     result = save_embeddings(

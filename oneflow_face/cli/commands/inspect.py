@@ -6,11 +6,14 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from oneflow_face.cli.output import JsonFlag, print_result, table
+from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.errors import UserError
 
 _ENTRIES_SHOWN = 20
 
 
+@reads_sources(without=("whole_images", "landmarks"))
 def command(
     path: Annotated[
         Path, Argument(help="A dataset, pair set, checkpoint, run, RUN:best or model.")
@@ -20,25 +23,13 @@ def command(
     ] = False,
     sheet: Annotated[Path | None, Option(help="Draw a contact sheet in this PNG or JPEG.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the sheet.")] = False,
-    prefix: Annotated[str, Option(help="How the part names start.")] = "part-",
-    root: Annotated[Path | None, Option(help="Where a list's paths start.")] = None,
-    label_column: Annotated[
-        str | None, Option(help="A list's column of labels: its heading, or its number from 1.")
-    ] = None,
+    reading: SourceOptions = DEFAULT_OPTIONS,
     as_json: JsonFlag = False,
 ) -> None:
     """Describe a dataset, pair set, checkpoint, run or model."""
     from oneflow_face.prepare.inspect import inspect
 
-    facts = inspect(
-        path,
-        verify=verify,
-        sheet=sheet,
-        overwrite=overwrite,
-        prefix=prefix,
-        root=root,
-        label_column=label_column,
-    )
+    facts = inspect(path, verify=verify, sheet=sheet, overwrite=overwrite, reading=reading)
     print_result(facts, _table(facts), as_json=as_json)
     if verify and (unreadable := facts.get("unreadable")):
         raise UserError(

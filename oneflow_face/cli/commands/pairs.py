@@ -8,8 +8,11 @@ import typer
 
 from oneflow_face.cli.model_options import DetectorOption
 from oneflow_face.cli.output import JsonFlag, print_result
+from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 
 
+@reads_sources()
 def command(
     source: Annotated[
         Path,
@@ -21,12 +24,6 @@ def command(
     destination: Annotated[
         Path, typer.Argument(help="A .bin, or a folder for validation OFRecords.")
     ],
-    images: Annotated[
-        Path | None,
-        typer.Option(
-            "--images", "--root", help="Where a list's images are. Unset, beside the list."
-        ),
-    ] = None,
     count: Annotated[
         int | None, typer.Option(min=2, max=10_000_000, help="Pairs to draw. Unset, up to 6,000.")
     ] = None,
@@ -44,10 +41,7 @@ def command(
     ] = None,
     detector: DetectorOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a pair set.")] = False,
-    label_column: Annotated[
-        str | None,
-        typer.Option(help="A list's column of labels: its heading, or its number from 1."),
-    ] = None,
+    reading: SourceOptions = DEFAULT_OPTIONS,
     as_json: JsonFlag = False,
 ) -> None:
     """Make a verification set with balanced folds, or change one's format."""
@@ -56,14 +50,13 @@ def command(
     report = make_pairs(
         source,
         destination,
-        images=images,
         count=count,
         folds=folds,
         seed=seed,
         image_size=image_size,
         balance=balance,
         overwrite=overwrite,
-        label_column=label_column,
+        reading=reading,
         detector=detector,
     )
     text = f"Wrote {report.pairs:,} pairs, {report.matching:,} of them matching, to {destination}"

@@ -24,7 +24,7 @@ def command(
     from oneflow_face.data.datasets.stage import stage
     from oneflow_face.prepare.as_parts import as_parts
 
-    source = find_source(dataset, prefix, label_column=label_column)
+    source = find_source(dataset, source_prefix=prefix, label_column=label_column)
     if label_column and source.reader is not ListImages:
         raise UserError(f"--label-column is for a list, and {dataset} is not one. Drop it.")
     copy = stage(as_parts(source, label_column=label_column), stage_dir).path

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.images import Reader
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.formats.image_folder import (
     IMAGE_SUFFIXES,
     PathList,
@@ -52,7 +53,7 @@ _PROBES = 100
 _WHOLE_NUMBER = re.compile(r"([0-9]+)(?:[.,]0*)?")
 
 
-class LooseImages(Images):
+class LooseImages(Reader):
     """A file for each image, named by its path from `folder`."""
 
     folder: Path
@@ -111,8 +112,13 @@ class LooseImages(Images):
 class FolderImages(LooseImages):
     kind = "folders"
     numbered = False
+    takes = ("landmarks", "person_depth", "shared_names", "max_missing")
 
-    def __init__(self, path: Path) -> None:
+    @classmethod
+    def find(cls, path: Path, options: SourceOptions) -> Path | None:
+        return path if path.is_dir() else None
+
+    def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
         try:
             scan = scan_folder(path)
         except UserError as error:
@@ -138,8 +144,14 @@ class UnlabelledImages(LooseImages):
 
     kind = "images"
     numbered = False
+    takes = ("landmarks",)
 
-    def __init__(self, path: Path) -> None:
+    @classmethod
+    def find(cls, path: Path, options: SourceOptions) -> Path | None:
+        fits = path.is_dir() or is_image_name(path.name)
+        return path if fits and not options.labelled else None
+
+    def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
         self.path, self.paths = path, PathList()
         self.folder = self.root
         skipped = []
@@ -159,11 +171,11 @@ class UnlabelledImages(LooseImages):
 
 class ListImages(LooseImages):
     kind = "list"
+    takes = ("root", "label_column", "landmarks", "shared_names", "max_missing")
 
-    def __init__(
-        self, path: Path, folder: Path, label_column: str | None = None, labelled: bool = True
-    ) -> None:
-        entries = ImageList(path, folder, label_column, labelled)
+    def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
+        folder = Path(options.root).expanduser() if options.root else path.parent
+        entries = ImageList(path, folder, options.label_column, options.labelled)
         self.label_column = entries.label_column
         paths, lines, spellings, points = PathList(), array("q"), array("i"), array("f")
         firsts: dict[str, tuple[int, int]] = {}  # label as written -> (its number, first line)
@@ -189,7 +201,7 @@ class ListImages(LooseImages):
         numbers, self.names = _number_labels(entries.table, first_lines)
         self.labels, self.numbered = numbers[np.asarray(spellings)], not self.names
         self._drop_repeats()
-        if labelled:
+        if options.labelled:
             self._say_labels(len(np.unique(numbers)), next(iter(firsts)))
 
     def _say_labels(self, people: int, example: str) -> None:

@@ -1,15 +1,17 @@
 """The interface that every command reads images through, whatever holds them."""
 
 import logging
+import random
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.source_paths import SourcePaths, read_paths
 from oneflow_face.data.images.file import ImageError
@@ -38,6 +40,8 @@ class Images:
     """Whether the labels came with the data, and so are worth keeping."""
     knows_people = True
     """If not, each image has a label of its own."""
+    meant_whole = False
+    """Whether the images were packed with `--whole-images`."""
     lengths: np.ndarray | None = None
     """Each image's bytes. None for images that are unchecked, and may not even exist."""
     landmarks: np.ndarray | None = None
@@ -138,6 +142,31 @@ class Images:
                 f"unset or raise it to {self.num_classes}, or close gaps between the labels with "
                 "`oneflow-face convert --renumber`."
             )
+
+
+class Reader(Images):
+    """One kind of source. To add a kind, write a subclass and list it in `open.READERS`."""
+
+    takes: ClassVar[tuple[str, ...]] = ()
+    """The fields of `SourceOptions` that this kind reads."""
+
+    def __init__(self, path: Path, options: SourceOptions) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def find(cls, path: Path, options: SourceOptions) -> Path | None:
+        """What to open, if `path` is or holds a source of this kind. This must be quick."""
+        return None
+
+    @classmethod
+    def sidecars(cls, path: Path) -> list[Path]:
+        """The files that change what is read from `path`, if they exist."""
+        return []
+
+
+def sample_rows(count: int, most: int) -> list[int]:
+    """The same random rows every time, in order. Even steps could fall in with a pattern."""
+    return sorted(random.Random(0).sample(range(count), min(count, most)))
 
 
 def map_images(

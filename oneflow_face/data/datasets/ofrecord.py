@@ -14,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.images import Reader
 from oneflow_face.data.datasets.index import open_index, part_stamps
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
+from oneflow_face.data.datasets.recordio import before_conversion
 from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.dataset_folder import (
     NAME_MAP,
@@ -32,14 +34,23 @@ class DatasetChangedError(UserError):
     """A part is no longer the one that the index describes."""
 
 
-class OFRecordImages(Images):
+class OFRecordImages(Reader):
     """Rows count through the parts in order, as those were when the dataset was opened."""
 
     kind = "OFRecord"
+    takes = ("source_prefix", "max_missing")
 
-    def __init__(self, path: Path, prefix: str = "part-", suffix_length: int | None = None) -> None:
-        self.path, self.naming = Path(path), (prefix, suffix_length)
-        self.parts = parts = _find_parts(self.path, prefix, suffix_length)
+    @classmethod
+    def find(cls, path: Path, options: SourceOptions) -> Path | None:
+        if not (parts := parts_folder(path, options.source_prefix)):
+            return None
+        if (rec := before_conversion(path)) != path:
+            log.info("Reading the parts in %s. To read %s instead, give its path.", parts, rec)
+        return path
+
+    def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
+        self.path, self.options = Path(path), options
+        self.parts = parts = _find_parts(self.path, options.source_prefix, options.suffix_length)
         self.stamps = part_stamps(parts)
         self.index = index = open_index(parts)
         self.labels, self.lengths, self.fingerprint = index.labels, index.lengths, index.fingerprint

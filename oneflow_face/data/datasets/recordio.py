@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.images import Reader
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_dataset_manifest, read_name_map
 from oneflow_face.data.formats.recordio.records import (
@@ -23,10 +24,28 @@ from oneflow_face.system.console import progress
 log = logging.getLogger(__name__)
 
 
-class RecordIOImages(Images):
+class RecordIOImages(Reader):
     kind = "RecordIO"
+    takes = ("unlisted",)
 
-    def __init__(self, path: Path) -> None:
+    @classmethod
+    def find(cls, path: Path, options: SourceOptions) -> Path | None:
+        if not path.is_dir():
+            return path if path.suffix.lower() == ".rec" else None
+        if (rec := before_conversion(path)) != path:
+            return rec
+        recs = sorted(path.glob("[!.]*.[rR][eE][cC]"))
+        if len(recs) > 1:
+            raise UserError(
+                f"{path} has both {recs[0].name} and {recs[1].name}. Name the one to use."
+            )
+        return recs[0] if recs else None
+
+    @classmethod
+    def sidecars(cls, path: Path) -> list[Path]:
+        return [path.with_suffix(".idx"), path.with_name("list.txt"), path.with_name(NAME_MAP)]
+
+    def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
         with progress(f"Scanning {path}", path.stat().st_size) as advance:
             records = scan_records(path, advance)
         if not len(records.labels):
@@ -59,6 +78,11 @@ class RecordIOImages(Images):
         owners = read_dataset_manifest(self.root).get("files", [self.path.name])
         name_map = self.root / NAME_MAP
         return (self.path.name in owners and name_map.is_file() and read_name_map(name_map)) or {}
+
+
+def before_conversion(folder: Path) -> Path:
+    """The `train.rec` that a conversion into its own folder starts from, or else the folder."""
+    return rec if (rec := folder / "train.rec").is_file() else folder
 
 
 def _check_idx(idx: Path, path: Path, records: Records) -> None:

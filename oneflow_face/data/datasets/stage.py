@@ -38,7 +38,7 @@ def stage(dataset: OFRecordImages, stage_dir: str | Path) -> OFRecordImages:
             with atomic.writing_to(copy):
                 _make_copy(copy, dataset)
         _link_the_rest(copy, dataset)
-    return OFRecordImages(copy, *dataset.naming)
+    return OFRecordImages(copy, dataset.options)
 
 
 def _name_of_copy(dataset: OFRecordImages) -> str:

@@ -194,9 +194,13 @@ def _why_not(images: Images, store: Store, place: int) -> str:
 def _source(request: Request) -> Images:
     root = Path(request.root) if request.root else None
     source = find_source(
-        request.source, request.source_prefix, root=root, label_column=request.label_column
+        request.source,
+        source_prefix=request.source_prefix,
+        root=root,
+        label_column=request.label_column,
+        landmarks=request.landmarks,
     )
-    check_options([source], root, request.label_column, request.source_prefix)
+    check_options([source], source.options)
     if source.reader is FolderImages and request.folder.resolve().is_relative_to(
         source.path.resolve()
     ):
@@ -207,7 +211,7 @@ def _source(request: Request) -> Images:
             Path(request.source).resolve(),
         }:
             raise UserError(f"--against {path} is the source itself. Give a set to test on.")
-    return source.open(Path(request.landmarks) if request.landmarks else None)
+    return source.open()
 
 
 def _check_out(request: Request) -> None:

@@ -13,7 +13,8 @@ import numpy as np
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
-from oneflow_face.data.datasets.open import Source, before_conversion, check_options, find_source
+from oneflow_face.data.datasets.open import Source, check_options, find_source
+from oneflow_face.data.datasets.recordio import before_conversion
 from oneflow_face.data.formats.dataset_folder import (
     MANIFEST,
     NAME_MAP,
@@ -56,10 +57,11 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
     options, paths = ConvertOptions(**choices), [Path(source) for source in sources]
     with open_destination(Path(destination)) as target:
         found = _find_sources(paths, target.folder, options)
-        inputs = [parts_folder(each.path, options.source_prefix) or each.path for each in found]
+        prefix = options.reading.source_prefix
+        inputs = [parts_folder(each.path, prefix) or each.path for each in found]
         replaced = _check_destination(target, inputs, options)
         detector = _open_detector(options.detector)
-        opened = [source.open(options.landmarks) for source in found]
+        opened = [source.open() for source in found]
         fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
         pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
         copies = _with_their_paths(pair_sets)
@@ -123,7 +125,7 @@ def _check_destination(
             "--overwrite leaves it. Move it, or choose another DEST."
         )
     names = {*tables, *_TRAINING_FILES[options.to], *packed, *earlier}
-    lists = [Path(path) for path in (options.landmarks, options.fixes) if path]
+    lists = [Path(path) for path in (options.reading.landmarks, options.fixes) if path]
     target.check_free(names, [*inputs, *lists], options.overwrite)
     return names
 
@@ -149,9 +151,7 @@ def _find_sources(
     for path in paths:
         # In place, the parts are an earlier result, which this one replaces.
         given = before_conversion(path) if path.resolve() == destination.resolve() else path
-        source = find_source(
-            given, options.source_prefix, root=options.root, label_column=options.label_column
-        )
+        source = find_source(given, options.reading)
         if source.reader is FolderImages and destination.resolve().is_relative_to(path.resolve()):
             raise UserError(
                 f"{destination} lies in {path}, where it would pass for a person. "
@@ -160,7 +160,7 @@ def _find_sources(
         if source.reader is OFRecordImages and parts_folder(path / "val"):
             log.warning("Only the training parts of %s are converted.", path)
         sources.append(source)
-    check_options(sources, options.root, options.label_column, options.source_prefix)
+    check_options(sources, options.reading, also_used=["shared_names"] if len(sources) > 1 else [])
     if len(sources) > 1:
         log.warning(
             "Each source keeps its own classes. A person who is in two sources is not detected, "

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, count_labels, positions_in
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
@@ -38,15 +39,12 @@ class ConvertOptions:
     shuffle: bool = True
     seed: int = 0
     image_size: int | None = None
-    landmarks: Path | None = None
-    root: Path | None = None
-    source_prefix: str = "part-"
+    reading: SourceOptions = DEFAULT_OPTIONS
     min_images: int = 1
     renumber: bool = False
     split: str | Sequence[float] | None = None
     split_by: str = "identity"
     overwrite: bool = False
-    label_column: str | None = None
     detector: str | Path | None = None
     fixes: Path | None = None
 

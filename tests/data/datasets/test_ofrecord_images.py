@@ -50,12 +50,12 @@ def test_the_dataset_or_its_train_folder_may_be_given(folder):
 def test_the_prefix_and_suffix_length_choose_the_parts(tmp_path):
     write_parts(tmp_path, [SAMPLES[:3]], "faces.{:03}")
     write_parts(tmp_path, [SAMPLES[3:]], "faces.{}")
-    assert samples_in(tmp_path, prefix="faces.", suffix_length=3) == SAMPLES[:3]
-    assert samples_in(tmp_path, prefix="faces.", suffix_length=-1) == SAMPLES[3:]
+    assert samples_in(tmp_path, source_prefix="faces.", suffix_length=3) == SAMPLES[:3]
+    assert samples_in(tmp_path, source_prefix="faces.", suffix_length=-1) == SAMPLES[3:]
     with pytest.raises(UserError, match="part_name_suffix_length=5"):
-        open_images(tmp_path, prefix="faces.", suffix_length=5)
+        open_images(tmp_path, source_prefix="faces.", suffix_length=5)
     with pytest.raises(UserError, match="has both"):
-        open_images(tmp_path, prefix="faces.")
+        open_images(tmp_path, source_prefix="faces.")
     with pytest.raises(UserError, match="part_name_prefix"):
         open_images(tmp_path)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.formats.image_folder import scan_folder
 from oneflow_face.data.images.align import TEMPLATE
 from oneflow_face.errors import UserError
@@ -99,7 +100,7 @@ def test_a_list_keeps_its_numbers_and_reports_missing_and_repeated_files(root, t
     (tmp_path / "a.txt").write_text("\n".join(lines), encoding="utf-16")
     with pytest.raises(UserError, match="--root"):
         convert([tmp_path / "a.txt"], out)
-    convert([tmp_path / "a.txt"], out, root=root)
+    convert([tmp_path / "a.txt"], out, reading=SourceOptions(root=root))
     paths = ["s10/0.jpg", "Zoë 李/0.jpg", "s2/0.jpg"]
     assert sorted(samples_in(out)) == [(label, images[path]) for label, path in enumerate(paths)]
     assert [row["reason"] for row in table(out / "skipped.csv")] == [
@@ -142,7 +143,7 @@ def test_landmarks_put_the_face_on_the_template(root, tmp_path, out, separate):
     numbers = " ".join(map(str, points.ravel()))
     if separate:
         (tmp_path / "points").write_text(f"nobody {'1 ' * 10}\nann/1 {numbers}")
-        convert([root], out, landmarks=tmp_path / "points", shuffle=False)
+        convert([root], out, reading=SourceOptions(landmarks=tmp_path / "points"), shuffle=False)
     else:
         (root / "a.txt").write_text(f"ann/0.jpg 0\nann/1.png 0 {numbers}")
         convert([root / "a.txt"], out, shuffle=False)
