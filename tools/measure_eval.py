@@ -19,9 +19,10 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.evaluation.all_pairs import open_all_pairs
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
-from oneflow_face.evaluation.tiles import TILE
+from oneflow_face.inference.tile_device import HOST
 from oneflow_face.ranks.context import RankContext
 
+TILE = HOST.tile
 _IMAGES_EACH = 10
 
 

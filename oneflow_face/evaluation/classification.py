@@ -14,13 +14,13 @@ from oneflow_face.evaluation.features import Extractor, Health, broadcast_array,
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.intervals import Estimate, mean
 from oneflow_face.inference.embed import unit
+from oneflow_face.inference.search import Search
 
 log = logging.getLogger(__name__)
 
 _TOP = 5
 _ROUND_IMAGES = 8192
 """Images whose features are held at once. The centres are read once for each round."""
-_TILE_CLASSES = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,32 +122,25 @@ def open_labelled(name: str, dataset: Images, num_classes: int | None) -> Labell
 
 
 def _best_classes(features: np.ndarray, model: EvalModel) -> tuple[np.ndarray, np.ndarray]:
-    """The scores and ids (images, 5) of the best of this rank's classes, padded with id -1."""
+    """The scores and ids (images, 6) of the best of this rank's classes, padded with id -1.
+
+    The sixth shows whether the fifth is tied.
+    """
     assert model.centres is not None
-    scores = np.full((len(features), _TOP), -np.inf, np.float32)
-    classes = np.full((len(features), _TOP), -1)
+    search, size = Search(features, _TOP + 1, device=model.device), model.device.tile
     tiles = (
-        (first + start, block[start : start + _TILE_CLASSES])
+        (first + start, block[start : start + size])
         for first, block in model.centres()
-        for start in range(0, len(block), _TILE_CLASSES)
+        for start in range(0, len(block), size)
     )
-    for first, tile in model.until_stopped(tiles):
-        logits = _class_scores(features, tile, model.normalised)
-        # After the first tiles, few images find a class that beats their fifth.
-        rows = np.flatnonzero(logits.max(axis=1) > scores.min(axis=1))
-        merged = np.hstack([scores[rows], logits[rows]])
-        kept = np.argpartition(merged, -_TOP, axis=1)[:, -_TOP:]
-        earlier = np.take_along_axis(classes[rows], np.minimum(kept, _TOP - 1), axis=1)
-        classes[rows] = np.where(kept < _TOP, earlier, first + kept - _TOP)
-        scores[rows] = np.take_along_axis(merged, kept, axis=1)
-    return scores, classes
-
-
-def _class_scores(features: np.ndarray, tile: np.ndarray, normalised: bool) -> np.ndarray:
-    """A row of `tile` holds all of a class's sub-centres, and the nearest counts."""
-    centres = tile.reshape(-1, features.shape[1])
-    logits = features @ (unit(centres, np.float32) if normalised else centres).T
-    return logits.reshape(len(features), len(tile), -1).max(axis=2)
+    for first, centres in model.until_stopped(tiles):
+        if model.normalised:
+            # A row holds all of a class's sub-centres.
+            centres = unit(centres.reshape(-1, features.shape[1]), np.float32).reshape(
+                centres.shape
+            )
+        search.add(centres, first + np.arange(len(centres)))
+    return search.nearest.scores, search.nearest.rows
 
 
 def _places(scores: np.ndarray, classes: np.ndarray, labels: np.ndarray) -> np.ndarray:

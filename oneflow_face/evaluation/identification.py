@@ -110,8 +110,13 @@ class IdentificationSet:
         share, copies = model.share(len(images.gallery)), _Copies(images)
         gallery = self._blocks(enrolling, range(count + share.start, count + share.stop))
         searches = search_gallery(
-            *((rows, features), gallery, images.labels, context.group, context.beat),
+            probes=(rows, features),
+            gallery=gallery,
+            people=images.labels,
+            group=context.group,
+            beat=context.beat,
             copies=None if self.published else copies,
+            device=model.device,
         )
         not_enrolled = enrolling.left_out(f"{self.name}'s gallery", scaling=not self.published)
         copied = sum(context.group.share(copies.count))

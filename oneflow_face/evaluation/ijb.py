@@ -196,9 +196,15 @@ class IjbSearchSet:
         enrolled, probes, health = _both_sides(self.name, self.faces, model, entries, lists.probes)
         if model.context.rank:
             return None
-        asking, beat = (lists.probes, probes[lists.probes]), model.context.beat
         searches = [
-            search_gallery(asking, [(rows, enrolled[rows])], lists.subjects, Group(), beat)
+            search_gallery(
+                probes=(lists.probes, probes[lists.probes]),
+                gallery=[(rows, enrolled[rows])],
+                people=lists.subjects,
+                group=Group(),
+                beat=model.context.beat,
+                device=model.device,
+            )
             for rows in lists.galleries
         ]
         return IdentificationScore(

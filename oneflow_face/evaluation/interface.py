@@ -12,6 +12,7 @@ from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.intervals import Estimate
 from oneflow_face.inference.embed import Embed
+from oneflow_face.inference.tile_device import HOST, TileDevice
 from oneflow_face.ranks.context import RankContext
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ class EvalModel:
     """Another model, for the gallery or the first image of each pair."""
     option: str = ""
     """The option that named it, if it is not the main model."""
+    device: TileDevice = HOST
+    """Where all pairs are scored, and galleries and classes searched."""
 
     @property
     def enrolling(self) -> "EvalModel":

@@ -7,6 +7,7 @@ has room for all that it sees. So every tail is known to about the same relative
 import numpy as np
 
 from oneflow_face.evaluation.features import gather_rows
+from oneflow_face.inference.tile_device import HOST, DeviceArray, TileDevice
 from oneflow_face.ranks.group import Group
 
 KEPT = 1 << 17
@@ -15,7 +16,8 @@ _THINNING = 8
 
 
 class Sampler:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, device: TileDevice = HOST) -> None:
+        self._device = device
         levels = 1
         while total > KEPT * _THINNING ** (levels - 1):
             levels += 1
@@ -24,22 +26,23 @@ class Sampler:
         """Rows of (score, place), for the scores above the level's cut."""
         self._sizes = [0] * levels
 
-    def add(self, scores: np.ndarray, start: int) -> None:
-        """Take flat scores whose places count from `start`, which also seeds the draw.
+    def add(self, scores: DeviceArray, start: int) -> None:
+        """Take flat scores on the device. Their places count from `start`, which seeds the draw.
 
         So two models are sampled at the same places, whichever rank comes to them. A score of -inf
         is no score.
         """
-        places = np.flatnonzero(scores > self._cuts[0])
-        self._keep(0, scores[places], start + places)
+        device = self._device
+        high = device.flatnonzero(scores > self._cuts[0])
+        self._keep(0, device.fetch(scores[high]), start + device.fetch(high))
         if len(self._cuts) == 1:
             return
         random = np.random.default_rng(start)
-        places = random.integers(len(scores), size=random.binomial(len(scores), 1 / _THINNING))
+        places = device.draw(random, len(scores), random.binomial(len(scores), 1 / _THINNING))
         scores = scores.take(places)
         for level in range(1, len(self._cuts)):
-            high = np.flatnonzero(scores > self._cuts[level])
-            self._keep(level, scores[high], start + places[high])
+            high = device.flatnonzero(scores > self._cuts[level])
+            self._keep(level, device.fetch(scores[high]), start + device.fetch(places[high]))
             scores = scores[: random.binomial(len(scores), 1 / _THINNING)]
 
     def gather(self, group: Group) -> None:

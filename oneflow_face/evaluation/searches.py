@@ -16,7 +16,8 @@ from oneflow_face.evaluation import intervals, metrics
 from oneflow_face.evaluation.features import Health, gather_rows
 from oneflow_face.evaluation.intervals import Estimate
 from oneflow_face.evaluation.trials import Trials
-from oneflow_face.inference.search import TILE, Nearest
+from oneflow_face.inference.search import Nearest, Pairs, Search
+from oneflow_face.inference.tile_device import HOST, TileDevice
 from oneflow_face.ranks.group import Group
 
 DEFAULT_FPIRS = (1e-2, 1e-1)
@@ -58,61 +59,67 @@ def search_gallery(
     people: np.ndarray,
     group: Group,
     beat: Callable[[], None],
+    *,
     copies: Copies | None = None,
+    device: TileDevice = HOST,
 ) -> Searches:
     """Each rank gives all probes and its share of the gallery. Rank 0 gets the whole result.
 
     `people` has the person of every row. A mate that `copies` marks is passed over.
     """
     probe_rows, features = probes
-    mates, rivals = Nearest(len(probe_rows), 1), Nearest(len(probe_rows), DEEPEST_RANK)
-    seen: list[np.ndarray] = []
-    for rows, block in _in_tiles(gallery):
-        for start in range(0, len(probe_rows), TILE):
-            some = probe_rows[start : start + TILE]
-            tile = features[start : start + TILE] @ block.T
-            down, across = np.divmod(np.flatnonzero(people[some, None] == people[rows]), len(rows))
-            cosines = tile[down, across]
-            tile[down, across] = -np.inf
-            kept = ~copies(some[down], rows[across]) if copies else slice(None)
-            mates.merge(start + down[kept], rows[across[kept]], cosines[kept])
-            rivals.add(tile, start, sum(map(len, seen)))
-            beat()
-        seen.append(rows)
-    rivals.rows = np.concatenate([*seen, [-1]])[rivals.rows]
-    for nearest in (mates, rivals):
+    mates = Nearest(len(probe_rows), 1)
+
+    def keep_best_mates(pairs: Pairs) -> None:
+        mates.merge(pairs[~copies(probe_rows[pairs.queries], pairs.rows)] if copies else pairs)
+
+    search = Search(
+        features,
+        DEEPEST_RANK,
+        device=device,
+        people=people[probe_rows],
+        mates=keep_best_mates,
+        advance=lambda pairs: beat(),
+    )
+    for rows, block in _joined(gallery, device.tile):
+        search.add(block, rows, people[rows])
+    impostors = search.nearest
+    for nearest in (mates, impostors):
         _merge_ranks(nearest, group)
     return Searches(
-        probe_rows,
-        *(mates.rows[:, 0], mates.scores[:, 0], rivals.rows[:, 0], rivals.scores[:, 0]),
-        ranks=1 + (rivals.scores >= mates.scores).sum(axis=1),
+        probes=probe_rows,
+        mates=mates.rows[:, 0],
+        mate_cosines=mates.scores[:, 0],
+        rivals=impostors.rows[:, 0],
+        rival_cosines=impostors.scores[:, 0],
+        ranks=1 + (impostors.scores >= mates.scores).sum(axis=1),
     )
 
 
-def _in_tiles(blocks: Iterable[Block]) -> Iterator[Block]:
-    """Small blocks joined and large ones cut, for an efficient product of bounded size."""
+def _joined(blocks: Iterable[Block], least: int) -> Iterator[Block]:
+    """Small blocks joined until they have `least` rows, which makes their product efficient."""
     waiting: list[Block] = []
 
-    def flush() -> Iterator[Block]:
+    def flush() -> Block:
         rows, features = map(np.concatenate, zip(*waiting, strict=True))
         waiting.clear()
-        for start in range(0, len(rows), TILE):
-            yield rows[start : start + TILE], features[start : start + TILE]
+        return rows, features
 
     for block in blocks:
         waiting.append(block)
-        if sum(len(rows) for rows, _ in waiting) >= TILE:
-            yield from flush()
+        if sum(len(rows) for rows, _ in waiting) >= least:
+            yield flush()
     if waiting:
-        yield from flush()
+        yield flush()
 
 
 def _merge_ranks(nearest: Nearest, group: Group) -> None:
     count, k = nearest.rows.shape
     rows, scores = gather_rows(group, nearest.rows), gather_rows(group, nearest.scores)
+    queries = np.arange(count).repeat(k)
     for start in range(count, len(rows), count):
         theirs = slice(start, start + count)
-        nearest.merge(np.arange(count).repeat(k), rows[theirs].ravel(), scores[theirs].ravel())
+        nearest.merge(Pairs(queries, rows[theirs].ravel(), scores[theirs].ravel()))
 
 
 @dataclass(frozen=True, eq=False)

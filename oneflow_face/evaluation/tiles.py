@@ -3,7 +3,8 @@
 Cosines are rounded up to steps of 2^-22, about the error of a float32 product, and each step has a
 counter. The bulk of the non-matches lies below any threshold that is asked for, so only their
 number is counted, and their shape is taken from the sample. What is left to do beside the product
-is then two comparisons for each pair.
+is then two comparisons for each pair. The counters lie on the device, and only the sample leaves
+it.
 """
 
 import math
@@ -17,8 +18,8 @@ from oneflow_face.evaluation.features import gather_rows
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.sampler import Sampler
 from oneflow_face.evaluation.trials import Scores, Trials
+from oneflow_face.inference.tile_device import DeviceArray, TileDevice
 
-TILE = 1024
 _STEPS = 1 << 22
 _PILOT_PAIRS = 1 << 14
 _PILOT_MARGIN = 2.5
@@ -100,14 +101,15 @@ def _scan(
 ) -> Scores | None:
     """One kind of pair. Matches are negated on the way, so that the hardest are the highest."""
     group, total, sign = model.context.group, images.pairs(same), -1 if same else 1
-    sampler, counts = Sampler(total), np.zeros(2 * _STEPS + 1, np.int64)
-    buffer = np.empty(TILE * TILE, np.float32)
-    own = islice(_corners(images, same), group.rank, None, group.size)
-    for top, left in model.until_stopped(own):
-        hardness = _tile(images, top, left, same, buffer)
-        sampler.add(hardness, top * _padded(images) + left * TILE)
-        counted = hardness.take(np.flatnonzero(hardness > floor))
-        np.add.at(counts, _steps(sign * counted) + _STEPS, 1)
+    device, side = model.device, min(group.share(model.device.tile))
+    sampler, counts = Sampler(total, device), device.put(np.zeros(2 * _STEPS + 1, np.int64))
+    own = islice(_tiles(images, same, side), group.rank, None, group.size)
+    for down, across in model.until_stopped(own):
+        hardness = _hardness(images, down, across, same, device)
+        sampler.add(hardness, down.start * _padded(images, side) + across.start * side)
+        counted = hardness.take(device.flatnonzero(hardness > floor))
+        device.tally(counts, counted.clip(-1, 1) * (sign * _STEPS), zero=_STEPS)
+    counts = device.fetch(counts)
     sampler.gather(group)
     used = np.flatnonzero(counts > 0)
     tallies = gather_rows(group, np.column_stack([used - _STEPS, counts[used]]))
@@ -125,48 +127,50 @@ def _scan(
         tallies = np.concatenate([tallies, np.column_stack(spread)])
     values, slots = np.unique(tallies[:, 0], return_inverse=True)
     sums = np.bincount(slots, tallies[:, 1]).astype(np.int64)
-    one, other = _pairs_at(images, places)
+    one, other = _pairs_at(images, places, side)
     rows, people = ((each[one], each[other]) for each in (images.rows, images.people))
     return Scores(values / _STEPS, sums, steps / _STEPS, weights, rows, people)
 
 
-def _corners(images: Embedded, same: bool) -> Iterator[tuple[int, int]]:
-    """Where the tiles start that may hold pairs of this kind."""
+def _tiles(images: Embedded, same: bool, side: int) -> Iterator[tuple[slice, slice]]:
+    """The rows and columns of the tiles that may hold pairs of this kind."""
     count, both_orders = len(images.rows), images.second is not images.first
-    for top in range(0, count, TILE):
-        for left in range(0 if both_orders else top, count, TILE):
-            if not same or _share_people(images, top, left):
-                yield top, left
+    for top in range(0, count, side):
+        for left in range(0 if both_orders else top, count, side):
+            down, across = slice(top, top + side), slice(left, left + side)
+            if not same or _share_people(images, down, across):
+                yield down, across
 
 
-def _share_people(images: Embedded, top: int, left: int) -> bool:
-    earlier, later = sorted((top, left))
-    return bool(images.people[earlier : earlier + TILE][-1] >= images.people[later])
+def _share_people(images: Embedded, down: slice, across: slice) -> bool:
+    first, second = images.people[down], images.people[across]
+    return bool(first[-1] >= second[0] and second[-1] >= first[0])
 
 
-def _tile(images: Embedded, top: int, left: int, same: bool, buffer: np.ndarray) -> np.ndarray:
-    """Flat, with -inf for all but the pairs of this kind."""
-    down, across = slice(top, top + TILE), slice(left, left + TILE)
-    first, second = images.first[down], images.second[across]
-    flat = buffer[: len(first) * len(second)]
-    tile = np.matmul(first, second.T, out=flat.reshape(len(first), -1))
+def _hardness(
+    images: Embedded, down: slice, across: slice, same: bool, device: TileDevice
+) -> DeviceArray:
+    """A flat tile on the device, with -inf for all but the pairs of this kind."""
+    tile = device.product(device.put(images.first[down]), device.put(images.second[across]))
     if same:
-        np.negative(tile, out=tile)
-    if _share_people(images, top, left):
-        tile[(images.people[down, None] == images.people[across]) != same] = -np.inf
-    if top == left:
-        repeated = np.tri if images.second is images.first else np.eye
-        tile[repeated(len(tile), dtype=bool)] = -np.inf
-    return flat
+        tile *= -1
+    if _share_people(images, down, across):
+        matching = device.put(images.people[down])[:, None] == device.put(images.people[across])
+        tile[~matching if same else matching] = -np.inf
+    if down == across:
+        columns = device.put(np.arange(len(tile)))
+        rows = columns[:, None]
+        tile[rows >= columns if images.second is images.first else rows == columns] = -np.inf
+    return tile.reshape(-1)
 
 
-def _padded(images: Embedded) -> int:
-    return -(-len(images.rows) // TILE) * TILE
+def _padded(images: Embedded, side: int) -> int:
+    return -(-len(images.rows) // side) * side
 
 
-def _pairs_at(images: Embedded, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _pairs_at(images: Embedded, places: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
     """Places count through the tiles, each as if it were whole, and then through a tile's rows."""
-    tile, inside = np.divmod(places, TILE * TILE)
-    top, left = (TILE * each for each in np.divmod(tile, _padded(images) // TILE))
-    down, across = np.divmod(inside, np.minimum(len(images.rows) - left, TILE))
+    tile, inside = np.divmod(places, side * side)
+    top, left = (side * each for each in np.divmod(tile, _padded(images, side) // side))
+    down, across = np.divmod(inside, np.minimum(len(images.rows) - left, side))
     return top + down, left + across

@@ -1,13 +1,27 @@
 """Exact nearest neighbours by dot product, in tiles, so that either side may be a file's map."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
-Exclude = Callable[[slice, slice], np.ndarray]
-"""Given a tile's queries and rows, a mask (queries, rows) of those that may not be matched."""
+from oneflow_face.inference.tile_device import HOST, DeviceArray, TileDevice
 
-TILE = 2048
+_CROWDED = 4
+"""A query with more than this many times k candidates in a tile has them thinned on the device."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Single entries of a product."""
+
+    queries: np.ndarray
+    rows: np.ndarray
+    scores: np.ndarray
+
+    def __getitem__(self, which: np.ndarray) -> "Pairs":
+        return Pairs(self.queries[which], self.rows[which], self.scores[which])
 
 
 class Nearest:
@@ -20,29 +34,81 @@ class Nearest:
         self.scores = np.full((queries, k), -np.inf, np.float32)
         self.rows = np.full((queries, k), -1, np.int64)
 
-    def add(self, tile: np.ndarray, first_query: int, first_row: int) -> None:
-        """Take in scores (queries, rows). Each query must meet its rows in rising order."""
-        k = self.scores.shape[1]
-        least = self.scores[first_query : first_query + len(tile), -1:]
-        # After the first few tiles, few scores beat those that are held.
-        better = tile > least
-        crowded = np.flatnonzero(np.count_nonzero(better, axis=1) > 4 * k)
-        if len(crowded):
-            some = tile[crowded]
-            better[crowded] = some >= np.partition(some, -k, axis=1)[:, -k, None]
-            better[crowded] &= some > -np.inf
-        queries, rows = np.divmod(np.flatnonzero(better), tile.shape[1])
-        self.merge(first_query + queries, first_row + rows, tile[queries, rows])
-
-    def merge(self, queries: np.ndarray, rows: np.ndarray, scores: np.ndarray) -> None:
-        """Take in single candidates, in any order."""
-        k, touched = self.scores.shape[1], np.unique(queries)
-        queries = np.concatenate([np.repeat(touched, k), queries])
-        rows = np.concatenate([self.rows[touched].ravel(), rows])
-        scores = np.concatenate([self.scores[touched].ravel(), scores])
+    def merge(self, candidates: Pairs) -> None:
+        """Take in candidates, in any order."""
+        k, touched = self.scores.shape[1], np.unique(candidates.queries)
+        queries = np.concatenate([np.repeat(touched, k), candidates.queries])
+        rows = np.concatenate([self.rows[touched].ravel(), candidates.rows])
+        scores = np.concatenate([self.scores[touched].ravel(), candidates.scores])
         order = np.lexsort((rows, -scores, queries))
         best = order[np.searchsorted(queries[order], touched)[:, None] + np.arange(k)]
         self.scores[touched], self.rows[touched] = scores[best], rows[best]
+
+
+class Search:
+    """A search through a gallery that passes by in blocks. The result so far is `nearest`.
+
+    With `people`, a query is never matched with a row of its own person. Such pairs go to `mates`.
+    `advance` is told how many pairs each tile held.
+    """
+
+    def __init__(
+        self,
+        queries: np.ndarray,
+        k: int,
+        *,
+        device: TileDevice = HOST,
+        people: np.ndarray | None = None,
+        mates: Callable[[Pairs], object] | None = None,
+        advance: Callable[[int], object] = lambda pairs: None,
+    ) -> None:
+        self.nearest = Nearest(len(queries), k)
+        self._queries, self._k, self._device = queries, k, device
+        self._people, self._mates, self._advance = people, mates, advance
+
+    def add(self, block: np.ndarray, rows: np.ndarray, people: np.ndarray | None = None) -> None:
+        """Search `block`, whose entries have these `rows` and `people`. Rows should rise.
+
+        An entry that is several times as wide as a query holds sub-centres, and the best counts.
+        """
+        device, width = self._device, self._queries.shape[1]
+        for across in _spans(len(block), device.tile):
+            entries = device.put(block[across]).reshape(len(rows[across]), -1, width)
+            for down in _spans(len(self._queries), device.tile):
+                queries = device.put(self._queries[down])
+                products = (device.product(queries, entries[:, k]) for k in range(entries.shape[1]))
+                tile = reduce(device.maximum, products)
+                if self._people is not None and people is not None:
+                    own = device.put(self._people[down])[:, None] == device.put(people[across])
+                    if self._mates:
+                        self._mates(self._pick(tile, own, down.start, rows[across]))
+                    tile[own] = -np.inf
+                better = self._candidates(tile, down)
+                self.nearest.merge(self._pick(tile, better, down.start, rows[across]))
+                self._advance(len(queries) * len(entries))
+
+    def _candidates(self, tile: DeviceArray, down: slice) -> DeviceArray:
+        """A mask of few scores, among which are all that enter the result."""
+        device, k = self._device, self._k
+        # After the first few tiles, few scores beat those that are held.
+        better = tile > device.put(self.nearest.scores[down, -1:])
+        crowded = device.flatnonzero(better.sum(1) > _CROWDED * k)
+        if len(crowded):
+            some = tile[crowded]
+            least = device.kth_highest(some, k)
+            high = some >= least
+            if (high.sum(1) > _CROWDED * k).any():
+                tied = some == least
+                high &= ~tied | (tied.cumsum(1) <= k)
+            better[crowded] = high
+        return better
+
+    def _pick(
+        self, tile: DeviceArray, mask: DeviceArray, first_query: int, rows: np.ndarray
+    ) -> Pairs:
+        places = self._device.flatnonzero(mask)
+        down, across = np.divmod(self._device.fetch(places), len(rows))
+        return Pairs(first_query + down, rows[across], self._device.fetch(tile.take(places)))
 
 
 def search(
@@ -50,20 +116,19 @@ def search(
     gallery: np.ndarray,
     k: int,
     *,
-    exclude: Exclude | None = None,
-    beat: Callable[[], object] | None = None,
+    device: TileDevice = HOST,
+    people: tuple[np.ndarray, np.ndarray] | None = None,
+    advance: Callable[[int], object] = lambda pairs: None,
 ) -> Nearest:
-    """The `k` rows of `gallery` nearest each query. `beat` is called after every tile."""
-    nearest = Nearest(len(queries), k)
-    for first_row in range(0, len(gallery), TILE):
-        rows = slice(first_row, min(first_row + TILE, len(gallery)))
-        block = np.asarray(gallery[rows], np.float32)
-        for first_query in range(0, len(queries), TILE):
-            some = slice(first_query, min(first_query + TILE, len(queries)))
-            tile = np.asarray(queries[some], np.float32) @ block.T
-            if exclude:
-                tile[exclude(some, rows)] = -np.inf
-            nearest.add(tile, first_query, first_row)
-            if beat:
-                beat()
-    return nearest
+    """The `k` rows of `gallery` nearest each query.
+
+    `people` has a label for each query and for each row, and equal labels are never matched.
+    """
+    of_queries, of_rows = people or (None, None)
+    running = Search(queries, k, device=device, people=of_queries, advance=advance)
+    running.add(gallery, np.arange(len(gallery)), of_rows)
+    return running.nearest
+
+
+def _spans(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))

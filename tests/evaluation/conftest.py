@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from oneflow_face.inference.tile_device import NumpyDevice
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
 
@@ -29,6 +30,16 @@ def on_ranks():
             return list(pool.map(one, groups))
 
     return run
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def device_with(request):
+    """Makes a device with tiles of a given side. torch runs a GPU's code on CPU tensors."""
+    if request.param == "numpy":
+        return NumpyDevice
+    from oneflow_face.inference.torch_device import TorchDevice
+
+    return lambda tile: TorchDevice("cpu", tile)
 
 
 @pytest.fixture

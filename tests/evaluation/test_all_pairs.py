@@ -14,6 +14,7 @@ from oneflow_face.evaluation.all_pairs import open_all_pairs
 from oneflow_face.evaluation.groups import GroupTable
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.trials import Trials
+from oneflow_face.inference.tile_device import NumpyDevice
 from oneflow_face.ranks.context import RankContext
 
 
@@ -32,13 +33,13 @@ class Numbered(Images):
         return False
 
 
-def model_of(features, context=None, gallery=None):
+def model_of(features, context=None, gallery=None, device=None):
     def embed(pixels):
         return features[pixels[:, 0, 0] @ np.array([1, 256, 0])].astype(np.float32)
 
     context = context or RankContext()
     old = None if gallery is None else model_of(gallery, context)
-    return EvalModel(embed, context, 1, 50, gallery=old)
+    return EvalModel(embed, context, 1, 50, gallery=old, device=device or NumpyDevice(32))
 
 
 def made_up(count=230, people=37, seed=0):
@@ -68,19 +69,20 @@ def assert_equals_reference(details, cosines, same):
 
 
 @pytest.fixture(autouse=True)
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiles, "TILE", 32)
+def small_sample(monkeypatch):
     monkeypatch.setattr(sampler, "KEPT", 500)
     monkeypatch.setattr(all_pairs, "_ROUND_IMAGES", 100)
 
 
 @pytest.mark.parametrize("two_models", [False, True])
-def test_figures_equal_scikit_learns_and_intervals_do_not_depend_on_the_ranks(on_ranks, two_models):
-    labels, features = made_up()
+def test_figures_equal_scikit_learns_and_intervals_do_not_depend_on_the_ranks(
+    on_ranks, device_with, two_models
+):
+    (labels, features), device = made_up(), device_with(32)
     old = features + np.random.default_rng(1).normal(0, 0.3, features.shape) if two_models else None
     opened = open_all_pairs("people", Numbered(labels), SetOptions())
     one, three = (
-        on_ranks(ranks, lambda context: opened.score(model_of(features, context, old)))[0]
+        on_ranks(ranks, lambda context: opened.score(model_of(features, context, old, device)))[0]
         for ranks in (1, 3)
     )
     assert list(one.details()["operating_points"]) == ["0.0001", "0.001", "0.01", "0.1"]
@@ -90,9 +92,10 @@ def test_figures_equal_scikit_learns_and_intervals_do_not_depend_on_the_ranks(on
         assert three.estimates()[name].interval() == estimate.interval()
 
 
-def test_the_hardest_pairs_are_the_true_ones_with_their_own_images():
+def test_the_hardest_pairs_are_the_true_ones_with_their_own_images(device_with):
     labels, features = made_up()
-    trials = open_all_pairs("", Numbered(labels), SetOptions()).score(model_of(features)).trials
+    model = model_of(features, device=device_with(32))
+    trials = open_all_pairs("", Numbered(labels), SetOptions()).score(model).trials
     cosines, same = every_pair(labels, features)
     unit = features / np.linalg.norm(features, axis=1, keepdims=True)
     hardest = np.sort(cosines[same]), np.sort(cosines[~same])[::-1]
@@ -104,16 +107,38 @@ def test_the_hardest_pairs_are_the_true_ones_with_their_own_images():
         assert kind.histogram(np.linspace(-1, 1, 9)).sum() == len(expected)
 
 
-def test_intervals_from_the_sample_are_near_those_from_every_pair(monkeypatch):
+def test_intervals_from_the_sample_are_near_those_from_every_pair(monkeypatch, device_with):
     labels, features = made_up()
     monkeypatch.setattr(sampler, "KEPT", 4000)
-    sampled = open_all_pairs("", Numbered(labels), SetOptions()).score(model_of(features)).trials
+    model = model_of(features, device=device_with(32))
+    sampled = open_all_pairs("", Numbered(labels), SetOptions()).score(model).trials
     monkeypatch.setattr(sampler, "KEPT", 1 << 20)
     rows = np.tril_indices(len(labels), -1)
     whole = Trials.listed(*every_pair(labels, features), rows, tuple(labels[np.array(rows)]))
     assert len(sampled.non_matches.cosines) < len(whole.non_matches.cosines) / 3
     for figure in (lambda t: t.tar_at(0.1), lambda t: t.far(0.2), lambda t: t.eer()):
         assert figure(sampled).margins == pytest.approx(figure(whole).margins, rel=0.2)
+
+
+def test_ranks_on_different_devices_agree_on_the_tiles(on_ranks, device_with):
+    labels, features = made_up()
+    opened = open_all_pairs("", Numbered(labels), SetOptions())
+    devices = device_with(64), NumpyDevice(32)
+
+    def score(context):
+        return opened.score(model_of(features, context, device=devices[context.rank]))
+
+    assert_equals_reference(on_ranks(2, score)[0].details(), *every_pair(labels, features))
+
+
+def test_only_a_small_share_of_the_scores_leaves_the_device(monkeypatch, device_with):
+    monkeypatch.setattr(tiles, "_STEPS", 1 << 10)
+    features, device = np.random.default_rng(0).normal(size=(2400, 12)), device_with(128)
+    sizes, fetch = [], device.fetch
+    device.fetch = lambda array: sizes.append(np.prod(array.shape)) or fetch(array)
+    opened = open_all_pairs("", Numbered(np.arange(2400) % 600), SetOptions())
+    pairs = opened.score(model_of(features, device=device)).details()["pairs"]
+    assert 0 < sum(sizes) < pairs / 20
 
 
 def test_a_floor_that_was_set_too_high_is_noticed(monkeypatch):
@@ -188,12 +213,11 @@ def test_a_set_that_cannot_be_scored_is_refused_when_it_is_opened(labels, messag
 
 @pytest.mark.parametrize("people", [2, 100])
 def test_memory_does_not_follow_the_pairs(monkeypatch, people):
-    monkeypatch.setattr(tiles, "TILE", 128)
     monkeypatch.setattr(tiles, "_STEPS", 1 << 10)
     features = np.random.default_rng(0).normal(size=(2400, 12))
     opened = open_all_pairs("", Numbered(np.arange(2400) % people), SetOptions())
     tracemalloc.start()
-    pairs = opened.score(model_of(features)).details()["pairs"]
+    pairs = opened.score(model_of(features, device=NumpyDevice(128))).details()["pairs"]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < pairs

@@ -10,6 +10,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.evaluation import classification
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.validation import open_validation, score_sets
+from oneflow_face.inference.tile_device import HOST
 
 RANDOM = np.random.default_rng(0)
 PROJECTION = RANDOM.normal(size=(16 * 16 * 3, 6)).astype(np.float32)
@@ -35,13 +36,15 @@ def ranking(loss):
     return np.argsort(-logits / (1 if loss == "softmax" else np.linalg.norm(CENTRES, axis=1)))
 
 
-def scorer(folder, loss="arcface", embed=embed):
+def scorer(folder, loss="arcface", embed=embed, device=HOST):
     sets = open_validation(ValidationSettings(val_targets=("val",)), folder, 16)
 
     def work(context):
         pieces = list(shard_of(len(CENTRES), context.rank, context.size).pieces(7))
         blocks = [(piece.start, CENTRES[piece.start : piece.stop]) for piece in pieces]
-        return score_sets(sets, EvalModel(embed, context, 16, 4, lambda: blocks, loss != "softmax"))
+        return score_sets(
+            sets, EvalModel(embed, context, 16, 4, lambda: blocks, loss != "softmax", device=device)
+        )
 
     return work
 
@@ -49,13 +52,12 @@ def scorer(folder, loss="arcface", embed=embed):
 @pytest.mark.parametrize("loss", ["arcface", "softmax"])
 @pytest.mark.parametrize("ranks", [1, 3, 6])
 def test_top_k_equals_a_full_sort_on_any_number_of_ranks(
-    tmp_path, on_ranks, monkeypatch, ranks, loss
+    tmp_path, on_ranks, monkeypatch, device_with, ranks, loss
 ):
     monkeypatch.setattr(classification, "_ROUND_IMAGES", 20)
-    monkeypatch.setattr(classification, "_TILE_CLASSES", 3)
     places = np.arange(61) % 8
     write_parts(tmp_path, IMAGES, ranking(loss)[np.arange(61), places])
-    score = on_ranks(ranks, scorer(tmp_path, loss))[0]["val"]
+    score = on_ranks(ranks, scorer(tmp_path, loss, device=device_with(3)))[0]["val"]
     assert (score.top1, score.top5) == (np.mean(places == 0), np.mean(places < 5))
 
 
@@ -69,7 +71,8 @@ def test_an_unreadable_image_counts_as_wrong_and_is_named(tmp_path, on_ranks, wa
 def test_a_tie_is_a_miss(tmp_path, on_ranks):
     write_parts(tmp_path, IMAGES, np.arange(61) % 23)
     work = scorer(tmp_path, embed=lambda images: np.zeros((len(images), 6), np.float32))
-    assert on_ranks(1, work)[0]["val"].top1 == 0
+    score = on_ranks(1, work)[0]["val"]
+    assert (score.top1, score.top5) == (0, 0)
 
 
 def test_labels_past_the_head_are_refused_at_the_start(tmp_path):

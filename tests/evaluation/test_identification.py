@@ -6,9 +6,9 @@ from PIL import Image
 from scipy.io import savemat
 
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import searches
 from oneflow_face.evaluation.identification import is_tinyface, open_identification, open_tinyface
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.inference.tile_device import HOST
 from oneflow_face.ranks.context import RankContext
 
 SIZE = 8
@@ -49,10 +49,12 @@ def mates_of(probes, gallery):
     return np.array([[one.parent.name == other.parent.name for other in gallery] for one in probes])
 
 
-def score(opened, context=None, embed=None, old=None):
+def score(opened, context=None, embed=None, old=None, device=HOST):
     context = context or RankContext()
     gallery = old and EvalModel(projection(old), context, SIZE, 7)
-    return opened.score(EvalModel(embed or projection(0), context, SIZE, 7, gallery=gallery))
+    return opened.score(
+        EvalModel(embed or projection(0), context, SIZE, 7, gallery=gallery, device=device)
+    )
 
 
 def open_set(root, probes="probes", gallery="gallery"):
@@ -60,9 +62,11 @@ def open_set(root, probes="probes", gallery="gallery"):
 
 
 @pytest.mark.parametrize(("ranks", "old"), [(1, 0), (3, 0), (3, 1)])
-def test_the_figures_match_a_full_sort(root, on_ranks, search_reference, monkeypatch, ranks, old):
-    monkeypatch.setattr(searches, "TILE", 16)
-    found = on_ranks(ranks, lambda context: score(open_set(root), context, old=old or None))[0]
+def test_the_figures_match_a_full_sort(root, on_ranks, search_reference, device_with, ranks, old):
+    device = device_with(16)
+    found = on_ranks(
+        ranks, lambda context: score(open_set(root), context, old=old or None, device=device)
+    )[0]
     probes, gallery = (sorted((root / name).glob("*/*")) for name in ("probes", "gallery"))
     cosines = features(probes) @ features(gallery, old).T
     expected = search_reference([(cosines, mates_of(probes, gallery))], FPIRS[1:])
