@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from oneflow_face.data.loader.loader import Batch
+from oneflow_face.engines.data_wait import DataWait
 from oneflow_face.engines.phases import Phases
 from oneflow_face.models.spec import ModelSpec
 
@@ -73,6 +74,7 @@ class Engine(Protocol):
     description: str
     """Framework, device, precision and mode, for the log."""
     phases: Phases
+    data_wait: DataWait
 
     def step(self, batch: Batch, rates: Rates) -> None:
         """Take one optimiser step, without waiting for the device."""

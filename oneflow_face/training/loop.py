@@ -99,10 +99,10 @@ class Loop:
         first = step == self.start.step + 1
         self.context.expects_slow_work = first or self.schedule.changes_graph(step)
         with self._profiler.around(step):
-            with self.meter.waiting_for_data(), self.engine.phases("data"):
+            with self.engine.data_wait.measuring(), self.engine.phases("data"):
                 batch = next(batches)
             self.engine.step(batch, self.schedule.rates(step))
-        stopping = self.meter.sync(batch)
+        stopping = self.meter.sync(batch, data_wait=self.engine.data_wait.seconds())
         self.context.has_progress = True
         return stopping
 

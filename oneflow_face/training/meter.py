@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
@@ -22,24 +21,20 @@ class Meter:
         self.failure: str | None = None
         """Why the job cannot go on, once it has saved."""
         self.resized = 0
-        self._own_wait = 0.0
         self.restart()
 
     def restart(self) -> None:
         """Begin a new interval, leaving out whatever came since the last one."""
         self._since, self._steps, self._waited = time.perf_counter(), 0, 0.0
 
-    @contextmanager
-    def waiting_for_data(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._own_wait = time.perf_counter() - started
+    def sync(self, batch: Batch, data_wait: float = 0.0) -> bool:
+        """All ranks call this after each step. True, on all, if the job must save and stop.
 
-    def sync(self, batch: Batch) -> bool:
-        """All ranks call this after each step. True, on all, if the job must save and stop."""
+        `data_wait` is the seconds for which this rank's device waited for the batch.
+        """
         context = self._context
         unsent = [context.warnings.pop(0) for _ in range(len(context.warnings))]
-        own = context.stop.is_set(), self._own_wait, batch.resized, batch.problems, unsent
+        own = context.stop.is_set(), data_wait, batch.resized, batch.problems, unsent
         shared = context.group.share([*own, batch.failure])
         stops, waits, resized, problems, warnings, failures = zip(*shared, strict=True)
         context.beat()

@@ -11,6 +11,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.collective_trial import try_collectives
+from oneflow_face.engines.data_wait import DataWait
 from oneflow_face.engines.interface import Arrays, Rates, StepStats
 from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
@@ -49,6 +50,8 @@ class OneFlowEngine:
         self._backbone, self._head = self._stepper.backbone, self._stepper.head
         self._scaler = self._stepper.scaler
         self.phases = Phases(self._settle)
+        # Each step waits for the one before, so the host waits only for a loader that is too slow.
+        self.data_wait = DataWait()
         precision, mode = "fp16" if half else "fp32", "nn.Graph" if settings.graph else "eager"
         self.description = f"OneFlow {VERSION}, {device}, {precision}, {mode}"
 

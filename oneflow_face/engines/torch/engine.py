@@ -12,11 +12,13 @@ from torch import Tensor
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.data.loader.shard import Shard
+from oneflow_face.engines.data_wait import DataWait
 from oneflow_face.engines.interface import Arrays, Rates, StepStats, Teacher
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch import trial
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
 from oneflow_face.engines.torch.collectives import Collectives, join
+from oneflow_face.engines.torch.data_wait import GpuDataWait
 from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.distillation import CHECKSUM, PROJECTION, has_same_teacher
 from oneflow_face.engines.torch.step import Step
@@ -39,11 +41,12 @@ class TorchEngine:
         group: Group | None = None,
         teacher: Teacher | None = None,
     ) -> None:
-        self.phases = phases
+        self.phases, group = phases, group or Group()
+        self.data_wait = GpuDataWait(group) if hardware.device.type == "cuda" else DataWait()
         self._hardware, self._collectives = hardware, collectives
         self._step = step = Step(settings, spec, shard, hardware, collectives, phases, teacher)
         self._backbone, self._head = step.backbone, step.head
-        trial.choose_path(step, group or Group())
+        trial.choose_path(step, group)
         graphs = ", CUDA graphs" if step.replay.on else ""
         self.description = f"torch {torch.__version__}, {hardware}{graphs}"
 

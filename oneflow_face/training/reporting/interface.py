@@ -33,7 +33,7 @@ class Progress:
     lr: float
     images_per_s: float
     data_wait: float
-    """The share of the time, from 0 to 1, that the slowest rank waited for data."""
+    """The share of the time, from 0 to 1, that the slowest rank's device waited for data."""
     skipped: int
     teacher_loss: float | None = None
     """The mean cosine distance to the teacher, if there is one."""

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -55,3 +57,12 @@ def test_a_step_never_waits_for_the_device(precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert np.isfinite(rig.engine.read_stats().loss)
+
+
+def test_a_busy_gpu_counts_no_wait_for_data_and_an_idle_one_counts_it_all():
+    wait = Rig(on="cuda").engine.data_wait
+    for cycles, least, most in [(4 * 10**9, 0, 0.01), (0, 0.09, 10)]:
+        torch.cuda._sleep(cycles)
+        with wait.measuring():
+            time.sleep(0.1)
+        assert least <= wait.seconds() <= most
