@@ -105,6 +105,12 @@ class Hardware:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
+    def forget_peak_memory(self) -> None:
+        """Give a GPU's cached blocks back, so that its peak is that of the work from now on."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+
 
 def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torch.device:
     # Freed blocks can then be joined, which a head that nearly fills the device needs.

@@ -28,13 +28,15 @@ from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step
-from oneflow_face.errors import first_line
+from oneflow_face.errors import UserError, first_line
 from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
 Outcome = dict[str, Tensor]
 """A sample of each thing that a piece of work computed."""
+Problems = dict[Part, str]
+"""What is wrong with each part whose compiled code must not run."""
 
 WITHOUT_REPLAY = "The replay of CUDA graphs %s. Going on without them."
 
@@ -42,6 +44,8 @@ _REMEDY = "Try another compiler in CXX (CC on a GPU), or another torch. graph=Fa
 _TILES = 2
 _SAMPLE = 1 << 16
 _TIMED_STEPS = 5
+# In training the host also loads, votes and reports, which slows a plain step and not a replay.
+_REPLAY_ALLOWANCE = 1.03
 # Relative, for values. Values that are off by e cross the kink of an activation with a chance of
 # about e, which moves a gradient by sqrt(e).
 _FP32_TOLERANCE, _HALF_TOLERANCE = 0.005, 0.05
@@ -50,33 +54,55 @@ _SMALL = {"network": "r18", "image_size": 16, "embedding_size": 64, "num_classes
 
 
 def choose_path(step: Step, group: Group) -> None:
-    """Turn off what fails, disagrees or is no faster, on every rank if it does so on any."""
-    hardware, wanted = step.hardware, step.settings.cuda_graphs
+    """Turn off each part that fails, disagrees or is slower, on all ranks if it does so on any."""
+    hardware = step.hardware
     if not hardware.compiles:
         return
     log.info("Compiling the step, which can take minutes the first time. graph=False skips it.")
     with _Trial(step).leaving_no_trace() as trial:
-        if problem := _on_any_rank(group, trial.compiled_problem()):
-            log.warning("Graph mode %s. Running eagerly, which is slower.", problem)
-            hardware.eager = PARTS
-        elif wanted and hardware.has_graphs and not step.settings.activation_checkpointing:
+        _leave_eager(hardware, group, trial.compiled_problems())
+        if _may_replay(step):
             step.replay.on = _replay_is_better(trial, step, group)
             step.replay.release()
+    hardware.forget_peak_memory()
 
 
 def try_small_step(settings: Settings, hardware: Hardware) -> tuple[bool, str]:
-    """Whether a small step, compiled for this rank alone, agrees with the eager one."""
+    """Whether a small step for this rank alone, compiled and replayed, agrees with an eager one."""
     small = Settings(
         **_SMALL,  # type: ignore[arg-type]
         batch_size=16,
         head_storage=settings.head_storage,
+        cuda_graphs=False if settings.activation_checkpointing else settings.cuda_graphs,
     )
     step = Step(small, spec_from_settings(small), Shard(0, 1000), hardware, Collectives(), Phases())
     with _Trial(step).leaving_no_trace() as trial:
-        problem = trial.compiled_problem()
+        if problems := trial.compiled_problems():
+            return False, f"Graph mode {', and '.join(dict.fromkeys(problems.values()))}. {_REMEDY}"
+        if not _may_replay(step):
+            return True, f"a compiled step agrees with the eager one ({hardware})"
+        problem = trial.replay_problem()
+        step.replay.release()
     if problem:
-        return False, f"Graph mode {problem}. {_REMEDY}"
-    return True, f"a compiled step agrees with the eager one ({hardware})"
+        return False, f"The replay of CUDA graphs {problem}. cuda_graphs=False does without them."
+    return True, f"a compiled step agrees with the eager one ({hardware}, CUDA graphs)"
+
+
+def _leave_eager(hardware: Hardware, group: Group, own: Problems) -> None:
+    """Warn once for each cause, and stop compiling the parts that it concerns."""
+    parts_by_problem: dict[str, list[Part]] = {}
+    for part in sorted(PARTS):
+        if problem := _on_any_rank(group, own.get(part)):
+            parts_by_problem.setdefault(problem, []).append(part)
+    for problem, parts in parts_by_problem.items():
+        names = "step" if len(parts) == len(PARTS) else " and the ".join(parts)
+        log.warning("Graph mode %s. Running the %s eagerly, which is slower.", problem, names)
+        hardware.eager |= frozenset(parts)
+
+
+def _may_replay(step: Step) -> bool:
+    wanted = step.settings.cuda_graphs and not step.settings.activation_checkpointing
+    return bool(wanted) and step.hardware.compiles and step.hardware.has_graphs
 
 
 def _replay_is_better(trial: "_Trial", step: Step, group: Group) -> bool:
@@ -89,7 +115,7 @@ def _replay_is_better(trial: "_Trial", step: Step, group: Group) -> bool:
         seconds = [trial.seconds(replayed=True), trial.seconds(replayed=False)]
     replayed, plain = np.max(group.share(seconds), 0) * 1000
     log.info("A trial step takes %.1f ms with CUDA graphs and %.1f ms without.", replayed, plain)
-    return bool(replayed < plain)
+    return bool(replayed <= _REPLAY_ALLOWANCE * plain)
 
 
 def _on_any_rank(group: Group, problem: str | None) -> str | None:
@@ -134,17 +160,27 @@ class _Trial:
             head.tiling = tiling
         self._restore()
 
-    def compiled_problem(self) -> str | None:
+    def compiled_problems(self) -> Problems:
         """The backbone is compared stage by stage, as rounding errors grow from layer to layer."""
-        try:
-            with self._step.collectives.alone():
-                return self._compare(self._stages, PARTS) or self._compare(
-                    partial(self._whole_step, 1), PARTS - {"backbone"}
-                )
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as error:
-            return f"failed to compile ({first_line(getattr(error, 'inner_exception', error))})"
+        problems: Problems = {}
+        hardware, whole_step = self._step.hardware, partial(self._whole_step, 1)
+        others = PARTS - {"backbone"}
+
+        def check(work: Callable[[], Outcome], parts: frozenset[Part]) -> str | None:
+            with _eagerly(hardware, frozenset(problems)):
+                return self._compiled_problem(work, parts)
+
+        if problem := check(self._stages, PARTS):
+            problems["backbone"] = problem
+        if not check(whole_step, others):
+            return problems
+        for part in sorted(others):
+            with _eagerly(hardware, others - {part}):
+                if problem := check(whole_step, others):
+                    problems[part] = problem
+        if problem := check(whole_step, others):  # The fault lies in no single part.
+            return dict.fromkeys(PARTS, problem) | problems
+        return problems
 
     def replay_problem(self) -> str | None:
         """The step is recorded with one batch and its rates, and replayed with another."""
@@ -165,16 +201,27 @@ class _Trial:
             step.hardware.wait()
         return (time.perf_counter() - start) / _TIMED_STEPS
 
-    def _compare(self, work: Callable[[], Outcome], parts: frozenset[Part]) -> str | None:
-        found = work()
+    def _compiled_problem(self, work: Callable[[], Outcome], parts: frozenset[Part]) -> str | None:
+        """How `work` goes wrong, compared with itself when those parts run eagerly."""
+        try:
+            with self._step.collectives.alone():
+                found = work()
+                return self._disagreement(found, self._eager_outcome(work, parts), "eager code")
+        except (torch.OutOfMemoryError, MemoryError, UserError):
+            raise
+        except Exception as error:
+            return f"failed to compile ({first_line(getattr(error, 'inner_exception', error))})"
+
+    def _eager_outcome(self, work: Callable[[], Outcome], parts: frozenset[Part]) -> Outcome:
         try:
             with _eagerly(self._step.hardware, parts):
-                return self._disagreement(found, work(), "eager code")
+                return work()
         except torch.OutOfMemoryError:
-            log.warning(
-                "There is no room for eager code, so compiled code is not compared with it."
-            )
-            return None
+            raise UserError(
+                "the device ran out of memory while the compiled step was checked against eager "
+                "code, which needs a little more. Lower batch_size and raise gradient_acc, set "
+                "activation_checkpointing=True, or add ranks."
+            ) from None
 
     def _disagreement(self, found: Outcome, expected: Outcome, yardstick: str) -> str | None:
         for name, right in expected.items():
@@ -265,6 +312,8 @@ class _Trial:
         self._step.scaler.scale.fill_(1)  # A scale that is too high would skip the step.
 
     def _restore(self) -> None:
+        for slot in self._step.flat.slots:  # A backward pass that failed may have left some.
+            slot.parameter.grad = None
         for tensor, saved in self._saved:
             if saved is None:
                 tensor.zero_()

@@ -127,13 +127,17 @@ def test_replayed_steps_follow_the_teacher_and_the_trial_leaves_no_trace(monkeyp
 
 
 @pytest.mark.parametrize(
-    ("name", "said"),
-    [("Bottleneck", "the teacher's stage 2's output"), ("_mean_distance", "the teacher's loss")],
+    ("name", "said", "part"),
+    [
+        ("Bottleneck", "the teacher's stage 2's output", "backbone"),
+        ("_mean_distance", "the teacher's loss", "head"),
+    ],
 )
-def test_the_trial_finds_a_miscompiled_teacher(monkeypatch, messages, name, said):
+def test_the_trial_finds_a_miscompiled_teacher(monkeypatch, messages, name, said, part):
     model = teacher()
-    miscompile(monkeypatch, name, lambda function, *arguments: 1.02 * function(*arguments))
-    assert Rig(teacher=model, **THREE_LAYERS, graph=True).engine.description.endswith("eager")
+    miscompile(monkeypatch, **{name: lambda function, *arguments: 1.02 * function(*arguments)})
+    rig = Rig(teacher=model, **THREE_LAYERS, graph=True)
+    assert rig.engine.description.endswith(f"graph mode, eager {part}")
     assert said in messages.text
 
 

@@ -1,13 +1,17 @@
 """The fast paths check themselves. Faults are planted in stand-ins for the compiler and the GPU."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
 
+from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.torch import step, trial
+from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.head import Head
+from oneflow_face.errors import UserError
 from tests.engines.torch import cuda_graphs
 from tests.engines.torch.engines import Rig, differing
 from tests.ranks.threads import on_ranks
@@ -32,12 +36,12 @@ def eager():
     return Rig(**THREE_LAYERS).train(2).state()
 
 
-def miscompile(monkeypatch, name, wrong):
-    """A compiler that gets the function or the module of that name wrong."""
+def miscompile(monkeypatch, **faults):
+    """A compiler that gets the functions or the modules of those names wrong."""
 
     def compile(function, **_):
         found = getattr(function, "__name__", type(function).__name__)
-        return (lambda *arguments: wrong(function, *arguments)) if found == name else function
+        return partial(faults[found], function) if found in faults else function
 
     monkeypatch.setattr(torch, "compile", compile)
 
@@ -77,18 +81,54 @@ def wrong_backward(block, x):
         ("_committed", lambda _, votes, *rest: votes.all(), "on the loss"),
     ],
 )
-def test_bad_compiled_code_gives_one_line_and_the_eager_result(
+def test_bad_compiled_code_gives_one_line_and_only_its_part_runs_eagerly(
     monkeypatch, warnings, eager, name, wrong, said
 ):
-    miscompile(monkeypatch, name, wrong)
+    miscompile(monkeypatch, **{name: wrong})
     rig = Rig(**THREE_LAYERS, graph=True).train(2)
+    part = {"Tanh": "backbone", "update": "head", "_committed": "optimiser"}[name]
     (line,) = warnings()
     assert said in line
-    assert rig.engine.description.endswith("eager")
+    assert f"Running the {part} eagerly" in line
+    assert rig.engine.description.endswith(f"graph mode, eager {part}")
     assert not differing(rig.state(), eager)
 
 
-def test_a_job_with_no_room_for_eager_code_stays_compiled(gpu, monkeypatch, warnings, eager):
+@pytest.mark.parametrize(
+    ("faults", "lines", "mode"),
+    [
+        ({"Tanh": wrong_backward, "update": unwritten_centres}, 2, "eager backbone, eager head"),
+        ({"update": broken, "_committed": broken}, 1, "eager head, eager optimiser"),
+        ({"Tanh": broken, "update": broken, "_committed": broken}, 1, "fp32, eager"),
+    ],
+)
+def test_one_bad_part_hides_no_other(monkeypatch, warnings, eager, faults, lines, mode):
+    miscompile(monkeypatch, **faults)
+    rig = Rig(**THREE_LAYERS, graph=True).train(2)
+    assert len(warnings()) == lines
+    assert rig.engine.description.endswith(mode)
+    assert not differing(rig.state(), eager)
+
+
+def test_a_fault_that_needs_two_compiled_parts_drops_all(monkeypatch, eager):
+    def with_a_compiled_head(commit, *arguments):
+        if "head" in commit.__self__.hardware.eager:
+            return commit(*arguments)
+        return unwritten_weights(commit, *arguments)
+
+    miscompile(monkeypatch, _committed=with_a_compiled_head)
+    rig = Rig(**THREE_LAYERS, graph=True).train(2)
+    assert rig.engine.description.endswith("fp32, eager")
+    assert not differing(rig.state(), eager)
+
+
+def test_the_rest_is_still_replayed_beside_an_eager_head(gpu, monkeypatch):
+    miscompile(monkeypatch, update=unwritten_centres)
+    rig = Rig(**THREE_LAYERS, graph=True, cuda_graphs=True)
+    assert rig.engine.description.endswith("graph mode, eager head, CUDA graphs")
+
+
+def test_compiled_code_that_there_is_no_room_to_check_is_refused(gpu, monkeypatch):
     update = Head.update
 
     def frugal_only(head, *arguments):
@@ -97,10 +137,16 @@ def test_a_job_with_no_room_for_eager_code_stays_compiled(gpu, monkeypatch, warn
         update(head, *arguments)
 
     monkeypatch.setattr(Head, "update", frugal_only)
-    rig = Rig(**THREE_LAYERS, graph=True, cuda_graphs=False).train(2)
-    assert "no room for eager code" in warnings()[0]
-    assert rig.engine.description.endswith("graph mode")
-    assert not differing(rig.state(), eager)
+    with pytest.raises(UserError, match=r"out of memory.*Lower batch_size"):
+        Rig(**THREE_LAYERS, graph=True)
+
+
+def test_the_peak_memory_is_forgotten_after_the_last_trial_step(gpu, monkeypatch):
+    events, launch = [], step.Step._launch
+    monkeypatch.setattr(step.Step, "_launch", lambda *all: events.append("step") or launch(*all))
+    monkeypatch.setattr(Hardware, "forget_peak_memory", lambda _self: events.append("forget"))
+    Rig(**THREE_LAYERS, graph=True)
+    assert events[-2:] == ["step", "forget"]
 
 
 def test_backward_never_leaves_the_calling_thread(gpu):
@@ -115,16 +161,17 @@ def test_backward_never_leaves_the_calling_thread(gpu):
 
 def test_a_fault_on_one_rank_sends_every_rank_the_same_way(gpu, monkeypatch):
     def choose(context):
-        made = Rig(**THREE_LAYERS).engine._step
+        made = Rig(**THREE_LAYERS, cuda_graphs=False).engine._step
         made.hardware.graph = True
         if context.rank == 1:
-            made.head._pack = None
+            pack = made.head._pack
+            made.head._pack = lambda *all: pack(*all) if "head" in made.hardware.eager else 1 / 0
         trial.choose_path(made, context.group)
         return str(made.hardware)
 
     monkeypatch.setattr(trial._Trial, "_stages", lambda _self: {})
     monkeypatch.setattr(trial._Trial, "_disagreement", lambda *_: None)
-    assert on_ranks(2, choose) == ["CPU, fp32, eager"] * 2
+    assert on_ranks(2, choose) == ["CPU, fp32, graph mode, eager head"] * 2
 
 
 @pytest.mark.parametrize(
@@ -184,17 +231,28 @@ def test_a_bad_replay_gives_one_line_and_the_plain_result(
     assert not differing(rig.state(), eager)
 
 
+@pytest.mark.parametrize("sound", [True, False])
+def test_the_small_step_of_doctor_records_cuda_graphs(gpu, monkeypatch, sound):
+    monkeypatch.setattr(trial, "_SMALL", trial._SMALL | THREE_LAYERS)
+    if not sound:
+        read_back(monkeypatch)
+    ok, said = trial.try_small_step(Settings(), Hardware(torch.device("cpu"), graph=True))
+    assert (ok, cuda_graphs.Graph.replays > 0) == (sound, sound)
+    assert ("CUDA graphs)" if sound else "CUDA graphs failed to record") in said
+
+
 @pytest.mark.parametrize(
     ("changes", "replay_seconds", "kept"),
     [
         ({}, 0.5, True),
-        ({}, 2, False),
+        ({}, 1.029, True),
+        ({}, 1.031, False),
         ({"cuda_graphs": True}, 2, True),
         ({"cuda_graphs": False}, 0.5, False),
         ({"activation_checkpointing": True}, 0.5, False),
     ],
 )
-def test_auto_keeps_the_replay_only_if_it_is_faster(
+def test_auto_keeps_the_replay_unless_it_is_over_3_percent_slower(
     gpu, monkeypatch, changes, replay_seconds, kept
 ):
     measure = trial._Trial.seconds
