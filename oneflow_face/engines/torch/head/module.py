@@ -1,7 +1,6 @@
 """The sharded head as an `nn.Module`, for a training loop of your own."""
 
 import math
-import warnings
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -20,11 +19,6 @@ from oneflow_face.engines.torch.head.margin import Margin, MarginFunction, OwnMa
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.optimisers import SGD, AdamW, Optimiser, PlainSGD, RowWise
 
-_FACTOR_IGNORED = (
-    "PartialFC's centres follow the mean loss of a step's passes, and another multiple of it went "
-    "backward. step(lr, loss_scale=1) makes them follow that; with a loss scaler, give its scale."
-)
-
 
 class PartialFC(nn.Module):
     """A margin softmax that is split by class over the default process group, if there is one.
@@ -36,7 +30,8 @@ class PartialFC(nn.Module):
 
     The head is its own optimiser, and has no parameters. Do not wrap it in DDP. Its gradient suits
     DDP's averaging of the backbone. `state_dict()` holds this rank's shard. Every rank gives
-    `batch_size` embeddings in each call, and makes up to `gradient_acc` calls for each step.
+    `batch_size` embeddings in each call, and makes up to `gradient_acc` calls before it calls
+    `step`, or `discard` to drop them.
     """
 
     def __init__(
@@ -106,8 +101,10 @@ class PartialFC(nn.Module):
         self.steps: Tensor = nn.Buffer(torch.zeros((), dtype=torch.int64))
         for first, block in initial_centres(shard, embedding_size * sub_centres, seed):
             self.centres[first - shard.start :][: len(block)] = torch.from_numpy(block)
+        # It shows whose rows the buffers hold, after `load_state_dict` or a broadcast by DDP.
+        self.first_class: Tensor = nn.Buffer(torch.tensor(shard.start))
+        self.register_load_state_dict_pre_hook(_check_shard)
         self._pending: list[_Pass] = []
-        self._warned = False
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """The mean loss over all ranks' samples."""
@@ -117,8 +114,9 @@ class PartialFC(nn.Module):
         if len(earlier) == self._passes:
             raise RuntimeError(
                 f"call step(lr) after {self._passes} forward pass(es) that are trained on, "
-                "or raise gradient_acc"
+                "or discard() if they are not, or raise gradient_acc"
             )
+        self._check_ranks(len(embeddings), len(labels))
         labels = self._collectives.gather(labels.to(embeddings.device, torch.int64)).flatten()
         on_host = labels.cpu().numpy()
         if on_host.min() < 0 or on_host.max() >= self._num_classes:
@@ -130,10 +128,27 @@ class PartialFC(nn.Module):
             loss, gradient, pending = self._head.forward(*samples, ones[0])
         loss = _KnownGradient.apply(embeddings, loss, gradient * self._collectives.size)
         if torch.is_grad_enabled():
-            self._pending.append(_Pass(pending, rows, loss.isfinite(), factors=[]))
-            if loss.requires_grad:
-                loss.register_hook(self._pending[-1].factors.append)
+            factors: list[Tensor] = []
+            frozen = not loss.requires_grad
+            self._pending.append(_Pass(pending, rows, loss.isfinite(), frozen, factors))
+            loss.requires_grad_().register_hook(factors.append)
         return loss
+
+    def _check_ranks(self, embeddings: int, labels: int) -> None:
+        """All ranks raise together, so that none is left waiting in a collective."""
+        holds_own_rows = int(self.first_class) == self.classes.start
+        own = torch.tensor([embeddings, labels, holds_own_rows], device=self._hardware.device)
+        facts = self._collectives.gather(own).cpu()
+        if not facts[:, 2].all():
+            raise RuntimeError(
+                "a rank's centres were replaced by another rank's. Keep the PartialFC out of "
+                "DistributedDataParallel, which broadcasts buffers."
+            )
+        if (facts[:, :2] != embeddings).any():
+            raise ValueError(
+                "every rank must give the same number of embeddings and labels, but they gave "
+                f"{facts[:, 0].tolist()} and {facts[:, 1].tolist()}"
+            )
 
     def _rows(self, labels: np.ndarray, earlier: np.ndarray | None) -> np.ndarray | None:
         """A step's passes share one draw. Each puts its new positives into free places."""
@@ -157,7 +172,8 @@ class PartialFC(nn.Module):
         """Update the rows that the passes since the last step used, unless a loss was not finite.
 
         With `loss_scale`, their gradient is that of what went backward, divided by `loss_scale`.
-        Without, it is that of the passes' mean loss, whatever the losses were multiplied by.
+        Without it, the passes' mean loss must have gone backward, and any other factor raises
+        `ValueError`. The passes then remain, for another `step` or for `discard`.
         """
         if not (passes := self._pending):
             raise RuntimeError("step(lr) needs a forward pass before it")
@@ -173,26 +189,55 @@ class PartialFC(nn.Module):
         with torch.autocast(self._hardware.device.type, enabled=False):
             self._head.update(pending, upload(np.array(lr, np.float32)), finite, upload(seed))
 
+    def discard(self) -> None:
+        """Forget the passes since the last step, as when a `GradScaler` skips the backbone's."""
+        self._pending = []
+
     def _factors(self, loss_scale: float | None) -> Tensor:
-        """The weight of each pass in the centres' gradient."""
-        seen = [torch.stack(each.factors).sum() for each in self._pending if each.factors]
-        count = len(self._pending)
+        """Return the weight of each pass in the centres' gradient."""
+        count, device = len(self._pending), self._hardware.device
+        mean = torch.full([count], 1 / count, device=device)
+        if loss_scale is not None and not (
+            0 < loss_scale < math.inf and all(each.factors for each in self._pending)
+        ):
+            raise ValueError("loss_scale must be above 0, and needs backward() before step()")
+        own = torch.zeros_like(mean)
+        for index, each in enumerate(self._pending):
+            if each.factors:
+                own[index] = torch.stack(each.factors).sum()
+            elif each.frozen:
+                own[index] = 1 / count
+        factors = self._collectives.gather(own)  # (ranks, passes)
         if loss_scale is not None:
-            if not (len(seen) == count and 0 < loss_scale < math.inf):
-                raise ValueError("loss_scale must be above 0, and needs backward() before step()")
-            return self._collectives.gather(torch.stack(seen) / loss_scale).mean(0)
-        if not self._warned and any(abs(factor * count - 1) > 1e-6 for factor in seen):
-            self._warned = True
-            warnings.warn(_FACTOR_IGNORED, stacklevel=4)
-        return torch.full([count], 1 / count, device=self._hardware.device)
+            return (factors / loss_scale).mean(0)
+        if len(wrong := factors[~torch.isclose(factors, mean, rtol=1e-6, atol=0)]):
+            raise ValueError(
+                f"a loss went backward with the factor {float(wrong[0]):g}, and the mean of "
+                f"{count} pass(es) has {1 / count:g}. Call step(lr, loss_scale=1) to make the "
+                "centres follow that factor, give a loss scaler's scale as loss_scale, or call "
+                "discard() for passes that are not trained on."
+            )
+        return mean
 
 
 class _Pass(NamedTuple):
     pending: Pending
     rows: np.ndarray | None
     finite: Tensor
+    frozen: bool
+    """Whether its embeddings need no gradient, so that `backward` may be left out."""
     factors: list[Tensor]
     """What reached its loss in each backward pass."""
+
+
+def _check_shard(head: PartialFC, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Refuse another rank's state dict. One that version 0.1 saved does not say whose it is."""
+    first = int(state.setdefault(f"{prefix}first_class", head.first_class))
+    if first != head.classes.start:
+        raise ValueError(
+            f"this state dict holds the classes from {first}, and this rank's start at "
+            f"{head.classes.start}. Each rank must save and load its own."
+        )
 
 
 def _margin(margins: Any, adaface_m: float, **options: Any) -> Margin:

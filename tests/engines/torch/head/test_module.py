@@ -1,8 +1,12 @@
+import copy
+import re
+
 import pytest
 import torch
 
 from oneflow_face import PartialFC
 from oneflow_face.engines.torch.head.margin import Margin
+from tests.conftest import ROOT
 from tests.engines.torch.head.reference import reference
 
 
@@ -64,15 +68,88 @@ def test_with_a_loss_scale_the_centres_follow_the_losss_factor(factor, scale, dt
     assert (found - expected).norm() <= bound * expected.norm()
 
 
-def test_without_a_loss_scale_the_factor_is_ignored_with_one_warning():
-    with pytest.warns(UserWarning, match="loss_scale=1"):
-        assert torch.equal(velocity_after(1024)[0], velocity_after(1)[0])
+@pytest.mark.parametrize("factor", [0, 0.5, -1, 1.001, 1024, torch.inf, torch.nan])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_without_a_loss_scale_a_factor_is_an_error_that_names_it(factor, frozen):
     head, backbone = new_pair()
-    with pytest.warns(UserWarning, match="loss_scale=1") as said:  # noqa: PT031
-        for _ in range(3):
-            (head(backbone(torch.eye(20)), torch.arange(20)) / 2).backward()
+    before = copy.deepcopy(head.state_dict())
+    embeddings = backbone.requires_grad_(not frozen)(torch.eye(20))
+    (factor * head(embeddings, torch.arange(20))).backward()
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"factor {factor:g}, .*loss_scale=1"):
             head.step(0.1)
-    assert [each.filename for each in said] == [__file__]
+    torch.testing.assert_close(head.state_dict(), before, rtol=0, atol=0)
+    head.step(0.1, loss_scale=1)
+
+
+@pytest.mark.parametrize(("factors", "named"), [((1, 1), 1), ((0.5, None), 0), ((0.25,), 0.25)])
+def test_the_passes_of_a_step_must_go_backward_as_their_mean(factors, named):
+    head = PartialFC(100, 16, 20, gradient_acc=4)
+    for factor in factors:
+        loss = head(torch.randn(20, 16, requires_grad=True), torch.arange(20))
+        if factor is not None:
+            (factor * loss).backward()
+    with pytest.raises(ValueError, match=f"factor {named},"):
+        head.step(0.1)
+
+
+def test_on_fixed_embeddings_the_head_learns_without_backward():
+    head = PartialFC(100, 16, 20, momentum=0, weight_decay=0)
+    head(torch.randn(20, 16, generator=torch.manual_seed(0)), torch.arange(20) * 3)
+    head.step(1.0)
+    assert torch.equal(head.velocity.double(), velocity_after(1)[0])
+
+
+def test_a_discarded_pass_leaves_no_trace():
+    def state(discards):
+        torch.manual_seed(0)
+        head = PartialFC(100, 16, 20, sample_rate=0.5, margins="adaface")
+        backbone = torch.nn.Linear(20, 16)
+        for _ in range(3):
+            for _ in range(discards):
+                (7 * head(torch.randn(20, 16, requires_grad=True), torch.arange(20))).backward()
+                head.discard()
+            list(train(head, backbone, 1))
+        return head.state_dict()
+
+    torch.testing.assert_close(state(2), state(0), rtol=0, atol=0)
+
+
+def test_the_manuals_fp16_loop_skips_both_updates_together():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+    (loop,) = (block for block in blocks if "GradScaler" in block)
+    (head, backbone), moved = new_pair(), []
+
+    def loader():
+        for _ in range(12):
+            centres, weight = head.centres.clone(), backbone.weight.clone()
+            yield torch.eye(20), torch.arange(20) * 3
+            moved.append((not centres.equal(head.centres), not weight.equal(backbone.weight)))
+
+    names = {"torch": torch, "device": torch.device("cpu"), "head": head, "backbone": backbone}
+    names |= {"optimiser": torch.optim.SGD(backbone.parameters(), 0.05), "lr": 0.01}
+    exec(loop, names | {"loader": loader()})
+    # The scaler's first scale overflows fp16, although the loss is finite.
+    assert moved[0] == (False, False)
+    assert set(moved) == {(False, False), (True, True)}
+
+    plain = new_pair()
+    list(train(*plain, moved.count((True, True))))
+    assert (head.centres - plain[0].centres).norm() < 0.02 * plain[0].centres.norm()
+
+
+def test_another_ranks_rows_are_refused():
+    head, backbone = new_pair()
+    own = copy.deepcopy(head.state_dict())
+    with pytest.raises(ValueError, match="classes from 100"):
+        head.load_state_dict(own | {"first_class": torch.tensor(100), "centres": -own["centres"]})
+    assert head.centres.equal(own["centres"])
+    head.load_state_dict({name: own[name] for name in ("centres", "velocity", "steps")})
+    with pytest.raises(ValueError, match="same number of embeddings and labels"):
+        head(backbone(torch.eye(20)), torch.arange(19))
+    head.first_class.fill_(100)
+    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+        head(backbone(torch.eye(20)), torch.arange(20))
 
 
 def test_a_factor_that_is_not_finite_changes_no_centre():
