@@ -51,8 +51,9 @@ class Draft:
         self.entries: dict[str, Entry] = {}
         self.unused: dict[str, str] = {}
         highest: dict[str, Entry] = {}
-        for priority, layer in enumerate(layers):
-            highest |= _entries_of(layer, priority)
+        self._layers = [_entries_of(layer, priority) for priority, layer in enumerate(layers)]
+        for entries in self._layers:
+            highest |= entries
         for key, entry in highest.items():
             if key in NO_EFFECT:
                 _check_only_value(key, entry)
@@ -68,6 +69,13 @@ class Draft:
         if key in self.entries:
             return self.entries[key].value
         return None if FIELDS[key].is_required() else FIELDS[key].default
+
+    def value_at(self, key: str, priority: int) -> Any:
+        """Return the value that the key has if the layers above `priority` are left out."""
+        for entries in reversed(self._layers[: priority + 1]):
+            if entry := entries.get(key):
+                return typed_value(key, entry.value, entry.label)
+        return FIELDS[key].default
 
     def priority(self, key: str) -> int:
         return self.entries[key].priority if key in self.entries else -1

@@ -70,3 +70,5 @@ def _follow_run_folder(path: Path, values: dict[str, Any]) -> None:
     if os.path.realpath(saved := str(values.get("output"))) != os.path.realpath(folder):
         log.warning("%s was written in %s. The run folder is now %s.", path, saved, folder)
         values["output"] = str(folder)
+    elif ":/" in saved:  # Version 0.1 took a URL for the name of a local folder.
+        values["output"] = str(folder.absolute())

@@ -17,6 +17,7 @@ from oneflow_face.config.secrets import MONGO_PASSWORD, quotable
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
+from oneflow_face.system.destination import local_path
 
 FIELDS = Settings.model_fields | OlderKeys.model_fields
 
@@ -61,7 +62,11 @@ def typed_value(key: str, given: Any, label: str) -> Any:
             return field.default
         if isinstance(value, str) and Mark.PATH in field.metadata:
             value = os.path.expanduser(value)  # noqa: PTH111 (Path would also respell the rest)
+        if isinstance(value, str) and Mark.WRITTEN in field.metadata:
+            local_path(value)
         return _adapter(key).validate_python(value)
+    except UserError as error:
+        raise UserError(f"{label}: {error}") from None
     except ValidationError as error:
         first = error.errors()[0]
         problem = "it has too few items" if first["type"] == "missing" else first["msg"]

@@ -16,7 +16,7 @@ from oneflow_face.config.losses import (
     loss_named,
     true_name,
 )
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import Settings, head_lr_problem
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import NETWORKS
 
@@ -33,7 +33,7 @@ _STEPS_AND_EPOCHS = (
 def resolve(draft: Draft, origin: str, run_name: str | None = None) -> Settings:
     """The settings of a draft. Keys without effect are named in one warning."""
     translate(draft)
-    for rule in (_units, _schedule, _scales, _backbone, _synthetic, _cosine_options):
+    for rule in (_units, _schedule, _scales, _head_rate, _backbone, _synthetic, _cosine_options):
         rule(draft)
     derived = _loss(draft) | _sampling(draft) | _precision(draft)
     derived["output"] = _output(draft, run_name or _run_name(draft, derived["loss"]))
@@ -88,6 +88,15 @@ def _scales(draft: Draft) -> None:
     draft.take("scales")
 
 
+def _head_rate(draft: Draft) -> None:
+    """Refuse a `head_lr` that a lower layer set for a rule whose rates have another scale."""
+    if draft["head_lr"] is None:
+        return
+    meant_for = draft.value_at("head_optimizer", draft.priority("head_lr"))
+    if problem := head_lr_problem(draft["head_lr"], meant_for, draft["head_optimizer"]):
+        raise UserError(f"{draft.entries['head_lr'].where}: {problem}")
+
+
 def _backbone(draft: Draft) -> None:
     """A file's options for other networks are passed over. Typed ones are left to be refused."""
     name = draft["network"]
@@ -105,7 +114,11 @@ def _backbone(draft: Draft) -> None:
 def _synthetic(draft: Draft) -> None:
     path_is_higher = draft.beats("ofrecord_path", "use_synthetic_data")
     if draft["use_synthetic_data"] and draft["ofrecord_path"] and path_is_higher:
-        draft.note_unused(draft.entries["ofrecord_path"], "use_synthetic_data is on")
+        raise UserError(
+            f"{draft.entries['ofrecord_path'].label} names a dataset, but "
+            f"{draft.entries['use_synthetic_data'].label} asks for random images. Set "
+            "use_synthetic_data=False to read the dataset, or True to leave it unread."
+        )
 
 
 def _cosine_options(draft: Draft) -> None:
@@ -210,6 +223,8 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         yield "AdamW's decay is always decoupled", ["weight_decay_mode"]
     else:
         yield "the optimiser is SGD", ["adam_beta2", "adam_eps"]
+    if not (settings.resume or settings.head_init == "keep"):
+        yield "no centres are resumed or kept", ["same_labels"]
     if not settings.teacher:
         yield "there is no teacher", ["teacher_weight", "teacher_bgr"]
     if settings.lr_schedule != "polynomial":

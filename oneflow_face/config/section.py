@@ -18,6 +18,7 @@ class Mark(Enum):
     """
 
     PATH = "A leading `~` is the home folder."
+    WRITTEN = "It cannot be a URL."
     SECRET = "Reports and trackers show no password in it."
     LOCAL = "It may differ between nodes."
     FIXED = "It cannot change on resuming."

@@ -25,6 +25,17 @@ def unknown_address(node: int) -> str:
     return f"node-{node}.invalid"
 
 
+def head_lr_problem(head_lr: float, meant_for: str, head_optimizer: str) -> str | None:
+    """Say why a rate that was chosen for one `head_optimizer` cannot serve another."""
+    if (meant_for == "rowwise") == (head_optimizer == "rowwise"):
+        return None
+    return (
+        f"head_lr={head_lr:g} was set for head_optimizer={meant_for}, and the rates of "
+        f"head_optimizer={head_optimizer} have another scale. Add head_lr=None for its default, "
+        "or set a new head_lr."
+    )
+
+
 class DataSettings(Section):
     """Data"""
 
@@ -37,9 +48,9 @@ class DataSettings(Section):
     part_name_suffix_length: int | None = None
     """The width that part numbers are padded to. Unset, any width is taken."""
     train_data_part_num: int | None = Field(None, ge=1)
-    """The expected number of parts. A different true count gets a warning and is used."""
+    """The expected number of parts. Fewer are refused, unless the images are known to be whole."""
     num_image: int | None = Field(None, ge=1)
-    """The expected number of images, checked likewise. With synthetic data, the epoch's length."""
+    """The expected number of images, of which 1% may lack. If synthetic, the epoch's length."""
     num_classes: Annotated[int | None, Mark.FIXED] = Field(None, ge=2, lt=2**31)
     """Rows of the head. Unset, the largest label plus one."""
     use_synthetic_data: bool = False
@@ -54,7 +65,7 @@ class DataSettings(Section):
     """Decoding threads per rank. Unset, the rank's share of the cores, at most 8."""
     max_bad_images: int = Field(100, ge=0)
     """Unreadable images that are named and left out before the job stops."""
-    stage_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    stage_dir: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
     """A RAM disk to copy the parts to, once per node, before training."""
 
 
@@ -245,6 +256,8 @@ class FineTuneSettings(Section):
     """Weights to start the backbone from. With `resume`, the checkpoint to go on from."""
     head_init: Literal["random", "mean", "keep"] = "random"
     """`mean` starts centres from mean embeddings. `keep` also takes those of `model_load_dir`."""
+    same_labels: Annotated[bool | None, Mark.ONE_START] = None
+    """On another dataset, a label without a name is the same person (True) or a new one (False)."""
     freeze_kept_centres: bool = False
     """Hold the centres that `head_init=keep` took still."""
     freeze_backbone_steps: int = Field(0, ge=0)
@@ -281,7 +294,7 @@ class EngineSettings(Section):
     graph: bool = True
     """Compile the step."""
     cuda_graphs: bool | Literal["auto"] = "auto"
-    """Replay the compiled step as CUDA graphs (torch engine). `auto` does if that is faster."""
+    """Replay the compiled step as CUDA graphs (torch only). `auto` does, unless over 3% slower."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the first weights, the order of images, the sampled rows and dropout."""
     nccl_fusion_threshold_mb: float = Field(16, gt=0)
@@ -346,7 +359,7 @@ class LaunchSettings(Section):
     """The interpreter on the nodes. Unset, the launcher's own path."""
     worker_python: Annotated[str | None, Mark.LOCAL] = None
     """The interpreter of the ranks, if it is not their node's."""
-    forward_env: tuple[str, ...] = ("NCCL_*",)
+    forward_env: tuple[str, ...] = ("NCCL_*", "TORCH_NCCL_*", "FI_*", "LD_LIBRARY_PATH")
     """Patterns for the environment variables that are sent to every node."""
     connect_timeout: float = Field(120, gt=0)
     """Seconds to wait for every node and rank at the start."""
@@ -388,12 +401,14 @@ class LaunchSettings(Section):
 class RunSettings(Section):
     """Run folder, logs and checkpoints"""
 
-    output: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    output: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
     """The run folder. Unset, one under `runs/` named after network, loss and dataset."""
     resume: Annotated[bool | str, Mark.PATH, Mark.ONE_START] = False
     """True: go on from the run's last checkpoint. `auto`: if there is one. Or a path."""
     overwrite: Annotated[bool, Mark.ONE_START] = False
     """Replace the run that `output` holds."""
+    lock_output: bool = True
+    """Keep other jobs out of the run folder. Turn it off where the file system has no locks."""
     max_steps: Annotated[int | None, Mark.ONE_START] = Field(None, ge=1)
     """Stop at this step and save. The schedule is unchanged."""
     log_every: int = Field(20, ge=1)
@@ -432,7 +447,7 @@ class TrackerSettings(Section):
 
     tensorboard: bool = False
     """Write TensorBoard events to `tensorboard/` in the run folder."""
-    sacred_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    sacred_dir: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
     """The folder of Sacred's file observer."""
     sacred_mongo_host: Annotated[str | None, Mark.SECRET] = None
     """Sacred's MongoDB: a host or `mongodb://user@host`, with `$ONEFLOW_FACE_MONGO_PASSWORD`."""

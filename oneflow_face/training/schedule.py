@@ -35,10 +35,8 @@ class Schedule:
         self._boundaries = settings.lr_steps or tuple(map(self._step_at, settings.decay_epoch))
         scales = settings.scales or tuple(0.1 ** (k + 1) for k in range(len(self._boundaries)))
         self._scales = scales if len(scales) > len(self._boundaries) else (1.0, *scales)
-        self.checkpoint_every = self._interval(
-            "checkpoint_every", settings.checkpoint_every, settings.checkpoint_every_epochs
-        )
-        self.val_every = self._interval("val_every", settings.val_every, settings.val_every_epochs)
+        self.checkpoint_every = self._checkpoint_interval()
+        self.val_every = settings.val_every or max(self._steps_in(settings.val_every_epochs), 1)
         self._check()
 
     def epoch(self, step: int) -> float:
@@ -75,7 +73,8 @@ class Schedule:
         if steps.start > self.last_step:
             log.warning(
                 "profile_start=%d is past the last step, %d, so no trace is written.",
-                *(first, self.last_step),
+                first,
+                self.last_step,
             )
         return steps
 
@@ -107,10 +106,13 @@ class Schedule:
     def _step_at(self, epochs: float) -> int:
         return self._steps_in(epochs) - self._shift
 
-    def _interval(self, key: str, steps: int | None, epochs: float) -> int:
+    def _checkpoint_interval(self) -> int:
+        """An interval that the run never reaches becomes one epoch, so a crash loses no more."""
+        steps, epochs = self._settings.checkpoint_every, self._settings.checkpoint_every_epochs
         interval = steps or max(self._steps_in(epochs), 1)
-        if interval <= self.total_steps or interval == self.steps_per_epoch:
+        if interval <= self.total_steps:
             return interval
-        asked = f"{key}={steps}" if steps else f"{key}_epochs={epochs:g}"
-        log.warning("%s is longer than the run, so it becomes one epoch.", asked)
+        if self.steps_per_epoch < self.total_steps:
+            asked = f"checkpoint_every={steps}" if steps else f"checkpoint_every_epochs={epochs:g}"
+            log.info("The run ends before %s, so it saves after every epoch.", asked)
         return self.steps_per_epoch

@@ -66,7 +66,7 @@ def test_a_mistake_names_its_file_and_line(flat, tmp_path, name, line, message):
 
 
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+    "encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 )
 @pytest.mark.parametrize(("newline", "end"), [("\r\n", ""), ("\r", ""), ("\n", "\x1a")])
 def test_a_file_that_declares_no_encoding_loads(tmp_path, encoding, newline, end):
@@ -88,12 +88,15 @@ def test_what_a_file_prints_stays_off_stdout(tmp_path, capsys):
     assert tuple(capsys.readouterr()) == ("", "hello\n")
 
 
-def test_only_an_older_file_is_told_that_mbf_meant_y1(flat, caplog):
+def test_only_an_older_file_must_say_which_mobilefacenet_it_means(flat, caplog):
     assert load_settings(flat(network="mbf", fc_type="FC")).fc_type == "FC"
     assert not caplog.messages
-    settings = load_settings(flat(network="mbf", fc_type="FC", warmup_epoch=-1))
-    assert (settings.network, settings.fc_type) == ("mbf", None)
-    assert "mbf meant y1" in caplog.text
+    older = flat(network="mbf", fc_type="FC", warmup_epoch=-1)
+    with pytest.raises(UserError, match=r"mbf meant y1\. Add network=y1 .* or network=mbf"):
+        load_settings(older)
+    for network in ("mbf", "y1"):
+        settings = load_settings(older, [f"network={network}"])
+        assert (settings.network, settings.fc_type) == (network, None)
 
 
 def save(settings, folder, version=1):

@@ -1,5 +1,7 @@
 """Each case is a base.py, a file and a command line, then the result and the keys named as idle."""
 
+from pathlib import Path
+
 import pytest
 
 from oneflow_face.config.load import load_settings
@@ -55,7 +57,6 @@ CASES = [
     ({}, {"eval_ofrecord_path": "a"}, "val_dataset_dir=b", {"val_dataset_dir": "b"}, ""),
     ({"use_synthetic_data": False}, {"rec": "synthetic"}, "", {"use_synthetic_data": True}, ""),
     ({}, {"rec": "synthetic"}, "synthetic=0", {"use_synthetic_data": False}, ""),
-    ({}, {"synthetic": True}, "ofrecord_path=a", {"use_synthetic_data": True}, "ofrecord_path"),
     ({}, {"output": None}, "ofrecord_path=/d/my/train", {"output": "runs/r50-arcface-my"}, ""),
     ({}, {"output": "a"}, "models_root=m", {"output": "m/r50-arcface"}, ""),
     ({}, {"model_load_dir": ""}, "", {"model_load_dir": None}, ""),
@@ -142,3 +143,39 @@ def test_cuda_graphs_with_activation_checkpointing_is_refused():
 )
 def test_cuda_graphs_is_a_switch_or_auto(words, value):
     assert load_settings("speed", words).cuda_graphs == value
+
+
+@pytest.mark.parametrize("word", ["ofrecord_path=faces", "rec=faces"])
+def test_a_dataset_is_not_passed_over_for_a_files_random_images(flat, word):
+    with pytest.raises(UserError, match="Set use_synthetic_data=False"):
+        load_settings(flat(synthetic=True), [word])
+    assert load_settings(flat(synthetic=True), [word, "synthetic=False"]).ofrecord_path == "faces"
+    assert load_settings(flat(synthetic=True), [word, "synthetic=True"]).use_synthetic_data
+
+
+@pytest.mark.parametrize("key", ["output", "stage_dir", "sacred_dir", "models_root"])
+@pytest.mark.parametrize(
+    "url", ["s3://bucket/run", "gs://b", "https://me:hunter2@host/run", Path("s3://bucket/run")]
+)
+def test_a_url_is_no_destination(flat, key, url):
+    for config, overrides in ((flat(**{key: str(url)}), {}), ("base", {key: url})):
+        with pytest.raises(UserError, match=f"^{key} .*is a URL") as refusal:
+            load_settings(config, overrides)
+        assert "hunter2" not in str(refusal.value)
+
+
+def test_a_run_in_a_local_folder_named_like_a_url_still_opens(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("s3:/bucket/checkpoints").mkdir(parents=True)
+    Path("s3:/bucket/config.json").write_text('{"format_version": 1, "output": "s3://bucket"}')
+    assert load_settings("s3://bucket/config.json").output == str(tmp_path / "s3:" / "bucket")
+
+
+@pytest.mark.parametrize(("before", "now"), [("same", "rowwise"), ("rowwise", "plain")])
+def test_a_head_lr_is_not_inherited_by_a_rule_of_another_scale(flat, before, now):
+    file = flat(head_optimizer=before, head_lr=0.5)
+    with pytest.raises(UserError, match=f"head_lr=0.5 was set for head_optimizer={before}"):
+        load_settings(file, {"head_optimizer": now})
+    assert load_settings(file, {"head_optimizer": before}).head_lr == 0.5
+    for rate in (None, 0.5):
+        assert load_settings(file, {"head_optimizer": now, "head_lr": rate}).head_lr == rate

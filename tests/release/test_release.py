@@ -178,7 +178,7 @@ def resolved(command):
 
 
 def test_every_key_keeps_its_default(resolved):
-    """But for `cuda_graphs`, which changes only the speed."""
+    """But for `cuda_graphs`, which changes only the speed, and `forward_env`, which grew."""
     assert_as_released("settings", "defaults", resolved("empty.py"))
 
 

@@ -83,5 +83,14 @@ def test_the_old_table_config_keeps_its_units(shared_data, monkeypatch):
     assert plan.total_steps == 17 * math.ceil(5822653 / 512)
     assert rates(plan, 100_001, 100_002, 160_002) == [0.1, 0.01, 0.0001]
     # Its intervals of 5000 are in epochs.
-    assert plan.checkpoint_every == plan.val_every == plan.steps_per_epoch
-    assert len(warnings) == 2
+    assert plan.checkpoint_every == plan.steps_per_epoch
+    assert plan.val_every == 5000 * plan.steps_per_epoch
+    assert not warnings
+
+
+@pytest.mark.parametrize("interval", [{"val_every_epochs": 8}, {"val_every": 800}])
+def test_a_run_that_is_shorter_than_its_interval_validates_at_its_end(messages, interval):
+    plan = schedule(num_epoch=3, lr_schedule="cosine", checkpoint_every_epochs=8, **interval)
+    assert [step for step in range(1, 301) if plan.falls_on(step, plan.val_every)] == [300]
+    assert plan.checkpoint_every == 100
+    assert not [record for record in messages.records if record.levelname == "WARNING"]

@@ -64,7 +64,7 @@ class OlderKeys(BaseModel):
     """`synthetic` turns `use_synthetic_data` on. Anything else is `ofrecord_path`."""
     dali_aug: bool
     """On, `aug_low_resolution` is 0.1 and `aug_blur` 0.2."""
-    models_root: Annotated[str | None, Mark.PATH]
+    models_root: Annotated[str | None, Mark.PATH, Mark.WRITTEN]
     """The folder in which the run folder is made, in place of `runs`."""
     do_validation_while_train: bool
     """Off, `val_targets` is emptied."""

@@ -1,6 +1,5 @@
 """Turning the keys of `OlderKeys`, and what the earlier oneflow_face meant, into settings."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,6 @@ from oneflow_face.config.legacy.arcface_torch import count_in_steps, replace_dal
 from oneflow_face.config.legacy.keys import OLD_SETS
 from oneflow_face.config.losses import LOSS_KEYS
 from oneflow_face.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _ONEFLOW_FACE_KEYS = {"eval_ofrecord_path", "train_data_part_num", "part_name_suffix_length"}
 # The settings that a key becomes, in steps and in epochs.
@@ -37,11 +34,10 @@ def adjust_older_mobilefacenet(draft: Draft, values: Mapping[str, Any], origin: 
         return
     if draft["fc_type"] in ("E", "FC") and not draft.on_command_line("fc_type"):
         draft.drop("fc_type", "this file's MobileFaceNet ends in GDC")
-    if draft["network"] == "mbf":
-        log.warning(
-            "%s looks like a file of the earlier oneflow_face, where mbf meant y1. Here mbf is "
-            "arcface_torch's larger MobileFaceNet. Set network=y1 for the earlier one.",
-            origin,
+    if draft["network"] == "mbf" and not draft.on_command_line("network"):
+        raise UserError(
+            f"{origin} looks like a file of the earlier oneflow_face, where mbf meant y1. Add "
+            "network=y1 for that network, or network=mbf for arcface_torch's wider one."
         )
 
 
@@ -92,7 +88,7 @@ def _rec(draft: Draft) -> None:
     if entry.value == "synthetic":
         if entry.priority >= draft.priority("use_synthetic_data"):
             draft.put("use_synthetic_data", True, entry)
-    elif draft["use_synthetic_data"]:
+    elif draft["use_synthetic_data"] and entry.priority <= draft.priority("use_synthetic_data"):
         draft.note_unused(entry, "the data is synthetic")
     elif draft["ofrecord_path"] and not entry.on_command_line:
         draft.note_unused(entry, f"training reads ofrecord_path, {draft['ofrecord_path']}")
