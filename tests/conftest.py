@@ -1,5 +1,6 @@
 import logging
 import os
+import site
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,14 @@ def shared_data():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Jobs keep their token there. Packages that were installed with --user are still found."""
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()
+    os.environ["HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ.pop("ONEFLOW_FACE_TOKEN", None)
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from oneflow_face.cli.output import print_result
+from oneflow_face.errors import UserError
 from oneflow_face.launch.result import STOPPED_STATUS, StoppedError
 from oneflow_face.system.console import console
 
@@ -25,13 +26,30 @@ NodeRank = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands, and start nothing.")]
 
 
+def typed_settings(words: Sequence[str]) -> dict[str, Any]:
+    """The command line's settings by their spelling. Every user of the host can read them."""
+    from oneflow_face.config.keys import key_of
+    from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
+    from oneflow_face.config.secrets import part_secrets
+
+    overrides = parse_overrides(words)
+    for spelling, value in overrides.items():
+        is_address = key_of(spelling, COMMAND_LINE) == "sacred_mongo_host"
+        if is_address and (secrets := part_secrets(value)[1]):
+            raise UserError(
+                f"{spelling} on the command line holds a password, which the process list shows "
+                f"to every user of this machine. Leave it out, and set {' and '.join(secrets)}."
+            )
+    return overrides
+
+
 def job_settings(config: str, words: Sequence[str], node_rank: int | None) -> "Settings":
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.placement import outside_launcher
 
     is_rank = node_rank is None and outside_launcher()
-    settings = load_settings(config, words, needs_addresses=not is_rank)
+    settings = load_settings(config, typed_settings(words), needs_addresses=not is_rank)
     check_engine(settings)
     return settings
 

@@ -47,8 +47,8 @@ class EngineChecks(Protocol):
 
     def step(self) -> Finding: ...
 
-    def connect(self) -> str:
-        """Join the other ranks. Returns the library's name."""
+    def connect(self) -> Finding:
+        """Join the other ranks. The detail names the library and its transports."""
 
 
 def doctor(
@@ -81,8 +81,9 @@ def doctor(
         check("step", engine.step)
 
     def connection() -> Finding:
-        found = f"{context.size} ranks on {settings.num_nodes} node(s), over {engine.connect()}."
-        return True, found if context.size > 1 else "One rank needs no collectives."
+        ok, library = engine.connect()
+        found = f"{context.size} ranks on {settings.num_nodes} node(s), with {library}"
+        return ok, found if context.size > 1 else "One rank needs no collectives."
 
     check("connection", connection, catch=False)
     for name in COLLECTIVES if context.size > 1 else ():

@@ -52,14 +52,14 @@ class OneFlowChecks:
         remedy = "graph=False or engine=torch" if math.isfinite(eager) else "engine=torch"
         return False, f"{found} Use {remedy}."
 
-    def connect(self) -> str:
+    def connect(self) -> Finding:
         advice = "Set device=cpu, or mend that node."
         require_same(self._context.group, {"the device": self._device}, advice)
         start_oneflow(self._settings, self._context)
         from oneflow_face.engines.oneflow.collectives import exchange
 
         self.exchange: Exchange = partial(exchange, self._device)
-        return f"OneFlow {VERSION}"
+        return True, f"OneFlow {VERSION}."
 
     def _loss(self, graph: bool) -> float:
         context, classes = self._context, _CLASSES_PER_RANK * self._context.size

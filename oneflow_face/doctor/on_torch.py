@@ -49,7 +49,11 @@ class TorchChecks:
             return True, "A small eager step runs. Nothing is compiled."
         return ok, detail
 
-    def connect(self) -> str:
+    def connect(self) -> Finding:
         device = self._hardware.device
-        self.exchange: Exchange = partial(exchange, join(self._context, device, Phases()), device)
-        return f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}" if self.on_gpu else "gloo"
+        collectives = join(self._context, device, Phases())
+        self.exchange: Exchange = partial(exchange, collectives, device)
+        found = f"{collectives.transport or 'gloo'}."
+        if collectives.slow_transport:
+            return False, f"{found} {collectives.slow_transport}"
+        return True, found

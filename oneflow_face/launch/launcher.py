@@ -40,7 +40,7 @@ from oneflow_face.launch.placement import (
 from oneflow_face.launch.result import ABANDONED, JobResult
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_requests
 from oneflow_face.launch.spec import JobFunction, JobSpec, has_unknown_nodes, node_name
-from oneflow_face.ranks.token import NO_TOKEN_WARNING, TOKEN, given_token, new_token
+from oneflow_face.ranks.token import TOKEN, new_token, shared_token
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import console
 
@@ -100,7 +100,9 @@ def _run_as_rank(job: JobSpec, place: Placement, show: Show, review: Review) -> 
         return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != parent
 
     parent = os.getppid()
-    rank.run_rank(replace(job, settings=_as_rank(job.settings, place)), place, deliver, orphaned)
+    job = replace(job, settings=_as_rank(job.settings, place))
+    token = shared_token() if place.size > 1 else new_token()
+    rank.run_rank(job, place, token=token, deliver=deliver, stop_asked=orphaned)
 
 
 def _as_rank(settings: LaunchSettings, place: Placement) -> LaunchSettings:
@@ -109,8 +111,6 @@ def _as_rank(settings: LaunchSettings, place: Placement) -> LaunchSettings:
             "max_restarts needs oneflow-face's own launcher. Under torchrun or Slurm, use their "
             'restarts with resume="auto".'
         )
-    if place.rank == 0 and place.size > 1 and not given_token():
-        log.warning(NO_TOKEN_WARNING)
     return place.fitted(settings)
 
 
@@ -120,7 +120,8 @@ def _warn_of_idle_nodes(settings: LaunchSettings) -> None:
         log.warning(
             "Slurm has given this job %s nodes, but it uses %d, as srun did not start a task for "
             "each rank. `oneflow-face plan --sbatch` prints a script that does.",
-            *(given, settings.num_nodes),
+            given,
+            settings.num_nodes,
         )
 
 

@@ -29,7 +29,7 @@ from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_request
 from oneflow_face.launch.spec import JobSpec, rank_name
 from oneflow_face.ranks.group import Group
 from oneflow_face.ranks.rendezvous import Rendezvous
-from oneflow_face.ranks.token import NO_TOKEN_WARNING, TOKEN, given_token, new_token
+from oneflow_face.ranks.token import TOKEN, new_token, shared_token
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
 
@@ -46,7 +46,7 @@ _NO_RESULT = JobResult("failed", "the ranks exited without doing the job. Check 
 
 def run_node(job: JobSpec, node: int, stop: StopRequests) -> JobResult:
     """The only node, or one of several that are started by hand."""
-    token = new_token() if job.settings.num_nodes == 1 else _token_or_warning()
+    token = new_token() if job.settings.num_nodes == 1 else shared_token()
     launch_id = new_launch_id()
     return with_restarts(job.settings, stop, lambda _: _attempt(job, node, launch_id, token, stop))
 
@@ -69,12 +69,6 @@ def with_restarts(
             break
         log.warning("%s Restart %d of %d.", result.message, restarts + 1, most)
     return result
-
-
-def _token_or_warning() -> str:
-    if not (token := given_token()):
-        log.warning(NO_TOKEN_WARNING)
-    return token
 
 
 def _attempt(job: JobSpec, node: int, launch_id: str, token: str, stop: StopRequests) -> JobResult:
@@ -244,7 +238,7 @@ def main(node: int, job_json: str) -> NoReturn:
         try:
             job = JobSpec.from_json(job_json, f"node {node}")
             unless_stopped(lambda: stop.asked, lambda: _stop_predecessor(launch_id))
-            result = _attempt(job, node, launch_id, _token_or_warning(), stop)
+            result = _attempt(job, node, launch_id, shared_token(), stop)
         except (UserError, JobError) as error:
             result = JobResult.from_error(error)
     with suppress(OSError):

@@ -16,7 +16,7 @@ from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, has_unknown_nodes
 from oneflow_face.ranks.rendezvous import Rendezvous
-from oneflow_face.ranks.token import given_token
+from oneflow_face.ranks.token import shared_token
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,14 @@ class Placement:
             raise UserError(
                 f"{self.size} ranks do not make whole nodes of {self.local_size}. {_EQUAL_NODES}"
             )
-        if self.rank == 0 and settings.world_size not in (1, self.size):
-            log.warning(
-                "The settings ask for %d ranks, but %d were started, which is what counts.",
-                *(settings.world_size, self.size),
+        # A count of 1 is the default, which leaves it to the launcher.
+        agrees = settings.num_nodes in (1, nodes)
+        agrees &= settings.device_num_per_node in (1, self.local_size)
+        if not agrees and settings.world_size != self.size:
+            raise UserError(
+                f"the settings ask for {settings.world_size} ranks, but {self.size} were started, "
+                "which gives another global batch. Start one task for each rank, or add "
+                f"num_nodes={nodes} device_num_per_node={self.local_size} to go on with these."
             )
         if self.rank == 0 and settings.worker_python:
             log.warning("worker_python has no effect on ranks that torchrun or Slurm has started.")
@@ -157,7 +161,7 @@ def _ask_ranks(
     port = _master_port(settings, env, one_node=False) + CONTROL_OFFSET
     names = [f"rank {number}" for number in range(size)]
     address, timeout = env["MASTER_ADDR"], settings.connect_timeout
-    rendezvous = Rendezvous("processes", address, port, names, timeout, token=given_token())
+    rendezvous = Rendezvous("processes", address, port, names, timeout, token=shared_token())
     with closing(rendezvous.join(rank)[0]) as group:
         hosts, local_ranks = group.share(host), group.share(local_rank)
     if None in local_ranks:

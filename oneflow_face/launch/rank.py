@@ -6,7 +6,6 @@ torchrun starts this module with the node's folder as its argument.
 import ctypes
 import logging
 import os
-import pwd
 import sys
 import time
 import traceback
@@ -29,8 +28,9 @@ from oneflow_face.launch.spec import JobSpec, master_address, rank_name, require
 from oneflow_face.launch.watchdog import Watchdog
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import Group
+from oneflow_face.ranks.nccl import nccl_setting
 from oneflow_face.ranks.rendezvous import Rendezvous
-from oneflow_face.ranks.token import given_token
+from oneflow_face.ranks.token import TOKEN, new_token
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
@@ -40,7 +40,7 @@ from oneflow_face.system.resources import agree_on_cpus, own_allowance, rank_cpu
 _ROOT_CAUSE_SECONDS = 1.5
 _FAILURE_HOOK_SECONDS = 5.0
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_SYSTEM_NCCL_CONF = Path("/etc/nccl.conf")
+_MOST_COMPILE_WORKERS = 32
 
 
 class _WarningRecorder(logging.Handler):
@@ -55,6 +55,8 @@ class _WarningRecorder(logging.Handler):
 def run_rank(
     job: JobSpec,
     place: Placement,
+    *,
+    token: str,
     deliver: Callable[[JobResult], int],
     stop_asked: Callable[[], bool],
     launch_id: str = "",
@@ -100,8 +102,8 @@ def run_rank(
             place.control_port,
             names,
             timeout,
+            token=token,
             channels=3,
-            token=given_token(),
         )
         try:
             groups = unless_stopped(must_stop, lambda: rendezvous.join(place.rank))
@@ -158,10 +160,13 @@ def keep_freed_memory() -> None:
 
 
 def _share_cpus(group: Group) -> None:
-    """All ranks call this together. It sizes the thread pools, unless OMP_NUM_THREADS is set."""
+    """All ranks call this together. It sizes the pools that the user's variables do not."""
     everyone = group.share(own_allowance())
     agree_on_cpus(everyone[group.rank], everyone)
     os.environ.setdefault("OMP_NUM_THREADS", str(rank_cpus()))
+    # Inductor would give every rank a compile worker for each of the node's CPUs.
+    workers = min(rank_cpus(), _MOST_COMPILE_WORKERS)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(workers))
 
 
 def choose_interface(*addresses: str) -> None:
@@ -177,21 +182,8 @@ def choose_interface(*addresses: str) -> None:
         name = interfaces[min(own, key=lambda address: ip_address(address).is_loopback)]
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         # NCCL lets any variable beat its files.
-        if not _set_in_nccl_conf("NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-
-
-def _set_in_nccl_conf(variable: str) -> bool:
-    """Whether a file that NCCL reads sets it. As in NCCL, the home folder is not $HOME's."""
-    files = [_SYSTEM_NCCL_CONF]
-    with suppress(KeyError):  # A container's user may have no entry.
-        named = os.environ.get("NCCL_CONF_FILE")
-        files.append(Path(named) if named else Path(pwd.getpwuid(os.getuid()).pw_dir, ".nccl.conf"))
-    lines: list[str] = []
-    for file in files:
-        with suppress(OSError):
-            lines += file.read_text(errors="replace").splitlines()
-    return any(line.startswith(f"{variable}=") for line in lines)
+        if nccl_setting("NCCL_SOCKET_IFNAME") is None:
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
 
 
 def main(folder: NodeFolder) -> NoReturn:
@@ -199,7 +191,9 @@ def main(folder: NodeFolder) -> NoReturn:
     job, node_info = folder.read_job()
     settings, local_rank = job.settings, int(os.environ["LOCAL_RANK"])
     rank = node_info.node * settings.device_num_per_node + local_rank
-    os.environ.update(folder.take_secrets(local_rank))
+    secrets = folder.take_secrets(local_rank)
+    token = secrets.get(TOKEN) or new_token()  # If its node has died, the rank admits nobody.
+    os.environ.update(secrets)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.world_size))
     counts = settings.world_size, local_rank, settings.device_num_per_node
     ports = node_info.control_port, node_info.engine_port
@@ -222,7 +216,14 @@ def main(folder: NodeFolder) -> NoReturn:
         folder.heartbeat(rank)
         return folder.stop_asked() or orphaned()
 
-    run_rank(job, place, deliver, stop_asked, node_info.launch_id)
+    run_rank(
+        job,
+        place,
+        token=token,
+        deliver=deliver,
+        stop_asked=stop_asked,
+        launch_id=node_info.launch_id,
+    )
 
 
 if __name__ == "__main__":

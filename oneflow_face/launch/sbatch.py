@@ -66,7 +66,11 @@ def batch_script(
     """`config` and `overrides` gave `settings`. `cpus` are a rank's, and `memory` a node's need."""
     python = worker_python(settings, settings.remote_python or sys.executable)
     train = shlex.join([python, "-m", "oneflow_face", "train", config])
-    values = _without_secrets(overrides, settings) | _for_slurm(settings)
+    # Slurm uses no ssh, and its options may be private.
+    values = {
+        name: overrides[name] for name in overrides if key_of(name, COMMAND_LINE) != "ssh_options"
+    }
+    values |= _for_slurm(settings)
     words = [shlex.quote(f"{key}={value}") for key, value in values.items()]
     output, tasks = Path(settings.output or "."), settings.device_num_per_node
     needed = " and ".join(settings.secrets())
@@ -88,16 +92,6 @@ def batch_script(
         command=" \\\n    ".join([train, *words]),
         stopped=STOPPED_STATUS,
     )
-
-
-def _without_secrets(overrides: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """The settings hold MongoDB's address less its passwords, and Slurm uses no ssh."""
-    keys = {spelling: key_of(spelling, COMMAND_LINE) for spelling in overrides}
-    return {
-        spelling: settings.sacred_mongo_host if key == "sacred_mongo_host" else overrides[spelling]
-        for spelling, key in keys.items()
-        if key != "ssh_options"
-    }
 
 
 def _for_slurm(settings: Settings) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.ranks.group import Group, differences, receive_message, send_message
-from oneflow_face.ranks.token import TOKEN, authenticate
+from oneflow_face.ranks.token import TOKEN_ADVICE, authenticate
 from oneflow_face.system.background import in_thread
 
 log = logging.getLogger(__name__)
@@ -47,11 +47,15 @@ class Rendezvous:
     names: Sequence[str]
     """What to call each rank in messages."""
     timeout: float
+    token: str = field(repr=False)
     channels: int = 1
     """Groups to form, each with its own sockets."""
-    token: str = field(default="", repr=False)
     facts: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that tell this job from another with the same token."""
+
+    def __post_init__(self) -> None:
+        if not self.token:
+            raise ValueError("a rendezvous needs a token, as anyone can prove an empty one")
 
     def join(self, rank: int) -> list[Group]:
         if len(self.names) == 1:
@@ -67,13 +71,16 @@ class Rendezvous:
         channels: list[dict[int, socket.socket]] = [{} for _ in range(self.channels)]
         failure: Exception | None = None
         refusal = ""
+        strangers: set[str] = set()
         try:
-            with closing(self._callers()) as callers:
+            with closing(self._callers(strangers)) as callers:
                 while missing := self._missing(channels):
                     if time.monotonic() > deadline:
                         message = self._timeout_message(missing)
                         if refusal:
                             raise UserError(f"{message} One was turned away: {refusal}")
+                        if strangers:
+                            message += f" A caller had another token. {TOKEN_ADVICE}"
                         raise RankLostError(message)
                     if caller := next(callers):
                         refusal = self._admit(caller, channels[caller.channel]) or refusal
@@ -92,10 +99,9 @@ class Rendezvous:
         everyone = range(1, len(self.names))
         return [rank for rank in everyone if not all(rank in links for links in channels)]
 
-    def _callers(self) -> Generator[_Caller | None, None, None]:
+    def _callers(self, strangers: set[str]) -> Generator[_Caller | None, None, None]:
         """Each as it is ready, and None in between. A thread each, as some may say nothing."""
         pending: list[Future[_Caller | None]] = []
-        strangers: set[str] = set()
         with closing(listen(self.address, self.port)) as listener:
             listener.settimeout(_ACCEPT_SECONDS)
             while True:
@@ -119,7 +125,7 @@ class Rendezvous:
                     return _Caller(link, host, rank, size, channel, dict(said["facts"]))
             elif host not in strangers:
                 strangers.add(host)
-                log.warning("Turned away %s, which does not have this job's token.", host)
+                log.warning("Turned away %s, which has another token. %s", host, TOKEN_ADVICE)
         link.close()
         return None
 
@@ -171,9 +177,8 @@ class Rendezvous:
             link.settimeout(max(deadline - time.monotonic(), _HANDSHAKE_SECONDS))
             if not authenticate(link, self.token, listening=False):
                 raise UserError(
-                    f"the job at {self.address}:{self.port} does not have the same token. Give "
-                    f"every node the same {TOKEN} or, if that job is another, choose another "
-                    "master_port."
+                    f"the job at {self.address}:{self.port} does not have the same token. "
+                    f"{TOKEN_ADVICE} If that job is another, choose another master_port."
                 )
             send_message(link, hello)
             if refusal := receive_message(link, _HANDSHAKE_BYTES):

@@ -4,14 +4,17 @@ import hmac
 import os
 import secrets
 import socket
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
+from oneflow_face.errors import UserError
 from oneflow_face.ranks.group import receive_message, send_message
 
 TOKEN = "ONEFLOW_FACE_TOKEN"
-NO_TOKEN_WARNING = (
-    f"{TOKEN} is not set, so anyone who can reach this job's ports can join it and read its "
-    "checkpoints. Give every node the same value, such as one from `openssl rand -hex 32`."
-)
+TOKEN_ADVICE = f"Set {TOKEN} to one value on every node, such as one from `openssl rand -hex 32`."
+_FILE = Path(".oneflow-face", "token")
+"""Below the user's home folder."""
 _BYTES = 32
 """Of a token that we make, a challenge and a proof."""
 
@@ -20,9 +23,46 @@ def new_token() -> str:
     return secrets.token_hex(_BYTES)
 
 
-def given_token() -> str:
-    """Empty if there is none, which is a token that everybody knows."""
-    return os.environ.get(TOKEN, "").strip()
+def shared_token() -> str:
+    """The token of processes that were started one by one: the variable, or else the user's file.
+
+    Nodes that share a home folder therefore need no set-up.
+    """
+    if token := os.environ.get(TOKEN, "").strip():
+        return token
+    try:
+        home = Path.home()
+        if not (home / _FILE).exists():
+            _create_token_file(home / _FILE)
+        return _read_token_file(home)
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"the job needs a token, and ~/{_FILE} cannot hold one ({error}). {TOKEN_ADVICE}"
+        ) from error
+
+
+def _create_token_file(path: Path) -> None:
+    """Many ranks may do this at once. A link replaces nothing, even on NFS, so the first wins."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:  # Its mode is 0600.
+        print(new_token(), file=file, flush=True)
+        os.fsync(file.fileno())
+        with suppress(FileExistsError):
+            os.link(file.name, path)
+
+
+def _read_token_file(home: Path) -> str:
+    path = home / _FILE
+    with path.open("rb") as file:
+        status, token = os.fstat(file.fileno()), os.fsdecode(file.read()).strip()
+    # The home folder's owner is the user too, where sudo or NFS changes user ids.
+    if status.st_mode & 0o077 or status.st_uid not in (os.geteuid(), home.stat().st_uid):
+        problem = "is open to other users, who could join the job"
+    elif not token:
+        problem = "is empty"
+    else:
+        return token
+    raise UserError(f"the token file {path} {problem}. Remove it to get a new one, or set {TOKEN}.")
 
 
 def authenticate(link: socket.socket, token: str, *, listening: bool) -> bool:

@@ -50,11 +50,9 @@ def in_ranks(tmp_path, monkeypatch):
     return install
 
 
-def test_two_ranks_need_no_config_and_time_every_collective(program):
-    secrets = [
-        "sacred_mongo_host=mongodb://me:hunter22@localhost",
-        "ssh_options=['-i', 'hunter22']",
-    ]
+def test_two_ranks_need_no_config_and_time_every_collective(program, monkeypatch):
+    monkeypatch.setenv("ONEFLOW_FACE_MONGO_PASSWORD", "hunter22")
+    secrets = ["sacred_mongo_host=mongodb://me@localhost", "ssh_options=['-i', 'hunter22']"]
     done = program("doctor", "device_num_per_node=2", *secrets, *QUICK)
     checks = by_name(done.stdout)
     assert not failures(checks)
@@ -195,7 +193,7 @@ def test_a_compiled_step_passes(program):
 def test_oneflow_runs_its_own_collectives_and_step(program, oneflow_python):
     words = ["engine=oneflow", "device=cpu", "device_num_per_node=2", "--json"]
     checks = by_name(program("doctor", *words, f"worker_python={oneflow_python}").stdout)
-    assert "over OneFlow" in checks["connection"]["detail"]
+    assert "with OneFlow" in checks["connection"]["detail"]
     assert "nn.Graph" in checks["step"]["detail"]
     assert set(COLLECTIVES) < checks.keys()
 

@@ -7,7 +7,6 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.launch.launcher import run_job
-from oneflow_face.launch.result import JobResult
 from oneflow_face.ranks.rendezvous import Rendezvous, listen
 from oneflow_face.system.background import in_thread
 from tests.launch import jobs
@@ -32,15 +31,11 @@ def test_ranks_are_numbered_by_node_and_paths_may_differ(settings):
     assert second == first
 
 
-@pytest.mark.parametrize(("token", "warnings"), [("", 1), ("ours\n", 0)])
-def test_a_node_warns_once_if_it_has_no_token(settings, monkeypatch, token, warnings):
-    warned = []
-    monkeypatch.setenv("ONEFLOW_FACE_TOKEN", token)
-    monkeypatch.setattr("oneflow_face.launch.node.log.warning", lambda *words: warned.append(words))
-    monkeypatch.setattr("oneflow_face.launch.node._attempt", lambda *_: JobResult("lost"))
-    with pytest.raises(RankLostError):
-        run_job(jobs.count, settings.changed(max_restarts=2), {}, 1)
-    assert str(warned).count("ONEFLOW_FACE_TOKEN is not set") == warnings
+def test_a_node_with_no_token_and_no_home_does_not_start(settings, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "absent"))
+    with pytest.raises(UserError, match="Set ONEFLOW_FACE_TOKEN"):
+        run_job(jobs.count, settings, {}, 0)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_node_with_another_token_is_told_so(settings, monkeypatch):

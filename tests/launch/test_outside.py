@@ -39,13 +39,37 @@ def scontrol(stand_in):
     stand_in("scontrol", '[ "$*" = "show hostnames gpu[1-2]" ] && printf "localhost\\nother\\n"')
 
 
-def test_torchruns_count_of_ranks_wins_with_a_warning(tmp_path):
-    command = torchrun(
-        jobs.command("count", {"output": tmp_path, "device_num_per_node": 8}, {"steps": 3})
-    )
-    with Background(tmp_path / "torchrun", command) as launcher:
-        assert json.loads(launcher.ends_with(0).stdout)["outcome"] == "finished"
-    assert launcher.stderr.count("ask for 8 ranks, but 2 were started") == 1
+@pytest.mark.parametrize(
+    "asked", [{}, {"device_num_per_node": 4}, {"num_nodes": 2}, {"device_num_per_node": 8}], ids=str
+)
+def test_a_launcher_supplies_the_counts_that_the_settings_leave_open(asked):
+    settings = Settings(node_ips=["127.0.0.1", "127.0.0.2"], **asked)
+    fitted = Placement(0, 8, 0, 4, "127.0.0.1", 0, 0).fitted(settings)
+    assert (fitted.num_nodes, fitted.device_num_per_node) == (2, 4)
+
+
+def test_one_task_a_node_is_refused_where_the_settings_ask_for_eight():
+    with pytest.raises(UserError, match=r"8 ranks, but 2 .* num_nodes=2 device_num_per_node=1 "):
+        Placement(1, 2, 0, 1, "127.0.0.1", 0, 0).fitted(Settings(device_num_per_node=8))
+
+
+def test_ranks_on_loopback_whose_homes_differ_do_not_join(tmp_path):
+    command = jobs.command("count", {"output": tmp_path}, {"steps": 1})
+    env = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    env["MASTER_PORT"] = str(free_port())
+    with ExitStack() as stack:
+        ranks = []
+        for rank in "01":
+            (home := tmp_path / f"home-{rank}").mkdir()
+            own = env | {
+                "RANK": rank,
+                "LOCAL_RANK": "0",
+                "LOCAL_WORLD_SIZE": "1",
+                "HOME": str(home),
+            }
+            ranks.append(stack.enter_context(Background(tmp_path / rank, command, env=own)))
+        assert "same token. Set ONEFLOW_FACE_TOKEN" in ranks[1].ends_with(2).stderr
+        ranks[0].until(lambda: "another token. Set ONEFLOW_FACE_TOKEN" in ranks[0].stderr)
 
 
 def test_ranks_save_and_exit_when_torchrun_is_killed(tmp_path):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from oneflow_face.launch import rank
+from oneflow_face.ranks import nccl
 from tests.launch import jobs
 from tests.launch.running import Background
 from tests.ranks.threads import free_port
@@ -49,8 +50,8 @@ def test_a_mask_that_is_one_tasks_is_not_divided_again(tmp_path):
 def test_nccls_files_beat_our_interface(tmp_path, monkeypatch, file, line, variables, expected):
     (tmp_path / file).write_text(f"NCCL_DEBUG=WARN\n{line}\n")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(rank, "_SYSTEM_NCCL_CONF", tmp_path / "system.conf")
-    monkeypatch.setattr(rank.pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=tmp_path))
+    monkeypatch.setattr(nccl, "_SYSTEM_CONF", tmp_path / "system.conf")
+    monkeypatch.setattr(nccl.pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=tmp_path))
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", environ := dict(variables))
         rank.choose_interface("127.0.0.1")

@@ -107,13 +107,28 @@ def test_the_plan_of_a_stopped_run_has_the_steps_that_its_script_takes(command, 
 
 def test_the_script_holds_no_secret_and_makes_a_token_for_each_job(command, shell, monkeypatch):
     monkeypatch.setenv("ONEFLOW_FACE_TOKEN", "hunter1")
-    secrets = ["sacred_mongo_host=mongodb://ann:hunter2@127.0.0.1", "ssh_options=Pass=hunter3"]
+    monkeypatch.setenv("ONEFLOW_FACE_MONGO_PASSWORD", "hunter2")
+    secrets = ["sacred_mongo_host=mongodb://ann@127.0.0.1", "ssh_options=Pass=hunter3"]
     script = command("plan", *SMALL, *secrets, "--sbatch")
     assert "hunter" not in script
     assert "mongodb://ann@127.0.0.1" in script
     assert "Export ONEFLOW_FACE_MONGO_PASSWORD" in script
     tokens = {shell(script, 'echo "$ONEFLOW_FACE_TOKEN"')[1] for _ in range(2)}
     assert [len(token) for token in tokens] == [64, 64]
+
+
+@pytest.mark.parametrize("name", ["train", "bench", "doctor", "plan"])
+@pytest.mark.parametrize(
+    ("words", "variable"),
+    [
+        (["sacred_mongo_host=ann:hunter2@127.0.0.1"], "PASSWORD"),
+        (["--sacred-mongo-host", "127.0.0.1/?tlsCertificateKeyFilePassword=hunter2"], "OPTIONS"),
+    ],
+)
+def test_a_password_on_the_command_line_is_refused(command, name, words, variable):
+    message = command(name, *SMALL, *words, status=2)
+    assert f"set ONEFLOW_FACE_MONGO_{variable}" in message
+    assert "hunter2" not in message
 
 
 def test_a_stopped_job_is_requeued_if_it_got_further_or_was_preempted(command, shell):
@@ -193,5 +208,4 @@ def test_a_job_that_is_preempted_and_requeued_ends_with_the_unbroken_runs_weight
     assert 0 < stopped_at < last == 150
     assert f"Saved at step {stopped_at} " in output(first)
     assert "Resuming from" in output(first)
-    assert "ONEFLOW_FACE_TOKEN is not set" not in output(first)
     tiny.assert_same_state(broken, unbroken, last)

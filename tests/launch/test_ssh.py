@@ -38,14 +38,18 @@ def test_a_dry_run_prints_commands_that_a_shell_runs_as_they_are(program, stand_
     words = ["num_nodes=2", "node_ips=['127.0.0.1','127.0.0.2','127.0.0.3']", f"output={output}"]
     words += ["ssh_user=me", "ssh_port=2222", "ssh_options=['-i','my key','Compression=yes']"]
     env = os.environ | {"NCCL_DEBUG": "a b;c", "SECRET": "kept here", "ONEFLOW_FACE_TOKEN": "a b;c"}
-    words += ["sacred_mongo_host=mongodb://me:hunter2@db"]
+    env |= {"ONEFLOW_FACE_MONGO_PASSWORD": "hunter2", "FI_PROVIDER": "efa"}
+    env |= {"TORCH_NCCL_BLOCKING_WAIT": "1", "LD_LIBRARY_PATH": os.getenv("LD_LIBRARY_PATH", "/no")}
+    words += ["sacred_mongo_host=mongodb://me@db"]
     done = program(
         "train", "base", *words, f"remote_python={python}", "--dry-run", cwd=folder, env=env
     )
 
     *lines, comment = done.stdout.splitlines()
     assert len(lines) == 2
-    assert comment.startswith("# ssh's stdin gets a line that exports NCCL_DEBUG, ")
+    assert comment.startswith("# ssh's stdin gets a line that exports ")
+    for name in ("NCCL_DEBUG", "FI_PROVIDER", "TORCH_NCCL_BLOCKING_WAIT", "LD_LIBRARY_PATH"):
+        assert f" {name}," in comment
     assert not any(secret in done.stdout for secret in ("a b;c", "SECRET", "hunter2"))
     assert not list(folder.iterdir())
     for node, line in enumerate(lines):
@@ -91,7 +95,7 @@ def test_secrets_reach_the_ranks_but_no_command_line_or_file(
         [result["exposed"], capfd.readouterr(), *map(Path.read_text, tmp_path.glob("ssh"))]
     )
     assert "settings_class" in exposed
-    assert not any(secret in exposed for secret in ("hunter2", token, "is not set"))
+    assert not any(secret in exposed for secret in ("hunter2", token))
 
 
 @pytest.mark.slow

@@ -79,21 +79,31 @@ def test_a_rank_started_twice_is_refused_unless_the_first_has_gone(rendezvous):
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "told"),
+    ("theirs", "told"),
     [
-        ("ours", {"token": "theirs"}, "same token.*ONEFLOW_FACE_TOKEN"),
-        ("ours", {"token": ""}, "same token"),
-        ("", {"token": "théirs\udcff"}, "same token"),
-        ("ours", {"names": ["first", "second"]}, "expects 2 nodes, and first expects 3"),
-        ("", {"facts": {"lr": 1}}, "second differs: lr is 1 there and None on first"),
+        ({"token": "theirs"}, "same token.*ONEFLOW_FACE_TOKEN"),
+        ({"token": "théirs\udcff"}, "same token"),
+        ({"names": ["first", "second"]}, "expects 2 nodes, and first expects 3"),
+        ({"facts": {"lr": 1}}, "second differs: lr is 1 there and None on first"),
     ],
 )
-def test_a_second_job_is_told_why_and_the_first_goes_on(rendezvous, ours, theirs, told):
-    rendezvous = replace(rendezvous, token=ours)
+def test_a_second_job_is_told_why_and_the_first_goes_on(rendezvous, theirs, told):
     host = in_thread(rendezvous.join, 0)
     with pytest.raises(UserError, match=told):
         replace(rendezvous, **theirs).join(1)
     assert_goes_on(rendezvous, host)
+
+
+def test_nobody_meets_without_a_token(rendezvous):
+    with pytest.raises(ValueError, match="needs a token"):
+        replace(rendezvous, token="")
+
+
+def test_a_host_that_waited_in_vain_says_that_the_tokens_differed(rendezvous):
+    host = in_thread(replace(rendezvous, timeout=1).join, 0)
+    with pytest.raises(UserError, match="same token"):
+        replace(rendezvous, token="theirs").join(1)
+    assert "another token. Set ONEFLOW_FACE_TOKEN" in str(host.exception(PATIENCE))
 
 
 def test_silence_and_garbage_hold_nobody_up(rendezvous, monkeypatch):

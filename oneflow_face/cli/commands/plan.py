@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from oneflow_face.cli.job_options import Config
+from oneflow_face.cli.job_options import Config, typed_settings
 from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.system.resources import parse_size, size_text
 
@@ -41,11 +41,10 @@ def command(
     """Work out a job's memory, hours and disk, and what fits. Nothing is started."""
     from oneflow_face.bench import plan
     from oneflow_face.config.load import load_settings
-    from oneflow_face.config.overrides import parse_overrides
     from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.sbatch import batch_script
 
-    overrides = parse_overrides(context.args)
+    overrides = typed_settings(context.args)
     settings = load_settings(config, overrides, needs_addresses=False)
     if sbatch and settings.max_steps and not settings.resume:
         # The script resumes, and so leaves out a max_steps that a run's config.json has.

@@ -1,5 +1,6 @@
 """Tensors between ranks: over NCCL on GPUs, and gloo on CPUs."""
 
+import logging
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -15,9 +16,12 @@ from torch import Tensor
 
 from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.phases import Phases
+from oneflow_face.ranks import nccl
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.ranks.group import require_same
 from oneflow_face.ranks.rendezvous import listen
+
+log = logging.getLogger(__name__)
 
 # The watchdog notices a lost or hung rank long before this, and can name it.
 _TIMEOUT = timedelta(hours=12)
@@ -49,6 +53,10 @@ class Collectives:
         self.size = size if group is None else dist.get_world_size(group)
         self.defer: Callable[[Callable[[], None]], None] | None = None
         """While a step is recorded, it is handed each collective in place of running it."""
+        self.transport = ""
+        """NCCL's version and the transports that it chose, for the log."""
+        self.slow_transport: str | None = None
+        """Set if NCCL has fallen back to TCP. It gives the remedy."""
         self._sums: list[Any] = []
 
     @contextmanager
@@ -151,15 +159,31 @@ class _Gather(torch.autograd.Function):
 
 
 def join(context: RankContext, device: torch.device, phases: Phases) -> Collectives:
-    """Form the job's process group, and try each collective.
-
-    It meets at a store of its own. torchrun's would listen on every interface, and keeps the keys
-    of an attempt that failed.
-    """
+    """Form the job's process group, try each collective, and learn which way NCCL sends them."""
     if context.size == 1:
         return Collectives(phases=phases)
     advice = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES on both, or set device=cpu."
     require_same(context.group, {"the device": device.type}, advice)
+    if device.type != "cuda":
+        return _connect(context, device, phases)
+    with nccl.watching_transports() as own:
+        collectives = _connect(context, device, phases)
+    transports = {name for names in context.group.share(list(own)) for name in names}
+    version = ".".join(map(str, torch.cuda.nccl.version()))
+    collectives.transport = f"NCCL {version} over {nccl.transports_text(transports)}"
+    fallbacks = context.group.share(nccl.fallback_to_tcp(own))
+    if fallback := next(filter(None, fallbacks), None):
+        name = context.group.names[fallbacks.index(fallback)]
+        collectives.slow_transport = f"For {name}, {fallback}"
+        log.warning("%s", collectives.slow_transport)
+    return collectives
+
+
+def _connect(context: RankContext, device: torch.device, phases: Phases) -> Collectives:
+    """The ranks meet at a store of their own.
+
+    torchrun's would listen on every interface, and keeps the keys of an attempt that failed.
+    """
     host, first = context.master_address, context.rank == 0
     listener: socket.socket | None = listen(host, context.engine_port) if first else None
     port = context.group.announce(listener.getsockname()[1] if listener else None)
