@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,14 @@ class FaceModel:
     """A trained backbone, from `load_model`."""
 
     def __init__(
-        self, model: Model, folder: Path, step: int | None = None, detector: Detector | None = None
+        self,
+        model: Model,
+        folder: Path,
+        step: int | None = None,
+        detector: Detector | None = None,
+        whole_images: bool = False,
     ) -> None:
+        self._whole_images = whole_images
         self._model, self._folder, self._detector = model, folder, detector
         self.step = step
         """The training step of the weights, where that is known."""
@@ -75,6 +82,7 @@ class FaceModel:
         return embeddings, list(map(images.name, rows))
 
     def _embed(self, images: Images, options: EmbedOptions) -> tuple[np.ndarray, list[int]]:
+        options = replace(options, whole_images=self._whole_images)
         return embed_images(self._model, with_detector(images, self._detector), options)
 
 
@@ -83,18 +91,20 @@ def load_model(
     *,
     network: str | None = None,
     device: str = "auto",
-    bgr: bool = False,
+    bgr: bool | None = None,
     detector: str | os.PathLike[str] | None = None,
+    whole_images: bool = False,
 ) -> FaceModel:
     """Open a run folder, `RUN:best`, a checkpoint, an ONNX file, or anyone's weights.
 
-    `bgr` says that the model takes BGR; images are still given as RGB. `detector` is YuNet's or
-    SCRFD's ONNX file, which then finds and aligns each face. Both files may be `hf://` names.
+    `bgr` says whether the model takes BGR, where its file does not; images are still given as RGB.
+    `detector` is YuNet's or SCRFD's ONNX file, which then finds and aligns each face. Both files
+    may be `hf://` names. Without a detector, large photos need `whole_images` to be shrunk whole.
     """
     chosen = choose_model(local_path(os.fspath(path)).absolute())
     model = open_model(chosen.path, network, device, bgr=bgr)
     finder = None if detector is None else open_detector(os.fspath(detector), device)
-    return FaceModel(model, run_of(chosen.path), chosen.step, finder)
+    return FaceModel(model, run_of(chosen.path), chosen.step, finder, whole_images)
 
 
 def train(config: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:

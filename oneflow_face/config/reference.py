@@ -72,7 +72,9 @@ def _default(field: FieldInfo) -> str:
 def _meaning(key: str, field: FieldInfo) -> str:
     aliases = ", ".join(f"`{alias}`" for alias, target in ALIASES.items() if target == key)
     marks = [mark.value for mark in field.metadata if isinstance(mark, Mark)]
-    return " ".join([str(field.description), *marks]) + (f" Also {aliases}." if aliases else "")
+    return " ".join([*str(field.description).split(), *marks]) + (
+        f" Also {aliases}." if aliases else ""
+    )
 
 
 def _why(key: str) -> str:

@@ -225,6 +225,8 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         yield "the optimiser is SGD", ["adam_beta2", "adam_eps"]
     if not (settings.resume or settings.head_init == "keep"):
         yield "no centres are resumed or kept", ["same_labels"]
+    if not settings.resume:
+        yield "the job does not resume", ["change_teacher"]
     if not settings.teacher:
         yield "there is no teacher", ["teacher_weight", "teacher_bgr"]
     if settings.lr_schedule != "polynomial":

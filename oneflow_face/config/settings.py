@@ -48,9 +48,11 @@ class DataSettings(Section):
     part_name_suffix_length: int | None = None
     """The width that part numbers are padded to. Unset, any width is taken."""
     train_data_part_num: int | None = Field(None, ge=1)
-    """The expected number of parts. Fewer are refused, unless the images are known to be whole."""
+    """The expected number of parts. Without `num_image` or a `dataset.json`, fewer are refused."""
     num_image: int | None = Field(None, ge=1)
-    """The expected number of images, of which 1% may lack. If synthetic, the epoch's length."""
+    """The expected number of images. Without a `dataset.json`, over 1% fewer are refused. With
+    synthetic data, the epoch's length.
+    """
     num_classes: Annotated[int | None, Mark.FIXED] = Field(None, ge=2, lt=2**31)
     """Rows of the head. Unset, the largest label plus one."""
     use_synthetic_data: bool = False
@@ -63,8 +65,8 @@ class DataSettings(Section):
     """Flip half of the images left to right."""
     decode_threads: Annotated[int | None, Mark.LOCAL] = Field(None, ge=1, le=256)
     """Decoding threads per rank. Unset, the rank's share of the cores, at most 8."""
-    max_bad_images: int = Field(100, ge=0)
-    """Unreadable images that are named and left out before the job stops."""
+    max_bad_images: int | None = Field(None, ge=0)
+    """Unreadable images that are left out before the job stops. Unset, 5%, but from 3 to 100."""
     stage_dir: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
     """A RAM disk to copy the parts to, once per node, before training."""
 
@@ -278,6 +280,8 @@ class TeacherSettings(Section):
     """The factor on the mean cosine distance to the teacher's embedding, in the loss."""
     teacher_bgr: bool = False
     """The teacher takes BGR images, and its file does not say so."""
+    change_teacher: Annotated[bool, Mark.ONE_START] = False
+    """Resume with another teacher than the checkpoint's, or with none."""
 
 
 class EngineSettings(Section):

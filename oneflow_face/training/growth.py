@@ -5,19 +5,31 @@ new. It is the dataset's labels that are translated.
 """
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.datasets.class_names import Names, class_ids, name_of, trained_names
+from oneflow_face.data.datasets.class_names import (
+    HeadClasses,
+    Names,
+    class_ids,
+    is_number,
+    name_of,
+    names_file_of,
+    trained_classes,
+)
 from oneflow_face.data.datasets.images import Images, count_labels
-from oneflow_face.data.formats.dataset_folder import write_name_map
+from oneflow_face.data.datasets.ofrecord import OFRecordImages
+from oneflow_face.data.formats.dataset_folder import NAME_MAP, write_name_map
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.group import Group
+from oneflow_face.system.destination import create_file
+from oneflow_face.training.same_labels import decide_labels
 from oneflow_face.weights.checkpoint import Manifest, read_manifest
 from oneflow_face.weights.open import checkpoint_of, find_model
+from oneflow_face.weights.run_files import run_of
 
 log = logging.getLogger(__name__)
 
@@ -35,21 +47,33 @@ class Growth:
     images: np.ndarray | None = None
     """How many each class has. None with synthetic data."""
     source: str = ""
+    tables: list[Path] = field(default_factory=list)
+    """The files that the names come from."""
+
+    def classes(self, fingerprint: str) -> HeadClasses:
+        """Return those of the grown head, which trains on the dataset with this fingerprint."""
+        return HeadClasses(
+            names=self.names,
+            count=self.num_classes,
+            origin=self.checkpoint,
+            fingerprint=fingerprint,
+            labels_are_ids=self.ids is None,
+        )
 
     def write_names(self, path: Path) -> None:
         def row(label: int) -> tuple[int, str, str, int]:
             count = 0 if self.images is None else self.images.item(label)
             return label, self.names[label], self.source if count else "", count
 
+        create_file(path, like=self.tables)
         write_name_map(path, map(row, sorted(self.names)))
 
     def log_counts(self) -> None:
         old, images = self.manifest.num_classes, self.images
         kept = old if images is None else np.count_nonzero(images[:old])
         log.info(
-            f"The head grows from {old:,} classes to {self.num_classes:,}, matched by "
-            f"{'name' if self.names else 'label'}: {kept:,} kept, {self.num_classes - old:,} new "
-            f"and {old - kept:,} absent, which stay as negatives."
+            f"The head grows from {old:,} classes to {self.num_classes:,}: {kept:,} kept, "
+            f"{self.num_classes - old:,} new and {old - kept:,} absent, which stay as negatives."
         )
 
 
@@ -59,34 +83,69 @@ def find_growth(
     """No dataset stands for synthetic data. `resumed` is the checkpoint to go on from, if any."""
     checkpoint, manifest = resumed or _earlier_head(settings)
     if resumed:
-        check_resumable(settings, *resumed)
-    count, names = manifest.num_classes, dict(trained_names(checkpoint, manifest))
-    if dataset is None:
-        return Growth(checkpoint, manifest, max(count, settings.num_classes or 0), None, names)
+        check_resumable(settings, checkpoint, manifest)
+    head = trained_classes(checkpoint, manifest, edited=bool(settings.same_labels))
+    tables = [names_file_of(checkpoint)] if head.names else []
+    # `plan` gives a source unconverted, and so without the fingerprint that resuming compares.
+    if dataset is None or (resumed and not isinstance(dataset, OFRecordImages)):
+        count = max(head.count, settings.num_classes or 0)
+        return Growth(checkpoint, manifest, count, ids=None, names=head.names, tables=tables)
 
     labels, counts = count_labels(dataset.labels)
-    ids = class_ids(names, count, checkpoint, dataset, labels)
-    if ids is None:
-        names |= dataset.names
-    else:
-        if dataset.names and not names and (ids[labels] < 0).all():
-            log.warning(
-                f"{checkpoint} has no class names, so everyone in {dataset.path} counts as new. If "
-                "some are not, give that run a classes.csv that names its labels."
-            )
-        joining = labels[ids[labels] < 0]
-        ids[joining] = np.arange(count, count + len(joining))
-        names |= {ids.item(label): name_of(dataset, label) for label in joining.tolist()}
+    same = decide_labels(settings.same_labels, head, dataset, labels, resuming=bool(resumed))
+    ids, names = _matched(head, dataset, labels, same)
     used = labels if ids is None else ids[labels]
-    if resumed and used.max() >= count:
+    if resumed and used.max() >= head.count:
         raise UserError(
-            f"{dataset.path} has {name_of(dataset, labels[used.argmax()])!r}, for whom "
+            f"{dataset.path} has {name_of(dataset.names, labels[used.argmax()])!r}, for whom "
             f"{checkpoint} has no class. To take in more people, start a new run with "
             "model_load_dir set to this one."
         )
-    images = np.zeros(max(count, int(used.max()) + 1, settings.num_classes or 0), np.int32)
+    images = np.zeros(max(head.count, int(used.max()) + 1, settings.num_classes or 0), np.int32)
     images[used] = counts
-    return Growth(checkpoint, manifest, len(images), ids, names, images, str(dataset.path))
+    return Growth(
+        checkpoint,
+        manifest,
+        num_classes=len(images),
+        ids=None if np.array_equal(used, labels) else ids,
+        names=names,
+        images=images,
+        source=str(dataset.path),
+        tables=[*tables, dataset.root / NAME_MAP] if dataset.names else tables,
+    )
+
+
+def _matched(
+    head: HeadClasses, dataset: Images, labels: np.ndarray, same_labels: bool | None
+) -> tuple[np.ndarray | None, Names]:
+    """Return the class id of each label, as `Growth.ids` has it, and the grown head's names."""
+    if head.was_trained_on(dataset) and head.labels_are_ids and not dataset.names:
+        return None, head.names
+    if same_labels is False and any(is_number(name_of(dataset.names, k)) for k in labels.tolist()):
+        head = _without_numbers(head)
+    ids = class_ids(head, dataset, labels, same_labels=bool(same_labels))
+    if ids is not None:
+        joining = labels[ids[labels] < 0]
+        ids[joining] = np.arange(head.count, head.count + len(joining))
+        new = {ids.item(label): name_of(dataset.names, label) for label in joining.tolist()}
+        return ids, {**head.names, **new}
+    if not (head.names or dataset.names):
+        return None, {}
+    # Labels are class ids, and each keeps the better of its two names.
+    names = dict(head.names or {label: str(label) for label in range(head.count)})
+    for label in {*labels.tolist(), *dataset.names}:
+        name = dataset.names.get(label, str(label))
+        if label not in names or (is_number(names[label]) and not is_number(name)):
+            names[label] = name
+    return None, names
+
+
+def _without_numbers(head: HeadClasses) -> HeadClasses:
+    """Name the numbered classes after their run, as the numbers now belong to new people."""
+    run = run_of(head.origin).name
+    names = (name_of(head.names, class_id) for class_id in range(head.count))
+    renamed = (f"{name} in {run}" if is_number(name) else name for name in names)
+    return replace(head, names=dict(enumerate(renamed)))
 
 
 def shared(growth: Growth | None, group: Group) -> Growth:

@@ -7,11 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.config.settings import DataSettings, Settings
-from oneflow_face.data.datasets.class_names import check_names, known_ids, relabelled
+from oneflow_face.data.datasets.class_names import HeadClasses, check_names, known_ids, relabelled
 from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.datasets.open import Source, find_source
+from oneflow_face.data.datasets.options import pointing_to_convert
 from oneflow_face.data.datasets.stage import stage
+from oneflow_face.data.datasets.whole_photos import check_cropped
+from oneflow_face.data.formats.dataset_folder import read_dataset_manifest
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages, TrainingData
 from oneflow_face.engines.select import held_shard
@@ -28,6 +31,8 @@ from oneflow_face.training.growth import Growth, find_growth, shared, shared_ids
 log = logging.getLogger(__name__)
 
 _SYNTHETIC_EPOCH_STEPS = 1000
+_MOST_MISSING = 0.01
+"""The share of `num_image` that may be missing, as published counts are seldom exact."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Inputs:
 def open_inputs(settings: Settings, context: RankContext) -> Inputs:
     dataset = folder = growth = None
     if source := find_training_set(settings):
-        dataset = as_parts(source, settings.image_size)
+        dataset = _training_parts(source, settings.image_size)
         # Validation sets lie with the user's own files, and not with a copy of them.
         folder = dataset.root if source.reader is OFRecordImages else source.folder
     if settings.head_init == "keep":
@@ -59,13 +64,15 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
         )
     shard = held_shard(settings, training_data.num_classes, context)
     label_limit = None if growth else training_data.num_classes
-    sets = open_validation(settings, folder, settings.image_size, label_limit)
+    with pointing_to_convert():
+        sets = open_validation(settings, folder, settings.image_size, label_limit)
     facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
     require_same(context.group, facts, "Copy the same data to every node.")
     names_file = dataset.names_file if dataset else None
     if growth:
-        sets = [_with_class_ids(each, growth, context.group) for each in sets]
+        head = growth.classes(training_data.fingerprint)
+        sets = [_with_class_ids(each, head, context.group) for each in sets]
     elif dataset and names_file and context.rank == 0:
         for each in sets:
             if isinstance(each, LabelledSet):
@@ -73,11 +80,10 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
     return Inputs(training_data, shard, sets, None if growth else names_file, dataset, growth)
 
 
-def _with_class_ids(each: EvaluationSet, growth: Growth, group: Group) -> EvaluationSet:
+def _with_class_ids(each: EvaluationSet, head: HeadClasses, group: Group) -> EvaluationSet:
     if not isinstance(each, LabelledSet):
         return each
-    head = growth.names, growth.num_classes, growth.checkpoint
-    ids = shared_ids(known_ids(*head, each.dataset) if group.rank == 0 else None, group)
+    ids = shared_ids(known_ids(head, each.dataset) if group.rank == 0 else None, group)
     return replace(each, dataset=relabelled(each.dataset, ids))
 
 
@@ -100,7 +106,14 @@ def find_training_set(settings: DataSettings) -> Source | None:
 def open_training_set(settings: Settings) -> OFRecordImages | None:
     """The parts, before any staging."""
     source = find_training_set(settings)
-    return as_parts(source, settings.image_size) if source else None
+    return _training_parts(source, settings.image_size) if source else None
+
+
+def _training_parts(source: Source, image_size: int) -> OFRecordImages:
+    with pointing_to_convert():
+        dataset = as_parts(source, image_size)
+        check_cropped(dataset, image_size)
+    return dataset
 
 
 def open_training_data(
@@ -110,7 +123,8 @@ def open_training_data(
     if growth and settings.num_classes not in (None, num_classes):
         log.warning(
             "num_classes is %d, but head_init=keep needs %d, which is used.",
-            *(settings.num_classes, num_classes),
+            settings.num_classes,
+            num_classes,
         )
     if dataset is None:
         if num_classes is None:
@@ -127,17 +141,30 @@ def open_training_data(
     return StoredImages(dataset, num_classes, growth.ids if growth else None)
 
 
-def _compare_counts(settings: Settings, dataset: OFRecordImages) -> None:
+def _compare_counts(settings: DataSettings, dataset: OFRecordImages) -> None:
+    """Refuse parts that fall short of the config's counts, if nothing shows that they are whole.
+
+    Another program's parts have no `dataset.json`, so only these counts reveal a copy cut short.
+    """
     counts = {
         "num_image": (settings.num_image, len(dataset)),
         "train_data_part_num": (settings.train_data_part_num, len(dataset.parts)),
     }
+    deciding, spare = (
+        ("num_image", _MOST_MISSING) if settings.num_image else ("train_data_part_num", 0)
+    )
+    typed, true = counts[deciding]
+    if typed and true < typed * (1 - spare) and not read_dataset_manifest(dataset.root):
+        raise UserError(
+            f"{deciding} is {typed:,}, but {dataset.path} has only {true:,}, so parts may be "
+            f"missing. Copy them again or, if the data is whole, set {deciding}={true}."
+        )
     for key, (typed, true) in counts.items():
         if typed not in (None, true):
             log.warning("%s is %d, but the data has %d, which is used.", key, typed, true)
 
 
-def _check_classes(settings: Settings, dataset: OFRecordImages) -> None:
+def _check_classes(settings: DataSettings, dataset: OFRecordImages) -> None:
     used = count_labels(dataset.labels)[0]
     if len(used) < 2:
         raise UserError(
@@ -148,7 +175,9 @@ def _check_classes(settings: Settings, dataset: OFRecordImages) -> None:
         log.warning(
             "%d of the labels up to %d have no image, the first being %d. They only act as "
             "negatives; `convert --renumber` closes the gaps.",
-            *(gaps, used[-1], np.argmax(used != np.arange(len(used)))),
+            gaps,
+            used[-1],
+            np.argmax(used != np.arange(len(used))),
         )
     if settings.num_classes and settings.num_classes > dataset.num_classes:
         log.warning(

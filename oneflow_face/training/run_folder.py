@@ -2,7 +2,6 @@
 
 import fcntl
 import filecmp
-import logging
 import os
 import re
 import shutil
@@ -16,10 +15,9 @@ from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP, read_na
 from oneflow_face.errors import UserError
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import check_output_folder, create_file
 from oneflow_face.training.growth import Growth
 from oneflow_face.weights import run_files
-
-log = logging.getLogger(__name__)
 
 PROBE = ".probe-"
 _FILES = (run_files.CONFIG, run_files.LOG, run_files.REPORT, run_files.METRICS, run_files.MODEL)
@@ -30,19 +28,25 @@ _MARK = re.compile(r"begun|[0-9a-f]{16}")
 class RunFolder:
     """Only rank 0 makes one. It holds the folder's lock until `close`."""
 
-    def __init__(self, path: Path, launch_id: str) -> None:
+    def __init__(self, path: Path, launch_id: str, *, lock: bool = True) -> None:
         self.path, self._launch_id = path, launch_id
-        path.mkdir(parents=True, exist_ok=True)
+        check_output_folder(path).mkdir(parents=True, exist_ok=True)
         self._lock = (path / run_files.LOCK).open("a+", errors="replace")
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if lock:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
             raise UserError(
                 f"another job is using {path}. Stop it, or choose another output."
             ) from None
         except OSError as error:
-            log.warning("%s cannot be locked (%s). Keep other jobs out of it.", path, error)
+            self._lock.close()
+            raise UserError(
+                f"{path} cannot be locked ({error.strerror}), so a second job could write over "
+                "this one's checkpoints. Choose an output on another file system, or set "
+                "lock_output=False and keep other jobs out yourself."
+            ) from None
         self._lock.seek(0)
         self._mark = self._lock.read(100)
         self.restarted = bool(launch_id) and self._mark == launch_id
@@ -105,6 +109,7 @@ class RunFolder:
         atomic.write_text(self.path / run_files.CONFIG, saved_text(settings))
         if owns_names and names_file is not None:
             with atomic.replacing(names) as temporary:
+                create_file(temporary, like=[names_file])
                 shutil.copyfile(names_file, temporary)
 
     def _owns_names(self, names_file: Path | None) -> bool:

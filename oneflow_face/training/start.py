@@ -10,8 +10,7 @@ import safetensors.numpy
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.datasets.class_names import check_checkpoint_names, names_checksum
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.class_names import names_checksum, names_file_of, only_numbers
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.engines.centres import CENTRE_STD, initial_centres
@@ -28,6 +27,7 @@ from oneflow_face.training.embed_rows import embed_rows
 from oneflow_face.training.folded_norms import measure_folded_norms
 from oneflow_face.training.growth import Growth, check_resumable
 from oneflow_face.training.inputs import Inputs
+from oneflow_face.training.same_labels import check_synthetic, resumed_names
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest, read_rows
 from oneflow_face.weights.model_file import model_bytes
@@ -46,6 +46,8 @@ class Start:
     state: Manifest
     """Where the run stands, with this job's settings."""
     resumed_from: Path | None = None
+    names_file: Path | None = None
+    """The class names that the run keeps a copy of, unless its head grows."""
 
 
 def begin_job(
@@ -57,7 +59,8 @@ def begin_job(
 ) -> Start:
     training_data, shard, growth = inputs.training_data, inputs.shard, inputs.growth
     # Only rank 0 reads class names.
-    named = growth or (inputs.dataset if context.rank == 0 else None)
+    dataset = inputs.dataset if context.rank == 0 else None
+    named, names_file = growth or dataset, inputs.names_file
     state = Manifest(
         step=0,
         position=0,
@@ -65,6 +68,7 @@ def begin_job(
         model=spec_from_settings(settings),
         fingerprint=training_data.fingerprint,
         names=names_checksum(named.names) if named else None,
+        labels_are_ids=growth is not None and growth.ids is None,
         settings=settings.model_dump(mode="json"),
     )
     spec, weights = state.model, None
@@ -73,10 +77,17 @@ def begin_job(
         path, latest = checkpoints[0]
         check_resumable(settings, path, latest)
         resuming.check_fit(latest, state)
-        if isinstance(named, Images):
-            check_checkpoint_names(path, latest, named)
+        if settings.use_synthetic_data:
+            check_synthetic(settings.same_labels, path, latest)
+        elif dataset and not growth:
+            names = resumed_names(settings.same_labels, path, latest, dataset)
+            if only_numbers(dataset.names.values()) and not only_numbers(names.values()):
+                names_file = names_file_of(path)
+                state = state.model_copy(update={"names": names_checksum(names)})
         spec = spec.inheriting(latest.model)
     elif source:
+        if growth and settings.use_synthetic_data:
+            check_synthetic(settings.same_labels, growth.checkpoint, growth.manifest)
         spec, weights = _trained_backbone(source, spec, settings, training_data, context)
     state = state.model_copy(update={"model": spec})
     engine = open_engine(settings, spec, context, shard, training_data.num_classes, teacher)
@@ -103,7 +114,7 @@ def begin_job(
     if settings.freeze_kept_centres:
         engine.freeze_rows(shard.start, np.ones(len(shard.split(kept)[0]), bool))
         log.info(f"The centres of the first {kept:,} classes are frozen.")
-    return Start(engine, state.model_copy(update={"kept_classes": kept}), resumed_from)
+    return Start(engine, state.model_copy(update={"kept_classes": kept}), resumed_from, names_file)
 
 
 def _start_head(settings: Settings, inputs: Inputs, engine: Engine, context: RankContext) -> None:

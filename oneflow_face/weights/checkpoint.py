@@ -65,6 +65,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
     """A checksum of the class names, if there are any."""
     kept_classes: int = 0
     """How many of the first classes `head_init=keep` took from an earlier run."""
+    labels_are_ids: bool = False
+    """Whether the dataset's labels are the class ids although the head grew."""
     score: float | None = None
     """The mean of the validation sets' headline figures at this step."""
     bad_images: tuple[str, ...] = ()

@@ -65,9 +65,7 @@ def test_a_mistake_names_its_file_and_line(flat, tmp_path, name, line, message):
         load_settings(path)
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(("newline", "end"), [("\r\n", ""), ("\r", ""), ("\n", "\x1a")])
 def test_a_file_that_declares_no_encoding_loads(tmp_path, encoding, newline, end):
     source = f"# Mine\n{HEAD}config.output = 'José'\n{end}".replace("\n", newline)

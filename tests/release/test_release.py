@@ -178,7 +178,7 @@ def resolved(command):
 
 
 def test_every_key_keeps_its_default(resolved):
-    """But for `cuda_graphs`, which changes only the speed, and `forward_env`, which grew."""
+    """But for `cuda_graphs`, `forward_env` and `max_bad_images`, whose defaults were improved."""
     assert_as_released("settings", "defaults", resolved("empty.py"))
 
 

@@ -84,7 +84,7 @@ def data(tmp_path):
 def test_old_people_keep_their_centres_and_new_ones_start_from_their_mean(old, data, tmp_path):
     grown = run(tmp_path / "run", data, old, head_lr=1e-12)
     assert names_of(grown) == GROWN
-    assert "by name: 2 kept, 2 new and 3 absent" in (grown / "train.log").read_text()
+    assert ": 2 kept, 2 new and 3 absent" in (grown / "train.log").read_text()
     np.testing.assert_allclose(centres(grown)[:5], centres(old), atol=1e-7)
 
     embeddings, _ = load_model(old).embed_folder(data / "train", normalise=True)
@@ -150,17 +150,22 @@ def test_a_frozen_head_resumes_exactly_without_the_old_run_and_grows_again(old, 
 
 
 @pytest.mark.parametrize(
-    ("people", "labels", "counts", "names"),
+    ("people", "labels", "same", "counts", "names"),
     [
-        ([4, 5, 6], [4, 5, 6], "label: 1 kept, 2 new and 4 absent", None),
-        (["al"], None, "name: 0 kept, 1 new and 5 absent", {5: "al"}),
-        (["al", "3"], None, "name: 1 kept, 1 new and 4 absent", {5: "al"}),
+        ([4, 5, 6], [4, 5, 6], True, "1 kept, 2 new and 4 absent", None),
+        ([5, 6], [5, 6], None, "0 kept, 2 new and 5 absent", None),
+        (["al"], None, False, "0 kept, 1 new and 5 absent", {5: "al"}),
+        (["al", "3"], None, True, "1 kept, 1 new and 4 absent", {5: "al"}),
     ],
 )
-def test_people_without_names_go_by_their_labels(unnamed, tmp_path, people, labels, counts, names):
+def test_people_without_names_go_by_their_labels(
+    unnamed, tmp_path, people, labels, same, counts, names
+):
     data = faces(tmp_path / "data", people, labels)
     options = {"sub_centres": 2, "freeze_kept_centres": True, "head_optimizer": "rowwise"}
-    grown = run(tmp_path / "run", data, unnamed, **options, resume="auto", max_steps=1)
+    grown = run(
+        tmp_path / "run", data, unnamed, **options, same_labels=same, resume="auto", max_steps=1
+    )
     run(grown, data, unnamed, **options, resume="auto")
     assert counts in (grown / "train.log").read_text()
     assert load_model(grown).class_names == (names or {})
@@ -170,7 +175,7 @@ def test_people_without_names_go_by_their_labels(unnamed, tmp_path, people, labe
 @pytest.mark.parametrize(
     ("people", "changes", "message"),
     [
-        ([0, 1], {}, "may be the same people or others"),
+        ([0, 1], {}, "are the same people or others"),
         (["bob", "bob"], {}, "are called 'bob'"),
         (["al", "al"], {}, "are called 'al'"),
         (NOW, {"sub_centres": 2}, "Set sub_centres=1"),
@@ -196,7 +201,9 @@ def test_a_source_without_its_head_or_its_names_is_refused(old, data, tmp_path):
 
 def test_namesakes_may_stay_where_the_table_only_got_longer(tmp_path):
     first = run(tmp_path / "first", faces(tmp_path / "a", ["0", "1", "0"]))
-    grown = run(tmp_path / "run", faces(tmp_path / "b", ["0", "1", "0", "1"]), first)
+    grown = run(
+        tmp_path / "run", faces(tmp_path / "b", ["0", "1", "0", "1"]), first, same_labels=True
+    )
     assert "3 kept, 1 new and 0 absent" in (grown / "train.log").read_text()
 
 

@@ -3,6 +3,7 @@ import logging
 import resource
 
 import pytest
+from PIL import Image
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.ofrecord import DatasetChangedError
@@ -76,10 +77,10 @@ def test_a_job_that_loses_its_data_saves_and_says_why(tmp_path, few_descriptors,
     faces, data, sync = write_faces(tmp_path / "faces", 4, 4), tmp_path / "data", Meter.sync
     job = STORED | {"ofrecord_path": str(data), "num_epoch": 2, "decode_threads": 1}
 
-    def convert_and_sync(meter, batch):
+    def convert_and_sync(meter, batch, **more):
         if batch.step == 1:
             convert([faces], data, num_parts=8, seed=1, overwrite=True)
-        return sync(meter, batch)
+        return sync(meter, batch, **more)
 
     convert([faces], data, num_parts=8)
     with monkeypatch.context() as patch:
@@ -146,7 +147,7 @@ def test_a_lists_converted_copy_follows_the_label_column(tmp_path):
     (tmp_path / "list.csv").write_text("\n".join(rows))
     for column in ("2", "3"):
         source = find_source(tmp_path / "list.csv", label_column=column)
-        assert as_parts(source, 16, column).num_classes == int(column)
+        assert as_parts(source, 16).num_classes == int(column)
 
 
 @pytest.mark.parametrize("name", ["train.idx", "property"])
@@ -155,3 +156,44 @@ def test_a_stray_large_file_beside_recordio_is_refused(tmp_path, name):
         file.truncate(2 << 30)
     with pytest.raises(UserError, match=name):
         open_images(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("counts", "refused"),
+    [
+        ({"num_image": 210}, "num_image=200"),
+        ({"train_data_part_num": 2}, "train_data_part_num=1"),
+        ({"num_image": 201, "train_data_part_num": 2}, None),
+        ({"num_image": 100}, None),
+    ],
+)
+def test_another_programs_parts_may_not_fall_short_of_the_config(tmp_path, counts, refused):
+    def size(data):
+        settings = Settings(**TINY, ofrecord_path=str(data), **counts)
+        return len(open_inputs(settings, RankContext()).training_data)
+
+    parts = write_parts(tmp_path / "parts", [[(k % 2, b"image") for k in range(200)]])
+    if refused:
+        with pytest.raises(UserError, match=f"parts may be missing.*set {refused}"):
+            size(parts)
+    else:
+        assert size(parts) == 200
+    convert([parts], tmp_path / "converted", num_parts=1)
+    assert size(tmp_path / "converted") == 200
+
+
+@pytest.mark.parametrize(
+    ("folder", "sizes", "option"),
+    [
+        ("group{0}/person{1}", [(16, 16)], "--person-depth"),
+        ("person{0}{1}", [(60, 80), (90, 50)], "--whole-images"),
+    ],
+)
+def test_a_source_that_needs_an_option_points_to_convert(tmp_path, folder, sizes, option):
+    for k in range(8):
+        path = tmp_path / "photos" / folder.format(k % 2, k // 4) / f"{k}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", sizes[k % len(sizes)], (30 * k, 0, 0)).save(path)
+    settings = Settings(**TINY, ofrecord_path=str(tmp_path / "photos"))
+    with pytest.raises(UserError, match=f"{option}.*`oneflow-face convert"):
+        open_inputs(settings, RankContext())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from oneflow_face.config.load import load_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.training_data import StoredImages
 from oneflow_face.errors import UserError
@@ -161,14 +162,19 @@ def test_the_heads_optimiser_may_change_on_resuming(tmp_path, optimizer):
         )
 
 
-def test_a_head_lr_that_is_carried_over_to_rowwise_is_noticed(tmp_path):
-    train_here(tmp_path, head_lr=0.004, max_steps=1)
-    train_here(tmp_path, head_lr=0.004, max_steps=2, head_optimizer="rowwise", resume=True)
-    train_here(tmp_path, max_steps=3, head_optimizer="rowwise", resume=True)
-    log = (tmp_path / "train.log").read_text()
-    assert log.count("head_lr=0.004 was set for the other head_optimizer") == 1
-    rates = re.findall(r"Head: .*peak learning rate (.*)\.", log)
-    assert rates == ["0.004 (sgd)", "0.004 (rowwise)", "1 (rowwise)"]
+@pytest.mark.parametrize(
+    ("before", "now", "default"), [("same", "rowwise", 1), ("rowwise", "plain", 0.1)]
+)
+def test_a_head_lr_is_not_carried_to_or_from_rowwise(tmp_path, before, now, default):
+    train_here(tmp_path, head_lr=0.004, head_optimizer=before, max_steps=1)
+    changed = {"head_optimizer": now, "max_steps": 2, "resume": True}
+    with pytest.raises(UserError, match=f"head_lr=0.004 was set for head_optimizer={before}"):
+        train_here(tmp_path, head_lr=0.004, **changed)
+    with pytest.raises(UserError, match="Add head_lr=None"):
+        load_settings(tmp_path / "config.json", changed)
+    train(load_settings(tmp_path / "config.json", changed | {"head_lr": None}), RankContext(), {})
+    rates = re.findall(r"Head: .*peak learning rate (\S*)", (tmp_path / "train.log").read_text())
+    assert rates == ["0.004", str(default)]
 
 
 def test_a_file_on_the_hub_is_no_checkpoint(tmp_path):

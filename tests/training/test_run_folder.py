@@ -1,5 +1,6 @@
 """A run folder keeps what is the user's, and never passes off one state or person as another."""
 
+import errno
 import json
 import resource
 import shutil
@@ -185,3 +186,22 @@ def test_a_disk_that_is_full_from_the_start_is_named(tmp_path):
             run.begin(Settings(), None, None)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_folder_that_cannot_be_locked_is_refused(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.raises(UserError, match=r"No locks available.*lock_output=False"):
+        train_here(tmp_path, total_steps=1)
+    train_here(tmp_path, total_steps=1, lock_output=False)
+    assert saved_steps(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_the_copy_of_private_names_is_private(first, data, tmp_path, grows):
+    data.chmod(0o700)
+    keep = {"model_load_dir": str(first / "run"), "head_init": "keep"} if grows else {}
+    train_here(tmp_path / "new", **on(data), **keep, total_steps=1)
+    assert (tmp_path / "new" / "classes.csv").stat().st_mode & 0o077 == 0

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.section import Mark
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import Settings, head_lr_problem
 from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.interface import Arrays, Engine
 from oneflow_face.errors import UserError
@@ -45,7 +45,7 @@ def latest_checkpoint(settings: Settings, launch_id: str) -> tuple[Path, Manifes
     """The first that `find_checkpoints` will give, for rank 0 before it takes the run folder."""
     folder = Path(settings.output or ".").expanduser()
     if folder.exists():
-        with closing(RunFolder(folder, launch_id)) as run:
+        with closing(RunFolder(folder, launch_id, lock=settings.lock_output)) as run:
             paths = _candidate_paths(settings, run)
     else:
         paths = _named_checkpoints(settings, folder)
@@ -232,6 +232,10 @@ def check_fit(saved: Manifest, now: Manifest) -> None:
                 "with the run's config.json, or start a new run from its weights with "
                 "model_load_dir."
             )
+    rate, rule = before.get("head_lr"), before.get("head_optimizer", "same")
+    problem = rate and head_lr_problem(rate, rule, asked["head_optimizer"])
+    if problem and rate == asked["head_lr"]:
+        raise UserError(f"the checkpoint's {problem}")
 
 
 def _values_in_effect(manifest: Manifest) -> dict[str, Any]:
@@ -249,15 +253,8 @@ def log_changes(saved: Manifest, now: Manifest) -> None:
     if changes:
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
         log.info("The schedule is worked out from the new settings.")
-    rules, rate = {before["head_optimizer"], now.settings["head_optimizer"]}, before.get("head_lr")
-    if len(rules) > 1 and "rowwise" in rules and rate and rate == now.settings["head_lr"]:
-        log.warning(
-            "head_lr=%g was set for the other head_optimizer, and rowwise's rate has a scale of "
-            "its own, near 1. Set head_lr again, or to None for the default.",
-            rate,
-        )
     if saved.fingerprint != now.fingerprint:
-        log.warning("The dataset has changed since the checkpoint, and so has the epoch's order.")
+        log.info("The dataset has changed since the checkpoint, and so has the epoch's order.")
 
 
 def tidy(run_folder: Path, step: int) -> None:
