@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from oneflow_face.data.datasets.files import ListImages
+from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.images import Images, count_labels, map_images
+from oneflow_face.data.datasets.list_images import ListImages
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.datasets.open import check_options, find_source
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
@@ -24,6 +25,7 @@ from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, OnnxEmbedder, weights_checksum
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import check_destination, check_not_input
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import has_checksum, read_step
 from oneflow_face.weights.open import find_model, is_onnx, kind_of, open_weights
@@ -48,15 +50,18 @@ def inspect(
     reading: SourceOptions = DEFAULT_OPTIONS,
 ) -> dict[str, Any]:
     """Facts that always include `kind`, `images` and `classes`, None where they do not apply."""
-    if sheet and sheet.exists() and not overwrite:
-        raise UserError(f"{sheet} exists. Choose another name, or add --overwrite.")
     path, source = run_files.expand(path), None
+    if sheet:
+        sheet = check_destination(sheet, inputs=[path], overwrite=overwrite)
     kind = kind_of(path)
     if not (kind or is_pair_set(path)):
         source = find_source(path, reading)
     check_options([source] if source else [], reading)
     if source:
-        return _describe_dataset(source.open(), verify, sheet)
+        images = source.open()
+        if sheet and isinstance(images, LooseImages):
+            check_not_input(sheet, map(images.file, range(len(images))))
+        return _describe_dataset(images, verify, sheet)
     if not kind:
         return _describe_pairs(path, verify, sheet)
     if sheet:

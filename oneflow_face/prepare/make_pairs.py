@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, map_images, warn_of_scaling
+from oneflow_face.data.datasets.missing import check_readable, report_skipped
 from oneflow_face.data.datasets.open import check_options, find_source, is_dataset
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
 from oneflow_face.data.datasets.pairs import find_listed, first_mentions, path_below
+from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
-from oneflow_face.data.formats.source_paths import paths_file, write_paths
+from oneflow_face.data.formats.source_paths import is_paths_file, paths_file, write_paths
 from oneflow_face.data.images.decode import decode, image_shape
 from oneflow_face.data.images.file import read_image_file
 from oneflow_face.data.images.normalise import encode, normalise
@@ -26,6 +28,7 @@ from oneflow_face.inference.detector import (
     open_detector,
     with_detector,
 )
+from oneflow_face.system.destination import PathLike, check_destination, local_path
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +66,17 @@ def make_pairs(
     A `label_column` says that the source is a list of labelled images, and not of pairs.
     With a `detector` faces are aligned, and a pair with a photo that has none is left out.
     """
+    source = source.expanduser()
     if not source.exists():
         raise UserError(f"{source} does not exist. Give a folder of people, a list or a .bin.")
-    _check_destination(destination, overwrite)
-    size, resized, skipped = image_size or 112, 0, list[str]()
+    inputs = [source, reading.root, reading.landmarks, detector]
+    destination = _check_destination(destination, inputs, overwrite)
+    size, resized, skipped = image_size or 112, 0, list[Skipped]()
     finder = None if detector is None else open_detector(detector)
     if is_pair_set(source):
         check_options([], reading)
-        _refuse("a pair set", {"--count": count, "--image-size": not finder and image_size})
+        unused = {"--count": count, "--whole-images": reading.whole_images}
+        _refuse("a pair set", unused | {"--image-size": not finder and image_size})
         pair_set = read_pair_set(source)
         encoded, same = pair_set.images, pair_set.same
         dataset, rows = (
@@ -82,9 +88,12 @@ def make_pairs(
     elif is_dataset(source) or reading.label_column:
         _refuse("a dataset", {"--keep-order": balance is False})
         found = find_source(source, reading)
-        check_options([found], reading)
+        check_options([found], reading, also_used=["max_missing"])
         dataset = with_detector(found.open(), finder)
-        usable, skipped = _usable_rows(dataset, max(_CANDIDATES, 4 * (count or 0)), seed, size)
+        if not finder:
+            check_cropped(dataset, size, reading)
+        candidates = _candidates(dataset.labels, max(_CANDIDATES, 4 * (count or 0)), seed)
+        usable, skipped = _usable_rows(dataset, candidates, size, reading)
         first, second, same = draw_pairs(dataset.labels[usable], count, folds, seed)
         rows = usable[np.column_stack([first, second]).ravel()]
         encoded, resized = _normalised(dataset, rows.tolist(), size, skipped)
@@ -93,8 +102,11 @@ def make_pairs(
         check_options([], reading, also_used=["root"])
         listed = _ListedPairs(source, Path(reading.root).expanduser() if reading.root else None)
         dataset, rows = with_detector(listed, finder), np.arange(len(listed.files))
+        if not finder:
+            check_cropped(listed, size, reading)
         encoded, resized = _normalised(dataset, first_mentions(listed.files), size, skipped)
         same, balance = listed.same, balance is not False
+    report_skipped(skipped, "--json lists them all")
     if skipped and not all(encoded):
         whole = [pair for pair in range(len(same)) if encoded[2 * pair] and encoded[2 * pair + 1]]
         log.warning(f"{len(same) - len(whole):,} of {len(same):,} pairs go with those photos.")
@@ -110,7 +122,8 @@ def make_pairs(
         encoded, rows, same = _taken(encoded, rows, same, deal_folds(same, folds, seed))
     _write(destination, encoded, same, list(map(dataset.source_path, rows.tolist())))
     detection = detection_counts(dataset)
-    return PairsReport(len(same), int(same.sum()), resized, reordered, skipped, detection)
+    reasons = [f"{where}: {reason}" for where, reason in skipped]
+    return PairsReport(len(same), int(same.sum()), resized, reordered, reasons, detection)
 
 
 def _taken(
@@ -146,6 +159,9 @@ class _ListedPairs(Images):
         self.files = [file for pair in self._pairs for file in (pair.first, pair.second)]
         self.same = np.array([pair.same for pair in self._pairs])
 
+    def __len__(self) -> int:
+        return len(self.files)
+
     def image(self, row: int) -> bytes:
         return read_image_file(self.files[row])
 
@@ -164,24 +180,26 @@ def _prepared(images: Images, row: int, encoded: bytes, size: int) -> bytes:
     return encode(face)
 
 
-def _usable_rows(images: Images, most: int, seed: int, size: int) -> tuple[np.ndarray, list[str]]:
+def _usable_rows(
+    images: Images, rows: list[int], size: int, options: SourceOptions
+) -> tuple[np.ndarray, list[Skipped]]:
     """The candidates that can be decoded and repeat no other, and what is left out."""
 
     def digest(row: int, encoded: bytes) -> bytes:
         # Of the pixels that a model would see, since copies may differ in their metadata.
         return hashlib.sha256(decode(_prepared(images, row, encoded, size)).tobytes()).digest()
 
-    rows, left_out = _candidates(images.labels, most, seed), list(images.skipped)
+    left_out, unreadable = list(images.skipped), []
     firsts: dict[bytes, int] = {}
     for row, result in zip(rows, map_images(images, rows, digest, "Checking images"), strict=True):
         if isinstance(result, Skipped):
             left_out.append(result)
+            if not (isinstance(images, DetectedImages) and row in images.no_face):
+                unreadable.append(result)
         elif (first := firsts.setdefault(result, row)) != row:
             left_out.append(Skipped(images.locate(row), f"a copy of {images.locate(first)}"))
-    skipped = [f"{where}: {reason}" for where, reason in left_out]
-    for line in skipped:
-        log.warning("left out %s", line)
-    return np.fromiter(firsts.values(), np.int64), skipped
+    check_readable(unreadable, len(rows), images.path, options)
+    return np.fromiter(firsts.values(), np.int64), left_out
 
 
 def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:
@@ -199,7 +217,7 @@ def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:
 
 
 def _normalised(
-    images: Images, rows: list[int], size: int, skipped: list[str]
+    images: Images, rows: list[int], size: int, skipped: list[Skipped]
 ) -> tuple[Sequence[bytes], int]:
     """The images at `size`, and how many distinct ones were scaled whole.
 
@@ -219,24 +237,24 @@ def _normalised(
             resized += result[1]
         elif faceless and row in faceless:
             loaded[row] = b""
-            skipped.append(f"{result.where}: {result.reason}")
-            log.warning("left out %s", skipped[-1])
+            skipped.append(result)
         else:
             raise UserError(f"{result.where}: {result.reason}. Replace that image.")
     return [loaded[row] for row in rows], resized
 
 
-def _check_destination(destination: Path, overwrite: bool) -> None:
-    if destination.suffix.lower() == ".bin":
-        usable, taken = not destination.is_dir(), destination.exists()
-    else:
-        inside = [path.name for path in destination.glob("[!.]*")]
-        taken = inside == ["part-0"] and is_pair_set(destination)
-        usable = taken or not (inside or destination.is_file())
-    if not usable:
-        raise UserError(f"{destination} holds something other than a pair set. Choose a new name.")
-    if taken and not overwrite:
-        raise UserError(f"{destination} exists. Choose another name, or add --overwrite.")
+def _check_destination(given: Path, inputs: Sequence[PathLike | None], overwrite: bool) -> Path:
+    path = local_path(given)
+    is_folder, inside = path.suffix.lower() != ".bin", [each.name for each in path.glob("[!.]*")]
+    if inside and not (inside == ["part-0"] and is_pair_set(path)):
+        raise UserError(f"{path} holds something other than a pair set. Choose a new name.")
+    is_empty = path.is_dir() and not inside
+    check_destination(path, inputs=inputs, overwrite=overwrite or is_empty, folder=is_folder)
+    if (paths := paths_file(path.absolute())).exists() and not is_paths_file(paths):
+        raise UserError(
+            f"{paths} is in the way of the images' paths. Move it, or choose a new name."
+        )
+    return path
 
 
 def _refuse(kind: str, options: Mapping[str, object]) -> None:

@@ -120,7 +120,7 @@ def test_our_own_onnx_file_is_described():
 
 
 def test_what_cannot_be_used_is_refused_by_name(parts, tmp_path):
-    with pytest.raises(UserError, match="is no list"):
+    with pytest.raises(UserError, match="is for a list"):
         inspect(parts, reading=SourceOptions(root=tmp_path))
     (tmp_path / "a.onnx").write_bytes(bytes(9))
     with pytest.raises(UserError, match=r"cannot load .*a\.onnx"):

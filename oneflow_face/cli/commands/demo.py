@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from oneflow_face.cli.job_options import STOPPED_STATUS
+from oneflow_face.cli.job_options import STOPPED_STATUS, typed_settings
 from oneflow_face.cli.output import JsonFlag, print_result
 
 
@@ -20,6 +20,7 @@ def command(
     from oneflow_face.demo.run import PAIR_SET, run_demo
     from oneflow_face.weights.run_files import REPORT
 
+    typed_settings(context.args)  # Refuses a password on the command line.
     result = run_demo(folder, context.args)
     lines = [
         f"Verification accuracy on unseen people, {when} training: {score['accuracy']:.3f}"

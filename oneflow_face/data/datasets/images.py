@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -46,6 +46,8 @@ class Images:
     """Each image's bytes. None for images that are unchecked, and may not even exist."""
     landmarks: np.ndarray | None = None
     """(rows, 5, 2), NaN where an image has none."""
+    has_boxes = False
+    """Whether a list gave a box but no landmarks for some faces, which are then not cropped."""
     skipped: Sequence[Skipped] = ()
     metadata_records = 0
     packed: Path | None = None
@@ -147,9 +149,6 @@ class Images:
 class Reader(Images):
     """One kind of source. To add a kind, write a subclass and list it in `open.READERS`."""
 
-    takes: ClassVar[tuple[str, ...]] = ()
-    """The fields of `SourceOptions` that this kind reads."""
-
     def __init__(self, path: Path, options: SourceOptions) -> None:
         raise NotImplementedError
 
@@ -157,6 +156,11 @@ class Reader(Images):
     def find(cls, path: Path, options: SourceOptions) -> Path | None:
         """What to open, if `path` is or holds a source of this kind. This must be quick."""
         return None
+
+    @classmethod
+    def takes(cls, path: Path) -> tuple[str, ...]:
+        """The fields of `SourceOptions` that can change what is read from `path`."""
+        return ()
 
     @classmethod
     def sidecars(cls, path: Path) -> list[Path]:
@@ -197,7 +201,7 @@ def map_images(
 
 
 def warn_of_scaling(count: int, size: int) -> None:
-    """Images of another size are often whole photos, in which the face ends up a few pixels."""
+    """`check_cropped` has refused whole photos, but smaller images may be loosely cropped too."""
     if count:
         log.warning(
             f"{count:,} images were scaled to fit {size}x{size}. "

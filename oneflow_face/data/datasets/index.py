@@ -21,6 +21,7 @@ from oneflow_face.data.formats.ofrecord.samples import scan_part
 from oneflow_face.system import atomic
 from oneflow_face.system.cache import cache_path, is_writable
 from oneflow_face.system.console import progress
+from oneflow_face.system.destination import create_file, restrict
 from oneflow_face.system.lock import locked
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,9 @@ def open_index(parts: Sequence[Path]) -> Index:
     """Map the cached index, building it first if it is absent, stale or damaged."""
     beside, cached = _beside(parts), _in_cache(parts)
     stamps = part_stamps(parts)
+    for path in (beside, cached):
+        with suppress(OSError):  # The parts may have been closed to others since.
+            restrict(path, like=parts)
     if index := _load(beside, stamps) or _load(cached, stamps):
         return index
     with locked(parts[0].parent):
@@ -55,7 +59,7 @@ def open_index(parts: Sequence[Path]) -> Index:
         for path in (beside, cached) if is_writable(beside.parent) else (cached,):
             with suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                _save(path, index, stamps)
+                _save(path, index, parts, stamps)
                 return _load(path, stamps) or index
     log.warning("Cannot write %s, so the index is built anew at each start.", cached)
     return index
@@ -63,7 +67,7 @@ def open_index(parts: Sequence[Path]) -> Index:
 
 def write_index(parts: Sequence[Path], index: Index) -> None:
     """Save the index of parts that have just been written."""
-    _save(_beside(parts), index, part_stamps(parts))
+    _save(_beside(parts), index, parts, part_stamps(parts))
 
 
 def make_index(
@@ -103,18 +107,20 @@ def _build(parts: Sequence[Path]) -> Index:
     return make_index(parts, offsets, lengths, labels, counts)
 
 
-def _save(path: Path, index: Index, stamps: list[list[str | int]]) -> None:
+def _save(path: Path, index: Index, parts: Sequence[Path], stamps: list[list[str | int]]) -> None:
     facts = {"parts": stamps, "counts": index.counts, "fingerprint": index.fingerprint}
     header = _MAGIC + json.dumps(facts).encode()
     header += b" " * (-(len(header) + 1) % 8) + b"\n"
     columns = zip((index.offsets, index.lengths, index.labels), _COLUMNS, strict=True)
     checksum = 0
     # The checksum stands in for a sync: a torn index is rebuilt.
-    with atomic.replacing(path, durable=False) as temporary, temporary.open("wb") as file:
-        for piece in (memoryview(header), *(np.asarray(c, kind).data for c, kind in columns)):
-            file.write(piece)
-            checksum = zlib.crc32(piece, checksum)
-        file.write(checksum.to_bytes(4, "little"))
+    with atomic.replacing(path, durable=False) as temporary:
+        create_file(temporary, like=parts)
+        with temporary.open("wb") as file:
+            for piece in (memoryview(header), *(np.asarray(c, kind).data for c, kind in columns)):
+                file.write(piece)
+                checksum = zlib.crc32(piece, checksum)
+            file.write(checksum.to_bytes(4, "little"))
 
 
 def _load(path: Path, stamps: list[list[str | int]]) -> Index | None:

@@ -16,14 +16,16 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Reader
 from oneflow_face.data.datasets.index import open_index, part_stamps
+from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.recordio import before_conversion
 from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.dataset_folder import (
+    MANIFEST,
     NAME_MAP,
     SPLITS,
     read_dataset_manifest,
-    read_name_map,
+    read_dataset_names,
 )
 from oneflow_face.errors import UserError
 
@@ -38,7 +40,10 @@ class OFRecordImages(Reader):
     """Rows count through the parts in order, as those were when the dataset was opened."""
 
     kind = "OFRecord"
-    takes = ("source_prefix", "max_missing")
+
+    @classmethod
+    def takes(cls, path: Path) -> tuple[str, ...]:
+        return ("source_prefix", "max_missing")
 
     @classmethod
     def find(cls, path: Path, options: SourceOptions) -> Path | None:
@@ -50,7 +55,7 @@ class OFRecordImages(Reader):
 
     def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
         self.path, self.options = Path(path), options
-        self.parts = parts = _find_parts(self.path, options.source_prefix, options.suffix_length)
+        self.parts = parts = _find_parts(self.path, options)
         self.stamps = part_stamps(parts)
         self.index = index = open_index(parts)
         self.labels, self.lengths, self.fingerprint = index.labels, index.lengths, index.fingerprint
@@ -62,7 +67,9 @@ class OFRecordImages(Reader):
         # An open part outlives its name, so a job keeps its data if the dataset is replaced.
         for number in range(min(kept, len(parts))):
             self._open(number)
-        self._check_count()
+        manifest = read_dataset_manifest(self.root)
+        self.meant_whole = manifest.get("whole_images") is True
+        self._check_count(manifest.get("splits", {}).get(parts[0].parent.name, {}))
         if (name := parts[0].parent.resolve().name) in SPLITS:
             self.packed = self.root / name
 
@@ -86,7 +93,7 @@ class OFRecordImages(Reader):
 
     @cached_property
     def names(self) -> Mapping[int, str]:
-        return (self.names_file and read_name_map(self.names_file)) or {}
+        return read_dataset_names(self.names_file) if self.names_file else {}
 
     def image(self, row: int) -> bytes:
         # A read, unlike a mapping, leaves no pages on the process's account, and a part that
@@ -155,17 +162,25 @@ class OFRecordImages(Reader):
     def _part_of(self, row: int) -> int:
         return bisect_right(self._firsts, row) - 1
 
-    def _check_count(self) -> None:
+    def _check_count(self, written: Mapping[str, int]) -> None:
+        """Compare with the counts in the manifest, if there is one."""
         folder = self.parts[0].parent
         if not len(self):
             raise UserError(f"The parts in {folder} are all empty. Convert or copy them again.")
-        written = read_dataset_manifest(self.root).get("splits", {}).get(folder.name, {})
-        if written.get("images", len(self)) != len(self):
-            log.warning(
-                "%s holds %d images in %d parts, but was written with %s in %s. Unless you "
-                "changed it, a part is missing or cut short.",
-                *(folder, len(self), len(self.parts), written["images"], written.get("parts")),
+        expected = written.get("images", len(self))
+        counts = (
+            f"{folder} holds {len(self):,} images in {len(self.parts):,} parts, but {MANIFEST} "
+            f"says that it was written with {expected:,} in {written.get('parts')}."
+        )
+        if expected < len(self):
+            raise UserError(
+                f"{counts} Parts of another conversion would bring other labels. Remove them, or "
+                f"remove {self.root / MANIFEST} if you added them yourself."
             )
+        if expected > len(self):
+            problem = f"{counts} A part is missing or cut short; copy it again."
+            check_missing(expected - len(self), expected, self.options, problem)
+            log.warning(problem)
 
 
 def parts_folder(path: Path, prefix: str = "part-") -> Path | None:
@@ -176,8 +191,9 @@ def parts_folder(path: Path, prefix: str = "part-") -> Path | None:
     return None
 
 
-def _find_parts(path: Path, prefix: str, suffix_length: int | None) -> list[Path]:
+def _find_parts(path: Path, options: SourceOptions) -> list[Path]:
     """List a dataset's parts by number, and report any that is missing."""
+    prefix, suffix_length = options.source_prefix, options.suffix_length
     folder = parts_folder(path, prefix)
     if folder is None:
         raise UserError(f"{path} has no parts named like {prefix}0. Check part_name_prefix.")
@@ -190,7 +206,7 @@ def _find_parts(path: Path, prefix: str, suffix_length: int | None) -> list[Path
                 f"{folder} has parts named like {example}, which does not fit "
                 f"part_name_suffix_length={suffix_length}. Correct that setting, or remove it."
             )
-    _check_numbers(folder, prefix, found)
+    _check_numbers(folder, found, options)
     return [folder / name for _, name in found]
 
 
@@ -204,18 +220,20 @@ def _numbered(folder: Path, prefix: str) -> list[tuple[int, str]]:
         )
 
 
-def _check_numbers(folder: Path, prefix: str, found: list[tuple[int, str]]) -> None:
+def _check_numbers(folder: Path, found: list[tuple[int, str]], options: SourceOptions) -> None:
     for (number, name), (following, next_name) in pairwise(found):
         if following == number:
             raise UserError(
                 f"{folder} has both {name} and {next_name}. Remove one set of parts, or choose "
                 "one with part_name_suffix_length."
             )
-        if following != number + 1:
-            missing = prefix + str(number + 1).zfill(len(name) - len(prefix))
-            raise UserError(
-                f"{folder / missing} is missing: {name} is followed by {next_name}. "
-                "Copy it again, or rename the parts to close the gap."
-            )
-    if found[0][0] != 0:
-        log.warning("%s starts at %s, not at 0: earlier parts are missing.", folder, found[0][1])
+    last, prefix = found[-1][0], options.source_prefix
+    if missing := last + 1 - len(found):
+        first = next(at for at, (number, _) in enumerate(found) if number != at)
+        name = prefix + str(first).zfill(len(found[0][1]) - len(prefix))
+        problem = (
+            f"{folder / name} is missing: of the {last + 1:,} parts up to {found[-1][1]}, "
+            f"{len(found):,} are there. Copy the others again."
+        )
+        check_missing(missing, last + 1, options, problem)
+        log.warning(problem)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.data.datasets.files import FolderImages, ListImages, LooseImages, UnlabelledImages
+from oneflow_face.data.datasets.files import FolderImages, LooseImages, UnlabelledImages
 from oneflow_face.data.datasets.images import Images, Reader
+from oneflow_face.data.datasets.list_images import ListImages
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions, flag
 from oneflow_face.data.datasets.recordio import RecordIOImages
@@ -36,8 +37,8 @@ _PURPOSES = {
     "landmarks": "folders or a list, whose images have paths",
     "person_depth": "folders of people",
     "shared_names": "people with names",
-    "unlisted": "a .rec file with an .idx",
-    "max_missing": "folders, a list or OFRecord parts",
+    "unlisted": "a .rec file",
+    "max_missing": "folders of people, a list or OFRecord parts",
 }
 """What each option is for, if only some kinds of source take it."""
 
@@ -95,7 +96,7 @@ def check_options(
     sources: Sequence[Source], options: SourceOptions, *, also_used: Collection[str] = ()
 ) -> None:
     """Refuse an option that none of the sources takes, unless the command itself uses it."""
-    used = {*also_used, *(name for source in sources for name in source.reader.takes)}
+    used = {*also_used, *(name for each in sources for name in each.reader.takes(each.path))}
     for name in options.given():
         if name in _PURPOSES and name not in used:
             raise UserError(f"{flag(name)} is for {_PURPOSES[name]}, and no source is. Drop it.")

@@ -36,7 +36,7 @@ class SourceOptions:
                 raise UserError(f"{flag(name)} is empty. Fill it in, or leave it out.")
 
     def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults, as JSON values for `SourceOptions(**...)`."""
+        """The options that differ from their defaults, as JSON for `SourceOptions(**...)`."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {
             field.name: os.fspath(value) if isinstance(value, Path) else value

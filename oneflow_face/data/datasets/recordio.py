@@ -4,29 +4,47 @@ import logging
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Reader
-from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
+from oneflow_face.data.datasets.images import Reader, sample_rows
+from oneflow_face.data.datasets.missing import check_missing
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions, UndecidedError
+from oneflow_face.data.datasets.people import check_depth, label_by_folder
 from oneflow_face.data.datasets.spans import OpenFile
-from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_dataset_manifest, read_name_map
+from oneflow_face.data.formats.dataset_folder import (
+    NAME_MAP,
+    read_dataset_manifest,
+    read_dataset_names,
+)
+from oneflow_face.data.formats.image_folder import PathList, Skipped
+from oneflow_face.data.formats.recordio.path_list import PATH_LIST, read_path_list
 from oneflow_face.data.formats.recordio.records import (
     EXACT_LABELS,
     Records,
     read_sample,
     scan_records,
 )
-from oneflow_face.data.formats.recordio.sidecars import read_class_count, read_offsets
+from oneflow_face.data.formats.recordio.sidecars import read_class_count, read_idx
+from oneflow_face.data.formats.source_paths import SourcePaths, read_paths
 from oneflow_face.errors import UserError
 from oneflow_face.system.console import progress
 
 log = logging.getLogger(__name__)
 
+_PROBES = 200
+
+Rows = TypeVar("Rows", int, np.ndarray)
+
 
 class RecordIOImages(Reader):
     kind = "RecordIO"
-    takes = ("unlisted",)
+
+    @classmethod
+    def takes(cls, path: Path) -> tuple[str, ...]:
+        for_a_list = ("person_depth", "max_missing") if path.with_name(PATH_LIST).is_file() else ()
+        return "unlisted", "shared_names", *for_a_list
 
     @classmethod
     def find(cls, path: Path, options: SourceOptions) -> Path | None:
@@ -43,41 +61,126 @@ class RecordIOImages(Reader):
 
     @classmethod
     def sidecars(cls, path: Path) -> list[Path]:
-        return [path.with_suffix(".idx"), path.with_name("list.txt"), path.with_name(NAME_MAP)]
+        return [_idx_of(path), path.with_name(PATH_LIST), path.with_name(NAME_MAP)]
 
     def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
         with progress(f"Scanning {path}", path.stat().st_size) as advance:
             records = scan_records(path, advance)
         if not len(records.labels):
             raise UserError(f"{path} holds no images. Download or copy it again.")
-        self.path, self.labels, self.lengths = path, records.labels, records.lengths
-        self.packed = path
+        self.path = self.packed = path
         self.metadata_records = len(records.metadata)
         self._records, self._file = records, OpenFile(path)
-        if (idx := path.with_suffix(".idx")).is_file():
-            _check_idx(idx, path, records)
-        _check_classes(path, self.num_classes)
+        self._manifest = read_dataset_manifest(self.root)
+        self.meant_whole = self._manifest.get("whole_images") is True
+        self._kept: np.ndarray | None = None
+        """Each row's place among the records, if some are left out."""
+        self._listed: tuple[PathList, np.ndarray] | None = None
+        """The paths in `list.txt`, and each record's place among them."""
+        _check_classes(path, int(records.labels.max()) + 1, options)
+        keys = _keys_of(records, idx, path) if (idx := _idx_of(path)).is_file() else None
+        if keys is not None and (unlisted := keys < 0).any():
+            self._leave_out(unlisted, idx, options)
+        self.labels, self.lengths = self._of_kept(records.labels), self._of_kept(records.lengths)
+        path_list = path.with_name(PATH_LIST)
+        if path_list.is_file() and records.labels.min() == records.labels.max():
+            self._label_from(path_list, keys, options)
+
+    def _of_kept(self, column: np.ndarray) -> np.ndarray:
+        return column if self._kept is None else column[self._kept]
+
+    def _places(self, rows: Rows) -> Rows:
+        return rows if self._kept is None else self._kept[rows]
+
+    def _leave_out(self, unlisted: np.ndarray, listing: Path, options: SourceOptions) -> None:
+        """Follow `options.unlisted` for the records that `listing` does not have."""
+        if unlisted.all() and options.unlisted == "drop":
+            raise UserError(f"{listing} lists no image of {self.path}. Replace or remove it.")
+        if options.unlisted is None:
+            raise UndecidedError(
+                f"{listing} leaves out {np.count_nonzero(unlisted):,} of the {len(unlisted):,} "
+                f"images of {self.path.name}. Add --unlisted drop if you removed them on purpose, "
+                "or --unlisted keep to use them all."
+            )
+        if options.unlisted == "drop":
+            self._kept = np.flatnonzero(~unlisted)
+            self.skipped = [
+                Skipped(f"{self.path}, offset {start}", f"not listed in {listing.name}")
+                for start in self._records.starts[unlisted].tolist()
+            ]
+
+    def _label_from(self, listing: Path, keys: np.ndarray | None, options: SourceOptions) -> None:
+        """Take the people from the paths of a list, as the records all have one label."""
+        listed_keys, paths = read_path_list(listing)
+        if not len(paths):
+            return
+        if keys is None:
+            keys = np.sort(listed_keys)
+            if len(keys) != len(self) or keys[-1] - keys[0] >= len(keys):
+                raise UserError(
+                    f"{listing} names the images of {self.path.name} by key, and without "
+                    f"{_idx_of(self.path)} its keys cannot be matched to them. Restore that file."
+                )
+        order = np.argsort(listed_keys)
+        places = order.take(np.searchsorted(listed_keys, keys, sorter=order), mode="clip")
+        unlisted = listed_keys[places] != keys
+        if self._of_kept(unlisted).any():
+            if options.unlisted != "drop":
+                raise UndecidedError(
+                    f"{listing} has no line, and so no label, for {np.count_nonzero(unlisted):,} "
+                    f"images of {self.path.name}. Restore it and the .idx, or add --unlisted drop "
+                    "if you removed them on purpose."
+                )
+            self._leave_out(unlisted, listing, options)
+        if (missing := len(paths) - len(keys)) > 0:
+            problem = (
+                f"{listing} has {len(paths):,} images, but {self.path.name} only {len(keys):,}. "
+                "Download or copy it again."
+            )
+            check_missing(missing, len(paths), options, problem)
+        self._listed, self.lengths = (paths, places), self._of_kept(self._records.lengths)
+        kept_paths = map(self.source_path, range(len(self.lengths)))
+        sample = [self.source_path(row) for row in sample_rows(len(self.lengths), _PROBES)]
+        check_depth(sample, listing, options)
+        self.labels, self.names = label_by_folder(kept_paths, listing, options)
+        self.numbered = False
+        log.info("The labels of %s are the %d folders in %s.", self.path, len(self.names), listing)
 
     def image(self, row: int) -> bytes:
         return self.read(np.array([row]))[0]
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        starts, heads = self._records.starts[rows], self._records.heads[rows]
-        images = self._file.read_spans(starts + heads, self._records.lengths[rows])
+        places = self._places(rows)
+        starts, heads = self._records.starts[places], self._records.heads[places]
+        images = self._file.read_spans(starts + heads, self._records.lengths[places])
         for row in np.flatnonzero(heads == 0):
             with self.path.open("rb") as file:
                 images[row] = read_sample(file, int(starts[row]))[2]
         return images
 
     def locate(self, row: int) -> str:
-        return f"{self.path}, offset {self._records.starts[row]}"
+        return f"{self.path}, offset {self._records.starts[self._places(row)]}"
+
+    def source_path(self, row: int) -> str:
+        if self._listed is None:
+            return super().source_path(self._places(row))
+        paths, places = self._listed
+        return paths[places[self._places(row)]]
+
+    @property
+    def has_paths(self) -> bool:
+        return self._listed is not None or super().has_paths
+
+    @cached_property
+    def _stored_paths(self) -> SourcePaths | None:
+        return read_paths(self.path, self._records.lengths)
 
     @cached_property
     def names(self) -> Mapping[int, str]:
-        # After a conversion into the source's own folder, the map there belongs to the parts.
-        owners = read_dataset_manifest(self.root).get("files", [self.path.name])
-        name_map = self.root / NAME_MAP
-        return (self.path.name in owners and name_map.is_file() and read_name_map(name_map)) or {}
+        # A map that a conversion wrote into the source's own folder belongs to the parts.
+        written, name_map = self._manifest.get("files", []), self.root / NAME_MAP
+        is_ours = self.path.name in written or NAME_MAP not in written
+        return read_dataset_names(name_map) if is_ours else {}
 
 
 def before_conversion(folder: Path) -> Path:
@@ -85,14 +188,15 @@ def before_conversion(folder: Path) -> Path:
     return rec if (rec := folder / "train.rec").is_file() else folder
 
 
-def _check_idx(idx: Path, path: Path, records: Records) -> None:
-    """The `.idx` is the only witness of a `.rec` that was cut between two records."""
-    listed = read_offsets(idx)
-    listed.sort()
-    listed = listed[~_among(listed, records.metadata)]
-    if np.array_equal(listed, records.starts):
-        return
-    strays = listed[~_among(listed, records.starts)]
+def _idx_of(rec: Path) -> Path:
+    return rec.with_suffix(".IDX" if rec.with_suffix(".IDX").is_file() else ".idx")
+
+
+def _keys_of(records: Records, idx: Path, path: Path) -> np.ndarray:
+    """Each image's key in the `.idx`, or -1. It alone shows a `.rec` cut between two records."""
+    keys, offsets = read_idx(idx)
+    is_image = _among(offsets, records.starts)
+    strays = np.sort(offsets[~is_image & ~_among(offsets, records.metadata)])
     if len(strays):
         size = path.stat().st_size
         problem = (
@@ -102,8 +206,9 @@ def _check_idx(idx: Path, path: Path, records: Records) -> None:
             "dataset; replace or remove it"
         )
         raise UserError(f"{idx} lists a record at offset {strays[0]}, but {problem}.")
-    if unlisted := np.count_nonzero(~_among(records.starts, listed)):
-        log.warning("%s leaves out %d images of %s. All are used.", idx, unlisted, path.name)
+    found = np.full(len(records.starts), -1)
+    found[np.searchsorted(records.starts, offsets[is_image])] = keys[is_image]
+    return found
 
 
 def _among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
@@ -113,18 +218,19 @@ def _among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
     return ascending.take(np.searchsorted(ascending, values), mode="clip") == values
 
 
-def _check_classes(path: Path, classes: int) -> None:
-    if classes > EXACT_LABELS + 1:
-        log.warning(
-            "%s has labels above %d, which float32 rounds: neighbouring people may share one.",
-            *(path, EXACT_LABELS),
+def _check_classes(path: Path, classes: int, options: SourceOptions) -> None:
+    if classes > EXACT_LABELS + 1 and options.labelled and options.shared_names != "merge":
+        raise UndecidedError(
+            f"{path} has labels above {EXACT_LABELS:,}, which RecordIO's float32 rounds, so "
+            "neighbouring people may share one. Convert from the original images, or add "
+            "--shared-names merge if each label is still one person."
         )
     if not (facts := path.with_name("property")).is_file():
         return
     declared = read_class_count(facts)
     if declared is None:
         log.warning("%s has no line of classes,height,width. It is not used.", facts)
-    elif declared != classes:
+    elif classes > 1 and declared != classes:
         log.warning(
             "%s declares %d classes, but the labels run to %d. The labels are used.",
             *(facts, declared, classes - 1),

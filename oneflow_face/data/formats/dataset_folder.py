@@ -3,11 +3,13 @@
 import csv
 import json
 from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from oneflow_face.data.formats.csv_escaping import escaped, unescaped
 from oneflow_face.data.formats.image_folder import Skipped
-from oneflow_face.data.formats.lists.table import parse_number, read_rows
+from oneflow_face.data.formats.lists.table import parse_number, plain_heading, read_rows
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 
@@ -22,9 +24,10 @@ _VERSION = 1
 _MAX_BYTES = 16 << 20
 
 _NAME_MAP_COLUMNS = ["label", "name", "source", "images"]
-# A spreadsheet would run a cell that starts with one of these, so an apostrophe goes first.
-_FORMULA_STARTS = ("=", "+", "-", "@", "'")
-_ONE_LINE = str.maketrans({"\n": "\\n", "\r": "\\r", "\t": "\\t"})
+# In order of preference, where a header has several.
+_LABEL_HEADINGS = ("label", "labelid", "classid", "class", "id", "index")
+_NAME_HEADINGS = ("name", "classname", "labelname", "personname", "person", "identity")
+_HEADER_ROWS = 5
 
 
 def write_manifest(root: Path, facts: dict[str, Any]) -> None:
@@ -70,16 +73,41 @@ def write_name_map(path: Path, rows: Iterable[tuple[int, str, str, int]]) -> Non
 
 
 def read_name_map(path: Path) -> dict[int, str] | None:
-    """Each label's name, or None if this is some other table."""
+    """Return each label's name, or None if the file is some other table."""
     rows = read_rows(path)
-    if next(rows, (0, []))[1][:2] != _NAME_MAP_COLUMNS[:2]:
+    for count, (line, cells) in enumerate(islice(rows, _HEADER_ROWS)):
+        headings = list(map(plain_heading, cells))
+        labels = [headings.index(word) for word in _LABEL_HEADINGS if word in headings]
+        people = [headings.index(word) for word in _NAME_HEADINGS if word in headings]
+        if labels and people:
+            break
+        if count == 0 and [parse_number(cell) is None for cell in cells] == [False, True]:
+            labels, people, rows = [0], [1], chain([(line, cells)], rows)  # It has no header.
+            break
+    else:
         return None
-    names = {}
+    names: dict[int, str] = {}
     for line, cells in rows:
-        label = parse_number(cells[0])
-        if len(cells) < 2 or label is None or label % 1 != 0:
+        label = parse_number(cells[labels[0]]) if len(cells) > max(labels[0], people[0]) else None
+        if label is None or label % 1 != 0 or not cells[people[0]]:
             raise UserError(f"{path}, line {line}: expected a label and a name. Correct that line.")
-        names[int(label)] = cells[1].removeprefix("'")
+        name = unescaped(cells[people[0]])
+        if (earlier := names.setdefault(int(label), name)) != name:
+            raise UserError(
+                f"{path}, line {line}: label {int(label)} is {name!r}, but was {earlier!r} before. "
+                "Remove one of the two lines."
+            )
+    return names
+
+
+def read_dataset_names(path: Path) -> dict[int, str]:
+    """Read a dataset's own table, if it has one. Names that cannot be read are never ignored."""
+    names = read_name_map(path) if path.is_file() else {}
+    if names is None:
+        raise UserError(
+            f"{path} has no columns headed `label` and `name`. Give it that header, or rename the "
+            "file if it does not name this dataset's labels."
+        )
     return names
 
 
@@ -95,7 +123,4 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str |
 
 
 def _as_text(cell: str | float) -> str | float:
-    if isinstance(cell, int | float):
-        return cell
-    text = cell.translate(_ONE_LINE)
-    return "'" + text if text != text.lstrip() or text.startswith(_FORMULA_STARTS) else text
+    return cell if isinstance(cell, int | float) else escaped(cell)

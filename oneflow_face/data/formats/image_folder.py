@@ -1,19 +1,16 @@
 """A folder for each person, with that person's images inside."""
 
 import os
+import posixpath
 import re
 import unicodedata
 from array import array
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
-
-from oneflow_face.errors import UserError
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".pgm", ".ppm", ".bmp", ".webp"),
@@ -21,6 +18,7 @@ IMAGE_SUFFIXES = (
 )
 
 _DIGITS = re.compile(r"([0-9]{1,200})")
+_UNREACHABLE = "cannot be listed"
 _THREADS = 8
 _PEOPLE_AT_ONCE = 1024
 
@@ -47,20 +45,22 @@ class PathList:
         return self._text[self._ends[row] : self._ends[row + 1]].decode(errors="surrogateescape")
 
 
-@dataclass(frozen=True)
+@dataclass
 class FolderScan:
-    root: Path
-    people: list[str]
-    """The folders that hold images, in `natural_order`."""
-    paths: PathList
+    people: list[str] = field(default_factory=list)
+    """The people's folders that hold images, relative to the root and in `natural_order`."""
+    counts: list[int] = field(default_factory=list)
+    """How many images each of them holds."""
+    paths: PathList = field(default_factory=PathList)
     """Every image, relative to the root, grouped by person."""
-    labels: np.ndarray
-    """For each path, its person's position in `people`."""
-    skipped: list[Skipped]
+    skipped: list[Skipped] = field(default_factory=list)
+    loose_images: int = 0
+    """How many images lie above the people's folders."""
 
-    def files(self, person: int) -> list[Path]:
-        rows = range(*np.searchsorted(self.labels, np.array([person, person + 1], np.int32)))
-        return [self.root / self.paths[row] for row in rows]
+    @property
+    def unreachable(self) -> list[Skipped]:
+        """The folders that could not be listed, and the links that lead nowhere."""
+        return [each for each in self.skipped if each.reason.startswith(_UNREACHABLE)]
 
 
 def is_image_name(name: str) -> bool:
@@ -77,41 +77,65 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def scan_folder(root: Path) -> FolderScan:
-    """List the images, at any depth below each person's folder, without opening them."""
-    candidates, skipped = _top_level(root)
-    people, paths, counts = [], PathList(), []
+def scan_folder(root: Path, depth: int = 1) -> FolderScan:
+    """List the images anywhere below each folder that is `depth` deep, without opening them."""
+    scan, candidates, reached = FolderScan(), [""], {root.resolve()}
+    for _ in range(depth):
+        candidates = [each for at in candidates for each in _subfolders(root, at, reached, scan)]
     with ThreadPoolExecutor(_THREADS) as pool:
         for start in range(0, len(candidates), _PEOPLE_AT_ONCE):
             batch = candidates[start : start + _PEOPLE_AT_ONCE]
             found = pool.map(partial(_scan_person, root), batch)
             for person, (images, left_out) in zip(batch, found, strict=True):
-                skipped += left_out
+                scan.skipped += left_out
                 if images:
-                    people.append(person)
-                    counts.append(len(images))
+                    scan.people.append(person)
+                    scan.counts.append(len(images))
                 for image in images:
-                    paths.append(image)
-    if not people:
-        raise UserError(
-            f"{root} has no folders with images in them. Put each person's images in a folder "
-            "of their own, or give a list of paths and labels."
-        )
-    labels = np.repeat(np.arange(len(people), dtype=np.int32), counts)
-    return FolderScan(root, people, paths, labels, skipped)
+                    scan.paths.append(image)
+    return scan
 
 
-def _top_level(root: Path) -> tuple[list[str], list[Skipped]]:
-    people, skipped = [], []
-    with os.scandir(root) as entries:
-        for entry in entries:
-            if is_hidden(entry.name):
-                skipped.append(Skipped(entry.path, "a hidden or system file"))
-            elif entry.is_dir():
-                people.append(entry.name)
-            else:
-                skipped.append(Skipped(entry.path, "not in a person's folder"))
-    return natural_order(people), sorted(skipped)
+def _subfolders(root: Path, folder: str, reached: set[Path], scan: FolderScan) -> list[str]:
+    """Links are followed, and added to `reached`, unless they would show an image twice."""
+    try:
+        with os.scandir(root / folder) as found:
+            entries = {entry.name: entry for entry in found}
+    except OSError as error:
+        if not folder:
+            raise
+        scan.skipped.append(Skipped(str(root / folder), f"{_UNREACHABLE}: {error.strerror}"))
+        return []
+    folders = []
+    for name in natural_order(entries):
+        entry = entries[name]
+        if is_hidden(name):
+            reason = "a hidden or system file"
+        elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 - loops too.
+            reason = f"{_UNREACHABLE}: the link leads nowhere"
+        elif not entry.is_dir():
+            reason = "not in a person's folder"
+            scan.loose_images += is_image_name(name)
+        elif entry.is_symlink() and not _follow(Path(entry), root, reached):
+            reason = "a link to a folder that is read already, or to one above it"
+        else:
+            folders.append(posixpath.join(folder, name))
+            continue
+        scan.skipped.append(Skipped(entry.path, reason))
+    return folders
+
+
+def _follow(link: Path, root: Path, reached: set[Path]) -> bool:
+    target = link.resolve()
+    if any(each.resolve().is_relative_to(target) for each in (root, link.parent)):
+        return False
+    for folder in (target, *target.parents):
+        if folder in reached:
+            return False
+        if is_hidden(folder.name):  # The scan does not get there by itself.
+            break
+    reached.add(target)
+    return True
 
 
 def _scan_person(root: Path, folder: str) -> tuple[list[str], list[Skipped]]:
@@ -119,7 +143,7 @@ def _scan_person(root: Path, folder: str) -> tuple[list[str], list[Skipped]]:
         with os.scandir(root / folder) as found:
             entries = {entry.name: entry for entry in found}
     except OSError as error:
-        return [], [Skipped(str(root / folder), f"cannot be listed: {error.strerror}")]
+        return [], [Skipped(str(root / folder), f"{_UNREACHABLE}: {error.strerror}")]
     images: list[str] = []
     skipped: list[Skipped] = []
     for name in natural_order(entries):

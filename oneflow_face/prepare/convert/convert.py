@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
+from oneflow_face.data.datasets.missing import check_readable, report_skipped
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source, check_options, find_source
 from oneflow_face.data.datasets.recordio import before_conversion
@@ -26,13 +27,14 @@ from oneflow_face.data.formats.dataset_folder import (
     write_name_map,
     write_skipped,
 )
-from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.source_paths import SUFFIX, is_paths_file, paths_file, write_paths
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.audit.fixes import Fixes, read_fixes
 from oneflow_face.prepare.convert.destination import Destination, open_destination
 from oneflow_face.prepare.convert.fixed import FixedImages
-from oneflow_face.prepare.convert.plan import ConvertOptions, MergedSources, SplitPlan, make_plan
+from oneflow_face.prepare.convert.marks import Mark
+from oneflow_face.prepare.convert.merge import MergedSources, check_merge
+from oneflow_face.prepare.convert.plan import ConvertOptions, SplitPlan, make_plan
 from oneflow_face.prepare.convert.write import (
     write_folders,
     write_held_out,
@@ -40,6 +42,7 @@ from oneflow_face.prepare.convert.write import (
     write_recordio,
 )
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import check_output_folder
 
 if TYPE_CHECKING:
     from oneflow_face.inference.detector import Detector
@@ -49,29 +52,40 @@ log = logging.getLogger(__name__)
 DEFAULT_IMAGE_SIZE = 112
 
 _TRAINING_FILES = {"ofrecord": ["train"], "rec": ["train.rec", "train.idx", "property"]}
-_SKIPPED_SHOWN = 10
+
+
+class _Prepared(NamedTuple):
+    images: Images
+    marks: np.ndarray
+    """The `Mark` of each image."""
+    counts: dict[str, int]
+    """Of the photos with no face, and of what the fixes did."""
 
 
 def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[str, Any]:
     """Write the sources as one dataset and return its facts. `choices` are `ConvertOptions`."""
-    options, paths = ConvertOptions(**choices), [Path(source) for source in sources]
-    with open_destination(Path(destination)) as target:
+    options, paths = ConvertOptions(**choices), [Path(source).expanduser() for source in sources]
+    with open_destination(check_output_folder(destination)) as target:
         found = _find_sources(paths, target.folder, options)
-        prefix = options.reading.source_prefix
-        inputs = [parts_folder(each.path, prefix) or each.path for each in found]
-        replaced = _check_destination(target, inputs, options)
+        replaced = _check_destination(target, found, options)
         detector = _open_detector(options.detector)
         opened = [source.open() for source in found]
+        check_merge(opened, options.reading)
         fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
         pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
         copies = _with_their_paths(pair_sets)
         target.check_free(copies, paths, options.overwrite)
 
-        ready, counts = _normalised(opened, target.spools, options, detector, fixes)
-        merged = MergedSources(ready)
+        ready = [
+            _prepare(source, target.spools / str(number), options, detector, fixes)
+            for number, source in enumerate(opened)
+        ]
+        merge_names = options.reading.shared_names == "merge"
+        merged = MergedSources([each.images for each in ready], merge_names=merge_names)
         plan = make_plan(merged, options)
+        keeps_name_map = _keeps_name_map(target.folder, plan)
         _check_space(target.folder, merged, plan)
-        splits, packed = _write_splits(target.new, merged, plan, options)
+        splits, packed, written = _write_splits(target.new, merged, plan, options)
         if any(source.has_paths for source in opened):
             folders = [source.root for source in opened]
             for path, rows in packed.items():
@@ -82,23 +96,28 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
             "num_classes": int(plan.labels.max()) + 1,
             "splits": splits,
             "pair_sets": sorted(Path(name).stem for name in pair_sets),
-            **counts,
+            **_count_changes(ready, written, options),
             "skipped": len(plan.skipped),
             "metadata_records": sum(source.metadata_records for source in opened),
             "sources": [str(path) for path in paths],
             "seed": options.seed,
         }
+        if options.reading.whole_images or all(source.meant_whole for source in opened):
+            facts["whole_images"] = True
         for name, path in copies.items():
             shutil.copyfile(path, target.new / name)
         if options.to != "folders":
-            _write_tables(target.new, merged, plan, facts)
+            _write_tables(target.new, merged, plan, facts, with_names=not keeps_name_map)
         target.publish(replaced)
-    _report(plan.skipped, None if options.to == "folders" else target.folder / SKIPPED)
+    table = f"a conversion to OFRecord lists them in {SKIPPED}"
+    if options.to != "folders":
+        table = f"all are in {target.folder / SKIPPED}"
+    report_skipped(plan.skipped, table)
     return {"destination": str(destination), **facts}
 
 
 def _check_destination(
-    target: Destination, inputs: Sequence[Path], options: ConvertOptions
+    target: Destination, sources: Sequence[Source], options: ConvertOptions
 ) -> set[str]:
     """Refuse before any long work, and return the entries that the new dataset replaces."""
     if options.to == "folders":
@@ -111,13 +130,11 @@ def _check_destination(
     manifest = read_dataset_manifest(target.folder)
     earlier = set(map(str, manifest.get("files", [])))
     ours = earlier | ({MANIFEST} if manifest else set())
-    in_place = target.folder.resolve() in {
-        (p if p.is_dir() else p.parent).resolve() for p in inputs
-    }
-    if in_place and NAME_MAP in target.entries() and read_name_map(target.folder / NAME_MAP):
-        ours.add(NAME_MAP)  # The source's own, whose names are carried over.
     packed = [_TRAINING_FILES[options.to][0], *_held_out(options)]
     tables = {MANIFEST, NAME_MAP, SKIPPED, *(name + SUFFIX for name in packed)}
+    in_place = any(each.folder.samefile(target.folder) for each in sources)
+    if in_place and _is_users_name_map(target.folder) and read_name_map(target.folder / NAME_MAP):
+        tables.remove(NAME_MAP)
     ours |= {name for name in tables if is_paths_file(target.folder / name)}  # As `pairs` writes.
     if foreign := sorted(tables & set(target.entries()) - ours):
         raise UserError(
@@ -125,9 +142,28 @@ def _check_destination(
             "--overwrite leaves it. Move it, or choose another DEST."
         )
     names = {*tables, *_TRAINING_FILES[options.to], *packed, *earlier}
-    lists = [Path(path) for path in (options.reading.landmarks, options.fixes) if path]
-    target.check_free(names, [*inputs, *lists], options.overwrite)
+    prefix = options.reading.source_prefix
+    inputs = [parts_folder(source.path, prefix) or source.path for source in sources]
+    others = [options.reading.landmarks, options.fixes, options.detector]
+    target.check_free(names, [*inputs, *others], options.overwrite)
     return names
+
+
+def _is_users_name_map(folder: Path) -> bool:
+    written = read_dataset_manifest(folder).get("files", [])
+    return (folder / NAME_MAP).is_file() and NAME_MAP not in written
+
+
+def _keeps_name_map(folder: Path, plan: SplitPlan) -> bool:
+    """A source's own `classes.csv` is never replaced, so in its folder the labels must stay."""
+    if not _is_users_name_map(folder):
+        return False
+    if plan.renumbered:
+        raise UserError(
+            f"This conversion gives people new labels, and would replace {folder / NAME_MAP}, "
+            "which names them by their old ones. Choose another DEST."
+        )
+    return True
 
 
 def _held_out(options: ConvertOptions) -> list[str]:
@@ -140,8 +176,6 @@ def _find_sources(
 ) -> list[Source]:
     if not paths:
         raise UserError("Give at least one source, and then the folder to write.")
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise UserError("One source is given twice, which would double its people. Give it once.")
     if options.fixes and len(paths) > 1:
         raise UserError(
             "--fixes names the images of one source, as `audit` read it. Convert each source "
@@ -152,20 +186,16 @@ def _find_sources(
         # In place, the parts are an earlier result, which this one replaces.
         given = before_conversion(path) if path.resolve() == destination.resolve() else path
         source = find_source(given, options.reading)
-        if source.reader is FolderImages and destination.resolve().is_relative_to(path.resolve()):
-            raise UserError(
-                f"{destination} lies in {path}, where it would pass for a person. "
-                "Choose a DEST outside the source."
-            )
+        if source.reader is FolderImages:  # In there, the dataset would pass for a person.
+            check_output_folder(destination, outside=[path])
         if source.reader is OFRecordImages and parts_folder(path / "val"):
             log.warning("Only the training parts of %s are converted.", path)
         sources.append(source)
-    check_options(sources, options.reading, also_used=["shared_names"] if len(sources) > 1 else [])
-    if len(sources) > 1:
-        log.warning(
-            "Each source keeps its own classes. A person who is in two sources is not detected, "
-            "and becomes two classes."
-        )
+    prefix = options.reading.source_prefix
+    places = {(parts_folder(each.path, prefix) or each.path).resolve() for each in sources}
+    if len(places) < len(sources):
+        raise UserError("One source is given twice, which would double its people. Give it once.")
+    check_options(sources, options.reading, also_used=("shared_names", "max_missing"))
     return sources
 
 
@@ -200,36 +230,53 @@ def _with_their_paths(pair_sets: dict[str, Path]) -> dict[str, Path]:
     return pair_sets | {name: path for name, path in beside.items() if path.is_file()}
 
 
-def _normalised(
-    sources: list[Images],
-    spools: Path,
+def _prepare(
+    source: Images,
+    spool: Path,
     options: ConvertOptions,
     detector: "Detector | None",
     fixes: Fixes | None,
-) -> tuple[list[Images], dict[str, int]]:
+) -> _Prepared:
     """Loose files are always normalised, and packed images if a size or a detector is given."""
-    ready, counts, fixed = [], Counter[str](), {}
-    size = options.image_size or DEFAULT_IMAGE_SIZE
-    request = repr(replace(options, overwrite=False, fixes=None))
-    for number, source in enumerate(sources):
-        rows = None
-        if source.lengths is None or options.image_size or detector:
-            from oneflow_face.prepare.convert.spool import SpooledImages  # Slow to load.
+    images, rows, marks, counts = source, None, np.zeros(len(source), np.uint8), {}
+    if source.lengths is None or options.image_size or detector:
+        # These are slow to load.
+        from oneflow_face.data.datasets.whole_photos import check_cropped
+        from oneflow_face.prepare.convert.spool import SpooledImages
 
-            source = SpooledImages(source, size, spools / str(number), request, detector)
-            counts.update(source.counts)
-            rows = source.source_rows
-        if fixes:
-            source = FixedImages(source, np.arange(len(source)) if rows is None else rows, fixes)
-            fixed = source.counts
-        ready.append(source)
-    warn_of_scaling(counts["scaled"], size)
-    facts = {"re_encoded": counts["re_encoded"], **fixed}
-    if detector:
+        size = options.image_size or DEFAULT_IMAGE_SIZE
+        if not detector:
+            check_cropped(source, size, options.reading)
+        # What only decides whether to go on does not make an interrupted conversion start again.
+        reading = replace(options.reading, max_missing=0)
+        request = repr(replace(options, overwrite=False, fixes=None, reading=reading))
+        images = spooled = SpooledImages(source, size, spool, request, detector)
+        rows, marks, counts = spooled.source_rows, spooled.marks, {"no_face": spooled.no_face}
+        check_readable(spooled.unreadable, len(source), source.path, options.reading)
+    if fixes:
+        rows = np.arange(len(source)) if rows is None else rows
+        images = fixed = FixedImages(images, rows, fixes)
+        marks, counts = marks[~np.isin(rows, list(fixes.dropped))], counts | fixed.counts
+    return _Prepared(images, marks, counts)
+
+
+def _count_changes(
+    ready: Sequence[_Prepared], written: np.ndarray, options: ConvertOptions
+) -> dict[str, int]:
+    """Count what was done to the images at the merged rows `written`, and to the sources."""
+    marks = np.concatenate([each.marks for each in ready])[written]
+    marked = {mark: int(np.count_nonzero(marks & mark)) for mark in Mark}
+    counts = Counter[str]()
+    for each in ready:
+        counts.update(each.counts)
+    warn_of_scaling(marked[Mark.SCALED], options.image_size or DEFAULT_IMAGE_SIZE)
+    no_face = counts.pop("no_face", 0)
+    facts = {"re_encoded": marked[Mark.RE_ENCODED], **counts}
+    if options.detector is not None:
         from oneflow_face.inference.detector import report_faces
 
-        facts |= report_faces(counts["no_face"], counts["several_faces"])
-    return ready, facts
+        facts |= report_faces(no_face, marked[Mark.SEVERAL_FACES])
+    return facts
 
 
 def _check_space(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
@@ -244,9 +291,9 @@ def _check_space(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
 
 def _write_splits(
     folder: Path, merged: MergedSources, plan: SplitPlan, options: ConvertOptions
-) -> tuple[dict[str, dict[str, int]], dict[Path, np.ndarray]]:
-    """Each split's counts, and the rows that each packed file or folder holds, in its order."""
-    packed = {}
+) -> tuple[dict[str, dict[str, int]], dict[Path, np.ndarray], np.ndarray]:
+    """Return each split's counts, the rows of each packed file or folder, and all rows written."""
+    packed, written = {}, dict(plan.rows)
     facts = {name: {"images": len(rows)} for name, rows in plan.rows.items()}
     # Held-out sets come first: they are small, and they can turn out to be too small.
     for name, rows in reversed(plan.rows.items()):
@@ -255,6 +302,7 @@ def _write_splits(
             path = folder / f"{name}.bin"
             paired = write_held_out(path, merged, rows, options.seed)
             facts[name]["pairs"] = len(paired) // 2
+            written[name] = np.unique(paired)
             if options.to != "folders":
                 packed[path] = paired
         elif options.to == "ofrecord":
@@ -270,13 +318,13 @@ def _write_splits(
             packed[folder / "train.rec"] = write_recordio(folder, merged, plan)
         else:
             write_folders(folder, merged, plan)
-    return facts, packed
+    return facts, packed, np.concatenate(list(written.values()))
 
 
 def _write_tables(
-    folder: Path, merged: MergedSources, plan: SplitPlan, facts: dict[str, Any]
+    folder: Path, merged: MergedSources, plan: SplitPlan, facts: dict[str, Any], *, with_names: bool
 ) -> None:
-    if plan.renumbered or merged.sources[0].names:
+    if with_names and (plan.renumbered or merged.sources[0].names):
         columns = plan.labels[plan.people].tolist(), plan.images.tolist()
         people = zip(merged.identify(plan.people), *columns, strict=True)
         rows = ((label, name, str(source.path), count) for (name, source), label, count in people)
@@ -287,11 +335,3 @@ def _write_tables(
     for path in files:
         atomic.sync(path)
     write_manifest(folder, {**facts, "files": [path.name for path in files]})
-
-
-def _report(skipped: Sequence[Skipped], table: Path | None) -> None:
-    shown = skipped[:_SKIPPED_SHOWN] if table else skipped
-    for entry in shown:
-        log.warning("Skipped %s: %s", *entry)
-    if len(shown) < len(skipped):
-        log.warning("Skipped %d more; all are in %s", len(skipped) - len(shown), table)

@@ -14,6 +14,7 @@ from pathlib import Path
 from oneflow_face.data.formats.dataset_folder import SUCCESS
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import PathLike, check_destination, check_not_input
 from oneflow_face.system.lock import locked
 
 log = logging.getLogger(__name__)
@@ -35,25 +36,22 @@ class Destination:
     def entries(self) -> list[str]:
         return sorted(path.name for path in self.folder.iterdir() if path != self.work)
 
-    def check_free(self, names: Collection[str], inputs: Sequence[Path], overwrite: bool) -> None:
+    def check_free(
+        self, names: Collection[str], inputs: Sequence[PathLike | None], overwrite: bool
+    ) -> None:
         """Refuse to replace an input, a folder of anything but parts, or anything unasked."""
         for name in sorted(
             set(names) & set(self.entries()), key=_TRAINING_DATA.count, reverse=True
         ):
             path = self.folder / name
-            for source in inputs:
-                if source.resolve().is_relative_to(path.resolve()):
-                    raise UserError(
-                        f"Writing {path} would replace the source. Choose another DEST."
-                    )
+            check_not_input(path, inputs)
             inside = path.iterdir() if path.is_dir() else ()
             if other := next((p for p in inside if not _IN_A_PARTS_FOLDER.fullmatch(p.name)), None):
                 raise UserError(
                     f"{path} is in the way and holds {other.name}, which is not a part. "
                     "Choose another DEST, or move that folder."
                 )
-            if not overwrite:
-                raise UserError(f"{path} exists. Choose another DEST, or add --overwrite.")
+            check_destination(path, inputs=(), overwrite=overwrite, folder=path.is_dir())
 
     def publish(self, replaced: Collection[str]) -> None:
         """Move `replaced` out, and everything in `new` in."""
@@ -91,8 +89,6 @@ def open_destination(folder: Path) -> Iterator[Destination]:
     def refuse() -> None:
         raise UserError(f"Another process is writing to {folder}. Wait, or choose another DEST.")
 
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. The last argument is the folder to write.")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     destination = Destination(folder)

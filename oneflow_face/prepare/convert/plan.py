@@ -3,29 +3,25 @@
 import hashlib
 import logging
 import math
-import os
-import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images, count_labels, positions_in
+from oneflow_face.data.datasets.images import count_labels
+from oneflow_face.data.datasets.missing import check_readable
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.convert.merge import MergedSources
 from oneflow_face.system.console import progress
 
 log = logging.getLogger(__name__)
 
 Shares = tuple[float, float, float]
 
-_CHUNK_BYTES = 4 << 20
-_CHUNK_ROWS = 8192
-_PATHS_AT_ONCE = 1 << 20
 _ONLY_FOR_PARTS = ("num_parts", "suffix_length", "shuffle", "split_by")
 
 
@@ -78,76 +74,6 @@ class ConvertOptions:
         return train, val, test
 
 
-class MergedSources:
-    """Rows run through the sources in order. A person is one label of one source."""
-
-    def __init__(self, sources: Sequence[Images]) -> None:
-        self.sources = sources
-        self._first_rows = np.array([0, *accumulate(map(len, sources))])
-        used = [count_labels(source.labels)[0] for source in sources]
-        self._first_people = np.array([0, *accumulate(map(len, used))])
-        self.source_labels = np.concatenate(used)
-        """For each person, the label in their source."""
-        self.people = np.concatenate(
-            [
-                positions_in(labels, source.labels) + np.int32(first)
-                for source, labels, first in zip(sources, used, self._first_people, strict=False)
-            ]
-        )
-        """For each row, its person."""
-        lengths = [source.lengths for source in sources if source.lengths is not None]
-        self.lengths = lengths[0] if len(lengths) == 1 else np.concatenate(lengths)
-
-    def read(self, rows: np.ndarray) -> list[bytes]:
-        if len(self.sources) == 1:
-            return self.sources[0].read(rows)
-        owners = np.searchsorted(self._first_rows, rows, side="right") - 1
-        images = {
-            owner: iter(self.sources[owner].read(rows[owners == owner] - self._first_rows[owner]))
-            for owner in np.unique(owners).tolist()
-        }
-        return [next(images[owner]) for owner in owners.tolist()]
-
-    def chunks(self, rows: np.ndarray) -> Iterator[slice]:
-        """Cut `rows` into runs whose images take a few megabytes together."""
-        start = 0
-        while start < len(rows):
-            ends = np.cumsum(self.lengths[rows[start : start + _CHUNK_ROWS]], dtype=np.int64)
-            stop = start + max(1, int(np.searchsorted(ends, _CHUNK_BYTES)))
-            yield slice(start, stop)
-            start = stop
-
-    def locate(self, row: int) -> str:
-        owner = int(np.searchsorted(self._first_rows, row, side="right")) - 1
-        return self.sources[owner].locate(row - int(self._first_rows[owner]))
-
-    def source_paths(self, rows: np.ndarray, folders: Sequence[Path]) -> Iterator[str]:
-        """Each row's file, below the folder that all the sources' `folders` lie in."""
-        common = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
-        below = [os.path.relpath(folder, common) for folder in folders]
-        prefixes = ["" if prefix == "." else prefix for prefix in below]
-        for start in range(0, len(rows), _PATHS_AT_ONCE):
-            # Stored paths are read by the block, so neighbours are asked for together.
-            wanted, places = np.unique(rows[start : start + _PATHS_AT_ONCE], return_inverse=True)
-            bounds, found = np.searchsorted(wanted, self._first_rows), list[str]()
-            for at, (source, prefix) in enumerate(zip(self.sources, prefixes, strict=True)):
-                own = wanted[bounds[at] : bounds[at + 1]] - self._first_rows[at]
-                paths = map(source.source_path, own.tolist())
-                found += (
-                    (path and posixpath.join(prefix, path) for path in paths) if prefix else paths
-                )
-            yield from map(found.__getitem__, places.tolist())
-
-    def identify(self, people: np.ndarray) -> list[tuple[str, Images]]:
-        """Each person's name, or failing that their old label, and their source."""
-        owners = np.searchsorted(self._first_people, people, side="right") - 1
-        sources = (self.sources[owner] for owner in owners.tolist())
-        return [
-            (source.names.get(label, str(label)), source)
-            for source, label in zip(sources, self.source_labels[people].tolist(), strict=True)
-        ]
-
-
 @dataclass(frozen=True)
 class SplitPlan:
     rows: dict[str, np.ndarray]
@@ -163,12 +89,12 @@ class SplitPlan:
 
 
 def make_plan(merged: MergedSources, options: ConvertOptions) -> SplitPlan:
-    rows, skipped = _usable_rows(merged, options.min_images)
+    rows, skipped = _usable_rows(merged, options.min_images, options.reading)
     splits = {"train": rows}
     if shares := options.shares:
         digests, by_identity = _digests(merged, rows), options.split_by == "identity"
         if by_identity:
-            chosen = _split_people(merged.people[rows], shares, options.seed)
+            chosen = _split_people(merged, rows, digests, shares, options.seed)
         else:
             chosen = _split_images(merged.people[rows], digests, shares, options.seed)
         # Pairs are drawn within a set of people, so there a copy on the same side is a fault too.
@@ -200,11 +126,15 @@ def make_plan(merged: MergedSources, options: ConvertOptions) -> SplitPlan:
     return SplitPlan(splits, people, images, labels, renumbered, skipped)
 
 
-def _usable_rows(merged: MergedSources, min_images: int) -> tuple[np.ndarray, list[Skipped]]:
+def _usable_rows(
+    merged: MergedSources, min_images: int, reading: SourceOptions
+) -> tuple[np.ndarray, list[Skipped]]:
     skipped = [entry for source in merged.sources for entry in source.skipped]
     for source in merged.sources:
-        empty = np.flatnonzero(source.lengths == 0).tolist()
-        skipped += [Skipped(source.locate(row), "the image is empty") for row in empty]
+        rows = np.flatnonzero(source.lengths == 0).tolist()
+        empty = [Skipped(source.locate(row), "the image is empty") for row in rows]
+        check_readable(empty, len(source), source.path, reading)
+        skipped += empty
     usable = merged.lengths > 0
     if not usable.any():
         example = f" ({skipped[-1].where}: {skipped[-1].reason})" if skipped else ""
@@ -215,7 +145,8 @@ def _usable_rows(merged: MergedSources, min_images: int) -> tuple[np.ndarray, li
             raise UserError(
                 f"Nobody has {min_images} images; the most is {counts.max()}. Lower --min-images."
             )
-        few = np.flatnonzero(counts < min_images)
+        present = np.bincount(merged.people, minlength=len(counts)) > 0
+        few = np.flatnonzero(present & (counts < min_images))
         skipped += [
             Skipped(f"{source.path}: {name}", f"a person with {count} of {min_images} images")
             for (name, source), count in zip(merged.identify(few), counts[few], strict=True)
@@ -224,8 +155,11 @@ def _usable_rows(merged: MergedSources, min_images: int) -> tuple[np.ndarray, li
     return np.flatnonzero(usable), skipped
 
 
-def _split_people(people: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
-    """For each image 0, 1 or 2, the same for all of a person's. Pairs need two people a set."""
+def _split_people(
+    merged: MergedSources, rows: np.ndarray, digests: np.ndarray, shares: Shares, seed: int
+) -> np.ndarray:
+    """For each image 0, 1 or 2, the same for all of one name. Pairs need two people a set."""
+    people = merged.namesakes[merged.people[rows]]
     present = np.flatnonzero(np.bincount(people))
     val, test = (max(2, round(share * len(present))) if share else 0 for share in shares[1:])
     if len(present) - val - test < 2:
@@ -234,9 +168,28 @@ def _split_people(people: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
             "on. Hold out a smaller share, or use --split-by image."
         )
     drawn = np.random.default_rng([seed, 1]).permutation(present)
+    # Two labels with a picture in common may be one person, so they are the last to be held out.
+    entangled = np.isin(drawn, people[_is_shared(digests, people)])
+    drawn = drawn[np.argsort(entangled, kind="stable")]
     splits = np.zeros(present[-1] + 1, np.int8)
     splits[drawn[:val]], splits[drawn[val : val + test]] = 1, 2
+    crossing = _is_shared(digests, splits[people])
+    if (aliased := (2 * np.bincount(people, crossing) > np.bincount(people))[people]).any():
+        raise UserError(
+            "One person would lie on both sides of the split, under two labels: most of their "
+            f"images, such as {merged.locate(rows[np.argmax(aliased & crossing)])}, are also filed "
+            "under someone else. Find such labels with `oneflow-face audit`, and merge them with "
+            "--fixes."
+        )
     return splits[people]
+
+
+def _is_shared(digests: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """For each position, whether one with its digest has another owner."""
+    originals = _originals(digests, owners)
+    is_shared = np.zeros(len(digests), bool)
+    is_shared[originals[owners[originals] != owners]] = True
+    return is_shared[originals]
 
 
 def _split_images(people: np.ndarray, digests: np.ndarray, shares: Shares, seed: int) -> np.ndarray:
@@ -295,8 +248,8 @@ def _report_copies(merged: MergedSources, rows: np.ndarray, originals: np.ndarra
         )
     if strays := np.count_nonzero(merged.people[rows] != merged.people[originals]):
         log.warning(
-            f"{strays:,} of those copies are filed under another person than the original. If two "
-            "labels are one person, merge them: otherwise the scores mislead."
+            f"{strays:,} of those copies are filed under another person than the original. "
+            "`oneflow-face audit` lists such images."
         )
     return [
         Skipped(merged.locate(row), f"held out, but a copy of {merged.locate(original)}")

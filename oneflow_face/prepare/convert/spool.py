@@ -10,10 +10,9 @@ import json
 import logging
 import zlib
 from array import array
-from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -27,11 +26,13 @@ from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.normalise import encode, normalise
 from oneflow_face.inference.detector import Detector, NoFaceError
+from oneflow_face.prepare.convert.marks import Mark
 from oneflow_face.system.console import progress
+from oneflow_face.system.destination import create_folder
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 _BLOCK_ROWS = 256
 
 
@@ -43,14 +44,13 @@ class _Block(NamedTuple):
     lengths: list[int]
     """0 for an image that was left out."""
     reasons: list[str]
-    counts: dict[str, int]
-    """Of the images that were re_encoded or scaled, and that had no_face or several_faces."""
+    marks: list[int]
 
 
 class _Result(NamedTuple):
     image: bytes = b""
     reason: str = ""
-    counted_as: tuple[str, ...] = ()
+    mark: Mark = Mark.NONE
 
 
 class SpooledImages(Images):
@@ -66,7 +66,7 @@ class SpooledImages(Images):
         codecs = [__version__, version("pillow"), version("simplejpeg")]
         codecs += [detector.digest] if detector else []
         header = _line([_VERSION, *codecs, request, str(source.path.resolve()), len(source), size])
-        scratch.parent.mkdir(exist_ok=True)
+        create_folder(scratch.parent)
         with scratch.open("a+b") as file, scratch.with_suffix(".jsonl").open("a+b") as journal:
             done = _recover(source, header, file, journal)
             for block, images in _normalise(source, size, done, detector):
@@ -91,14 +91,19 @@ class SpooledImages(Images):
         return self._source.source_path(self.source_rows.item(row))
 
     def _take_stock(self, source: Images, journal: BinaryIO) -> None:
-        lengths, reasons, self.counts = array("i"), [], Counter[str]()
+        lengths, reasons, marks = array("i"), [], array("B")
         for block in _blocks(journal):
             lengths.extend(block.lengths)
             reasons += block.reasons
-            self.counts.update(block.counts)
+            marks.extend(block.marks)
         sound = np.asarray(lengths) > 0
-        broken = map(source.describe, np.flatnonzero(~sound).tolist())
-        self.skipped = [*source.skipped, *map(Skipped, broken, reasons)]
+        self.marks = np.asarray(marks)[sound]
+        """Each row's `Mark`."""
+        where = map(source.describe, np.flatnonzero(~sound).tolist())
+        left_out = list(map(Skipped, where, reasons))
+        self.unreadable = list(compress(left_out, np.asarray(marks)[~sound] != Mark.NO_FACE))
+        self.no_face = len(left_out) - len(self.unreadable)
+        self.skipped = [*source.skipped, *left_out]
         self.source_rows = np.flatnonzero(sound)
         self.labels, self.lengths = source.labels[sound], np.asarray(lengths)[sound]
         self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
@@ -127,13 +132,13 @@ def _normalise(
             try:
                 face, count = detector.aligned(encoded, size)
             except NoFaceError as error:
-                return _Result(reason=str(error), counted_as=("no_face",))
-            several = ("several_faces",) if count > 1 else ()
-            return _Result(encode(face), counted_as=("re_encoded", *several))
+                return _Result(reason=str(error), mark=Mark.NO_FACE)
+            several = Mark.SEVERAL_FACES if count > 1 else Mark.NONE
+            return _Result(encode(face), mark=Mark.RE_ENCODED | several)
         if (image := normalise(encoded, size, landmarks)) is encoded:
             return _Result(image)
-        scaled = ("scaled",) if landmarks is None and image_shape(encoded) != (size, size) else ()
-        return _Result(image, counted_as=("re_encoded", *scaled))
+        scaled = landmarks is None and image_shape(encoded) != (size, size)
+        return _Result(image, mark=Mark.RE_ENCODED | (Mark.SCALED if scaled else Mark.NONE))
 
     stamped, rows = _StampedImages(source), range(start, len(source))
     outcomes = enumerate(map_images(stamped, rows, work, f"Reading {source.path}"), start)
@@ -147,7 +152,7 @@ def _normalise(
             checksum=zlib.crc32(joined),
             lengths=[len(result.image) for result in results],
             reasons=[result.reason for result in results if not result.image],
-            counts=Counter(name for result in results for name in result.counted_as),
+            marks=[result.mark for result in results],
         )
         yield block, joined
 

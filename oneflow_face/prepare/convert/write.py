@@ -13,12 +13,14 @@ import numpy as np
 
 from oneflow_face.data.datasets.index import make_index, write_index
 from oneflow_face.data.datasets.pairing import draw_pairs
+from oneflow_face.data.datasets.people import name_key
 from oneflow_face.data.formats.dataset_folder import SUCCESS
 from oneflow_face.data.formats.image_folder import natural_order
 from oneflow_face.data.formats.ofrecord.samples import frame_samples
 from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert.plan import MergedSources, SplitPlan
+from oneflow_face.prepare.convert.merge import MergedSources
+from oneflow_face.prepare.convert.plan import SplitPlan
 from oneflow_face.system.console import Advance, progress
 
 log = logging.getLogger(__name__)
@@ -133,7 +135,7 @@ def _folder_names(merged: MergedSources, plan: SplitPlan) -> list[str]:
         _UNSAFE.sub("_", name).encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
         for name, _ in merged.identify(plan.people)
     ]
-    distinct = len({name.casefold() for name in names if name}) == len(names)
+    distinct = len({name_key(name) for name in names if name}) == len(names)
     if distinct and natural_order(names) == names:
         return names
     return [f"{label}_{name}" for label, name in zip(plan.labels[plan.people], names, strict=True)]

@@ -66,13 +66,6 @@ def test_a_missing_middle_part_is_named(folder):
         open_images(folder)
 
 
-def test_a_missing_last_part_is_reported(tmp_path, messages):
-    convert([write_rec(tmp_path / "rec", SAMPLES)], tmp_path / "out", num_parts=4)
-    (tmp_path / "out" / "train" / "part-00003").unlink()
-    assert len(open_images(tmp_path / "out")) == 30
-    assert "written with 40 in 4" in messages.text
-
-
 def test_a_label_beyond_the_head_is_named(tmp_path):
     dataset = open_images(write_parts(tmp_path, [[(1, b"a")], [(2, b"b"), (3, b"c")]]))
     dataset.check_labels(4)

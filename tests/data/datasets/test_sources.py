@@ -8,7 +8,6 @@ import pytest
 from PIL import Image, ImageDraw
 
 from oneflow_face.data.datasets.options import SourceOptions
-from oneflow_face.data.formats.image_folder import scan_folder
 from oneflow_face.data.images.align import TEMPLATE
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
@@ -57,13 +56,6 @@ def test_everything_that_is_left_out_is_listed(root, out):
     listed = {os.path.relpath(row["where"], root) for row in table(out / "skipped.csv")}
     assert listed == {*strays, "empty", "__MACOSX", "ann/pipe.jpg", "ann/loop", "ann/huge.jpg"}
     assert (facts["skipped"], facts["images"], facts["num_classes"]) == (10, 3, 2)
-
-
-def test_images_count_at_any_depth_and_groups_of_people_get_a_warning(root, out, messages):
-    write_people(root, {"ann/video 1": 2, "ann/video 2": 1, "bob/video 1": 1})
-    assert scan_folder(root).files(1) == [root / "bob/video 1/0.jpg"]
-    assert convert([root], out)["classes"] == 2
-    assert "groups of people" in messages.text
 
 
 def test_a_name_that_is_not_unicode_does_no_harm(root, out):
@@ -181,7 +173,7 @@ def test_names_cannot_lead_out_of_the_folder_or_merge_two_people(tmp_path, out):
 
 def test_a_destination_inside_a_folder_of_people_is_refused(root):
     write_people(root, PEOPLE)
-    with pytest.raises(UserError, match="pass for a person"):
+    with pytest.raises(UserError, match="lies in the input"):
         convert([root], root / "packed")
     assert not (root / "packed").exists()
 

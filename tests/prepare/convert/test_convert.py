@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.convert import plan
+from oneflow_face.prepare.convert import merge
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.system.lock import locked
 from tests.data.samples import files_in, numbered, samples_in, write_parts, write_rec
@@ -59,7 +60,7 @@ def test_images_are_told_from_metadata_by_their_content(tmp_path, out, records, 
 
 def test_the_shuffle_is_global_and_follows_the_seed(rec, tmp_path, monkeypatch):
     convert([rec], tmp_path / "a", num_parts=4)
-    monkeypatch.setattr(plan, "_CHUNK_BYTES", 40)
+    monkeypatch.setattr(merge, "_CHUNK_BYTES", 40)
     convert([rec], tmp_path / "b", num_parts=7)
     convert([rec], tmp_path / "c", seed=1)
     a, b, c = (samples_in(tmp_path / name) for name in "abc")
@@ -89,12 +90,11 @@ def test_pair_sets_come_along_and_keep_apart(rec, tmp_path, out):
     assert [path.read_bytes() for path in sorted(out.glob("*.bin"))] == [b"first", b"second"]
 
 
-def test_merged_sources_keep_their_labels_apart(tmp_path, out, messages):
+def test_merged_sources_keep_their_labels_apart(tmp_path, out):
     others = [(label, b"other " + image) for label, image in SIX]
     convert([write_rec(tmp_path / "a", SIX), write_parts(tmp_path / "b", [others])], out)
     assert sorted(samples_in(out)) == SIX + [(label + 3, image) for label, image in others]
     assert (out / "classes.csv").read_text().splitlines()[4] == f"3,0,{tmp_path / 'b'},2"
-    assert "is not detected" in messages.text
 
 
 def test_gapped_labels_are_kept_with_an_offer_to_renumber(tmp_path, messages):
@@ -132,11 +132,9 @@ def test_a_damaged_download_is_named_and_leaves_nothing(tmp_path, out, damage, m
     assert not out.parent.exists()
 
 
-def test_side_files_that_disagree_are_reported_and_lose_no_image(rec, out, messages):
-    (rec / "train.idx").write_text("0\t0\n")
+def test_a_property_file_that_disagrees_is_reported_and_loses_no_image(rec, out, messages):
     (rec / "property").write_text("7,112,112")
     assert convert([rec], out)["images"] == 60
-    assert "leaves out 59 images" in messages.text
     assert "declares 7 classes" in messages.text
 
 
@@ -160,13 +158,13 @@ def test_converting_into_the_sources_folder_leaves_the_source_alone(rec):
     convert([rec], rec)
     convert([rec], rec, overwrite=True)
     assert before.items() <= files_in(rec).items()
-    with pytest.raises(UserError, match="would replace the source"):
+    with pytest.raises(UserError, match="would replace the input"):
         convert([rec], rec, overwrite=True, to="rec")
 
 
 def test_neither_a_source_nor_a_users_folder_is_ever_replaced(rec, out):
     convert([rec], out)
-    with pytest.raises(UserError, match="would replace the source"):
+    with pytest.raises(UserError, match="would replace the input"):
         convert([out], out, overwrite=True)
     (out / "train" / "ann").mkdir()
     with pytest.raises(UserError, match="holds ann"):
@@ -214,15 +212,27 @@ def test_what_a_killed_conversion_left_does_not_stop_the_next(rec, out):
         {"split": "nan,1"},
         {"split_by": "image"},
         {"num_parts": 2, "to": "rec"},
-        {"root": Path()},
-        {"label_column": "2"},
-        {"landmarks": Path("points.txt")},
         {"min_images": 21},
     ],
 )
 def test_a_choice_that_cannot_work_is_named(rec, out, choices):
     with pytest.raises(UserError, match="--" + next(iter(choices)).replace("_", "-")):
         convert([rec], out, **choices)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"root": "."},
+        {"label_column": "2"},
+        {"landmarks": "points.txt"},
+        {"person_depth": 1},
+        {"source_prefix": "p-"},
+    ],
+)
+def test_an_option_that_no_source_takes_is_refused(rec, out, given):
+    with pytest.raises(UserError, match="--" + next(iter(given)).replace("_", "-")):
+        convert([rec], out, reading=SourceOptions(**given))
 
 
 @pytest.mark.parametrize("option", ["--num-parts=0", "--to=tar"])

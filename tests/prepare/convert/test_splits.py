@@ -91,3 +91,20 @@ def test_copies_under_other_people_never_lie_in_two_splits(tmp_path, messages, b
             splits.append(set(map(bytes, read_pair_set(out / f"{name}.bin").images)))
     assert len(set.union(*splits)) == sum(map(len, splits))
     assert "filed under another person" in messages.text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_labels_with_a_picture_in_common_are_not_held_out(tmp_path, seed):
+    aliases = [(label + 40, image) for label, image in SAMPLES[:40] if label < 30]
+    aliases += [(label + 40, b"other " + image) for label, image in SAMPLES if label < 30]
+    out = tmp_path / "out"
+    convert([write_rec(tmp_path / "rec", SAMPLES + aliases)], out, split="0.9,0.1", seed=seed)
+    held_out = {PERSON.get(bytes(image), 0) for image in read_pair_set(out / "val.bin").images}
+    assert len(held_out) == 7
+    assert held_out <= set(range(30, 40))
+
+
+def test_a_split_that_must_part_two_labels_of_one_person_is_refused(rec, tmp_path):
+    again = write_rec(tmp_path / "again", SAMPLES)
+    with pytest.raises(UserError, match="both sides of the split"):
+        convert([rec, again], tmp_path / "out", split="0.8,0.2")

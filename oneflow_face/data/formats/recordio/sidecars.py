@@ -16,8 +16,8 @@ _LINE_BYTES = 4096
 _PROPERTY_BYTES = 1 << 20
 
 
-def read_offsets(path: Path) -> np.ndarray:
-    """The offsets in an `.idx`, whose lines are a key and an offset."""
+def read_idx(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The keys and the offsets in an `.idx`, which has one of each on a line."""
     try:
         # NumPy streams the usual form at C speed, and warns of anything odd.
         with warnings.catch_warnings(), path.open("rb") as file:
@@ -26,22 +26,23 @@ def read_offsets(path: Path) -> np.ndarray:
             lines = iter(partial(file.readline, _LINE_BYTES), b"")
             table = np.loadtxt(lines, np.int64, ndmin=2)
         if table.shape[1] == 2:
-            return table[:, 1].copy()
+            return table[:, 0], table[:, 1]
     except (ValueError, OverflowError, Warning):
         pass
-    offsets = array("q")
+    keys, offsets = array("q"), array("q")
     for row, (line, cells) in enumerate(read_rows(path)):
         numbers = [parse_number(cell) for cell in cells]
         if row == 0 and all(number is None for number in numbers):
             continue
-        offset = numbers[1] if len(numbers) == 2 and numbers[0] is not None else None
-        if offset is None or not 0 <= offset < 2**53 or offset % 1:
+        whole = [int(n) for n in numbers if n is not None and 0 <= n < 2**53 and n % 1 == 0]
+        if not len(whole) == len(numbers) == 2:
             raise UserError(
                 f"{path}, line {line}: found {' '.join(cells)[:100]!r}, not a key and an offset. "
                 "Copy the file again, or remove it: the .rec can be read without it."
             )
-        offsets.append(int(offset))
-    return np.asarray(offsets)
+        keys.append(whole[0])
+        offsets.append(whole[1])
+    return np.asarray(keys), np.asarray(offsets)
 
 
 def read_class_count(path: Path) -> int | None:
