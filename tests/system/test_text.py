@@ -2,17 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oneflow_face.data.formats.lists.image_list import ImageList
 from oneflow_face.errors import UserError
-from oneflow_face.system.text import decode_text, read_text
+from oneflow_face.system.text import decode_text, read_lines, read_text
 
 TEXT = "José/1.jpg 0\n李/2.jpg 1\n"
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, ending):
     (tmp_path / "list").write_bytes(TEXT.replace("\n", ending).encode(encoding))
     assert read_text(tmp_path / "list") == TEXT
@@ -43,34 +40,39 @@ def test_one_accent_deep_in_a_large_file_counts(encoding):
     assert decode_text(text.encode(encoding), "list").count("José") == 1
 
 
-def test_a_guess_is_warned_of_and_utf8_is_not(caplog):
-    decode_text("a.jpg José".encode(), "list")
-    assert not caplog.text
-    assert decode_text("a.jpg José".encode("cp1252"), "list") == "a.jpg José"
-    assert "list as cp1252" in caplog.text
-
-
-@pytest.mark.parametrize("form", ["a.jpg {}\n", "s1/1.jpg,{}\r\n", "s1/1.pgm\t{}\n" * 9])
 @pytest.mark.parametrize(
-    ("encoding", "names"),
+    "form", ["a.jpg {}\n", "{}/1.jpg,0\r\n", "a.jpg 1\n" * 9000 + "b.jpg {}\n"], ids=len
+)
+@pytest.mark.parametrize(
+    ("encoding", "name"),
     [
-        ("shift_jis", ["松田", "西田"]),
-        ("gbk", ["张伟", "王伟", "李娜"]),
-        ("euc_kr", ["김민수", "이민수"]),
-        ("cp1250", ["Šťastný", "Šžastný", "Ťažký", "Źažký"]),
+        ("shift_jis", "松田"),
+        ("gbk", "张伟"),
+        ("gbk", "李"),
+        ("euc_kr", "김민수"),
+        ("cp1251", "Иван"),
+        ("cp1250", "Šťastný"),
+        ("utf-32", "Ann"),
     ],
 )
-def test_names_in_another_code_page_stay_distinct(tmp_path, form, encoding, names):
-    text = "".join(form.replace("{}", name) for name in names)
-    (tmp_path / "list").write_bytes(text.encode(encoding))
-    assert len({entry.label for entry in ImageList(tmp_path / "list", tmp_path)}) == len(names)
+def test_another_encoding_is_refused(form, encoding, name):
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        decode_text(form.format(name).encode(encoding), "list")
 
 
-@pytest.mark.parametrize(
-    "data", ["a\nJosé".encode("cp1252"), "1.jpg,松田\r\n2.jpg,西田\r\n".encode("shift_jis")]
-)
-def test_a_code_page_file_of_even_length_keeps_its_lines(data):
-    assert decode_text(data, "list").count("\n") == data.count(b"\n")
+@pytest.mark.parametrize("between", [0, 200_000])
+@pytest.mark.parametrize(("first", "second"), [("utf-8", "cp1252"), ("cp1252", "utf-8")])
+def test_two_encodings_in_one_file_do_not_make_two_people(tmp_path, between, first, second):
+    line = "a.jpg José\n"
+    data = line.encode(first) + b"b.jpg Bob\n" * between + line.encode(second)
+    (tmp_path / "list").write_bytes(data)
+    with pytest.raises(UserError, match="save it as UTF-8"):
+        list(read_lines(tmp_path / "list"))
+
+
+def test_western_names_with_many_accents_are_read():
+    text = "Þórður,Conceição,Þúðr,Väinö Pääkkönen,«Zoë»,„Groß“,SÃO,Ann\xa0\n"
+    assert decode_text(text.encode("cp1252"), "list") == text
 
 
 def test_missing_binary_and_oversized_files_are_refused(tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 
 from oneflow_face.data.formats.lists.table import plain_heading, read_rows
 from oneflow_face.errors import UserError
-from oneflow_face.system.text import Lines
+from oneflow_face.system.text import read_lines
 
 _FACES = "_name_5pts_score.txt"
 _MEDIA = "_face_tid_mid.txt"
@@ -152,7 +152,7 @@ def _require_present(*paths: Path) -> None:
 
 
 def _read_table(path: Path, row: np.dtype, expected: str) -> np.ndarray:
-    lines = iter(Lines(path))
+    lines = read_lines(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # That there are no rows is said below.

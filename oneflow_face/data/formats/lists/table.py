@@ -8,79 +8,80 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
+from oneflow_face.data.formats.image_folder import is_image_name
 from oneflow_face.errors import UserError
-from oneflow_face.system.text import Lines
+from oneflow_face.system.text import read_lines
 
 SPACES = " "
 
 _SPREADSHEETS = (".xls", ".xlsx", ".xlsm", ".ods", ".numbers")
-_SAMPLED_LINES = 200
-_BLANKS = " \t\v\f"
-_QUOTED = re.compile(r'"[^"]*"')
+_SAMPLED_LINES = 1000
+_QUOTED = re.compile(r'(?<![^\s;,])"(?:[^"]|"")*"(?![^\s;,])')
 _WORD = re.compile(r'"((?:[^"]|"")*)"(?!\S)|(\S+)')
-_ASCII_WORD = re.compile(_WORD.pattern, re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 
 Rows = Iterator[tuple[int, list[str]]]
 
 
 class Table:
-    """A file's rows, which can be gone through once.
-
-    A code page may be misread, and its no-break space be half of a letter. So only in Unicode is
-    anything but ASCII taken for white space.
-    """
+    """A file's rows, which can be gone through once."""
 
     def __init__(self, path: Path) -> None:
         if path.suffix.lower() in _SPREADSHEETS:
             raise UserError(f"{path} is a spreadsheet. Save it as CSV (UTF-8) first.")
-        self.path, self._text = path, Lines(path)
-        lines = _uncommented(self._text)
-        sample = list(islice((each for each in lines if each[1].strip()), _SAMPLED_LINES))
-        self.delimiter = _delimiter([line for _, line in sample])
+        self.path, lines = path, enumerate(read_lines(path), start=1)
+        sample = list(islice(lines, _SAMPLED_LINES))
+        self.delimiter = _delimiter([line for at, line in sample if not _is_comment(at, line)])
         """`SPACES` stands for any run of white space."""
-        split = self._split_words if self.delimiter == SPACES else self._split_cells
-        self.rows = self._trimmed(split(chain(sample, lines)))
+        self._lines = chain(sample, lines)
+        self.rows = self._rows()
         """Each row's line number and trimmed cells, without blank lines and `# comments`."""
 
-    def spelling(self, name: str) -> str:
-        """One form for the names that differ only in their spaces, or in how accents are stored."""
-        if self._text.in_code_page:
-            return re.sub(f"[{_BLANKS}]+", " ", name)
+    @staticmethod
+    def spelling(name: str) -> str:
+        """Give one form to names that differ only in their spaces, or in how accents are stored."""
         return " ".join(unicodedata.normalize("NFC", name).split())
 
-    def _split_words(self, lines: Iterator[tuple[int, str]]) -> Rows:
-        for number, line in lines:
-            if '"' in line or self._text.in_code_page:
-                words = (_ASCII_WORD if self._text.in_code_page else _WORD).findall(line)
-                yield number, [word or quoted.replace('""', '"') for quoted, word in words]
-            else:
-                yield number, line.split()
-
-    def _split_cells(self, lines: Iterator[tuple[int, str]]) -> Rows:
-        for number, line in lines:
-            if '"' not in line:
-                yield number, line.split(self.delimiter)
+    def _rows(self) -> Rows:
+        for number, line in self._lines:
+            if _is_comment(number, line):
                 continue
-            reader = csv.reader([line, ""], delimiter=self.delimiter, skipinitialspace=True)
-            try:
-                cells = next(reader)
-                if reader.line_num > 1:
-                    raise csv.Error("a quotation mark is not closed on its line")
-            except csv.Error as error:
-                raise UserError(
-                    f"{self.path}, line {number}: {error}. Correct that line."
-                ) from None
-            yield number, cells
-
-    def _trimmed(self, rows: Rows) -> Rows:
-        for number, cells in rows:
-            blanks = _BLANKS if self._text.in_code_page else None
-            cells = [cell.strip(blanks) for cell in cells]
+            if '"' not in line:
+                cells = line.split(None if self.delimiter == SPACES else self.delimiter)
+            elif self.delimiter == SPACES:
+                cells = [word or quoted.replace('""', '"') for quoted, word in _WORD.findall(line)]
+            else:
+                cells = self._quoted_row(number, line)
+            cells = [cell.strip() for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
                 yield number, cells
+
+    def _quoted_row(self, number: int, line: str) -> list[str]:
+        """Read the row that starts with `line`, and goes on where a quoted cell has line breaks."""
+
+        def first_row(lines: Iterator[str], *, strict: bool) -> list[str]:
+            ended = (each + "\n" for each in lines)
+            return next(
+                csv.reader(ended, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
+            )
+
+        try:
+            cells = first_row(iter([line]), strict=False)
+            if not cells[-1].endswith("\n"):
+                return cells
+            cells = first_row(chain([line], (text for _, text in self._lines)), strict=True)
+            # Two stray quotation marks would make one cell of all the rows between them.
+            broken = (cell for cell in cells if "\n" in cell and self.delimiter in cell)
+            if any(map(is_image_name, re.split(f"[\n{self.delimiter}]", "\n".join(broken)))):
+                raise csv.Error("it takes in the rows of other images")
+        except csv.Error as error:
+            raise UserError(
+                f"{self.path}, line {number}: a quotation mark is not closed where its cell ends "
+                f"({error}). Correct that line."
+            ) from None
+        return cells
 
 
 def read_rows(path: Path) -> Rows:
@@ -88,7 +89,7 @@ def read_rows(path: Path) -> Rows:
 
 
 def parse_number(cell: str) -> float | None:
-    """The number in a cell, with a decimal point or comma; None if it holds anything else."""
+    """Return the number in a cell, with a decimal point or comma, or None for anything else."""
     return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None
 
 
@@ -100,15 +101,13 @@ def plain_heading(cell: str) -> str:
     return re.sub(r"[\s_-]", "", cell.lower())
 
 
-def _uncommented(lines: Lines) -> Iterator[tuple[int, str]]:
-    """The numbered lines, but for comments and Excel's `sep=` line."""
-    for number, line in enumerate(lines, start=1):
-        if not (line == "#" or line.startswith("# ") or (number == 1 and line.startswith("sep="))):
-            yield number, line
+def _is_comment(number: int, line: str) -> bool:
+    """Excel's `sep=` line counts as a comment."""
+    return line == "#" or line.startswith("# ") or (number == 1 and line.startswith("sep="))
 
 
 def _delimiter(lines: list[str]) -> str:
-    bare = [_QUOTED.sub("x", line.strip()) for line in lines]
+    bare = list(filter(None, map(str.strip, _QUOTED.sub("x", "\n".join(lines)).split("\n"))))
     counts = {mark: sum(mark in line for line in bare) for mark in "\t;,"}
     best = max(counts, key=counts.__getitem__)
     return best if counts[best] > len(bare) / 2 else SPACES
