@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.formats.lists import image_list
 from oneflow_face.data.formats.lists.pair_list import read_pair_list
 from oneflow_face.data.images.align import TEMPLATE
 from oneflow_face.data.images.decode import decode, image_shape
@@ -22,7 +23,9 @@ def listed(tmp_path):
     def listed(row, header="", encoding="utf-8", names=("Ann", "Bob", "Cy"), **options):
         lines = [header]
         for i, who in enumerate(PEOPLE):
-            (tmp_path / f"{i}.jpg").touch()
+            for folder in ("", names[who], f"train/{names[who]}", f"val/{names[who]}"):
+                (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+                (tmp_path / folder / f"{i}.jpg").touch()
             split = ["train", "val"][i % 2]
             lines.append(row.format(i=i, n=who, name=names[who], split=split, camera=i % 2))
         (tmp_path / "list").write_text("\n".join(lines), encoding=encoding)
@@ -36,10 +39,15 @@ def listed(tmp_path):
     [
         ("id,path,person_name", "{i},{i}.jpg,{name}", "column 3 (person_name)"),
         ("path,split,target", "{i}.jpg,{split},{n}", "column 3 (target)"),
-        ("path split who", "{i}.jpg {split} {name}", "column 3 (who)"),
+        ("path split person", "{i}.jpg {split} {name}", "column 3 (person)"),
+        ("path,who", "{i}.jpg,{name}", "column 2 (who)"),
+        ("id,path,name,age", "{i},{i}.jpg,{name},3{camera}", "column 3 (name)"),
+        ("path,label,person,camera_id", "{i}.jpg,{n},{name},{camera}", "column 2 (label)"),
+        (",path", "{i},{name}/{i}.jpg", "the images' folders"),
+        (",0", "{i},{name}/{i}.jpg", "the images' folders"),
+        ("Our faces", "{name}/{i}.jpg", "the images' folders"),
+        ("", "{split}/{name}/{i}.jpg {n}", "column 2"),
         (",0,1", "{i},{i}.jpg,{n}", "column 3 (1)"),
-        ("", "{i}.jpg 0 {n} 0", "column 3"),
-        ("", "{i}.jpg {split} {name}", "column 3"),
         ("", "{i}.jpg,1234567890123456789{n}", "column 2"),
         ("", "{i}.jpg,1380013800{n}", "column 2"),
     ],
@@ -49,18 +57,75 @@ def test_the_label_column_is_found_and_named(listed, header, row, column):
     assert (images.labels.tolist(), images.label_column) == (PEOPLE, column)
 
 
-@pytest.mark.parametrize("wanted", ["3", "Who"])
-@pytest.mark.parametrize("row", ["{i}.jpg,{camera},{n}", "{i}.jpg,{i},{name}"])
-def test_doubt_is_refused_until_the_option_decides(listed, row, wanted):
-    with pytest.raises(UserError, match=r"To train.*--label-column"):
-        listed(row, "path,what,who")
-    assert listed(row, "path,what,who", label_column=wanted).labels.tolist() == PEOPLE
-    assert len(listed(row, "path,what,who", labelled=False)) == 12
+@pytest.mark.parametrize(
+    ("header", "row", "wanted"),
+    [
+        ("path,what,who", "{i}.jpg,{camera},{n}", "Who"),
+        ("file,user_id,camera", "{i}.jpg,{n},{camera}", "user id"),
+        ("path,id,target", "{i}.jpg,{n},{camera}", "id"),
+        ("photo,student_id,class", "{i}.jpg,{n},{camera}", "2"),
+        ("path,label,person", "{i}.jpg,{camera},{name}", "person"),
+        ("label path", "{i} {n} {i}.jpg {camera}", "2"),
+        ("", "{i}.jpg 0 {n} 0", "3"),
+        ("", "{i}.jpg {split} {name}", "3"),
+        ("", "{i}.jpg {name} c{camera}", "2"),
+        ("", "{i}.jpg {name} {split}", "2"),
+        ("", "{i}.jpg,{name},{camera}", "2"),
+        ("", "{n},{camera},{i}.jpg", "1"),
+        ("", "{name}/{i}.jpg,f", "folder"),
+        ("", "{name}/{i}.jpg,c{camera}", "folder"),
+        ("path,class", "{name}/{i}.jpg,{camera}", "folder"),
+        ("", "{i},{name}/{i}.jpg", "folder"),
+        ("path,name", "{name}/{i}.jpg,photo{i}", "folder"),
+        ("", "{name}/{i}.jpg {split}", "folder"),
+        ("", "{name}/{i}.jpg 0.9{i}", "folder"),
+        ("", "{split}/{name}/{i}.jpg", "folder"),
+    ],
+)
+def test_doubt_is_refused_until_the_option_decides(listed, header, row, wanted):
+    with pytest.raises(UserError, match=r"--label-column.*To train"):
+        listed(row, header)
+    assert listed(row, header, label_column=wanted).labels.tolist() == PEOPLE
+    assert len(listed(row, header, labelled=False)) == 12
 
 
-@pytest.mark.parametrize("row", ["{i}.jpg,{name}", "{i}.jpg {name}"])
-def test_a_misread_no_break_space_keeps_names_apart(listed, row):
-    assert len(listed(row, encoding="cp850", names=["Tom", "Tomá", "áTom"]).names) == 3
+def test_namesakes_with_ids_of_their_own_are_refused_however_late_they_come(listed, monkeypatch):
+    monkeypatch.setattr(image_list, "_SAMPLED_ROWS", 6)
+    with pytest.raises(
+        UserError, match=r"\(employee_id\) tell different people apart, from line 10"
+    ):
+        listed("{i}.jpg,{n},{name}", "path,employee_id,name", names=["Ann", "Bob", "Ann"])
+
+
+def test_the_depth_says_which_folder_of_a_listed_path_is_the_person(listed):
+    row = "{split}/{name}/{i}.jpg"
+    with pytest.raises(UserError, match="--person-depth"):
+        listed(row)
+    assert list(listed(row, person_depth=1).names.values()) == ["train", "val"]
+    assert listed(row, person_depth=2).names[5] == "val/Cy"
+    with pytest.raises(UserError, match="has no label"):
+        listed(row, person_depth=3)
+
+
+def test_leading_zeros_do_not_merge_two_people(listed):
+    row, names = "{i}.jpg,{name}", ["007", "7", "8"]
+    with pytest.raises(UserError, match="--shared-names"):
+        listed(row, names=names)
+    assert len(set(listed(row, names=names, shared_names="apart").labels)) == 3
+    assert set(listed(row, names=names, shared_names="merge").labels) == {7, 8}
+
+
+@pytest.mark.parametrize(
+    "names", [["Ann Kim", "Ann Lee", "Zoë de Wit"], ["Ann", "Ann Lee", "李 明"]]
+)
+def test_names_with_spaces_stay_whole(listed, names):
+    assert list(listed("{i}.jpg {name}", names=names).names.values()) == names
+
+
+@pytest.mark.parametrize("mark", [" ", ","])
+def test_a_name_is_never_cut_at_a_separator(listed, mark):
+    with pytest.raises(UserError, match=r"quotes|--label-column"):
+        listed(f"{{i}}.jpg{mark}{{name}}", f"path{mark}label", names=["ann", f"ann{mark}lee", "bo"])
 
 
 @pytest.mark.parametrize("before", ["", "{n} ", "{n} 60 9 200 230 "])
@@ -78,7 +143,7 @@ def test_landmarks_are_right_or_refused(listed, tmp_path, before, points, right)
     images.add_landmarks(tmp_path / "points")
     assert (images.landmarks == FACE).all()
     if before:
-        images = listed(row)
+        images = listed(row, label_column="2" if " 60 " in before else None)
         assert (images.landmarks == FACE).all()
         assert images.labels.tolist() == PEOPLE
 
@@ -135,7 +200,7 @@ def test_lines_are_whole_across_blocks(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr(text, "_BLOCK_BYTES", 64)
     lines = ["a.jpg 1"] * 30 + [f"李明/{i}.jpg José" for i in range(200)]
     (tmp_path / "list").write_bytes("\r\n".join(lines).encode(encoding))
-    assert list(text.Lines(tmp_path / "list")) == lines
+    assert list(text.read_lines(tmp_path / "list")) == lines
 
 
 @pytest.mark.parametrize(("gib", "reason"), [(2, "not a text file"), (9, "limit of 8,192 MiB")])
@@ -161,47 +226,10 @@ def test_a_tiff_is_turned_upright_once():
     assert image_shape(file.getvalue()) == (6, 4)
 
 
-@pytest.mark.parametrize(("second", "warnings"), [("Bob/1", 1), ("Ann/2", 0)])
-def test_folders_of_one_name_are_not_merged_unsaid(tmp_path, messages, second, warnings):
-    paths = ["Ann/1/a.jpg", f"{second}/a.jpg", f"{second}/b.jpg"]
-    (tmp_path / "Ann/1").mkdir(parents=True)
-    (tmp_path / paths[0]).touch()
-    (tmp_path / "list").write_text("\n".join(paths))
-    assert len(open_images(tmp_path / "list")) == 3
-    assert messages.text.count("Ann/1 and Bob/1") == warnings
-
-
-@pytest.mark.parametrize(
-    ("header", "row"),
-    [
-        ("", "{i}.jpg {n} c{camera}"),
-        ("", "{i}.jpg {n} {camera}"),
-        ("", "{i}.jpg,{name},{camera}"),
-        ("file,user_id,camera", "{i}.jpg,{n},{camera}"),
-    ],
-)
-def test_the_usual_column_stands_beside_one_with_fewer_values(listed, messages, header, row):
-    assert listed(row, header).labels.tolist() == PEOPLE
-    assert "column 3" in messages.text
-
-
-@pytest.mark.parametrize("header", ["path,id,target", "photo,student_id,class", "photo,name,class"])
-def test_a_class_that_holds_several_people_is_refused(listed, header):
-    with pytest.raises(UserError, match="--label-column"):
-        listed("{i}.jpg,{n},{camera}", header)
-
-
 def test_names_with_spaces_stay_whole_before_landmarks(listed):
     points = " ".join(map(str, FACE.ravel() + 0.5))
     images = listed("{i}.jpg {name} " + points, names=["Ann Kim", "Ann Lee", "Bo Lee"])
     assert images.labels.tolist() == PEOPLE
-
-
-@pytest.mark.parametrize("row", ["{name}/{i}.jpg {split}", "{name}/{i}.jpg 0.9{i}"])
-def test_splits_and_scores_leave_the_labels_to_the_folders(listed, tmp_path, row):
-    (tmp_path / "Ann").mkdir()
-    (tmp_path / "Ann/0.jpg").touch()
-    assert listed(row).labels.tolist() == PEOPLE
 
 
 def test_a_pair_list_that_may_flag_different_people_is_refused(tmp_path):
@@ -210,6 +238,9 @@ def test_a_pair_list_that_may_flag_different_people_is_refused(tmp_path):
         read_pair_list(tmp_path / "pairs", tmp_path)
 
 
-def test_namesakes_with_ids_of_their_own_are_not_merged_unsaid(listed, messages):
-    listed("{i}.jpg,{n},{name}", "path,employee_id,name", names=["Ann", "Ann", "Bob"])
-    assert "column 2 (employee_id) parts the images into other people" in messages.text
+def test_many_landmarks_that_form_no_face_are_refused(listed, tmp_path):
+    good, bad = " ".join(map(str, FACE.ravel())), "0 " * 10
+    rows = [f"{i}.jpg {bad if i < 3 else good}" for i in range(12)]
+    (tmp_path / "points").write_text("\n".join(rows))
+    with pytest.raises(UserError, match="3 of 12 images do not form a face"):
+        listed("{i}.jpg {n}").add_landmarks(tmp_path / "points")

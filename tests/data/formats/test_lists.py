@@ -1,10 +1,19 @@
-import pytest
+import csv
+import io
 
-from oneflow_face.data.formats.dataset_folder import read_name_map, write_name_map
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oneflow_face.data.formats.dataset_folder import (
+    read_dataset_names,
+    read_name_map,
+    write_name_map,
+)
 from oneflow_face.data.formats.lists.image_list import ImageList
 from oneflow_face.data.formats.lists.landmarks import read_landmarks
 from oneflow_face.data.formats.lists.table import read_rows
-from oneflow_face.data.formats.recordio.sidecars import read_class_count, read_offsets
+from oneflow_face.data.formats.recordio.sidecars import read_class_count, read_idx
 from oneflow_face.errors import UserError
 
 FACE = "38 52 74 51 56 72 42 92 71 93"
@@ -32,9 +41,28 @@ def test_rows_are_the_same_however_the_file_was_saved(tmp_path, encoding, mark):
     ]
 
 
-def test_an_open_quotation_mark_does_not_swallow_rows(tmp_path):
+@pytest.mark.parametrize(
+    "rest",
+    ['"b,2\nc,3\nd,4\n', '"b,2\nc,3\n"d",4\n', 'b.jpg,"Bo\nc.jpg,Cy"\n', 'b.jpg,"\nc.jpg,"\n'],
+)
+def test_an_open_quotation_mark_does_not_swallow_rows(tmp_path, rest):
     with pytest.raises(UserError, match="line 2: a quotation mark"):
-        list(read_rows(saved(tmp_path, 'a,1\n"b,2\nc,3\nd,4\n')))
+        list(read_rows(saved(tmp_path, "a,1\n" + rest)))
+
+
+@pytest.mark.parametrize("mark", ",;\t")
+def test_a_quoted_cell_may_hold_line_breaks(tmp_path, mark):
+    text = 'path|note|label\r\na.jpg|"one\n\n# two\r\nthree\nfour"|Ann\r\nb.jpg||Bo\r\n'
+    found = entries(tmp_path, text.replace("|", mark))
+    assert [entry[:3] for entry in found] == [(2, "a.jpg", "Ann"), (7, "b.jpg", "Bo")]
+
+
+@given(st.lists(st.text('a ,;"\n#'), min_size=1, max_size=5), st.sampled_from(",;\t"))
+def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, notes, mark):
+    rows = [["1.jpg", note, "x"] for note in notes]
+    csv.writer(text := io.StringIO(), delimiter=mark, quoting=csv.QUOTE_ALL).writerows(rows)
+    found = read_rows(saved(tmp_path_factory.getbasetemp(), text.getvalue()))
+    assert [cells for _, cells in found] == [[cell.strip() for cell in row] for row in rows]
 
 
 @DELIMITERS
@@ -90,7 +118,7 @@ def test_a_line_without_an_image_or_a_label_is_named(tmp_path, line):
 def test_a_missing_label_is_not_made_up_from_the_folder(tmp_path):
     with pytest.raises(UserError, match=r"line 3: x/b\.jpg has no label"):
         entries(tmp_path, "x/a.jpg,0\nx/c.jpg,0\nx/b.jpg,\n")
-    with pytest.raises(UserError, match="line 2 has a label"):
+    with pytest.raises(UserError, match=r"line 1: x/a\.jpg has no label"):
         entries(tmp_path, "x/a.jpg,\nx/c.jpg,0\n")
 
 
@@ -103,7 +131,7 @@ def test_an_image_of_another_format_is_not_taken_for_a_header(tmp_path):
 @DELIMITERS
 def test_idx_and_property_are_the_same_however_they_were_saved(tmp_path, encoding, mark):
     idx = f"key{mark}offset\r\n1{mark}0\r\n\r\n0{mark}36.000000\r\n"
-    assert read_offsets(saved(tmp_path, idx, encoding)).tolist() == [0, 36]
+    assert read_idx(saved(tmp_path, idx, encoding))[1].tolist() == [0, 36]
     facts = f"\r\n85742{mark}112{mark}112\r\n5822653\r\nshuffled"
     assert read_class_count(saved(tmp_path, facts, encoding)) == 85742
 
@@ -147,3 +175,33 @@ def test_a_landmark_header_may_have_fewer_words_than_its_rows(tmp_path, heading,
 def test_landmarks_are_found_under_either_spelling_of_an_accent(tmp_path):
     file = saved(tmp_path, "Jose\u0301/a.jpg" + " " + FACE)
     assert next(read_landmarks(file))[0] == "Jos\u00e9/a"
+
+
+@DELIMITERS
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Label|Name\n0|Ann\n1|José",
+        "Our people\n\nLABEL|NAME\n0|Ann\n1|José",
+        "People||\n||\nname|images|label\nAnn|7|0\nJosé|9|1.0",
+        "id|person_name|label\n5|Ann|0\n6|José|1",
+        "class_id|class_name\n1|José\n0|Ann",
+        "0|Ann\n1|José",
+    ],
+)
+def test_a_name_map_is_read_by_its_headings(tmp_path, text, mark):
+    names = read_dataset_names(saved(tmp_path, text.replace("|", mark), "cp1252"))
+    assert names == {0: "Ann", 1: "José"}
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("nr,wer\n0,Ann", "no columns headed"),
+        ("label,name\n0,Ann\n0,Bo", "line 3: label 0 is 'Bo'"),
+        ("name,label\n,0", "line 2: expected a label and a name"),
+    ],
+)
+def test_names_that_cannot_be_read_are_not_ignored(tmp_path, text, reason):
+    with pytest.raises(UserError, match=reason):
+        read_dataset_names(saved(tmp_path, text))

@@ -33,6 +33,8 @@ ADVICE = (
 
 # Bounds on `misfit`: of any face, and of one that is proof of an unusual layout.
 _ANY_FACE, _CLEAR_FACE = 16, 10
+_ODD_SHARE = 0.05
+"""Detectors fail on a few faces of any large set. More than this is a fault of the file."""
 _SAMPLED_ROWS = 1000
 _FACES_AT_ONCE = 1 << 16
 _POINT_BY_POINT = np.arange(COORDINATES).reshape(5, 2)
@@ -40,10 +42,10 @@ _AXIS_BY_AXIS = np.arange(COORDINATES).reshape(2, 5).T
 _NUMBERED = re.compile(r"(?:p|pt|point|lm|lmk|kp|landmark)?(?:([xy])(\d)|(\d)([xy]))")
 
 
-def fitting_columns(rows: list[list[float]], usual: int) -> list[int] | None:
-    """Where x1, y1, ... x5, y5 stand in rows of numbers, judged by their fit to the template.
+def fitting_columns(path: Path, rows: list[list[float]], usual: int) -> list[int]:
+    """Find where x1, y1, ... x5, y5 stand in rows of numbers, or none if no ten form a face.
 
-    `usual` is where they would start in the documented layout.
+    `usual` is where they would start in the usual layout, which need not fit as closely.
     """
     numbers = np.array(rows[:_SAMPLED_ROWS])
 
@@ -58,15 +60,15 @@ def fitting_columns(rows: list[list[float]], usual: int) -> list[int] | None:
     # A mirrored fit may mean y before x, or right before left. Nothing tells which.
     mirrored = min(typical(layout[:, ::-1]) for layout in layouts)
     bound = _ANY_FACE if np.array_equal(best, usual + _POINT_BY_POINT) else _CLEAR_FACE
-    return best.ravel().tolist() if typical(best) <= min(bound, mirrored + 2) else None
-
-
-def describe_columns(columns: list[int]) -> str:
-    return "x1 ... x5 y1 ... y5" if columns[1] - columns[0] == 5 else "x1 y1 ... x5 y5"
+    if typical(best) > min(bound, mirrored + 2):
+        return []
+    order = "x1 ... x5 y1 ... y5" if best[0, 1] - best[0, 0] == 5 else "x1 y1 ... x5 y5"
+    log.info("%s: reading %s from number %d of a row on.", path, order, best[0, 0] + 1)
+    return best.ravel().tolist()
 
 
 def check_faces(landmarks: np.ndarray, path: Path) -> None:
-    """Refuse landmarks (rows, 5, 2) that are mostly not faces, and warn if a few are not."""
+    """Refuse landmarks (rows, 5, 2) of which more than a few are not faces."""
     faces = odd = 0
     for start in range(0, len(landmarks), _FACES_AT_ONCE):
         some = landmarks[start : start + _FACES_AT_ONCE]
@@ -76,8 +78,8 @@ def check_faces(landmarks: np.ndarray, path: Path) -> None:
         in_pixels = np.ptp(some, axis=1).max(axis=1) > 2
         odd += int(np.count_nonzero(~(in_pixels & (misfit(some) <= _ANY_FACE))))
     problem = f"{path}: the landmarks of {odd:,} of {faces:,} images do not form a face."
-    if odd > faces / 2:
-        raise UserError(f"{problem} {ADVICE}")
+    if odd > max(_ODD_SHARE * faces, min(1, faces / 2)):
+        raise UserError(f"{problem} {ADVICE} Remove the rows of faces that were not found.")
     if odd:
         log.warning("%s Their crops may be of no use.", problem)
 
@@ -116,15 +118,11 @@ def _by_fit(
     if not sample:
         return
     width = Counter(len(numbers) for _, _, numbers in sample).most_common(1)[0][0]
-    columns = None
+    columns = []
     if COORDINATES <= width <= MAX_NUMBERS:
-        columns = fitting_columns([row for _, _, row in sample if len(row) == width], usual=0)
+        columns = fitting_columns(path, [row for _, _, row in sample if len(row) == width], usual=0)
     if not columns:
         raise UserError(f"{path}: found no five landmarks in its rows of {width} numbers. {ADVICE}")
-    log.info(
-        "%s: reading %s from number %d after the path.",
-        *(path, describe_columns(columns), columns[0] + 1),
-    )
     # A score may follow the landmarks of some rows only.
     widths = (width,) if columns[0] else (width, COORDINATES, COORDINATES + 1)
     for line, words, numbers in chain(sample, rows):
@@ -175,7 +173,7 @@ def points_in(cells: list[str], columns: list[int], where: str) -> list[float]:
         cell = cells[column] if column < len(cells) else ""
         if (number := parse_number(cell)) is None:
             raise UserError(
-                f"{where}: found {cell[:50]!r} where the header has a landmark. Give a number, "
+                f"{where}: found {cell[:50]!r} in a landmark's column. Give a number, "
                 "or remove the line."
             )
         points.append(number)

@@ -1,4 +1,7 @@
-"""Text files that list pairs: LFW's `pairs.txt`, two paths and a flag, or CPLFW's one."""
+"""Text files that list pairs: LFW's `pairs.txt`, two paths and a flag, or CPLFW's one.
+
+Two paths and a flag may have further columns beside them, such as a fold or a score.
+"""
 
 import logging
 import math
@@ -11,7 +14,7 @@ from itertools import groupby
 from pathlib import Path
 
 from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES, is_image_name
-from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number
+from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number, plain_heading
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,6 +25,8 @@ _FORMS = (
     "`path 1|0`."
 )
 _FOLDS = 10
+_FLAG_HEADINGS = ("same", "issame", "match", "ismatch", "label", "flag", "target", "genuine")
+_OTHER_HEADINGS = re.compile(r"fold|score|cosine|distance|predict", re.IGNORECASE)
 _NEGATED = re.compile(r"diff(erent)?\b|mismatch|impost[eo]r|not.?same", re.IGNORECASE)
 
 _Rows = list[tuple[int, list[str]]]
@@ -38,15 +43,20 @@ class ListedPair:
 def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
     """The pairs in order, with their files found under `root`. None is ever left out."""
     table = Table(path)
-    rows, spaced = _without_index(list(table.rows)), table.delimiter == SPACES
+    rows = list(table.rows)
     if {sum(map(is_image_name, cells)) for _, cells in rows} - {0} == {1}:
-        rows, spaced = _two_lines_as_one(rows, path), False
+        rows = _two_lines_as_one(_without_index(rows), path)
+    elif table.delimiter == SPACES:
+        rows = [(line, _joined(cells, root)) for line, cells in rows]
+    else:
+        rows = _without_index(rows)
+    flag_column = _flag_column(rows, path)
     different = set()
     pairs: list[ListedPair] = []
     stated = None
     for line, cells in rows:
         where = f"{path}, line {line}"
-        if parsed := _parse(_joined(cells) if spaced else cells):
+        if parsed := _parse(cells, flag_column):
             first, second = (_find(name, root, where) for name in parsed[:2])
             pairs.append(ListedPair(line, first, second, parsed[2] == 1))
             different |= {parsed[2]} - {1}
@@ -62,11 +72,6 @@ def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
             # LFW's first line: the folds, if there are several, and the matches in each.
             stated = 2 * math.prod(filter(None, counts))
         elif not pairs and _is_heading(cells):
-            if _NEGATED.search(text) and len(cells) == 3:
-                raise UserError(
-                    f"{where}: by the heading {text[:80]!r}, 1 may mean different people. Make 1 "
-                    "mean a match, and call that column `same`."
-                )
             log.info("%s: taking %r as a heading", where, text[:80])
         else:
             raise UserError(f"{where}: {text[:200]!r} is not a pair. {_FORMS}")
@@ -81,14 +86,40 @@ def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
 
 
 def _without_index(rows: _Rows) -> _Rows:
-    """Drop the row numbers that pandas saves, under a blank heading or under none."""
-    if rows and not rows[0][1][0] and not any(map(is_image_name, rows[0][1])):
-        return [(line, cells[1:]) for line, cells in rows[1:]]
-    firsts = [_whole(cells[0]) for _, cells in rows if any(map(is_image_name, cells))]
-    # Three different numbers cannot be flags.
-    if None in firsts or not 2 < len(firsts) == len(set(firsts)):
-        return rows
-    return [(line, cells[any(map(is_image_name, cells)) :]) for line, cells in rows]
+    """Drop the row numbers that pandas saves under a blank heading."""
+    has_index = rows and not rows[0][1][0] and not any(map(is_image_name, rows[0][1]))
+    return [(line, cells[1:]) for line, cells in rows] if has_index else rows
+
+
+def _flag_column(rows: _Rows, path: Path) -> int:
+    """Find the column that a known heading names, or else the only one that can hold the flags."""
+    start = next((at for at, (_, cells) in enumerate(rows) if any(map(is_image_name, cells))), None)
+    if start is None:
+        return 0  # LFW's lines have no flags.
+    first = rows[start][1]
+    header = rows[start - 1][1] if start and len(rows[start - 1][1]) >= len(first) else []
+    values = {
+        at: {_flag(cells[at]) for _, cells in rows[start:] if at < len(cells)} - {None}
+        for at, cell in enumerate(first)
+        if _flag(cell) is not None
+    }
+    headed = [at for at in values if header and plain_heading(header[at]) in _FLAG_HEADINGS]
+    possible = [
+        at for at in headed or values if not (header and _OTHER_HEADINGS.search(header[at]))
+    ]
+    if len(possible) > 1:
+        possible = [at for at in possible if len(values[at]) > 1 and values[at] <= {-1, 0, 1}]
+    if len(possible) != 1:
+        raise UserError(
+            f"{path}, line {rows[start][0]}: {' '.join(first)[:200]!r} is not a pair with one "
+            "flag. Give the list a header that calls the column of 1 and 0 `same`."
+        )
+    if header and _NEGATED.search(heading := header[possible[0]]):
+        raise UserError(
+            f"{path}: by the heading {heading[:80]!r}, 1 may mean different people. Make 1 mean a "
+            "match, and call that column `same`."
+        )
+    return possible[0]
 
 
 def _two_lines_as_one(rows: _Rows, path: Path) -> _Rows:
@@ -121,15 +152,13 @@ def _flag(cell: str) -> float | None:
     return _FLAGS.get(cell.lower(), parse_number(cell))
 
 
-def _parse(cells: list[str]) -> tuple[str, str, float] | None:
+def _parse(cells: list[str], flag_column: int) -> tuple[str, str, float] | None:
     """Two file names and a flag, 1 for a match. LFW's names come without their suffix."""
     paths = [cell for cell in cells if is_image_name(cell)]
     if paths:
-        # Columns of text are passed over, but a second number could be the flag too.
-        flags = [flag for flag in map(_flag, cells) if flag is not None]
-        if len(paths) != 2 or flags not in ([-1], [0], [1]):
-            return None
-        return paths[0], paths[1], flags[0]
+        flag = _flag(cells[flag_column]) if flag_column < len(cells) else None
+        is_pair = len(paths) == 2 and flag in (-1, 0, 1)
+        return (paths[0], paths[1], flag or 0) if is_pair else None
     if len(cells) == 3:
         cells = [cells[0], cells[1], cells[0], cells[2]]
     if len(cells) != 4 or None in (numbers := (_whole(cells[1]), _whole(cells[3]))):
@@ -138,11 +167,16 @@ def _parse(cells: list[str]) -> tuple[str, str, float] | None:
     return first, second, cells[0] == cells[2]
 
 
-def _joined(words: list[str]) -> list[str]:
+def _joined(words: list[str], root: Path) -> list[str]:
     """Put names with spaces together again: a path ends at its suffix, and a name at a number."""
     if sum(map(is_image_name, words)) == 2:
-        flag_first = is_image_name(words[-1]) and len(words) > 2
-        return list(_up_to_suffixes([*words[1:], words[0]] if flag_first else words))
+        # Numbers before the first path are columns, unless the disk has them in its name.
+        leading = next(at for at, word in enumerate(words) if _flag(word) is None)
+        starts = (at for at in range(leading) if _file(next(_up_to_suffixes(words[at:])), root))
+        start = next(starts, leading)
+        return [*words[:start], *_up_to_suffixes(words[start:])]
+    if not any(word.isdigit() for word in words):
+        return words  # These are headings.
     cells: list[str] = []
     for is_name, run in groupby(words, lambda word: _whole(word) is None):
         some = list(run)
@@ -169,17 +203,21 @@ def _is_heading(cells: list[str]) -> bool:
     return not any(map(is_image_name, cells)) and not (len(cells) > 1 and cells[1].isdigit())
 
 
-def _find(name: str, root: Path, where: str) -> Path:
+def _file(name: str, root: Path) -> Path | None:
     name = name.replace("\\", "/")
     suffixes = [""] if is_image_name(name) else [*IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES)]
     # macOS stores accents apart from their letters, and other systems do not.
     spellings = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
     # Names on disk are UTF-8, whatever the locale says.
     names = (os.fsdecode((text + suffix).encode()) for text in spellings for suffix in suffixes)
-    for path in map(root.joinpath, names):
-        if path.is_file():
-            return path
+    return next(filter(Path.is_file, map(root.joinpath, names)), None)
+
+
+def _find(name: str, root: Path, where: str) -> Path:
+    if file := _file(name, root):
+        return file
+    shown = name.replace("\\", "/") + ("" if is_image_name(name) else IMAGE_SUFFIXES[0])
     raise UserError(
-        f"{where}: there is no image {root / (name + suffixes[0])}. Correct the line, give "
-        "the images' folder with --root, or move the list there."
+        f"{where}: there is no image {root / shown}. Correct the line, give the images' folder "
+        "with --root, or move the list there."
     )
