@@ -73,8 +73,8 @@ def decode(encoded: Encoded) -> np.ndarray:
                     raise ImageError("the JPEG is cut short") from error
         sixteen_bit_colour = image.mode in ("RGB", "RGBA") and _bits(image, encoded) == 16
         pixels = pixels_of(image)
-        if sixteen_bit_colour and pixels.max() < 64:
-            return _dim_colour(encoded, pixels)
+        if sixteen_bit_colour and (pixels.max() < 64 or "transparency" in image.info):
+            return _deep_colour(encoded, image)
         return pixels
 
 
@@ -116,6 +116,11 @@ def opened(encoded: Encoded) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(encoded), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise ImageError(f"the image is {image.width}x{image.height}; {too_large}")
+        if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+            # Pillow scales 2-bit and 4-bit pixels up to 255, but not their transparent value.
+            largest = 2 ** _bits(image, encoded) - 1
+            if image.info["transparency"] <= largest:
+                image.info["transparency"] *= 255 // largest
         yield image
     except Image.DecompressionBombError as error:
         raise ImageError(f"the image is too large; {too_large}") from error
@@ -162,19 +167,27 @@ def _why_unknown(start: bytes) -> str:
 
 
 def _bits(image: Image.Image, encoded: Encoded) -> int:
-    """The stored depth of a colour image, of which Pillow keeps only the high byte."""
+    """Return the stored depth of a sample. Pillow gives colours and shallow greys 8 bits."""
     if image.format == "TIFF":
         return int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 8)))
     return encoded[24] if image.format == "PNG" else 8
 
 
-def _dim_colour(encoded: Encoded, high_bytes: np.ndarray) -> np.ndarray:
+def _deep_colour(encoded: Encoded, image: Image.Image) -> np.ndarray:
+    """Decode 16-bit colour where the high bytes, which are all that Pillow keeps, will not do."""
     import cv2
 
+    upright = ImageOps.exif_transpose(image) if orientation(image) > 1 else image
     deep = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-    if deep is None or deep.shape != high_bytes.shape:
+    if deep is None or deep.shape[1::-1] != upright.size:
         raise ImageError("its 16-bit colours cannot be read; save it with 8 bits")
-    return _eight_bits(deep[..., ::-1])
+    deep = deep[..., ::-1]
+    if "transparency" in image.info:
+        deep[(deep == image.info["transparency"]).all(axis=2)] = 0
+    shallow = Image.fromarray(_eight_bits(deep))
+    if upright.mode == "RGBA":
+        shallow.putalpha(upright.getchannel("A"))
+    return np.asarray(_as_rgb(shallow))
 
 
 def _eight_bits(values: np.ndarray) -> np.ndarray:
@@ -199,7 +212,9 @@ def _warn_of_depth(bits: int) -> None:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips 16-bit grey at 255.
-        image = Image.fromarray(_eight_bits(np.asarray(image)))
+        values = np.array(image)
+        values[values == image.info.get("transparency", 0)] = 0
+        image = Image.fromarray(_eight_bits(values))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         black = Image.new("RGBA", image.size, "black")
         image = Image.alpha_composite(black, image.convert("RGBA"))

@@ -190,3 +190,40 @@ def test_damage_gives_pixels_or_an_image_error(kind, changes):
         assert image_shape(normalise(bytes(encoded), 16)) == (16, 16)
     except ImageError:
         return
+
+
+def png_with_a_transparent_value(samples, bits, transparent):
+    """Written by the PNG specification, as Pillow saves only some of these depths."""
+
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    digits = (samples.reshape(len(samples), -1, 1) >> np.arange(bits)[::-1]) & 1
+    rows = b"".join(b"\0" + np.packbits(row.astype(np.uint8)).tobytes() for row in digits)
+    header = struct.pack(">IIBBBBB", *samples.shape[1::-1], bits, 2 * (samples.ndim == 3), 0, 0, 0)
+    chunks = [
+        chunk(b"IHDR", header),
+        chunk(b"tRNS", np.array(transparent, ">u2").tobytes()),
+        chunk(b"IDAT", zlib.compress(rows)),
+        chunk(b"IEND", b""),
+    ]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+
+@pytest.mark.parametrize(
+    ("bits", "channels"), [(1, ()), (2, ()), (4, ()), (8, ()), (16, ()), (8, (3,)), (16, (3,))]
+)
+@pytest.mark.parametrize("share", [0.003, 0.4, 1])
+def test_exactly_the_transparent_value_turns_black(bits, channels, share):
+    largest = 2**bits - 1
+    value = round(share * largest)
+    samples = np.random.default_rng(0).integers(0, largest + 1, (8, 8, *channels))
+    samples[0], samples[1] = value, value ^ 1
+    samples[2] = (value << 8) & largest if bits == 16 else largest
+    encoded = png_with_a_transparent_value(samples, bits, np.full(channels, value))
+    samples = np.atleast_3d(samples)
+    shown = samples >> 8 if bits == 16 else samples * (255 // largest)
+    expected = np.where((samples == value).all(axis=2, keepdims=True), 0, shown)
+    assert (decode(encoded) == expected).all()
