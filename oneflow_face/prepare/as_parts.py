@@ -12,10 +12,10 @@ from typing import cast
 from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source
-from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.prepare.convert.convert import DEFAULT_IMAGE_SIZE, convert
 from oneflow_face.system import atomic
 from oneflow_face.system.cache import cache_path, is_writable
+from oneflow_face.system.destination import create_folder, restrict
 from oneflow_face.system.lock import locked
 
 log = logging.getLogger(__name__)
@@ -23,9 +23,7 @@ log = logging.getLogger(__name__)
 _STAMP = "source.json"
 
 
-def as_parts(
-    source: Source, image_size: int = DEFAULT_IMAGE_SIZE, label_column: str | None = None
-) -> OFRecordImages:
+def as_parts(source: Source, image_size: int = DEFAULT_IMAGE_SIZE) -> OFRecordImages:
     """One process converts, while the others wait for it. Packed images keep their own size."""
     if source.reader is OFRecordImages:
         return OFRecordImages(source.path, source.options)
@@ -33,14 +31,23 @@ def as_parts(
     size = image_size if issubclass(source.reader, LooseImages) else None
     places = [path.with_name(f"{path.name}.parts"), cache_path("datasets", path.resolve())]
     places = [place.with_name(f"{place.name}-{size}") if size else place for place in places]
+    for place in places:
+        with suppress(OSError):
+            if (place / _STAMP).is_file():  # The source may have been closed since it was copied.
+                restrict(place, like=_originals(source))
     stamp = _stamp(source)
     if not (copy := _current_copy(places, stamp)):
         with locked(path.parent, lambda: log.info("Waiting for the conversion of %s.", path)):
-            copy = _current_copy(places, stamp) or _make_copy(
-                source.path, places, stamp, size, label_column
-            )
+            copy = _current_copy(places, stamp) or _make_copy(source, places, stamp, size)
     log.info("Reading %s from its converted copy, %s.", source.path, copy)
     return OFRecordImages(copy)
+
+
+def _originals(source: Source) -> list[Path] | None:
+    """List the files whose readers may read the copy. That of loose images is always private."""
+    if issubclass(source.reader, LooseImages):
+        return None
+    return [source.path, *source.sidecars, *filter(Path.is_file, source.folder.glob("*.bin"))]
 
 
 def _current_copy(places: list[Path], stamp: str) -> Path | None:
@@ -51,38 +58,48 @@ def _current_copy(places: list[Path], stamp: str) -> Path | None:
     return None
 
 
-def _make_copy(
-    path: Path, places: list[Path], stamp: str, image_size: int | None, label_column: str | None
-) -> Path:
+def _make_copy(source: Source, places: list[Path], stamp: str, image_size: int | None) -> Path:
     beside, cached = places
-    copy = beside if _has_room(beside, path.stat().st_size) else cached
-    log.info("Converting %s, once.", path)
-    atomic.remove(copy / _STAMP)
-    reading = SourceOptions(label_column=label_column)
-    convert([path], copy, image_size=image_size, reading=reading, overwrite=True)
+    copy = beside if _has_room(beside, source.path.stat().st_size) else cached
+    log.info("Converting %s, once.", source.path)
+    create_folder(copy, like=_originals(source))
+    try:
+        atomic.remove(copy / _STAMP)
+        convert([source.path], copy, image_size=image_size, reading=source.options, overwrite=True)
+    finally:
+        with suppress(OSError):  # It is empty only after a refusal.
+            copy.rmdir()
     atomic.write_text(copy / _STAMP, stamp)
+    restrict(copy, like=_originals(source))
     return copy
 
 
 def _stamp(source: Source) -> str:
-    """Text that changes when the source does."""
-    facts = source.path.stat()
-    stamp = {"version": 1, "size": facts.st_size, "mtime_ns": facts.st_mtime_ns}
-    if not issubclass(source.reader, LooseImages):
-        return json.dumps(stamp)
-    # A folder or a list says nothing of changes to its images, so each is asked.
-    images, digest = cast(LooseImages, source.open()), hashlib.sha256()
-    for row in range(len(images)):
-        with suppress(OSError):
-            file = images.file(row).stat()
-            digest.update(ascii((images.name(row), file.st_size, file.st_mtime_ns)).encode())
-    if source.path.is_file():  # One list gives other labels when another column is taken.
-        digest.update(images.labels.tobytes())
+    """Return text that changes when the source does, or the way in which it is read."""
+    files = [source.path, *source.sidecars]
+    if source.options.landmarks:
+        files.append(Path(source.options.landmarks).expanduser())
     # A folder's own time also changes with files that are no images, such as a new pair set.
-    return json.dumps({**(stamp if source.path.is_file() else {}), "images": digest.hexdigest()})
+    facts = {file.name: file.stat() for file in files if file.is_file()}
+    stamp = {
+        "version": 2,
+        "files": {name: [each.st_size, each.st_mtime_ns] for name, each in facts.items()},
+        "options": source.options.given(),
+    }
+    if issubclass(source.reader, LooseImages):
+        # A folder or a list says nothing of changes to its images, so each is asked.
+        images, digest = cast(LooseImages, source.open()), hashlib.sha256()
+        for row in range(len(images)):
+            with suppress(OSError):
+                file = images.file(row).stat()
+                digest.update(ascii((images.name(row), file.st_size, file.st_mtime_ns)).encode())
+        stamp["images"] = digest.hexdigest()
+    return json.dumps(stamp)
 
 
 def _has_room(copy: Path, size: int) -> bool:
     folder = copy if copy.is_dir() else copy.parent
     usage = shutil.disk_usage(folder)
-    return is_writable(folder) and (usage.free > 1.05 * size or not usage.total)
+    # Only its owner could close a copy that another user made.
+    is_ours = not copy.is_dir() or copy.stat().st_uid == os.geteuid()
+    return is_ours and is_writable(folder) and (usage.free > 1.05 * size or not usage.total)

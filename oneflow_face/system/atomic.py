@@ -17,11 +17,12 @@ _TOKEN = "[0-9a-f]" * 8
 
 @contextmanager
 def writing_to(path: Path | str) -> Iterator[None]:
-    """Name `path` if the block runs out of room, as the error of a failed write names nothing."""
+    """Name `path` in an error that names a temporary file, or that is a nameless lack of room."""
     try:
         yield
     except OSError as error:
-        if error.errno in NO_ROOM and (not error.filename or _is_hidden(error.filename)):
+        is_ours = _is_hidden(error.filename) if error.filename else error.errno in NO_ROOM
+        if is_ours:
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
 
@@ -66,10 +67,13 @@ def scratch(path: Path) -> Iterator[Path]:
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary name to create, and rename it to `path` if the block succeeds.
 
-    `durable` also syncs it, so that it survives a power cut.
+    It is no more open than the file that it replaces. `durable` also syncs it, so that it
+    survives a power cut.
     """
     with scratch(path) as temporary:
         yield temporary
+        with suppress(OSError):  # There may be no such file, or no modes on this file system.
+            temporary.chmod(temporary.stat().st_mode & (path.stat().st_mode | 0o7700))
         if durable:
             sync(temporary)
         temporary.replace(path)

@@ -99,3 +99,28 @@ def test_a_saved_run_finds_its_data_and_a_set_that_came_later(faces, conversions
     second = open_inputs(load_settings("config.json", ["val_targets=later"]), RankContext())
     assert second.training_data.fingerprint == first.training_data.fingerprint
     assert ([each.name for each in second.sets], len(conversions)) == (["later"], 1)
+
+
+def test_names_that_come_after_the_first_conversion_are_read(faces, conversions):
+    settings = load_settings("base", ["rec=faces"])
+    labels = sorted(set(open_training_set(settings).labels.tolist()))
+    for word in ("person", "renamed"):
+        rows = [f"{word} {label};{label}" for label in labels]
+        (faces / "classes.csv").write_text("\n".join(["Our people", "Name;Label", *rows]))
+        assert open_training_set(settings).names == {k: f"{word} {k}" for k in labels}
+
+
+@pytest.mark.parametrize("source", ["faces", "people"])
+def test_the_copy_of_a_private_source_is_private(faces, tmp_path, conversions, source):
+    write_people(tmp_path / "people", {"ann": 2, "bob": 1})
+    (tmp_path / source).chmod(0o700)
+    cache = tmp_path / "cache/oneflow-face"
+    cache.mkdir(parents=True)
+    samples(f"rec={source}")
+    everything = [cache, conversions[0], *conversions[0].rglob("*")]
+    assert not any(path.stat().st_mode & 0o077 for path in everything)
+    for path in everything:
+        path.chmod(0o755)  # As an earlier release left it.
+    samples(f"rec={source}")
+    assert not any(path.stat().st_mode & 0o077 for path in everything)
+    assert len(conversions) == 1

@@ -86,3 +86,17 @@ def test_a_full_disk_names_the_innermost_result_and_other_errors_stay(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"), atomic.scratch(tmp_path / "out"):
         (tmp_path / "absent").read_text()
     assert names(tmp_path) == []
+
+
+def test_an_error_names_the_users_file_and_not_our_temporary_one(tmp_path):
+    (tmp_path / "folder" / "inside").mkdir(parents=True)
+    for path in (tmp_path / "absent" / "out", tmp_path / "folder", tmp_path / ("x" * 250)):
+        with pytest.raises(OSError, match=path.name) as error:
+            atomic.write_text(path, "")
+        assert (error.value.filename, error.value.filename2) == (str(path), None)
+
+
+def test_a_private_file_stays_private_when_it_is_replaced(tmp_path):
+    (tmp_path / "out").touch(0o600)
+    atomic.write_text(tmp_path / "out", "new")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o600

@@ -16,6 +16,7 @@ from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.system.console import Advance, progress
+from oneflow_face.system.destination import create_folder, local_path, restrict
 from oneflow_face.system.lock import locked
 
 log = logging.getLogger(__name__)
@@ -26,13 +27,15 @@ _INDEX_BYTES_PER_IMAGE = 16
 
 def stage(dataset: OFRecordImages, stage_dir: str | Path) -> OFRecordImages:
     """Return a verified copy of the dataset in `stage_dir`, making it unless it is there."""
-    stage_dir = Path(stage_dir).expanduser()
+    stage_dir = local_path(stage_dir)
     if stage_dir.exists() and not stage_dir.is_dir():
         raise UserError(f"{stage_dir} is a file. Give a folder on a RAM disk, such as /dev/shm.")
     stage_dir.mkdir(parents=True, exist_ok=True)
     copy = stage_dir / _name_of_copy(dataset)
     with locked(stage_dir, lambda: log.info("Waiting for another copy into %s", stage_dir)):
+        _check_owner(copy)
         if _is_current(copy, dataset):
+            restrict(copy, like=dataset.parts)
             log.info("Using the staged copy %s", copy)
         else:
             with atomic.writing_to(copy):
@@ -46,6 +49,16 @@ def _name_of_copy(dataset: OFRecordImages) -> str:
     first = dataset.parts[0].parent.resolve() / dataset.parts[0].name
     digest = hashlib.sha256(b"%d %s" % (os.getuid(), os.fsencode(first))).hexdigest()
     return f"{dataset.root.resolve().name[:50]}-{digest[:12]}"
+
+
+def _check_owner(path: Path) -> None:
+    """Refuse what another user has put under our name, as they could read or change the images."""
+    # Some mounts, such as NFS with root_squash, give all their files to one other user.
+    if os.path.lexists(path) and path.lstat().st_uid not in (
+        os.geteuid(),
+        path.parent.stat().st_uid,
+    ):
+        raise UserError(f"{path} belongs to another user. Remove it, or stage into another folder.")
 
 
 def _copied_parts(copy: Path, dataset: OFRecordImages) -> list[Path]:
@@ -64,6 +77,7 @@ def _is_current(copy: Path, dataset: OFRecordImages) -> bool:
 def _make_copy(copy: Path, dataset: OFRecordImages) -> None:
     # The name is fixed, so that the next attempt frees what a killed one left in memory.
     partial = copy.with_name(f".{copy.name}.partial")
+    _check_owner(partial)
     atomic.remove(partial)
     atomic.remove(copy)
     size = sum(part.stat().st_size for part in dataset.parts)
@@ -71,7 +85,8 @@ def _make_copy(copy: Path, dataset: OFRecordImages) -> None:
     log.info("Staging %s MiB in %s", f"{size / 2**20:,.0f}", copy)
     parts = _copied_parts(partial, dataset)
     try:
-        parts[0].parent.mkdir(parents=True)
+        create_folder(partial, like=dataset.parts)
+        parts[0].parent.mkdir()
         with progress("Staging", size) as advance:
             for source, target in zip(dataset.parts, parts, strict=True):
                 _copy_verified(source, target, advance)
@@ -80,6 +95,7 @@ def _make_copy(copy: Path, dataset: OFRecordImages) -> None:
                 f"{dataset.path} changed while it was staged. Wait for that to end, then try again."
             )
         write_index(parts, dataset.index)
+        restrict(partial, like=dataset.parts)
         partial.rename(copy)
     finally:
         atomic.remove(partial)

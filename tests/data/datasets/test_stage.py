@@ -71,3 +71,21 @@ def test_a_copy_that_reads_back_differently_is_not_kept(faces, ram, monkeypatch)
     with pytest.raises(UserError, match="part-00000 differs"):
         stage(faces, ram)
     assert not list(ram.iterdir())
+
+
+def test_the_copy_of_a_private_dataset_is_private_from_the_start(faces, ram, monkeypatch):
+    faces.chmod(0o700)
+    modes, copy_part = [], staging._copy_verified
+
+    def watched(source, target, advance):
+        modes.append(target.parents[1].stat().st_mode & 0o777)
+        copy_part(source, target, advance)
+
+    monkeypatch.setattr(staging, "_copy_verified", watched)
+    copy = stage(faces, ram)
+    assert modes == [0o700, 0o700]
+    for path in (copy, copy / "train", copy / "train/part-00000"):
+        assert not path.stat().st_mode & 0o077
+        path.chmod(0o755)  # As an earlier release left it.
+        stage(faces, ram)
+        assert not path.stat().st_mode & 0o077
