@@ -189,8 +189,8 @@ def growth(options: argparse.Namespace, folder: Path) -> None:
         store = synthetic(folder / str(images), images, options.per_person, options.width)
         searches = {}
 
-        def timed_search(title: str, queries, gallery, *more, searches=searches):
-            started, found = time.process_time(), nearest(title, queries, gallery, *more)
+        def timed_search(title: str, queries, gallery, searches=searches, **more):
+            started, found = time.process_time(), nearest(title, queries, gallery, **more)
             seconds = round(time.process_time() - started, 2)
             searches[title] = {"dot_products": len(queries) * len(gallery), "seconds": seconds}
             return found
@@ -199,7 +199,7 @@ def growth(options: argparse.Namespace, folder: Path) -> None:
             tracemalloc.start()
         started = time.process_time()
         with mock.patch("oneflow_face.prepare.audit.examine.nearest", timed_search):
-            found = examine(store, junk_scores(store, ruins, np.full(len(ruins), -1)), [], {})
+            found = examine(store, junk_scores(store, ruins, np.full(len(ruins), -1)))
         rest = time.process_time() - started - sum(one["seconds"] for one in searches.values())
         result = {"images": images, "people": len(store.labels), "other_seconds": round(rest, 2)}
         if options.memory:

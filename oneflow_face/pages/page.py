@@ -2,6 +2,7 @@
 
 import base64
 import time
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -11,18 +12,32 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 import oneflow_face
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import create_file
 
 THUMBNAIL = 96
 """The side of a picture, in pixels."""
 
+_PICTURE = "data:image/jpeg;base64,"
+
 
 def write_page(
-    path: Path, package: str, template: str, *, durable: bool = True, **values: object
+    path: Path,
+    package: str,
+    template: str,
+    *,
+    durable: bool = True,
+    like: Iterable[Path] | None = None,
+    **values: object,
 ) -> None:
-    """`template` lies in the `templates` folder of `package`."""
+    """`template` lies in the `templates` folder of `package`.
+
+    A page with faces on it is private, or as open as the files that they came from, `like`.
+    """
     stamp = {"written": time.strftime("%Y-%m-%d at %H:%M:%S %Z")}
     page = _templates(package).get_template(template).render(values | stamp)
     with atomic.replacing(path, durable=durable) as temporary:
+        if _PICTURE in page:
+            create_file(temporary, like=like)
         # A path may hold bytes that are not UTF-8.
         temporary.write_text(page, encoding="utf-8", errors="replace")
 
@@ -30,7 +45,7 @@ def write_page(
 def thumbnail(pixels: np.ndarray) -> str:
     """An image's `src`. It is made from uint8 RGB, so that no file's metadata reaches the page."""
     jpeg = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+    return _PICTURE + base64.b64encode(jpeg).decode()
 
 
 @cache

@@ -1,5 +1,6 @@
 """`audit`: list a dataset's faults for review."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any
 
@@ -14,6 +15,8 @@ from oneflow_face.cli.model_options import (
     NetworkOption,
 )
 from oneflow_face.cli.output import JsonFlag, print_result, table
+from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.errors import UserError
 
 
@@ -28,6 +31,7 @@ class Command(TyperCommand):
         return super().parse_args(ctx, words)
 
 
+@reads_sources()
 def command(
     source: Annotated[str, Argument(help="RecordIO, OFRecord, a folder per person, or a list.")],
     out: Annotated[str, Argument(help="The folder for findings.csv and review.html.")],
@@ -44,19 +48,13 @@ def command(
         list[str] | None,
         Option(metavar="KIND=SCORE", help="The lowest score to list, such as alias=0.5."),
     ] = None,
+    merge_aliases: Annotated[
+        bool, Option("--merge-aliases", help="Start aliases with the action merge, not with none.")
+    ] = False,
     detector: DetectorOption = None,
-    landmarks: Annotated[
-        str | None, Option(help="Align faces by this list of path, x1 y1 ... x5 y5.")
-    ] = None,
-    root: Annotated[
-        str | None, Option(help="Where a list's paths start. Unset, the list's folder.")
-    ] = None,
-    label_column: Annotated[
-        str | None, Option(help="A list's column of labels: its heading, or its number from 1.")
-    ] = None,
-    source_prefix: Annotated[str, Option(help="How the source's part names start.")] = "part-",
+    reading: SourceOptions = DEFAULT_OPTIONS,
     network: NetworkOption = None,
-    bgr: BgrOption = False,
+    bgr: BgrOption = None,
     devices: Annotated[int, Option(min=1, max=256, help="Ranks to spread the images over.")] = 1,
     device: DeviceOption = Device.AUTO,
     batch_size: Annotated[int, Option(min=1, max=1024, help="Images per rank at a time.")] = 64,
@@ -80,10 +78,8 @@ def command(
         bgr=bgr,
         device=device.value,
         batch_size=batch_size,
-        landmarks=landmarks,
-        root=root,
-        label_column=label_column,
-        source_prefix=source_prefix,
+        reading=reading.given(),
+        merge_aliases=merge_aliases,
         overwrite=overwrite,
     )
     settings = LaunchSettings.checked({"device_num_per_node": devices})
@@ -107,9 +103,18 @@ def _threshold(word: str) -> tuple[str, float]:
 
 
 def _summary(result: dict[str, Any]) -> str:
-    notes = {kind: f"threshold {score:.3f}" for kind, score in result["thresholds"].items()}
-    rows = [(kind, f"{count:,}", notes.get(kind, "")) for kind, count in result["counts"].items()]
+    def notes(kind: str) -> Iterator[str]:
+        if kind in result["doubts"]:
+            yield result["doubts"][kind]
+        elif kind in result["thresholds"]:
+            yield f"threshold {result['thresholds'][kind]:.3f}"
+        if count := result["for_review"][kind]:
+            yield f"{count:,} left without an action, for you to decide"
+
+    rows = [
+        (kind, f"{count:,}", "; ".join(notes(kind))) for kind, count in result["counts"].items()
+    ]
     return (
         "Audited {images:,} images of {people:,} people\n{table}\n"
-        "Look at {review}, edit {findings}, and give that to `convert --fixes`."
+        "Look at {review}, edit {findings}, and then run\n  {convert}"
     ).format(**result, table=table(rows, right={1}, indent=2))

@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,31 @@ import numpy as np
 
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.datasets.open import check_options, find_source
+from oneflow_face.data.datasets.open import Source, check_options, find_source
+from oneflow_face.data.datasets.options import SourceOptions, flag
+from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import open_detector, report_faces, with_detector
 from oneflow_face.inference.model import open_model
-from oneflow_face.prepare.audit.against import open_against
+from oneflow_face.inference.tile_device import open_tile_device
+from oneflow_face.prepare.audit.against import open_against, options_taken
 from oneflow_face.prepare.audit.examine import exact_copies, examine
 from oneflow_face.prepare.audit.findings import KINDS, Finding, Found, write_findings
 from oneflow_face.prepare.audit.quality import junk_scores, ruins
 from oneflow_face.prepare.audit.review import write_review
-from oneflow_face.prepare.audit.scan import NO_MODEL, probes, scan
+from oneflow_face.prepare.audit.scan import NO_MODEL, probes, scan, scanned_hash
 from oneflow_face.prepare.audit.store import NO_FACE, SEVERAL_FACES, Store
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import (
+    check_destination,
+    check_not_input,
+    check_output_folder,
+    create_folder,
+    local_path,
+    restrict,
+)
 from oneflow_face.system.lock import locked
 from oneflow_face.weights.open import choose_model
 
@@ -48,29 +61,39 @@ class Request:
     thresholds: Mapping[str, float] = field(default_factory=dict)
     detector: str | None = None
     network: str | None = None
-    bgr: bool = False
+    bgr: bool | None = None
     device: str = "auto"
     batch_size: int = 64
-    landmarks: str | None = None
-    root: str | None = None
-    label_column: str | None = None
-    source_prefix: str = "part-"
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """The `SourceOptions` that were given."""
+    merge_aliases: bool = False
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("model", "detector", "landmarks"):
+        for name in ("model", "detector"):
             if getattr(self, name) == "":  # As from a script's variable that is not set.
                 raise UserError(f"--{name} is empty. Fill it in, or leave it out.")
-        needs = {"--against": self.against, "--threshold": self.thresholds}
-        for flag, value in (needs | {"--network": self.network, "--bgr": self.bgr}).items():
+        needs_model = {
+            "--against": self.against,
+            "--threshold": self.thresholds,
+            "--merge-aliases": self.merge_aliases,
+            "--network": self.network,
+            "--bgr": self.bgr,
+            "--rgb": self.bgr is False,
+        }
+        for option, value in needs_model.items():
             if value and not self.model:
-                raise UserError(f"{flag} needs a model. Add --model, or leave it out.")
+                raise UserError(f"{option} needs a model. Add --model, or leave it out.")
         if "overlap" in self.thresholds and not self.against:
             raise UserError("--threshold overlap needs a set to overlap with. Add --against.")
 
     @property
     def folder(self) -> Path:
-        return Path(self.out).expanduser()
+        return local_path(self.out)
+
+    @property
+    def options(self) -> SourceOptions:
+        return SourceOptions(**self.reading)
 
 
 def audit(request: Request, spread: Spread | None = None) -> dict[str, Any]:
@@ -81,32 +104,32 @@ def audit(request: Request, spread: Spread | None = None) -> dict[str, Any]:
         # Once, as a run that is still training may save between two ranks' looks.
         request = replace(request, model=str(choose_model(request.model).path))
     work = _Work(request)
-    (out / CACHE).mkdir(parents=True, exist_ok=True)
+    create_folder(out / CACHE)  # It is private, as embeddings and signatures show faces.
 
     def busy() -> None:
         raise UserError(f"another audit is writing to {out}. Wait for it, or choose another OUT.")
 
     with locked(out / CACHE, busy):
         work.prepare()
+        restrict(out / CACHE)
         if spread:
             checksums = [store.checksum for store in work.stores]
             scanned = spread({"request": asdict(request), "checksums": checksums})["scanned"]
         else:
             scanned = work.scan(RankContext())
         found = work.examine()
-        _check_results(request)  # Hours may have passed, with the last findings open in an editor.
-        with atomic.replacing(out / FINDINGS) as temporary:
-            write_findings(temporary, found, work.sets)
-        write_review(out / REVIEW, found, work.sets, work.stores, request.model or "")
-        atomic.write_text(out / CACHE / "written", " ".join(_digests(out).values()))
+        _write_results(request, work, found)
     return {
         "findings": str(out / FINDINGS),
         "review": str(out / REVIEW),
+        "convert": _convert_command(request, work.source),
         "images": len(work.stores[0]),
         "people": len(work.stores[0].labels),
         "scanned": scanned,
         "counts": {each.kind: len(each.findings) for each in found},
         "thresholds": {each.kind: each.threshold for each in found if each.threshold is not None},
+        "for_review": {each.kind: sum(one.for_review for one in each.findings) for each in found},
+        "doubts": {each.kind: each.doubt for each in found if each.doubt},
         **(_count_faces(work.stores[0]) if request.detector else {}),
     }
 
@@ -127,8 +150,12 @@ class _Work:
         self._model = NO_MODEL
         if request.model:
             self._model = open_model(request.model, request.network, *place, bgr=request.bgr)
-        others = [open_against(Path(path).expanduser()) for path in request.against]
-        self.sets = [with_detector(each, self._detector) for each in (_source(request), *others)]
+        self.source = find_source(request.source, request.options)
+        opened = _open_sets(request, self.source)
+        if request.model and not request.detector:
+            for images in opened:
+                check_cropped(images, self._model.image_size, request.options)
+        self.sets = [with_detector(each, self._detector) for each in opened]
         self.stores = [
             Store(request.folder / CACHE / str(number), images.labels, self._model.embedding_size)
             for number, images in enumerate(self.sets)
@@ -155,17 +182,21 @@ class _Work:
             if not store.sound.any():
                 example = f"{images.locate(int(store.rows[0]))}: {_why_not(images, store, 0)}"
                 raise UserError(f"no image of {images.path} can be used ({example}). Check it.")
-            if store is not self.stores[0] and (lost := np.count_nonzero(~store.sound)):
-                log.warning(
-                    f"{lost:,} images of {images.path} are unreadable or show no face, and are "
-                    "not compared."
-                )
+            if store is not self.stores[0]:
+                _check_compared(images, store, self._request.options.max_missing)
         images, store = self.sets[0], self.stores[0]
         if self._model is NO_MODEL:
             found = [exact_copies(store)]
         else:
-            junk = junk_scores(store, *ruins(images, store, self._model))
-            found = examine(store, junk, self.stores[1:], self._request.thresholds)
+            request, device = self._request, open_tile_device(self._request.device)
+            found = examine(
+                store,
+                junk_scores(store, *ruins(images, store, self._model), device=device),
+                against=self.stores[1:],
+                chosen=request.thresholds,
+                merge_aliases=request.merge_aliases,
+                device=device,
+            )
         unusable = [
             Finding(1, store.label(at), int(store.rows[at]), note=_why_not(images, store, at))
             for at in np.flatnonzero(~store.sound).tolist()
@@ -174,6 +205,24 @@ class _Work:
             quality = found.pop() if found[-1].kind == KINDS[-1] else Found(KINDS[-1], [])
             found.append(replace(quality, findings=unusable + quality.findings))
         return found
+
+
+def _check_compared(images: Images, store: Store, max_missing: float) -> None:
+    """A test person of whom no image can be used would stay in the training set unnoticed."""
+    lost = np.flatnonzero(~np.logical_or.reduceat(store.sound, store.starts[:-1]))
+    if len(lost) > max_missing * len(store.labels):
+        place = int(store.starts[lost[0]])
+        raise UserError(
+            f"{len(lost):,} of the {len(store.labels):,} people in {images.path} have no image "
+            f"that can be compared ({images.locate(int(store.rows[place]))}: "
+            f"{_why_not(images, store, place)}). Repair the set, or raise --max-missing from "
+            f"{max_missing:g}."
+        )
+    if unusable := np.count_nonzero(~store.sound):
+        log.info(
+            f"{unusable:,} images of {images.path} are unreadable or show no face, which leaves "
+            f"{len(lost):,} of its people out of the comparison."
+        )
 
 
 def _count_faces(store: Store) -> dict[str, int]:
@@ -191,47 +240,75 @@ def _why_not(images: Images, store: Store, place: int) -> str:
     return "it could not be read"
 
 
-def _source(request: Request) -> Images:
-    root = Path(request.root) if request.root else None
-    source = find_source(
-        request.source,
-        source_prefix=request.source_prefix,
-        root=root,
-        label_column=request.label_column,
-        landmarks=request.landmarks,
-    )
-    check_options([source], source.options)
-    if source.reader is FolderImages and request.folder.resolve().is_relative_to(
-        source.path.resolve()
-    ):
-        raise UserError(f"{request.out} lies in {source.path}. Choose an OUT outside the source.")
-    for path in request.against:
-        if Path(path).expanduser().resolve() in {
-            source.path.resolve(),
-            Path(request.source).resolve(),
-        }:
+def _open_sets(request: Request, source: Source) -> list[Images]:
+    """Open the source, and then the sets that it is held against."""
+    options, against = request.options, [Path(path).expanduser() for path in request.against]
+    if source.reader is FolderImages:
+        check_output_folder(request.out, outside=[source.path])
+    for path in against:
+        if path.resolve() in {source.path.resolve(), Path(request.source).resolve()}:
             raise UserError(f"--against {path} is the source itself. Give a set to test on.")
-    return source.open()
+    others = [open_against(path, options) for path in against]
+    taken = {name for path in against for name in options_taken(path, options)}
+    check_options([source], options, also_used=taken)
+    return [source.open(), *others]
+
+
+def _convert_command(request: Request, source: Source) -> str:
+    """The command that applies the findings, and reads the source just as the audit did."""
+    words = ["oneflow-face", "convert", request.source, "DEST"]
+    words += ["--fixes", str(request.folder / FINDINGS)]
+    if request.detector:
+        words += ["--detector", request.detector]
+    taken = {"whole_images", *source.reader.takes(source.path)}
+    for name, value in request.reading.items():
+        if name in taken:
+            words += [flag(name)] if value is True else [flag(name), str(value)]
+    return shlex.join(words)
 
 
 def _check_out(request: Request) -> None:
-    if request.folder.exists() and not request.folder.is_dir():
-        raise UserError(f"{request.out} is a file, and OUT is a folder. Choose another name.")
-    _check_results(request)
+    out = check_output_folder(request.out)
+    inputs = [request.source, *request.against, request.model, request.detector]
+    inputs.append(request.reading.get("landmarks"))
+    for name in (FINDINGS, REVIEW):
+        check_destination(out / name, inputs=inputs, overwrite=True)
+    check_not_input(out / CACHE, inputs)
+    _unedited_results(request)
 
 
-def _check_results(request: Request) -> None:
-    """Results that are as an audit left them can be replaced. An edited one is the user's work."""
+def _write_results(request: Request, work: _Work, found: Sequence[Found]) -> None:
+    """Record both files' digests before either appears, so that an interruption harms nothing."""
+    out, hash_of = request.folder, partial(scanned_hash, work.sets[0], work.stores[0])
+    with atomic.replacing(out / REVIEW) as review, atomic.replacing(out / FINDINGS) as findings:
+        write_findings(findings, found, work.sets, hash_of)
+        write_review(
+            review,
+            found,
+            work.sets,
+            work.stores,
+            model=request.model or "",
+            command=_convert_command(request, work.source),
+        )
+        # Hours may have passed, with the last findings open in an editor.
+        digests = [*_unedited_results(request), _digest(findings), _digest(review)]
+        atomic.write_text(out / CACHE / "written", " ".join(digests))
+
+
+def _unedited_results(request: Request) -> list[str]:
+    """Return the digests of the results that are as an audit left them, and refuse any other."""
     ours: list[str] = []
     with suppress(OSError):
         ours = (request.folder / CACHE / "written").read_text(encoding="utf-8").split()
-    for path, digest in _digests(request.folder).items():
+    results = (request.folder / name for name in (FINDINGS, REVIEW))
+    digests = {path: _digest(path) for path in results if path.exists()}
+    for path, digest in digests.items():
         if digest not in ours and not request.overwrite:
             raise UserError(
                 f"{path} was edited, or no audit wrote it. Move it away, or add --overwrite."
             )
+    return [digest for digest in digests.values() if digest in ours]
 
 
-def _digests(out: Path) -> dict[Path, str]:
-    results = (path for path in (out / FINDINGS, out / REVIEW) if path.exists())
-    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in results}
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -7,6 +7,7 @@ from decimal import Decimal
 from functools import cached_property
 
 from oneflow_face.data.datasets.images import Images, count_labels
+from oneflow_face.data.formats.csv_escaping import escaped, unescaped
 from oneflow_face.data.formats.lists.table import parse_number
 
 _MONTH = (
@@ -32,12 +33,13 @@ def spelt(name: str) -> str:
 def as_cell(text: str) -> str:
     """An apostrophe keeps a spreadsheet from running the text, or making a number or date of it."""
     fragile = _FRAGILE.fullmatch(text[:_LONGEST_FRAGILE]) and not _STURDY_NUMBER.fullmatch(text)
-    return "'" + text if fragile else text
+    cell = escaped(text)
+    return "'" + cell if fragile and not cell.startswith("'") else cell
 
 
 def readings(cell: str) -> list[str]:
     """What a cell may stand for. Some spreadsheets take the apostrophe off, and some do not."""
-    return [cell[1:], cell] if cell.startswith("'") else [cell]
+    return list(dict.fromkeys([unescaped(cell), unescaped("'" + cell), cell.removeprefix("'")]))
 
 
 def folded(text: str) -> str:

@@ -46,44 +46,68 @@ class Copies:
         for place, end in chains(np.unique(np.concatenate(links), axis=0).tolist()).items():
             groups[end].append(place)
         self._groups = [np.sort([end, *places]) for end, places in groups.items()]
+        self._repeats = {
+            copy: (kept, score)
+            for group in self._groups
+            for own in np.split(group, np.flatnonzero(np.diff(store.people[group])) + 1)
+            for copy, kept, score in self._choose(own, np.zeros(len(own)))
+        }
 
     def within_people(self) -> np.ndarray:
         """Which places repeat a picture under the same name, and so say nothing new of it."""
         repeats = np.zeros(len(self._store), bool)
-        for copy, _, _ in self._choose(None):
-            repeats[copy] = True
+        repeats[list(self._repeats)] = True
         return repeats
 
-    def found(self, fits: np.ndarray) -> tuple[Found, list[int]]:
-        """And the copies' places. Of each picture, the one that `fits` its name best is kept."""
-        store, copies = self._store, sorted(self._choose(fits))
-        findings = [
-            Finding(
-                score,
-                store.label(copy),
-                int(store.rows[copy]),
-                int(store.rows[kept]),
-                note="" if store.people[copy] == store.people[kept] else "under two names",
-            )
-            for copy, kept, score in copies
-        ]
-        return Found("duplicate", findings, self.threshold, self.sample), [c[0] for c in copies]
+    def found(self, fits: np.ndarray, least_fit: float) -> tuple[Found, list[int]]:
+        """The findings, and the places that they drop.
 
-    def _choose(self, fits: np.ndarray | None) -> Iterator[tuple[int, int, float]]:
-        """(copy, original, score). A video's frames form a chain, whose ends are no copies."""
-        people, records = self._store.people, self._store.records
+        Of a picture under several names, the copy that `fits` its name best stays. NaN stands for
+        an image with nothing to fit. If the fits do not show whose picture it is, none is dropped.
+        """
+        copies = {}
         for group in self._groups:
-            keys = [-records["length"][group], -records["area"][group]]
-            waiting = group[np.lexsort(keys if fits is None else [*keys, -fits[group]])]
-            while len(waiting) > 1:
-                kept, waiting = waiting[0], waiting[1:]
-                scores = self._scores(waiting, np.full_like(waiting, kept))
-                same = scores >= (self.threshold or 1)
-                if fits is None:
-                    same &= people[waiting] == people[kept]
-                for copy, score in zip(waiting[same].tolist(), scores[same].tolist(), strict=True):
-                    yield copy, int(kept), score
-                waiting = waiting[~same]
+            distinct = group[[place not in self._repeats for place in group.tolist()]]
+            # A lone image is kept before a copy that is wrongly filed, and after a right one.
+            merit = np.nan_to_num(fits[distinct], nan=least_fit)
+            for copy, kept, score in self._choose(distinct, merit):
+                sure = fits[kept] > least_fit or (np.isnan(fits[kept]) and fits[copy] <= least_fit)
+                note = "under two names" if sure else "under two names, and either may be right"
+                copies[copy] = self._finding(copy, kept, score, note, for_review=not sure)
+        for copy, (kept, score) in self._repeats.items():
+            copies[copy] = self._finding(copy, kept, score, "", for_review=False)
+        findings = [copies[place] for place in sorted(copies)]
+        dropped = [place for place, finding in copies.items() if not finding.for_review]
+        return Found("duplicate", findings, self.threshold, self.sample), dropped
+
+    def _finding(
+        self, copy: int, kept: int, score: float, note: str, *, for_review: bool
+    ) -> Finding:
+        row, other = self._store.rows[[copy, kept]].tolist()
+        return Finding(score, self._store.label(copy), row, other, note=note, for_review=for_review)
+
+    def _choose(self, places: np.ndarray, merit: np.ndarray) -> Iterator[tuple[int, int, float]]:
+        """(copy, original, score). A video's frames form a chain, whose ends are no copies."""
+        if len(places) < 2:
+            return
+        records = self._store.records[places]
+        order = np.lexsort((-records["length"], -records["area"], -merit))
+        places, pixels = places[order], records["pixels"][order]
+        signatures, least = unit(self._store.signatures[places], np.float32), self.threshold or 1
+        waiting = np.ones(len(places), bool)
+        for at, kept in enumerate(places.tolist()[:-1]):
+            if not waiting[at]:
+                continue
+            # One product rules out most of a long chain, before anything is read from the store.
+            near = (signatures[at + 1 :] @ signatures[at] >= least) | (
+                pixels[at + 1 :] == pixels[at]
+            )
+            near = at + 1 + np.flatnonzero(near & waiting[at + 1 :])
+            scores = self._scores(places[near], np.full(len(near), kept))
+            same = scores >= least
+            waiting[near[same]] = False
+            for copy, score in zip(places[near[same]].tolist(), scores[same].tolist(), strict=True):
+                yield copy, kept, score
 
     def _scores(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """1 for equal pixels; else the signatures' correlation, or 0 if the faces differ."""

@@ -1,8 +1,7 @@
 """What an audit finds, and `findings.csv`."""
 
 import csv
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +10,12 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.prepare.audit.cells import People, as_cell, spelt
-
-log = logging.getLogger(__name__)
+from oneflow_face.prepare.audit.checksums import Checksums
 
 KINDS = ("duplicate", "outlier", "alias", "overlap", "quality")
-COLUMNS = ("kind", "action", "person", "image", "other", "score", "note", "row")
+COLUMNS = ("kind", "action", "person", "image", "other", "score", "note", "row", "checksums")
+HAS_END_ROW, END = "has_end_row", "end"
+"""A heading, and the kind of a last row. They show whether a long file has been cut short."""
 
 _SPREADSHEET_ROWS = 1 << 20
 
@@ -31,6 +31,8 @@ class Finding(NamedTuple):
     other_set: int = 0
     """Whose label that is: 0 for the source, and from 1 for the sets that it is held against."""
     note: str = ""
+    for_review: bool = False
+    """Whether the row starts without an action, as only the user can say what is right."""
 
 
 @dataclass(frozen=True)
@@ -42,29 +44,43 @@ class Found:
     threshold: float | None = None
     sample: np.ndarray | None = None
     """Of the scores that the threshold was applied to."""
+    doubt: str = ""
+    """Why the threshold cannot be trusted, if it cannot."""
 
     def __post_init__(self) -> None:
         self.findings.sort(key=lambda finding: -finding.score)
 
 
-def write_findings(path: Path, found: Sequence[Found], sets: Sequence[Images]) -> None:
-    """`sets` are the source, and then those that it was held against."""
-    rows = list(_rows(found, sets))
-    if len(rows) >= _SPREADSHEET_ROWS:
-        log.warning(f"A spreadsheet would cut these {len(rows):,} findings short. Use an editor.")
+def write_findings(
+    path: Path,
+    found: Sequence[Found],
+    sets: Sequence[Images],
+    hash_of: Callable[[int], int] | None = None,
+) -> None:
+    """`sets` are the source, and then those that it was held against.
+
+    `hash_of` is for the source's `Checksums`.
+    """
+    rows = [COLUMNS, *_rows(found, sets, hash_of)]
+    if len(rows) > _SPREADSHEET_ROWS:
+        rows = [(*COLUMNS, HAS_END_ROW), *rows[1:], (END,)]
     # Excel takes a file for UTF-8 only if it has the mark, which other readers may trip over.
     plain = all(cell.isascii() for row in rows for cell in row)
     with path.open("w", encoding="utf-8" if plain else "utf-8-sig", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([COLUMNS, *rows])
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
-def _rows(found: Sequence[Found], sets: Sequence[Images]) -> Iterator[tuple[str, ...]]:
+def _rows(
+    found: Sequence[Found], sets: Sequence[Images], hash_of: Callable[[int], int] | None
+) -> Iterator[tuple[str, ...]]:
     people = [People(images) for images in sets]
+    checksums = Checksums(sets[0], people[0], hash_of)
     wanted = {each.row for one in found for each in one.findings}
     wanted |= {each.other for one in found if one.kind == "duplicate" for each in one.findings}
     # In order, as a packed dataset reads its paths by the block.
     rows = sorted(row for row in wanted if row is not None)
     images = {row: as_cell(spelt(sets[0].name(row))) for row in rows}
+    image_sums = {row: checksums.of_image(row) for row in rows}
 
     def other(kind: str, finding: Finding) -> str:
         if finding.other is None:
@@ -73,19 +89,27 @@ def _rows(found: Sequence[Found], sets: Sequence[Images]) -> Iterator[tuple[str,
             return images[finding.other]
         return people[finding.other_set].cell(finding.other)
 
+    def sums(kind: str, finding: Finding) -> Iterator[str]:
+        yield (
+            checksums.of_person(finding.person) if finding.row is None else image_sums[finding.row]
+        )
+        if finding.other is not None and kind == "duplicate":
+            yield image_sums[finding.other]
+        elif finding.other is not None and not finding.other_set:
+            yield checksums.of_person(finding.other)
+
     for one in found:
+        action = "merge" if one.kind == "alias" else "drop"
         for each in one.findings:
+            note = f"in {sets[each.other_set].path}" if each.other_set else each.note
             yield (
                 one.kind,
-                "merge" if one.kind == "alias" else "drop",
+                "" if each.for_review else action,
                 people[0].cell(each.person),
                 "" if each.row is None else images[each.row],
                 other(one.kind, each),
                 f"{each.score:.4f}",
-                as_cell(
-                    spelt(
-                        each.note or (f"in {sets[each.other_set].path}" if each.other_set else "")
-                    )
-                ),
+                as_cell(spelt(note)),
                 "" if each.row is None else str(each.row),
+                " ".join(sums(one.kind, each)),
             )

@@ -12,9 +12,12 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number, plain_heading
+from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.audit.cells import People, folded, readings, spelt
 from oneflow_face.prepare.audit.chains import chains
+from oneflow_face.prepare.audit.checksums import Checksums, has_changed
+from oneflow_face.prepare.audit.findings import END, HAS_END_ROW
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,8 @@ _ACTIONS = ("drop", "merge", "move")
 _NO_ACTION = ("", "keep")
 _ABOUT_IMAGES = ("duplicate", "outlier", "quality")
 _TITLE_ROWS = 20
+_LEAST_LIKENESS = 0.9
+"""Just under the lowest threshold that an audit chooses for duplicates."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,16 @@ class _Line(NamedTuple):
     image: str
     other: str
     row: str
+    score: str
+    checksums: str | None
+    """None in a file without that column: a user's own, or findings of format 1."""
 
 
 def read_fixes(path: Path, images: Images) -> Fixes:
     """Every action must fit `images`. People and images are meant as the source has them."""
-    lines = list(_lines(path))
-    source = _Source(path, images, lines)
+    people = People(images)
+    lines = list(_lines(path, people))
+    source = _Source(path, images, people, lines)
     dropped: dict[int, str] = {}
     dropped_people: dict[int, str] = {}
     merges: list[tuple[int, int]] = []
@@ -63,7 +72,9 @@ def read_fixes(path: Path, images: Images) -> Fixes:
             if (earlier := moves.setdefault(row, (label, line)))[0] != label:
                 raise _fault(path, line, f"line {earlier[1].number} moves it to someone else")
         elif line.image:
-            dropped.setdefault(source.row(line), reason)
+            dropped.setdefault(row := source.row(line), reason)
+            if line.kind == "duplicate" and line.other:
+                source.check_copy(line, row)
         else:
             dropped_people.setdefault(source.person(line, line.person), reason)
     for row in np.flatnonzero(np.isin(images.labels, list(dropped_people))).tolist():
@@ -79,43 +90,63 @@ def read_fixes(path: Path, images: Images) -> Fixes:
     merged = chains(merges)
     rows = np.flatnonzero(np.isin(labels, list(merged)))
     labels[rows] = [merged[label] for label in labels[rows].tolist()]
-    _warn_of_survivors(
-        path, source.people, dropped_people, merged, [to for to, _ in moves.values()]
-    )
+    _check_survivors(path, people, dropped_people, merged, [to for to, _ in moves.values()])
     if not lines:
-        log.warning("%s has no actions left in it, so nothing is changed.", path)
+        log.info("%s has no actions in it, so nothing is changed.", path)
     return Fixes(dropped, merged, len(moves), labels)
 
 
-def _warn_of_survivors(
+def _check_survivors(
     path: Path, people: People, dropped: dict[int, str], merged: dict[int, int], moved_to: list[int]
 ) -> None:
+    """A test person who is dropped under one name must not stay in under another."""
     kept = {merged.get(each, each) for each in {*merged, *merged.values()} - dropped.keys()}
     kept |= {merged.get(each, each) for each in moved_to}
     for label in dropped:
         if merged.get(label, label) in kept:
-            log.warning(
-                "%s drops the images filed under %r, but a merge or a move says that others show "
-                "the same person. Those are kept; to lose them, drop them too.",
-                *(path, people.names[label]),
+            raise UserError(
+                f"{path} drops {people.names[label]!r} ({dropped[label]}), but a merge or a move "
+                "says that images which stay show the same person. Drop those too, or blank one "
+                "of the actions."
             )
 
 
-def _lines(path: Path) -> Iterator[_Line]:
-    """Those with an action."""
+def _lines(path: Path, people: People) -> Iterator[_Line]:
+    """The rows that have an action. A row that starts with # is a comment."""
     table = Table(path)
     headings = _headings(table)
+    is_whole = plain_heading(HAS_END_ROW) not in headings
     for number, cells in table.rows:
         if list(map(plain_heading, cells)) == headings:
             continue
-        named = dict(zip(headings, cells, strict=False))
-        line = _Line(number, *(named.get(field, "") for field in _Line._fields[1:]))
-        line = line._replace(kind=line.kind.lower(), action=line.action.lower())
+        named = dict.fromkeys(headings, "") | dict(zip(headings, cells, strict=False))
+        line = _Line(
+            number=number,
+            kind=named["kind"].lower(),
+            action=named["action"].lower(),
+            person=named["person"],
+            image=named["image"],
+            other=named["other"],
+            row=named.get("row", ""),
+            score=named.get("score", ""),
+            checksums=named.get("checksums"),
+        )
+        is_whole |= line.kind == END
         if line.action in _NO_ACTION:
+            continue
+        if cells[0].startswith("#"):
+            if headings[0] in _NEEDED[2:] and people.matching(cells[0].split("/")[0]):
+                problem = f"{cells[0]!r} is a comment or a name (a name needs an apostrophe first)"
+                raise _fault(path, line, problem)
             continue
         if problem := _problem(line):
             raise _fault(path, line, problem)
         yield line
+    if not is_whole:
+        raise UserError(
+            f"{path} has lost its row of the kind {END!r}, so a spreadsheet may have cut it short. "
+            f"Edit the findings in a text editor, or remove the heading {HAS_END_ROW}."
+        )
 
 
 def _headings(table: Table) -> list[str]:
@@ -153,12 +184,31 @@ def _fault(path: Path, line: _Line, problem: str) -> UserError:
     return UserError(f"{path}, line {line.number}: {problem}. Correct that row, or remove it.")
 
 
-class _Source:
-    """Finds the people and images that lines name."""
+def _likeness(images: Images, first: int, second: int) -> float:
+    """The correlation of two whole pictures, as an audit scores copies."""
+    from oneflow_face.data.images.decode import decode_into
+    from oneflow_face.inference.embed import unit
+    from oneflow_face.prepare.audit.scan import signature  # Slow to load.
 
-    def __init__(self, path: Path, images: Images, lines: Sequence[_Line]) -> None:
-        self._path, self._images, self.people = path, images, People(images)
-        wanted = {folded(text) for line in lines if line.image for text in readings(line.image)}
+    pixels = np.empty((2, 112, 112, 3), np.uint8)
+    try:
+        for row, out in zip((first, second), pixels, strict=True):
+            decode_into(images.image(row), out)
+    except ImageError:
+        return 0
+    one, other = unit(np.stack([signature(each) for each in pixels]), np.float32)
+    return 1 if np.array_equal(*pixels) else float(one @ other)
+
+
+class _Source:
+    """Finds the people and images that lines name, and refuses those that have changed."""
+
+    def __init__(self, path: Path, images: Images, people: People, lines: Sequence[_Line]) -> None:
+        self._path, self._images, self.people = path, images, people
+        self._checksums = Checksums(images, people)
+        cells = [line.image for line in lines if line.image]
+        cells += [line.other for line in lines if line.kind == "duplicate" and line.other]
+        wanted = {folded(text) for cell in cells for text in readings(cell)}
         self._rows: dict[str, list[tuple[int, str]]] = defaultdict(list)
         for row in range(len(images) if wanted else 0):
             if (key := folded(name := spelt(images.name(row)))) in wanted:
@@ -171,14 +221,13 @@ class _Source:
             raise _fault(self._path, line, f"{cell!r} could be several people; write {names}")
         if not labels:
             raise self._unknown(line, "person", cell)
+        if line.checksums and has_changed(line.checksums, self._checksums.of_person(labels[0])):
+            raise self._changed(line, f"the images of {cell!r} have changed since the audit")
         return labels[0]
 
     def row(self, line: _Line) -> int:
-        texts = [text for text in readings(line.image) if folded(text) in self._rows]
-        if not texts:
+        if not (rows := self._named(line.image)):
             raise self._unknown(line, "image", line.image)
-        alike = self._rows[folded(texts[0])]
-        rows = [row for row, name in alike if name == texts[0]] or [row for row, _ in alike]
         if line.person:
             labels, owner = self.people.matching(line.person), int(self._images.labels[rows[0]])
             if not (rows := [row for row in rows if self._images.labels[row] in labels]):
@@ -190,7 +239,36 @@ class _Source:
         if len(rows) > 1 and not (rows := [row for row in rows if row == parse_number(line.row)]):
             problem = f"{line.image!r} is there twice, and the column `row` does not say which"
             raise _fault(self._path, line, problem)
+        self._check_unchanged(line, line.image, rows)
         return rows[0]
+
+    def check_copy(self, line: _Line, row: int) -> None:
+        """A copy may go only while the picture that it repeats is still there."""
+        if not (kept := self._named(line.other)):
+            raise self._changed(line, f"{line.other!r}, which was to stay, is not in the source")
+        if line.checksums is not None:
+            self._check_unchanged(line, line.other, kept)
+        elif line.row:  # An audit of format 1 wrote this row, so only the pictures can tell.
+            least = min(_LEAST_LIKENESS, parse_number(line.score) or 1)
+            if all(_likeness(self._images, row, each) < least for each in kept):
+                raise self._changed(line, f"{line.image!r} is no longer a copy of {line.other!r}")
+
+    def _named(self, cell: str) -> list[int]:
+        for text in readings(cell):
+            if alike := self._rows.get(folded(text)):
+                return [row for row, name in alike if name == text] or [row for row, _ in alike]
+        return []
+
+    def _check_unchanged(self, line: _Line, cell: str, rows: list[int]) -> None:
+        stored = line.checksums
+        if stored and all(has_changed(stored, self._checksums.of_image(row)) for row in rows):
+            raise self._changed(line, f"{cell!r} has changed since the audit")
+
+    def _changed(self, line: _Line, problem: str) -> UserError:
+        return UserError(
+            f"{self._path}, line {line.number}: {problem}. Give the source as it was audited, "
+            "run `audit` again, or remove that row."
+        )
 
     def _unknown(self, line: _Line, what: str, cell: str) -> UserError:
         if "?" in cell or not cell.isascii():

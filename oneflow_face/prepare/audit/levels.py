@@ -9,6 +9,8 @@ from oneflow_face.prepare.audit.store import Store
 SAMPLE = 50_000
 
 _FEWEST = 10
+FEWEST_PEOPLE = 5
+"""With fewer people, the scores say more about those people than about the model."""
 
 
 class Level(NamedTuple):
@@ -41,9 +43,15 @@ def thinned(scores: np.ndarray) -> np.ndarray:
     return sample[np.isfinite(sample)]
 
 
-def strangers(store: Store) -> Level:
-    """The cosines between images under different names."""
-    places = np.unique(np.random.default_rng(0).integers(len(store), size=1000))
+def strangers(store: Store) -> Level | None:
+    """The cosines between different pictures under different names, if there are enough people."""
+    random = np.random.default_rng(0)
+    # The first part is even over images. The second keeps one large person from filling it.
+    places = random.integers(len(store), size=1000)
+    places = np.union1d(places, store.sample_by_person(100, random))
     places = places[store.sound[places]]
+    places = places[np.unique(store.records["pixels"][places], return_index=True)[1]]
     embeddings, people = store.embeddings[places].astype(np.float32), store.people[places]
+    if len(np.unique(people)) < FEWEST_PEOPLE:
+        return None
     return Level.of((embeddings @ embeddings.T)[people[:, None] < people], USUAL_STRANGERS)

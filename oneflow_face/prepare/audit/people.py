@@ -6,7 +6,8 @@ images, which does not grow with how many there are, so that one scale serves ev
 
 import numpy as np
 
-from oneflow_face.inference.search import TILE, Nearest, search
+from oneflow_face.inference.search import Nearest, search
+from oneflow_face.inference.tile_device import TileDevice
 from oneflow_face.prepare.audit.store import Store
 from oneflow_face.system.console import progress
 
@@ -30,35 +31,65 @@ def fits(store: Store, counted: np.ndarray) -> np.ndarray:
     """
     result = np.empty(len(store), np.float32)
     for run in store.runs():
-        embeddings, usable = store.embeddings[run].astype(np.float32), counted[run]
         people = store.people[run] - store.people[run.start]
-        ranks = np.arange(len(people)) - np.searchsorted(people, people)
-        among_best = ranks < np.maximum((np.bincount(people, usable) + 1) // 2, 2)[people]
-        core = usable.copy()
-        for _ in range(_ROUNDS + 1):
-            sums, counts = _sums(embeddings, people, core)
-            others = counts[people] - core
-            total = np.einsum("ij,ij->i", embeddings, sums[people]) - core
-            result[run] = np.where(usable & (others > 0), total / np.maximum(others, 1), np.nan)
-            core[np.lexsort((-result[run], ~usable, people))] = among_best
-            core &= usable
+        result[run] = _fits(store.embeddings[run].astype(np.float32), people, counted[run])
     return result
 
 
+def undecided(
+    store: Store, trusted: np.ndarray, misfit: np.ndarray, least_fit: float
+) -> np.ndarray:
+    """The people for whom no more `trusted` images agree with each other than `misfit` ones do.
+
+    Two photos of two people are the plainest case. Nothing shows which of them the name belongs to.
+    """
+
+    def agreeing(places: np.ndarray) -> int:
+        if len(places) < 2:
+            return 0
+        embeddings = store.embeddings[places].astype(np.float32)
+        own = _fits(embeddings, np.zeros(len(places), int), np.ones(len(places), bool))
+        return int(np.count_nonzero(own > least_fit))
+
+    good, bad = (
+        np.bincount(store.people[each], minlength=len(store.labels)) for each in (trusted, misfit)
+    )
+    found = []
+    for person in np.flatnonzero((bad > 0) & (bad >= good)).tolist():
+        places = store.places_of(person)
+        if agreeing(places[trusted[places]]) <= agreeing(places[misfit[places]]):
+            found.append(person)
+    return np.array(found, int)
+
+
 def nearest(
-    title: str, queries: np.ndarray, gallery: np.ndarray, k: int, own: np.ndarray | None = None
+    title: str,
+    queries: np.ndarray,
+    gallery: np.ndarray,
+    *,
+    device: TileDevice,
+    k: int = 1,
+    own: np.ndarray | None = None,
 ) -> Nearest:
     """An exact search, in which each query may not match its `own` row."""
-    numbers = np.arange(len(gallery))
+    people = None if own is None else (own, np.arange(len(gallery)))
+    with progress(title, len(queries) * len(gallery)) as advance:
+        return search(queries, gallery, k, device=device, people=people, advance=advance)
 
-    def exclude(some: slice, rows: slice) -> np.ndarray:
-        return np.asarray(own)[some, None] == numbers[rows]
 
-    tiles = -(-len(queries) // TILE) * -(-len(gallery) // TILE)
-    with progress(title, tiles) as advance:
-        return search(
-            queries, gallery, k, exclude=None if own is None else exclude, beat=lambda: advance(1)
-        )
+def _fits(embeddings: np.ndarray, people: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    """`people` rise from 0 without gaps."""
+    ranks = np.arange(len(people)) - np.searchsorted(people, people)
+    among_best = ranks < np.maximum((np.bincount(people, usable) + 1) // 2, 2)[people]
+    core = usable.copy()
+    for _ in range(_ROUNDS + 1):
+        sums, counts = _sums(embeddings, people, core)
+        others = counts[people] - core
+        total = np.einsum("ij,ij->i", embeddings, sums[people]) - core
+        result = np.where(usable & (others > 0), total / np.maximum(others, 1), np.nan)
+        core[np.lexsort((-result, ~usable, people))] = among_best
+        core &= usable
+    return result
 
 
 def _sums(

@@ -34,7 +34,13 @@ class _Card:
 
 
 def write_review(
-    path: Path, found: Sequence[Found], sets: Sequence[Images], stores: Sequence[Store], model: str
+    path: Path,
+    found: Sequence[Found],
+    sets: Sequence[Images],
+    stores: Sequence[Store],
+    *,
+    model: str,
+    command: str,
 ) -> None:
     """`sets` are the source, and then those that it was held against."""
     source = sets[0]
@@ -56,16 +62,19 @@ def write_review(
         if one.row is None:
             theirs = name(one.other_set, other)
             alias = kind == "alias"
+            verb = "Review" if one.for_review else "Merge" if alias else "Drop"
             return [
-                (f"{'Merge' if alias else 'Drop'} {own}", person(0, one.person, 2)),
+                (f"{verb} {own}", person(0, one.person, 2)),
                 (
-                    f"into {theirs}" if alias else f"in {sets[one.other_set].path.name}",
+                    f"{'and' if one.for_review else 'into'} {theirs}"
+                    if alias
+                    else f"in {sets[one.other_set].path.name}",
                     person(one.other_set, other, 2),
                 ),
             ]
-        shown = [("Drop", [picture(0, one.row)])]
+        shown = [("Review" if one.for_review else "Drop", [picture(0, one.row)])]
         if kind == "duplicate":
-            return [*shown, ("Keep", [picture(0, other)])]
+            return [*shown, ("The same as" if one.for_review else "Keep", [picture(0, other)])]
         most = 2 if kind == "outlier" and one.other is None else 1
         if rest := person(0, one.person, most, one.row):
             shown.append((f"Filed under {own}", rest))
@@ -89,13 +98,15 @@ def write_review(
         "images": len(source),
         "people": len(stores[0].labels),
     }
-    write_page(path, __package__, "review.html", sections=sections, model=model, **facts)
+    write_page(
+        path, __package__, "review.html", sections=sections, model=model, command=command, **facts
+    )
 
 
 def _typical(store: Store, label: int) -> list[int]:
     """The rows of the three images that are most like the person's others."""
     person = int(np.searchsorted(store.labels, label))
-    places = np.arange(*store.starts[person : person + 2])[:_MOST_WEIGHED]
+    places = store.places_of(person)[:_MOST_WEIGHED]
     embeddings = store.embeddings[places].astype(np.float32)
     order = np.argsort(-(embeddings @ embeddings.sum(axis=0)), kind="stable")
     return store.rows[places[order[:3]]].tolist()

@@ -1,6 +1,5 @@
 """The one pass over the images. An image whose file is as it was at the last audit is skipped."""
 
-import hashlib
 import math
 
 import numpy as np
@@ -13,6 +12,7 @@ from oneflow_face.inference.detector import DetectedImages, NoFaceError
 from oneflow_face.inference.embed import embed_batches, finite, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.prepare.audit import store as states
+from oneflow_face.prepare.audit.checksums import file_hash, short_hash
 from oneflow_face.prepare.audit.store import RECORD, SIGNATURE_SIDE, Store
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.console import progress
@@ -56,6 +56,13 @@ def probes(model: Model) -> np.ndarray:
     return unit(finite(model.embed((127.5 + 127 * pictures).astype(np.uint8))))
 
 
+def scanned_hash(images: Images, store: Store, row: int) -> int:
+    """The `file_hash` that a row had when it was scanned, which may be hours ago."""
+    if images.landmarks_of(row) is not None:  # Its stamp covers the landmarks too.
+        return file_hash(images, row)
+    return int(store.records["stamp"][store.places[row]])
+
+
 def _scan_block(
     images: Images, store: Store, block: slice, model: Model, batch_size: int, context: RankContext
 ) -> int:
@@ -80,7 +87,7 @@ def _scan_block(
         area = math.prod(image_shape(images.image(rows[at])))
         several = isinstance(images, DetectedImages) and rows[at] in images.several_faces
         state = states.SEVERAL_FACES if several else states.SOUND
-        records[at] = stamps[at], _hash(out.tobytes()), area, lengths[at], state
+        records[at] = stamps[at], short_hash(out.tobytes()), area, lengths[at], state
 
     def leave_out(at: int, error: Exception) -> None:
         state = states.NO_FACE if isinstance(error, NoFaceError) else states.UNREADABLE
@@ -102,8 +109,5 @@ def _stamp(images: Images, row: int) -> tuple[int, int]:
     except ImageError:
         return 0, 0
     landmarks = images.landmarks_of(row)
-    return _hash(encoded + (b"" if landmarks is None else landmarks.tobytes())), len(encoded)
-
-
-def _hash(data: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+    points = b"" if landmarks is None else landmarks.tobytes()
+    return short_hash(encoded + points), len(encoded)

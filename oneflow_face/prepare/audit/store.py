@@ -55,6 +55,13 @@ class Store:
     def checksum(self) -> int:
         return zlib.crc32(self.rows.data)
 
+    @cached_property
+    def places(self) -> np.ndarray:
+        """The place of each of the source's rows."""
+        places = np.empty(len(self), np.uint32)
+        places[self.rows] = np.arange(len(self), dtype=np.uint32)
+        return places
+
     def prepare(self, facts: dict[str, Any], probes: np.ndarray) -> bool:
         """Make the files, and say whether earlier work had to go.
 
@@ -62,23 +69,30 @@ class Store:
         """
         facts = {"version": _VERSION, "images": len(self), "width": self.width, **facts}
         path, sizes = self.folder / "store.json", self._sizes()
+        is_reusable = False
         try:
             stored = json.loads(path.read_text(encoding="utf-8"))
             cosines = np.sum(probes * stored.pop("probes"), axis=1)
             whole = all(file.stat().st_size == size for file, size in sizes.items())
-            if whole and stored == facts and (not self.width or cosines.min() > _SAME_MODEL):
-                return False
+            same_model = not self.width or cosines.min() > _SAME_MODEL
+            is_reusable = whole and stored == facts and same_model
         except (OSError, ValueError, KeyError, AttributeError, TypeError):
             pass
         had_work = path.exists()
-        path.unlink(missing_ok=True)
+        if not is_reusable:
+            for file in (path, *sizes):
+                file.unlink(missing_ok=True)
         self.folder.mkdir(exist_ok=True)
         for file, size in sizes.items():
-            with file.open("wb") as opened:
-                opened.truncate(size)
+            file.touch()
+            with atomic.writing_to(self.folder), file.open("r+b") as opened:
+                # On a full tmpfs, even reading a hole through a map ends in SIGBUS.
+                if size:
+                    os.posix_fallocate(opened.fileno(), 0, size)
             atomic.sync(file)
-        atomic.write_text(path, json.dumps(facts | {"probes": probes.tolist()}))
-        return had_work
+        if not is_reusable:
+            atomic.write_text(path, json.dumps(facts | {"probes": probes.tolist()}))
+        return had_work and not is_reusable
 
     def write(self, start: int, **arrays: np.ndarray) -> None:
         """Each array is on the disk before the next. A map could not report a full disk."""
@@ -110,6 +124,16 @@ class Store:
         """All places, a few thousand at a time, with no person cut in two."""
         cuts = np.unique(self.starts[self.people[::_RUN_ROWS]]).tolist()
         return map(slice, cuts, [*cuts[1:], len(self)])
+
+    def places_of(self, person: int) -> np.ndarray:
+        return np.arange(self.starts[person], self.starts[person + 1])
+
+    def sample_by_person(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """Draw places with sound images, so that every person is as likely as another."""
+        counts = np.add.reduceat(self.sound, self.starts[:-1], dtype=np.int32)
+        people = np.resize(random.permutation(np.flatnonzero(counts)), count)
+        own = map(self.places_of, people.tolist())
+        return np.array([random.choice(places[self.sound[places]]) for places in own])
 
     def label(self, place: int) -> int:
         return int(self.labels[self.people[place]])

@@ -1,7 +1,7 @@
 import csv
 import json
-import logging
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -16,7 +16,10 @@ from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.images.decode import decode
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import NoFaceError
-from oneflow_face.prepare.audit import audit, levels, review, scan
+from oneflow_face.inference.tile_device import NumpyDevice
+from oneflow_face.prepare.audit import audit, examine, levels, review, scan
+from oneflow_face.prepare.audit.duplicates import Copies
+from oneflow_face.prepare.audit.store import RECORD, SOUND, Store
 from oneflow_face.prepare.convert.convert import convert
 
 PLANTED = {
@@ -25,8 +28,9 @@ PLANTED = {
     ("duplicate", "drop", "p2", "p2/of_p3.png", "p3/1.png"),
     ("outlier", "drop", "p4", "p4/p5.png", "p5"),
     ("outlier", "drop", "p6", "p6/stranger.png", ""),
-    ("outlier", "drop", "two", "two/p7.png", "p7"),
-    ("alias", "merge", "<i>p8", "", "p8"),
+    ("outlier", "", "two", "two/p7.png", "p7"),
+    ("outlier", "", "two", "two/own.png", ""),
+    ("alias", "", "<i>p8", "", "p8"),
     ("quality", "drop", "p9", "p9/blank.png", ""),
     ("quality", "drop", "p9", "p9/noise.png", ""),
     ("quality", "drop", "p9", "p9/torn.png", ""),
@@ -67,6 +71,18 @@ def findings(out):
     return {tuple(row.values())[:5] for row in rows(out)}
 
 
+def edit(out, old, new):
+    text = (out / "findings.csv").read_text()
+    assert old in text
+    (out / "findings.csv").write_text(text.replace(old, new))
+
+
+def save_people(save, folder, people, shots):
+    for person, shot in np.ndindex(people, shots):
+        save(folder / f"p{person}/{shot}.png", person, shot)
+    return folder
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -75,11 +91,14 @@ def test_exactly_the_planted_faults_are_found_and_fixed(faces, hue_model, tmp_pa
     before = contents(faces)
     result = run(faces, tmp_path, "--model", hue_model)
     assert findings(tmp_path) == PLANTED
-    assert result["counts"] == {"duplicate": 3, "outlier": 3, "alias": 1, "quality": 3}
+    assert result["counts"] == {"duplicate": 3, "outlier": 4, "alias": 1, "quality": 3}
+    assert result["for_review"] == {"duplicate": 0, "outlier": 2, "alias": 1, "quality": 0}
     for kind in result["counts"]:
         scores = [float(row["score"]) for row in rows(tmp_path) if row["kind"] == kind]
         assert scores == sorted(scores, reverse=True)
 
+    run(faces, tmp_path, "--model", hue_model, "--merge-aliases")
+    edit(tmp_path, "outlier,,two,two/p7.png", "outlier,drop,two,two/p7.png")
     convert([faces], tmp_path / "clean", fixes=tmp_path / "findings.csv")
     clean = open_images(tmp_path / "clean")
     left = {clean.name(row): clean.names[clean.labels[row]] for row in range(len(clean))}
@@ -157,7 +176,7 @@ def test_a_changed_image_or_model_is_noticed(faces, hue_model, save, tmp_path):
     result = run(source, out, "--model", hue_model, "--bgr")
     assert result["scanned"] == result["images"]
     (source / "p4/p5.png").rename(source / "p5/p5.png")
-    assert run(source, out, "--model", hue_model, "--bgr")["counts"]["outlier"] == 1
+    assert run(source, out, "--model", hue_model, "--bgr")["counts"]["outlier"] == 2
 
 
 def test_edited_findings_are_not_replaced_unasked(faces, tmp_path):
@@ -176,9 +195,9 @@ def test_the_page_escapes_names_points_at_lines_and_is_bounded(
     run(faces, tmp_path, "--model", hue_model)
     page = (tmp_path / "review.html").read_text()
     assert "<i>" not in page
-    assert "Merge &lt;i&gt;p8" in page
+    assert "Review &lt;i&gt;p8" in page
     shown = re.findall(r"Line (\d+), score ([\d.]+)", page)
-    assert [int(line) for line, _ in shown] == [2, 4, 5, 7, 8, 9, 11]
+    assert [int(line) for line, _ in shown] == [2, 4, 5, 8, 9, 10, 12]
     for line, score in shown:
         assert float(rows(tmp_path)[int(line) - 2]["score"]) == pytest.approx(
             float(score), abs=1e-3
@@ -198,6 +217,8 @@ def test_a_clean_set_of_any_shape_has_no_findings(hue_model, save, tmp_path, peo
     [
         (["--against", "x.bin"], "--against needs a model"),
         (["--model", ""], "--model is empty"),
+        (["--merge-aliases"], "--merge-aliases needs a model"),
+        (["--source-prefix", "shard-"], "for OFRecord parts"),
         (["--bgr"], "--bgr needs a model"),
         (["--model", "m", "--threshold", "overlap=0.5"], "Add --against"),
         (["--threshold", "aliases=0.5"], "Give one of duplicate"),
@@ -239,18 +260,210 @@ def test_photos_with_several_faces_are_counted_also_from_the_cache(
     assert {each[3] for each in findings(tmp_path) - PLANTED} == {"p10/1.png"}
 
 
-def test_what_cannot_be_found_or_used_is_said(faces, hue_model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(logging.getLogger("oneflow_face"), "propagate", True)
+def test_a_weak_model_drops_nobody_and_clears_no_test_set(
+    faces, hue_model, save, tmp_path, monkeypatch
+):
     monkeypatch.setattr(levels, "strangers", lambda _: levels.Level(0.3, 0.3))
-    result = run(faces, tmp_path, "--model", hue_model, "--source-prefix", "shard-")
-    assert result["thresholds"]["alias"] == pytest.approx(1.5)
-    assert "No alias can be found" in caplog.text
-    assert "--source-prefix is not used" in caplog.text
+    result = run(faces, tmp_path, "--model", hue_model, "--merge-aliases")
+    assert result["doubts"] == dict.fromkeys(["outlier", "alias", "quality"], examine.TOO_ALIKE)
+    dropped = {row[3] for row in findings(tmp_path) if row[1]}
+    assert dropped <= {"p0/9.png", "p1/small.jpg", "p9/blank.png", "p9/torn.png"}
+
+    words = ["--model", hue_model, "--against", save_people(save, tmp_path / "test", 1, 2)]
+    with pytest.raises(UserError, match="--threshold overlap="):
+        run(faces, tmp_path, *words)
+    assert run(faces, tmp_path, *words, "--threshold", "overlap=0.4")["counts"]["overlap"] == 1
 
 
-def test_nothing_is_written_inside_the_source(faces):
-    with pytest.raises(UserError, match="outside the source"):
-        run(faces, Path(faces, "audit"))
+@pytest.mark.parametrize(("people", "large"), [(1, 12), (2, 12), (4, 12), (6, 300)])
+def test_one_person_alone_or_far_in_the_majority_is_not_dropped(
+    hue_model, save, tmp_path, people, large
+):
+    source = save_people(save, save_people(save, tmp_path / "faces", people, 2), 1, large)
+    result = run(source, tmp_path / "out", "--model", hue_model)
+    assert findings(tmp_path / "out") == set()
+    assert result["doubts"].get("quality") == (examine.TOO_FEW if people < 5 else None)
+
+
+@pytest.mark.parametrize("others", [0, 6])
+def test_of_thirty_copies_one_stays(hue_model, save, tmp_path, others):
+    source = save_people(save, tmp_path / "faces", others, 2)
+    for copy in range(30):
+        save(source / f"same/{copy}.png", 99, 0)
+    run(source, tmp_path / "out", "--model", hue_model)
+    listed = [(row["kind"], row["action"], row["other"]) for row in rows(tmp_path / "out")]
+    assert listed == [("duplicate", "drop", "same/0.png")] * 29
+
+
+def test_one_real_person_is_too_few_to_judge(shared_data, tmp_path):
+    shutil.copytree(shared_data / "orl/s1", tmp_path / "faces/s1")
+    words = [tmp_path / "faces", tmp_path, "--model", shared_data / "models/edgeface_xs.onnx"]
+    assert "too few people to judge" in CliRunner().invoke(app, ["audit", *map(str, words)]).stdout
+    assert findings(tmp_path) == set()
+
+
+@pytest.mark.parametrize(
+    ("shown", "dropped"),
+    [
+        ([70, 71], None),
+        ([70, 71, 72], None),
+        ([70, 70, 71, 71], None),
+        ([70, 71] * 5, None),
+        ([70, 70, 71], {2}),
+        ([70, 71, 70, 72], {1, 3}),
+    ],
+)
+def test_only_a_majority_decides_whose_name_it_is(hue_model, save, tmp_path, shown, dropped):
+    source = save_people(save, tmp_path / "faces", 12, 3)
+    for shot, person in enumerate(shown):
+        save(source / f"mixed/{shot}.png", person, shot)
+    run(source, tmp_path / "out", "--model", hue_model)
+    action, shots = ("drop", dropped) if dropped else ("", range(len(shown)))
+    expected = {("outlier", action, "mixed", f"mixed/{shot}.png", "") for shot in shots}
+    assert findings(tmp_path / "out") == expected
+
+
+def test_a_test_person_is_found_among_images_that_disagree(faces, hue_model, save, tmp_path):
+    save(tmp_path / "test/Ann/0.png", 51, 20)
+    run(faces, tmp_path, "--model", hue_model, "--against", tmp_path / "test")
+    assert findings(tmp_path) - PLANTED == {("overlap", "drop", "two", "", "Ann")}
+
+
+def test_a_picture_that_fits_neither_name_better_is_left_for_review(hue_model, save, tmp_path):
+    source = save_people(save, tmp_path / "faces", 6, 3)
+    for name in ("a/0", "b/0", "b/1"):
+        save(source / f"{name}.png", 70, 0)
+    for words in ([], ["--model", hue_model]):
+        run(source, tmp_path / "out", *words)
+        assert {row[1:] for row in findings(tmp_path / "out") if row[0] == "duplicate"} == {
+            ("", "b", "b/0.png", "a/0.png"),
+            ("drop", "b", "b/1.png", "b/0.png"),
+        }
+
+
+def test_one_picture_under_many_names_takes_few_comparisons(tmp_path, monkeypatch):
+    store = Store(tmp_path, np.arange(2000), 0)
+    store.prepare({}, np.zeros((1, 0)))
+    store.write(0, records=np.full(2000, np.array((1, 1, 1, 1, SOUND), RECORD)))
+    compared, scores = [], Copies._scores
+    monkeypatch.setattr(
+        Copies, "_scores", lambda self, a, b: (compared.append(len(a)), scores(self, a, b))[1]
+    )
+    assert len(examine.exact_copies(store).findings) == 1999
+    assert sum(compared) < 2 * 2000
+
+
+def test_test_people_who_cannot_be_compared_are_refused(faces, hue_model, save, tmp_path):
+    test = save_people(save, tmp_path / "test", 3, 2)
+    words = [faces, tmp_path, "--model", hue_model, "--against", test]
+    for shot in (0, 1):
+        assert (
+            run(
+                *words,
+            )["counts"]["overlap"]
+            == 3
+        )
+        (test / f"p0/{shot}.png").write_bytes((test / f"p0/{shot}.png").read_bytes()[:200])
+    with pytest.raises(UserError, match=r"1 of the 3 people .* --max-missing"):
+        run(*words)
+    assert run(*words, "--max-missing", 0.5)["counts"]["overlap"] == 2
+
+
+@pytest.mark.parametrize("text", ["q/0.png,Ann\nq/1.png,Ann\n", "q/0.png q/1.png 1\n"])
+def test_a_list_to_hold_against_starts_where_its_images_are(hue_model, save, tmp_path, text):
+    root = save_people(save, tmp_path / "root", 6, 2)
+    (source := tmp_path / "train.txt").write_text(
+        "".join(f"p{person}/{shot}.png,p{person}\n" for person, shot in np.ndindex(6, 2))
+    )
+    (listed := tmp_path / "test.txt").write_text(text)
+    words = [source, tmp_path / "out", "--model", hue_model, "--root", root, "--against", listed]
+
+    def overlaps(folder, person):
+        for shot in (0, 1):
+            save(folder / f"q/{shot}.png", person, 20 + shot)
+        run(*words)
+        return [row[2] for row in findings(tmp_path / "out")]
+
+    assert overlaps(root, 1) == ["p1"]
+    with pytest.raises(UserError, match="both in --root"):
+        overlaps(tmp_path, 2)
+    shutil.rmtree(root / "q")
+    assert overlaps(tmp_path, 2) == ["p2"]
+
+
+def test_the_printed_command_reads_the_source_as_the_audit_did(save, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, person in {"ann/0": 0, "ann/1": 0, "bo/0": 1}.items():
+        save(Path(f"Ann's $faces/group/{name}.png"), person, 0)
+    command = run("Ann's $faces", "out", "--person-depth", 2)["convert"]
+    CliRunner().invoke(app, shlex.split(command)[1:], catch_exceptions=False)
+    clean = open_images("DEST")
+    assert (len(clean), set(clean.names.values())) == (2, {"group/ann", "group/bo"})
+
+
+def test_whole_photos_need_a_decision(hue_model, tmp_path):
+    for number, size in enumerate([(400, 300), (300, 400)]):
+        (tmp_path / f"faces/{number}").mkdir(parents=True)
+        Image.linear_gradient("L").resize(size).save(tmp_path / f"faces/{number}/0.png")
+    words = [tmp_path / "faces", tmp_path / "out", "--model", hue_model]
+    with pytest.raises(UserError, match="--whole-images"):
+        run(*words)
+    assert run(*words, "--whole-images")["images"] == 2
+
+
+def test_the_searches_run_on_the_chosen_device(faces, hue_model, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    from oneflow_face.inference.torch_device import TorchDevice
+
+    monkeypatch.setattr(audit, "open_tile_device", lambda wanted: TorchDevice(wanted, 16))
+    monkeypatch.setattr(NumpyDevice, "product", None)
+    run(faces, tmp_path, "--model", hue_model, "--device", "cpu")
+    assert findings(tmp_path) == PLANTED
+
+
+@pytest.mark.parametrize("step", ["write_review", "_digest"])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_ctrl_c_while_the_results_are_written_leaves_the_command_working(
+    faces, hue_model, tmp_path, monkeypatch, step, earlier
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    if earlier:
+        run(faces, tmp_path)
+    request = audit.Request(str(faces), str(tmp_path), str(hue_model))
+    with monkeypatch.context() as patch:
+        patch.setattr(audit, step, interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            audit.audit(request)
+    audit.audit(request)
+    assert findings(tmp_path) == PLANTED
+
+
+def test_faces_are_kept_from_other_users(faces, tmp_path):
+    (tmp_path / "audit-cache").mkdir(0o755)
+    run(faces, tmp_path)
+    for path in ("audit-cache", "audit-cache/0/signatures", "review.html"):
+        assert (tmp_path / path).stat().st_mode & 0o077 == 0
+
+
+def test_the_cache_has_no_holes_that_a_full_disk_could_not_fill(tmp_path):
+    Store(tmp_path, np.arange(5000), 8).prepare({}, np.zeros((1, 8)))
+    assert (tmp_path / "embeddings").stat().st_blocks * 512 >= 5000 * 8 * 2
+
+
+def test_no_input_and_no_url_is_written_to(faces, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("findings.csv").write_text(text := "p0/0.png,Ann\np1/0.png,Bo\n")
+    for source, out, words, message in [
+        (faces, faces / "audit", [], "outside"),
+        (faces, "s3://bucket/audit", [], "is a URL"),
+        ("findings.csv", ".", ["--root", faces], "replace the input"),
+        (faces, ".", ["--landmarks", "findings.csv"], "replace the input"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run(source, out, *words, "--overwrite")
+    assert contents(tmp_path) == {tmp_path / "findings.csv": text.encode()}
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import UserError
+from oneflow_face.prepare.audit import findings
 from oneflow_face.prepare.audit.cells import as_cell
 from oneflow_face.prepare.audit.findings import Finding, Found, write_findings
 from oneflow_face.prepare.audit.fixes import read_fixes
@@ -25,6 +26,9 @@ class Named(Images):
     def __init__(self, *people, files=("a.jpg", "b.jpg")):
         self.names, self._files = dict(enumerate(people)), files
         self.labels = np.repeat(np.arange(len(people)), 2)
+
+    def image(self, row):
+        return bytes([row])
 
     def name(self, row):
         return f"{self.names[row // 2]}/{self._files[row % 2]}"
@@ -68,9 +72,45 @@ def test_chains_and_rings_of_merges_end_in_one_person(apply, links):
     assert apply(HEADER + "".join(lines)).labels.tolist() == [2] * 6 + [3] * 2
 
 
-def test_a_merge_into_a_dropped_person_is_kept_and_warned_of(apply, messages):
-    assert set(apply(HEADER + "alias,merge,Ann,,Bo\noverlap,drop,Bo,,x\n").dropped) == {2, 3}
-    assert "others show the same person" in messages.text
+@pytest.mark.parametrize(
+    "link", ["alias,merge,Ann,,Bo", "alias,merge,Bo,,Ann", "outlier,move,Ann,Ann/a.jpg,Bo"]
+)
+def test_a_dropped_person_cannot_stay_under_another_name(apply, link):
+    with pytest.raises(UserError, match=r"drops 'Bo' .*line 3.* show the same person"):
+        apply(HEADER + f"{link}\noverlap,drop,Bo,,x\n")
+    both = apply(HEADER + f"{link}\noverlap,drop,Cy,,x\n")
+    assert set(both.dropped) == {4, 5}
+
+
+@pytest.mark.parametrize("start", ["#", "# ", "##", " #", '"#"'])
+def test_a_row_that_starts_with_a_hash_is_a_comment(apply, start):
+    rows = [f"{start}quality,drop,Ann,Ann/a.jpg,", "#why, really", "quality,drop,Bo,Bo/a.jpg,"]
+    assert set(apply(HEADER + "\n".join(rows)).dropped) == {2}
+
+
+def test_a_name_that_starts_with_a_hash_is_not_taken_for_a_comment(apply):
+    header, images = "person,kind,action,image,other\n", Named("#1", "Bo", "Cy")
+    assert set(apply(header + "'#1,overlap,drop\n#Bo,overlap,drop\n", images).dropped) == {0, 1}
+    with pytest.raises(UserError, match="a comment or a name"):
+        apply(header + "#1,overlap,drop\n", images)
+
+
+def test_findings_that_a_spreadsheet_has_cut_short_are_refused(apply, tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "_SPREADSHEET_ROWS", 3)
+    found = Found("quality", [Finding(1, row // 2, row) for row in range(3)])
+    write_findings(tmp_path / "long.csv", [found], [Named("Ann", "Bo", "Cy", "Zoë")])
+    lines = (tmp_path / "long.csv").read_text().splitlines(keepends=True)
+    assert set(apply("".join(lines)).dropped) == {0, 1, 2}
+    with pytest.raises(UserError, match="cut it short"):
+        apply("".join(lines[:3]))
+
+
+def test_no_formula_starts_after_a_semicolon(apply, tmp_path):
+    images = Named("x;=1+1", "y;@z", files=("a;-b.jpg", "c.jpg"))
+    write_findings(tmp_path / "out.csv", [Found("outlier", [Finding(1, 0, 0, 1)])], [images])
+    text = (tmp_path / "out.csv").read_text()
+    assert not any(cell.startswith(tuple("=+-@")) for cell in text.split(";"))
+    assert set(apply(text, images).dropped) == {0}
 
 
 @pytest.mark.parametrize(
