@@ -16,8 +16,8 @@ from oneflow_face.system.resources import host_memory, rank_cpus
 from oneflow_face.training.growth import find_growth
 from oneflow_face.training.inputs import find_training_set, open_training_data
 from oneflow_face.training.memory.check import certain_plan, remedies, room, with_backbone
-from oneflow_face.training.memory.node import disk_bytes, node_parts, unmeasured
-from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan, Parts
+from oneflow_face.training.memory.node import disk_bytes, node_parts, page_cache, unmeasured
+from oneflow_face.training.memory.plan import CHECKPOINT, MARGIN, NCCL, MemoryPlan, Parts
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.training.teacher import open_teacher
 from oneflow_face.weights.checkpoint import Manifest
@@ -115,10 +115,11 @@ def plan_job(
 
 def _rank(plan: MemoryPlan, memory: int | None) -> Result:
     parts = plan.device_parts()
+    unseen_by_bench = sum(parts.get(name, 0) for name in (CHECKPOINT, NCCL, MARGIN))
     result = {
         "parts_mb": _in_mib(parts),
         "total_mb": plan.total / _MIB,
-        "step_mb": (plan.total - parts.get(CHECKPOINT, 0)) / _MIB,
+        "step_mb": (plan.total - unseen_by_bench) / _MIB,
         "host_parts_mb": _in_mib(plan.host_parts() if plan.device == "cuda" else {}),
         "sent_mb": _in_mib(plan.sent()),
         "head_traffic_mb": plan.head_traffic() / _MIB,
@@ -135,24 +136,31 @@ def _rank(plan: MemoryPlan, memory: int | None) -> Result:
 
 
 def _node(plan: MemoryPlan, memory: int | None, images: Images | None) -> Result:
-    parts, here = node_parts(plan, _staged_bytes(plan.settings, images)), memory is None
+    data, here = _data_bytes(plan, images), memory is None
+    if plan.settings.stage_dir and data is None:
+        raise UserError(
+            "a node's memory must hold the copy in stage_dir, whose size is not known. Give "
+            "num_image, or plan where the data is."
+        )
+    parts = node_parts(plan, staged=data if data and plan.settings.stage_dir else 0)
     memory = host_memory() if memory is None else memory
     return {
         "node_parts_mb": _in_mib(parts),
         "host_mb": sum(parts.values()) / _MIB,
+        "page_cache_mb": page_cache(plan, data) / _MIB,
         "host_memory_mb": memory / _MIB,
         "host_is_this_machine": here,
         "host_fits": sum(parts.values()) <= memory,
     }
 
 
-def _staged_bytes(settings: Settings, images: Images | None) -> int:
-    if not settings.stage_dir or settings.use_synthetic_data:
+def _data_bytes(plan: MemoryPlan, images: Images | None) -> int | None:
+    """The size of the parts. Where there are none here, a JPEG takes at most a byte a pixel."""
+    if plan.settings.use_synthetic_data:
         return 0
     if isinstance(images, OFRecordImages):
         return sum(part.stat().st_size for part in images.parts)
-    log.warning("A node's memory must also hold the copy in stage_dir, whose size is not known.")
-    return 0
+    return plan.images * plan.settings.image_size**2 or None
 
 
 def _length(plan: MemoryPlan, given_speed: str | None) -> Result:

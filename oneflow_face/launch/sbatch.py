@@ -19,6 +19,7 @@ from oneflow_face.ranks.token import TOKEN
 from oneflow_face.weights.run_files import CHECKPOINTS
 
 _MEMORY_MARGIN = 1.25  # Slurm kills a job that passes its --mem.
+_USABLE_MEMORY = 0.9  # Of a node's. Slurm keeps some for the system.
 _EXIT_SECONDS = 60  # From the end of the grace period to the time limit.
 _LONGEST_WARNING = 65535  # Slurm's limit, in seconds.
 
@@ -54,6 +55,13 @@ exit "$status"
 """
 
 
+def memory_request(*, need: float, page_cache: float, node_memory: float | None) -> int:
+    """The bytes for --mem. It bounds the page cache too, which gets what the node has left."""
+    least = _MEMORY_MARGIN * need
+    most = _USABLE_MEMORY * node_memory if node_memory else math.inf
+    return math.ceil(max(least, min(least + page_cache, most)))
+
+
 def batch_script(
     config: str,
     overrides: Mapping[str, Any],
@@ -61,9 +69,9 @@ def batch_script(
     *,
     on_gpus: bool,
     cpus: int,
-    memory: float,
+    memory: int,
 ) -> str:
-    """`config` and `overrides` gave `settings`. `cpus` are a rank's, and `memory` a node's need."""
+    """`config` and `overrides` gave `settings`. `cpus` are a rank's, and `memory` is a node's."""
     python = worker_python(settings, settings.remote_python or sys.executable)
     train = shlex.join([python, "-m", "oneflow_face", "train", config])
     # Slurm uses no ssh, and its options may be private.
@@ -82,7 +90,7 @@ def batch_script(
         tasks=tasks,
         gpus=f"#SBATCH --gpus-per-node={tasks}\n" if on_gpus else "",
         cpus=cpus,
-        memory=math.ceil(_MEMORY_MARGIN * memory / 2**20),
+        memory=math.ceil(memory / 2**20),
         warning=min(math.ceil(settings.grace_period) + _EXIT_SECONDS, _LONGEST_WARNING),
         secrets=f"# Export {needed} first: this file holds no secret.\n" if needed else "",
         folder=shlex.quote(str(Path.cwd())),

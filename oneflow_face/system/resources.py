@@ -18,8 +18,8 @@ import psutil
 
 from oneflow_face.errors import UserError
 
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
-_UNITS = {"M": 2**20, "G": 2**30, "T": 2**40}
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*([MGT])(i?B)?", re.IGNORECASE | re.ASCII)
+_POWERS = {"M": 2, "G": 3, "T": 4}
 
 
 class Allowance(TypedDict):
@@ -63,10 +63,11 @@ def rank_cpus(ranks_on_node: int = 1) -> int:
 
 
 def parse_size(text: str) -> int:
-    """GB means GiB, as it does on the box of a GPU."""
+    """G and GiB are binary. GB is decimal, as a GPU sold as "80 GB" has less than 80 GiB."""
     if not (found := _SIZE.fullmatch(text.strip())):
         raise UserError(f"{text!r} is not a size. Write it like 24GiB or 512MiB.")
-    return int(float(found[1]) * _UNITS[found[2].upper()])
+    base = 1000 if found[3] in ("B", "b") else 1024
+    return int(float(found[1]) * base ** _POWERS[found[2].upper()])
 
 
 def size_text(size: float) -> str:

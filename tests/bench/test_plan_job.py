@@ -52,7 +52,7 @@ def no_peak_of_arithmetic(monkeypatch):
 
 def test_500_million_classes_fit_8_gpus_only_with_a_rowwise_head_in_bf16(plan):
     job = ["glint360k_r100", "num_classes=500_000_000", "device_num_per_node=8", "device=cuda"]
-    job += ["head_storage=bf16", "--memory", "80GiB", "--json"]
+    job += ["head_storage=bf16", "--memory", "81559MiB", "--json"]
     rowwise, usual = plan(*job, "head_optimizer=rowwise"), plan(*job)
     assert rowwise["fits"]
     assert rowwise["complete"]
@@ -72,7 +72,7 @@ def test_50_million_classes_on_four_nodes_need_no_addresses(plan):
     assert result["host_fits"]
     text = plan(*job, "8GiB")
     assert "does not fit in 8.0 GiB of host memory" in text
-    assert "Never measured: the framework and all temporaries, on a GPU" in text
+    assert "Never measured: NCCL, the framework and all temporaries, on a GPU" in text
 
 
 @pytest.mark.skipif(bool(gpu_memory(0)), reason="there is a GPU")
@@ -106,6 +106,17 @@ def test_the_datas_own_counts_beat_num_image_and_staging_takes_a_nodes_memory(tm
     assert planned["steps_per_epoch"] == 4
     part = tmp_path / "faces" / "train" / "part-00000"
     assert planned["node_parts_mb"]["staged data"] * MIB == part.stat().st_size
+    assert planned["page_cache_mb"] == 0
+    unstaged = plan_job(settings_of(**job | {"stage_dir": None}))
+    assert unstaged["page_cache_mb"] * MIB == part.stat().st_size
+
+
+def test_a_staged_copy_of_data_that_is_elsewhere_is_never_counted_as_nothing(tmp_path):
+    job = {"use_synthetic_data": False, "stage_dir": str(tmp_path), "image_size": 112}
+    with pytest.raises(UserError, match=r"stage_dir.*num_image"):
+        plan_job(settings_of(**job, num_image=None))
+    planned = plan_job(settings_of(**job, num_image=1_000_000))
+    assert 8e9 < planned["node_parts_mb"]["staged data"] * MIB < 16e9  # Crops take up to 8 kB.
 
 
 def test_an_unknown_length_is_not_guessed():
@@ -120,7 +131,7 @@ def test_the_classes_that_a_grown_head_keeps_are_counted(tmp_path, trained):
     job = {"use_synthetic_data": False, "ofrecord_path": tiny.write_faces(tmp_path / "few", 4, 2)}
     settings = settings_of(**job, num_classes=None, model_load_dir=str(trained))
     assert plan_job(settings)["num_classes"] == 4
-    assert plan_job(settings.changed(head_init="keep"))["num_classes"] == 11
+    assert plan_job(settings.changed(head_init="keep", same_labels=True))["num_classes"] == 11
 
 
 def test_a_teacher_is_counted_and_timed_or_named_as_unused(trained, messages):

@@ -86,6 +86,19 @@ def test_the_script_asks_for_what_the_plan_needs(command):
     assert (on_cpus["cpus-per-task"], on_cpus.get("gpus-per-node")) == ("5", None)
 
 
+def test_the_script_leaves_page_cache_for_the_data_as_far_as_a_node_has_room(command):
+    def spare_gib(*words):
+        job = [*SMALL, "use_synthetic_data=False", "image_size=128", "device_num_per_node=2"]
+        plan = json.loads(command("plan", *job, *words, "--sbatch", "--json"))
+        asked = int(options(plan["sbatch"])["mem"].removesuffix("M"))
+        assert plan["host_is_this_machine"] or asked < plan["host_memory_mb"]
+        return (asked - 1.25 * plan["host_mb"]) / 1024
+
+    assert spare_gib(f"num_image={2**20}") == pytest.approx(16, abs=0.01)
+    assert spare_gib(f"num_image={2**24}") == pytest.approx(64, abs=0.01)
+    assert 8 < spare_gib(f"num_image={2**24}", "--host-memory", "32GiB") < 32
+
+
 def test_the_ranks_get_the_users_settings_as_they_were_typed(command, shell, monkeypatch):
     Path(AWKWARD).mkdir()
     monkeypatch.chdir(AWKWARD)

@@ -20,7 +20,7 @@ def command(
     config: Config,
     memory: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="A rank's memory, as in 24GiB. Unset, this machine's."),
+        typer.Option(metavar="SIZE", help="A rank's memory, as in 80GB. Unset, this machine's."),
     ] = None,
     host_memory: Annotated[
         str | None,
@@ -42,7 +42,7 @@ def command(
     from oneflow_face.bench import plan
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.sbatch import batch_script
+    from oneflow_face.launch.sbatch import batch_script, memory_request
 
     overrides = typed_settings(context.args)
     settings = load_settings(config, overrides, needs_addresses=False)
@@ -62,13 +62,20 @@ def command(
     if not sbatch:
         print_result(result, describe(result), as_json=as_json)
         return
+    # CPU ranks are planned for this machine, whose memory says nothing of a node with GPUs.
+    knows_node = result["device"] == "cpu" or not result["host_is_this_machine"]
+    request = memory_request(
+        need=result["host_mb"] * _MIB,
+        page_cache=result["page_cache_mb"] * _MIB,
+        node_memory=result["host_memory_mb"] * _MIB if knows_node else None,
+    )
     script = batch_script(
         config,
         overrides,
         settings,
         on_gpus=result["device"] == "cuda",
         cpus=plan.cpus_for_rank(settings, result["device"]),
-        memory=result["host_mb"] * _MIB,
+        memory=request,
     )
     log.info("%s", "\n".join(_verdicts(result)))
     print_result(result | {"sbatch": script}, script.rstrip(), as_json=as_json)
@@ -108,6 +115,8 @@ def _verdicts(result: Result) -> Iterator[str]:
         f"{_size(result['host_memory_mb'])} of host memory"
         + (", which is this machine's. --host-memory gives another size." if here else ".")
     )
+    if result["page_cache_mb"]:
+        yield f"Up to {_size(result['page_cache_mb'])} more keeps the data in the page cache."
     if "fits" in result:
         yield (
             f"It {_verdict(result, 'fits')} in {_size(result['memory_mb'])} a rank, which holds a "
@@ -116,7 +125,7 @@ def _verdicts(result: Result) -> Iterator[str]:
         if result["remedies"]:
             yield from ["These would help:", *(f"  {line}" for line in result["remedies"])]
     else:
-        yield "There is no GPU here. Give its size, as in --memory 24GiB, to see what fits."
+        yield "There is no GPU here. Give its size, as in --memory 80GB, to see what fits."
     if not result["complete"]:
         yield "The backbone and the logits cannot be counted for this engine or network."
     yield f"All sizes are computed. Never measured: {'; '.join(result['unmeasured'])}."

@@ -5,6 +5,9 @@ from oneflow_face.training.memory.plan import TEACHER, MemoryPlan, Parts
 _CUDA_PROCESS = 3 << 30  # Python, torch, and CUDA's libraries and context, on the host.
 _LAUNCHER = 256 << 20
 _COMPILERS = 1 << 30
+_COMPILE_WORKERS = 580 << 20  # Inductor starts a pool of its own for each rank with a GPU.
+# Slurm cannot place a job that asks for more than a node has, so a large set is cached in part.
+_MOST_PAGE_CACHE = 32 << 30  # For each rank.
 
 
 def node_parts(plan: MemoryPlan, staged: int = 0) -> Parts:
@@ -13,9 +16,22 @@ def node_parts(plan: MemoryPlan, staged: int = 0) -> Parts:
         rank = {"ranks": plan.total}
     else:
         rank = plan.host_parts() | {"framework": _CUDA_PROCESS}
+        if plan.settings.graph:
+            rank["compile workers"] = _COMPILE_WORKERS
     parts = {name: size * plan.settings.device_num_per_node for name, size in rank.items()}
     parts["launcher and compilers"] = _LAUNCHER + _COMPILERS * plan.settings.graph
     return parts | ({"staged data": staged} if staged else {})
+
+
+def page_cache(plan: MemoryPlan, data: int | None) -> int:
+    """What a node can use to keep `data` bytes in memory. Without it, every epoch reads the disk.
+
+    A cgroup's limit counts this too. None is an unknown size.
+    """
+    if plan.settings.use_synthetic_data or plan.settings.stage_dir:
+        return 0
+    most = _MOST_PAGE_CACHE * plan.settings.device_num_per_node
+    return most if data is None else min(data, most)
 
 
 def disk_bytes(plan: MemoryPlan) -> int:
@@ -29,7 +45,7 @@ def unmeasured(plan: MemoryPlan) -> list[str]:
     """The allowances in this plan that were never compared with a real job."""
     names = ["the launcher and compilers"]
     if plan.device == "cuda":
-        names.insert(0, "the framework and all temporaries, on a GPU and on its host")
+        names.insert(0, "NCCL, the framework and all temporaries, on a GPU and on its host")
     if TEACHER in plan.device_parts():
         names.append("the teacher's activations")
     return names

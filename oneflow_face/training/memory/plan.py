@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import batches_ahead
 from oneflow_face.data.loader.shard import Shard, shard_of
+from oneflow_face.engines.data_wait import QUEUED_UPLOADS
 from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.tiling import tiling_for
@@ -23,12 +24,16 @@ Parts = dict[str, int]
 HEAD = "head: centres and optimiser state"
 CHECKPOINT = "checkpoint in the making"
 TEACHER = "teacher"
+NCCL = "NCCL's buffers"
+MARGIN = "safety margin"
 
 _MOST_CLASSES = 2**31 - 1
 _INDEX_BYTES = 16  # For each image.
 _ROW_NUMBER_BYTES = 8
 _BACKWARD_COPIES = 3  # Of the widest activation.
 _GATHERED_COPIES = 10  # Of the global batch's embeddings.
+_NCCL_BYTES = 1536 << 20
+_GPU_MARGIN = 0.03  # For what the driver keeps, and for gaps between the allocator's blocks.
 
 
 @dataclass(frozen=True)
@@ -90,16 +95,22 @@ class MemoryPlan:
             }
         if self.teacher:
             parts[TEACHER] = teacher_bytes(self.teacher, self.settings, self.value_bytes)
-        return parts | (self.host_parts() if self.device == "cpu" else {})
+        if self.device == "cpu":
+            return parts | self.host_parts()
+        # The step reads a fixed buffer, beside the uploads that wait for it.
+        parts["batches"] = (1 + QUEUED_UPLOADS) * self._batch()
+        if self.settings.world_size > 1:
+            parts[NCCL] = _NCCL_BYTES
+        return parts | {MARGIN: math.ceil(_GPU_MARGIN * sum(parts.values()))}
 
     def host_parts(self) -> Parts:
         """These stay on the host even where the step is on a GPU."""
         settings = self.settings
-        batch = settings.rank_batch * settings.image_size**2 * 3
-        if settings.sample_rate < 1:
-            batch += _ROW_NUMBER_BYTES * self.shard.budget(settings.sample_rate)
+        batches = batches_ahead(settings) + 1
+        if self.device == "cuda":  # torch rounds pinned memory up to a power of two.
+            batches += 2 * QUEUED_UPLOADS
         index = 0 if settings.use_synthetic_data else self.images * _INDEX_BYTES
-        data = (batches_ahead(settings) + 1) * batch + index // settings.device_num_per_node
+        data = batches * self._batch() + index // settings.device_num_per_node
         return {"batches and index": data, CHECKPOINT: self._checkpoint()}
 
     def sent(self) -> Parts:
@@ -141,6 +152,12 @@ class MemoryPlan:
 
     def _overhead(self, part: Part) -> _Overhead:
         return _OVERHEADS[self.device, self.compiles(part)]
+
+    def _batch(self) -> int:
+        """One step's images, and the numbers of its sampled rows."""
+        settings = self.settings
+        rows = self.shard.budget(settings.sample_rate) if settings.sample_rate < 1 else 0
+        return settings.rank_batch * settings.image_size**2 * 3 + _ROW_NUMBER_BYTES * rows
 
     def _tiles(self) -> int:
         settings = self.settings

@@ -19,7 +19,8 @@ from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.resources import memory_limits, parse_size
 from oneflow_face.training.memory import check as memory_check
 from oneflow_face.training.memory.check import certain_plan, check_memory, with_backbone
-from oneflow_face.training.memory.plan import HEAD
+from oneflow_face.training.memory.node import node_parts
+from oneflow_face.training.memory.plan import HEAD, MARGIN, NCCL
 
 GIB = 2**30
 SMALL = ["network=y1", "image_size=32", "graph=False", "device=cpu"]
@@ -130,10 +131,32 @@ def test_limits_of_parent_cgroups_count_in_both_versions(tmp_path):
 
 
 def test_sizes_need_a_unit():
-    assert {parse_size(text) for text in ("1.5GiB", "1.5 GB", "1.5g", "1536MiB")} == {3 * GIB // 2}
+    assert {parse_size(text) for text in ("1.5GiB", "1.5 gib", "1.5g", "1536MiB")} == {3 * GIB // 2}
     for text in ("24", "", "-1G", "lots"):
         with pytest.raises(UserError, match="24GiB"):
             parse_size(text)
+
+
+@pytest.mark.parametrize(
+    ("sold_as", "mib"), [("80GB", 81_559), ("141 GB", 143_771), ("24gb", 23_034), ("16GB", 15_360)]
+)
+def test_the_size_on_a_gpus_box_is_no_more_than_nvidia_smi_shows(sold_as, mib):
+    assert 0.93 * (mib << 20) < parse_size(sold_as) <= mib << 20
+
+
+def test_gpus_get_a_margin_and_several_get_room_for_nccl():
+    job = ["device=cuda", "model_parallel=False", "batch_size=2", "embedding_size=8"]
+    alone, pair = plan_of(1000, *job), plan_of(1000, *job, "device_num_per_node=2")
+    assert pair.total - alone.total == pytest.approx(1.03 * 1.5 * GIB, rel=0.001)
+    margin = alone.device_parts()[MARGIN]
+    assert margin == pytest.approx(0.03 * (alone.total - margin))
+    assert not {MARGIN, NCCL} & plan_of(1000, "device_num_per_node=2").device_parts().keys()
+
+
+def test_every_rank_with_a_gpu_has_compile_workers_of_its_own():
+    eager = plan_of(1000, "device=cuda", "device_num_per_node=8")
+    extra = sum(node_parts(eager.changed(graph=True)).values()) - sum(node_parts(eager).values())
+    assert extra == GIB + 8 * 580 * 2**20
 
 
 def test_plan_needs_neither_the_presets_data_nor_a_gpu(program):
