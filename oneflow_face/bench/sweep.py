@@ -15,6 +15,7 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.launch.placement import outside_placement
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import check_destination, check_output_folder
 from oneflow_face.training.memory.check import REFUSAL
 
 log = logging.getLogger(__name__)
@@ -81,9 +82,9 @@ def sweep(
     """The table is saved after each job, so a sweep that is cut short keeps its rows."""
     if outside_placement(jobs[0]):
         raise UserError("--sweep starts its own jobs. Run it once, and not under torchrun or srun.")
-    for path in (folder / TABLE, folder / PLOT):
-        if path.exists() and not overwrite:
-            raise UserError(f"{path} exists. Choose another --out, or pass --overwrite.")
+    folder = check_output_folder(folder)
+    for name in (TABLE, PLOT):
+        check_destination(folder / name, inputs=(), overwrite=overwrite)
     folder.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
     for settings in jobs:

@@ -47,10 +47,10 @@ def whole_step(
     meter, rates = Meter(settings, context), Rates(LR, LR)
 
     def step() -> None:
-        with engine.phases("data"):
+        with engine.data_wait.measuring(), engine.phases("data"):
             batch = next(batches)
         engine.step(batch, rates)
-        meter.sync(batch)
+        meter.sync(batch, data_wait=engine.data_wait.seconds())
 
     return Workload(engine.description, step, engine.read_stats, engine.phases)
 

@@ -1,11 +1,14 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
-from oneflow_face.bench.torch.baseline import BaselineHead
+from oneflow_face.bench.torch.baseline import Baseline, BaselineHead
+from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.shard import Shard, shard_of
 from oneflow_face.engines.torch.collectives import Collectives
@@ -66,3 +69,27 @@ def test_sampling_keeps_the_positives_and_still_gives_a_dense_gradient():
     assert used.shape == (200,)
     assert used.sum() == 20
     assert used[labels].all()
+
+
+class PretendedGpu(str):
+    """torch takes it for the CPU."""
+
+    type = "cuda"
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu"), PretendedGpu("cpu")], ids=["CPU", "GPU"])
+def test_the_backbones_gradients_travel_in_fp16_only_on_gpus(device, tmp_path):
+    settings = Settings(network="y1", net_blocks=(1, 1, 1, 1), image_size=16, embedding_size=16)
+    baseline = Baseline(settings, Shard(0, 9), SimpleNamespace(device=device), Collectives(size=2))
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        backbone = baseline._backbone(spec_from_settings(settings))
+        images = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+        backbone(images)[0].sum().backward()
+    finally:
+        dist.destroy_process_group()
+    gradient = torch.cat(
+        [each.grad.flatten() for each in backbone.parameters() if each.requires_grad]
+    )
+    assert gradient.any()
+    assert torch.equal(gradient, gradient.half().float()) == (device.type == "cuda")

@@ -136,6 +136,12 @@ def test_a_sweep_goes_on_after_running_out_of_memory(error, tmp_path, monkeypatc
         sweep.sweep(jobs, BenchOptions(), tmp_path)
 
 
+def test_a_sweep_writes_to_no_url(program, tmp_path):
+    words = [*TINY, "--sweep", "100", "--out", "s3://bucket/sweep"]
+    assert "is a URL" in program("bench", "speed", *words, cwd=tmp_path, status=2).stderr
+    assert not list(tmp_path.iterdir())
+
+
 def test_any_other_failure_ends_a_sweep(tmp_path, monkeypatch):
     def run_job(function, settings, arguments):
         raise RankLostError("rank 1 died.")

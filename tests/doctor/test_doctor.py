@@ -10,8 +10,10 @@ from oneflow_face.cli.commands.doctor import describe
 from oneflow_face.config.settings import Settings
 from oneflow_face.doctor import host
 from oneflow_face.doctor.job import doctor, merged, without_secrets
+from oneflow_face.doctor.on_torch import TorchChecks
 from oneflow_face.engines.collective_trial import COLLECTIVES
 from oneflow_face.ranks.context import RankContext
+from tests.engines.torch import cuda_graphs
 from tests.launch.running import PROGRAM, Background
 from tests.ranks.threads import free_port
 from tests.system.drivers import use_driver
@@ -80,6 +82,19 @@ def test_a_check_that_raises_is_reported_and_the_rest_go_on(here, monkeypatch):
     assert list(failures(checks)) == ["step"]
     assert "ZeroDivisionError" in checks["step"]["detail"]
     assert checks["connection"]["ok"]
+
+
+@pytest.mark.parametrize("replays", [True, False])
+def test_the_step_is_captured_and_replayed_as_a_cuda_graph(monkeypatch, replays):
+    cuda_graphs.pretend(monkeypatch)
+    if not replays:
+        monkeypatch.setattr(cuda_graphs.Graph, "replay", lambda _graph: None)
+    checks = TorchChecks(Settings(device="cpu", precision="fp32"), RankContext())
+    checks.device()
+    with cuda_graphs.Watched():
+        ok, detail = checks.step()
+    assert (ok, bool(cuda_graphs.Graph.replays)) == (replays, replays)
+    assert "CUDA graphs" in detail
 
 
 def test_a_gpu_that_torch_cannot_use_gets_the_install_command(here, monkeypatch, tmp_path):

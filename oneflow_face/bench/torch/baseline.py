@@ -1,7 +1,8 @@
 """The usual way to take the step, to compare ours with.
 
-It is eager and NCHW, in fp32 (on CUDA the backbone is in fp16, with loss scaling). The head goes
-through autograd, so every centre gets a gradient and an optimiser step, sampled or not.
+It is eager and NCHW, in fp32 (on CUDA the backbone is in fp16, with loss scaling, and its gradients
+travel in fp16). The head goes through autograd, so every centre gets a gradient and an optimiser
+step, sampled or not.
 """
 
 import warnings
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.functional import linear, normalize
 from torch.nn.parallel import DistributedDataParallel
 
@@ -120,7 +122,9 @@ class Baseline:
         for module in backbone.modules():
             if self.settings.freeze_bn and isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.eval()
-        return self._replicated(backbone.to(self.hardware.device))
+        return self._replicated(
+            backbone.to(self.hardware.device), sends_fp16=self.hardware.device.type == "cuda"
+        )
 
     def _head(self) -> nn.Module:
         split = self.settings.model_parallel
@@ -128,13 +132,16 @@ class Baseline:
         head = head.to(self.hardware.device)
         return head if split else self._replicated(head)
 
-    def _replicated(self, module: nn.Module) -> nn.Module:
+    def _replicated(self, module: nn.Module, *, sends_fp16: bool = False) -> nn.Module:
         if self.collectives.size == 1:
             return module
         cap = max(round(self.settings.nccl_fusion_threshold_mb), 1)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch 2.13 renames broadcast_buffers.
-            return DistributedDataParallel(module, broadcast_buffers=False, bucket_cap_mb=cap)
+            replica = DistributedDataParallel(module, broadcast_buffers=False, bucket_cap_mb=cap)
+        if sends_fp16:
+            replica.register_comm_hook(None, fp16_compress_hook)
+        return replica
 
     def _optimiser(self, *modules: nn.Module) -> torch.optim.Optimizer:
         parameters = [parameter for module in modules for parameter in module.parameters()]

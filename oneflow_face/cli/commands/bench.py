@@ -66,7 +66,7 @@ def command(
         raise UserError("--sweep does not go with --only data, --node-rank or --dry-run.")
     kinds = sweeping.parse_heads(heads, options.measured(settings).world_size)
     jobs = sweeping.points(settings, sweeping.parse_counts(sweep), kinds)
-    result = sweeping.sweep(jobs, options, (out or Path()).expanduser(), overwrite=overwrite)
+    result = sweeping.sweep(jobs, options, out or Path(), overwrite=overwrite)
     print_result(result, _describe_sweep(result), as_json=as_json)
 
 
