@@ -244,3 +244,9 @@ def test_many_landmarks_that_form_no_face_are_refused(listed, tmp_path):
     (tmp_path / "points").write_text("\n".join(rows))
     with pytest.raises(UserError, match="3 of 12 images do not form a face"):
         listed("{i}.jpg {n}").add_landmarks(tmp_path / "points")
+
+
+def test_one_row_without_numbers_does_not_hide_the_landmarks(listed):
+    points = " ".join(map(str, FACE.ravel()))
+    with pytest.raises(UserError, match="line 10: found 'nan'"):
+        listed("{i}.jpg {n} {name}", names=[points, points, "nan " * 10], label_column="2")

@@ -135,8 +135,8 @@ class ImageList:
     def _points_by_fit(self, sample: list[_Row]) -> list[int]:
         """Find the landmarks among the numbers that end the rows, by their fit to a face."""
         rows = [split_numbers(row.cells)[1] for row in sample if len(row.cells) == self._width]
-        count = min(map(len, rows), default=0)
-        if not COORDINATES <= count <= MAX_NUMBERS:
+        rows = [numbers for numbers in rows if COORDINATES <= len(numbers) <= MAX_NUMBERS]
+        if not (count := min(map(len, rows), default=0)):
             return []
         start = self._width - count
         usual = int(start == self._at + 1 and count > COORDINATES)  # After a numeric label.
