@@ -29,7 +29,8 @@ _OPTIONS: dict[str, Any] = {
         Option("--root", "--images", help="Where a list's paths start. Unset, the list's folder."),
     ],
     "label_column": Annotated[
-        str | None, Option(help="A list's column of labels: its heading, or its number from 1.")
+        str | None,
+        Option(help="A list's column of labels: its heading, its number from 1, or `folder`."),
     ],
     "landmarks": Annotated[
         str | None, Option(help="Align faces by this list of path, x1 y1 ... x5 y5.")

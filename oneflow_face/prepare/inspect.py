@@ -102,7 +102,7 @@ def _describe_onnx(path: Path, verify: bool) -> dict[str, Any]:
     checksum = metadata.pop(CHECKSUM_KEY, None)
     if verify and checksum is None:
         log.warning(_NO_CHECKSUM, path)
-    elif verify and checksum != weights_checksum(model):
+    elif verify and checksum != weights_checksum(model, path.parent):
         raise UserError(f"the weights in {path} have changed since its export. Export it again.")
     return {
         "kind": "model",

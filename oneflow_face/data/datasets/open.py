@@ -35,7 +35,7 @@ _PURPOSES = {
     "root": "a list of images",
     "label_column": "a list of images",
     "landmarks": "folders or a list, whose images have paths",
-    "person_depth": "folders of people",
+    "person_depth": "folders of people, or a list of their paths",
     "shared_names": "people with names",
     "unlisted": "a .rec file",
     "max_missing": "folders of people, a list or OFRecord parts",

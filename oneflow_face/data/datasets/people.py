@@ -1,5 +1,6 @@
 """Which names are one person, and which folder of a path names the person."""
 
+import logging
 import re
 import unicodedata
 from array import array
@@ -11,6 +12,8 @@ import numpy as np
 from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
 from oneflow_face.data.formats.image_folder import natural_order
 from oneflow_face.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"[0-9]+")
 _NESTED_SHARE = 0.8
@@ -72,7 +75,9 @@ def label_by_folder(
 def check_depth(paths: Sequence[str], where: Path, options: SourceOptions) -> None:
     """Refuse to guess which folder is the person, if nearly all of the `paths` have several."""
     nested = [path for path in paths if path.lstrip("/").count("/") > 1]
-    if options.person_depth is None and len(nested) > _NESTED_SHARE * len(paths):
+    if options.person_depth or not nested:
+        return
+    if len(nested) > _NESTED_SHARE * len(paths):
         *folders, _ = nested[0].lstrip("/").split("/")
         choices = (
             f"--person-depth {depth} if it is {'/'.join(folders[:depth])!r}"
@@ -82,3 +87,4 @@ def check_depth(paths: Sequence[str], where: Path, options: SourceOptions) -> No
             f"The images of {where} lie two or more folders deep, like {nested[0]}, so it is not "
             f"clear which folder is the person. Add {', or '.join(choices)}."
         )
+    log.info("%s: images in subfolders, like %s, count as the top folder's.", where, nested[0])

@@ -139,8 +139,11 @@ class RecordIOImages(Reader):
             )
             check_missing(missing, len(paths), options, problem)
         self._listed, self.lengths = (paths, places), self._of_kept(self._records.lengths)
-        kept_paths = map(self.source_path, range(len(self.lengths)))
-        sample = [self.source_path(row) for row in sample_rows(len(self.lengths), _PROBES)]
+        self.labels = self._of_kept(self._records.labels)
+        if not options.labelled:
+            return
+        kept_paths = map(self.source_path, range(len(self)))
+        sample = [self.source_path(row) for row in sample_rows(len(self), _PROBES)]
         check_depth(sample, listing, options)
         self.labels, self.names = label_by_folder(kept_paths, listing, options)
         self.numbered = False

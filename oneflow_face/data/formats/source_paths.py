@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.errors import UserError
+from oneflow_face.system import atomic
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def is_paths_file(path: Path) -> bool:
 def write_paths(packed: Path, paths: Iterable[str], lengths: Lengths) -> None:
     """One path for each image, or "" if it has none. Their `lengths` tie the file to them."""
     remaining, offsets = iter(paths), array("q", [len(_FIRST_LINE)])
-    with paths_file(packed).open("wb") as file:
+    with atomic.replacing(paths_file(packed)) as temporary, temporary.open("wb") as file:
         file.write(_FIRST_LINE)
         while block := list(islice(remaining, _BLOCK)):
             text = "\0".join(block).encode(errors="surrogateescape")

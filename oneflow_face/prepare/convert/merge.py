@@ -5,7 +5,7 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, combinations
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,8 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, count_labels, positions_in
 from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
 from oneflow_face.data.datasets.people import is_number, name_key
+from oneflow_face.data.formats.dataset_folder import read_dataset_manifest
+from oneflow_face.data.formats.source_paths import paths_file, read_paths
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,28 @@ def check_merge(sources: Sequence[Images], options: SourceOptions) -> None:
             f"{next(iter(shared.values()))}. Add --shared-names merge if a name is one person in "
             "all of them, or --shared-names apart if they are different people."
         )
+    for source in sources:
+        for path, name in _held_out_folders(source):
+            if (owner := owners.get(name_key(name), source)) is not source:
+                raise UserError(
+                    f"{path} holds {name!r} out of training, but {owner.path} has that name too. "
+                    "Merge the original sources and split them once, or remove that pair set."
+                )
+
+
+def _held_out_folders(source: Images) -> Iterator[tuple[Path, str]]:
+    """Yield the pair sets that `--split` made, with each folder that their images came from."""
+    splits = read_dataset_manifest(source.root).get("splits", {})
+    for path in source.pair_sets:
+        if path.stem in splits and paths_file(path).is_file():
+            from oneflow_face.data.formats.pairs import read_pair_set  # Slow to load.
+
+            files = read_paths(path, [len(image) for image in read_pair_set(path).images]) or ()
+            for folder in sorted({posixpath.dirname(files[at]) for at in range(len(files))}):
+                # The name may start below a source's own folder, and end above a video's.
+                parts = folder.split("/")
+                for start, stop in combinations(range(len(parts) + 1), 2):
+                    yield path, "/".join(parts[start:stop])
 
 
 def _real_name(source: Images, label: int) -> str:

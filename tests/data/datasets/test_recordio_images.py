@@ -113,6 +113,7 @@ def test_deeper_paths_in_the_list_need_a_depth(tmp_path):
     with pytest.raises(UndecidedError, match="--person-depth 2"):
         open_images(write_dcface(tmp_path, paths))
     assert paths_in(tmp_path, person_depth=2) == expected(paths)
+    assert open_images(tmp_path, labelled=False).name(1) == paths[1]
 
 
 def test_a_list_does_not_override_labels_that_the_records_have(tmp_path):

@@ -7,7 +7,7 @@ from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
 from oneflow_face.data.formats.pairs import read_pair_set
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
-from tests.data.samples import numbered, samples_in, write_rec
+from tests.data.samples import numbered, samples_in, write_people, write_rec
 
 MERGE, APART = SourceOptions(shared_names="merge"), SourceOptions(shared_names="apart")
 
@@ -67,6 +67,15 @@ def test_no_name_lies_on_both_sides_of_a_split(tmp_path, how, seed):
     sides += [names_in(read_pair_set(out / name).images) for name in ("val.bin", "test.bin")]
     assert [len(side) for side in sides] == [12, 4, 4]
     assert set.union(*sides) == set(names)
+
+
+def test_a_merge_does_not_bring_held_out_people_back(tmp_path):
+    write_people(tmp_path / "faces", {f"person {at}": 5 for at in range(6)})
+    convert([tmp_path / "faces"], split := tmp_path / "split", split="0.6,0.4")
+    with pytest.raises(UserError, match=r"val\.bin holds 'person .' out of training"):
+        convert([split, tmp_path / "faces"], tmp_path / "out", reading=MERGE)
+    others = write_named(tmp_path / "others", ["ann", "bo"])
+    assert convert([split, others], tmp_path / "out")["pair_sets"] == ["val"]
 
 
 @pytest.mark.parametrize("reading", [SourceOptions(), MERGE])
