@@ -145,7 +145,7 @@ def test_the_fast_cpu_convolutions_are_the_same_convolutions(conv):
         return y, *torch.autograd.grad(y.float().square().sum(), [x, layer.weight])
 
     expected = run(x.float())
-    speed_up(layer)
+    speed_up(layer, torch.bfloat16)
     assert type(layer) is not torch.nn.Conv2d
     with torch.autocast("cpu", torch.bfloat16):
         found = run(x)

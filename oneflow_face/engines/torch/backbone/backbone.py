@@ -50,7 +50,7 @@ class Backbone:
         self._hardware, self._freeze_bn = hardware, freeze_bn
         self.module = build_backbone(spec).to(hardware.device, memory_format=torch.channels_last)
         if hardware.device.type == "cpu":
-            speed_up(self.module)
+            speed_up(self.module, hardware.dtype)
         first, *middle, last = self.module.stages()
         stages = [partial(_from_bytes, first, spec.input_std), *middle, partial(_in_fp32, last)]
         self._stages: list[Stage] = stages
