@@ -64,5 +64,7 @@ cd "$root"
     -m "not slow and not hypothesis" -k "not (sixteen_bits and PPM)" \
     tests/{cli,config,data,evaluation,export,inference,prepare,weights,training/reporting,test_api.py} \
     tests/engines/torch/{test_builds,head/test_head}.py
-# Only here does the check for an old driver meet a real CUDA build of torch.
-"$venv/bin/python" -m pytest --quiet -m slow tests/engines/torch/test_builds.py
+# Only here does the check for an old driver meet a real CUDA build of torch. This torch's Inductor
+# also writes other CUDA source than the newest. One family of backbones stands for all, to save time.
+"$venv/bin/python" -m pytest --quiet --numprocesses=2 -m slow -k "not each_family or r50" \
+    tests/engines/torch/{test_builds,test_cuda_source}.py

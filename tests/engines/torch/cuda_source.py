@@ -7,8 +7,6 @@ for good and needs Triton, so it is a program of its own: `python -m ... CASE` p
 import contextlib
 import copy
 import json
-import math
-import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -24,6 +22,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
@@ -53,7 +52,7 @@ A100 = SimpleNamespace(
     L2_cache_size=40 << 20,
     gcnArchName="",
 )
-TRACED, KERNELS, ALLOCATIONS = [], [], []
+TRACED, KERNELS, WRAPPERS = [], [], []
 
 
 class Generated(BaseException):
@@ -72,9 +71,12 @@ def pretend_to_have_a_gpu():
         "torch.utils._triton.triton_hash_with_backend": "none",
         "torch._inductor.fx_passes.joint_graph.lazy_init": None,
         "torch._inductor.runtime.triton_helpers.set_driver_to_gpu": None,
+        # Without cuDNN, torch would plan for its slow convolution, whose results are NCHW.
+        "torch._C._select_conv_backend": torch._C._ConvBackend.Cudnn,
     }
     for name, value in stand_ins.items():
         mock.patch(name, return_value=value).start()
+    mock.patch("torch._C._conv_determine_backend_memory_format", layout_of_cudnn).start()
     mock.patch.object(GraphLowering, "compile_to_module", keep_source).start()
     mock.patch("torch._inductor.async_compile.AsyncCompile.triton", keep_kernel).start()
     # The method would enter the device first.
@@ -84,10 +86,15 @@ def pretend_to_have_a_gpu():
     torch._functorch.config.enable_autograd_cache = False
 
 
+def layout_of_cudnn(images, weight, _backend):
+    """Channels-last if either operand is, as in ATen's `cudnn_conv_suggest_memory_format`."""
+    layouts = [suggest_memory_format(each) for each in (images, weight)]
+    return torch.channels_last if torch.channels_last in layouts else torch.contiguous_format
+
+
 def keep_source(graph):
     wrapper, _ = graph.codegen()
-    shapes = re.findall(r"empty_strided_cuda\(\((.*?)\)", wrapper.value)
-    ALLOCATIONS.extend(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
+    WRAPPERS.append(wrapper.value)
     PyCodeCache.load(wrapper.value.replace("from torch._C import _cuda_getCurrentRawStream", "#"))
     raise Generated
 
@@ -185,4 +192,4 @@ if __name__ == "__main__":
     pretend_to_have_a_gpu()
     lower_all()
     kernels = [describe(kernel) for kernel in KERNELS]
-    print(json.dumps({"kernels": kernels, "graphs": len(TRACED), "largest": max(ALLOCATIONS)}))
+    print(json.dumps({"kernels": kernels, "wrappers": WRAPPERS}))

@@ -197,4 +197,7 @@ class Head:
 
 def _alias(rows: Tensor) -> Tensor:
     """The same memory, as a tensor that the compiler takes for another. See `tiles.update`."""
-    return rows if rows.is_meta or rows.shape[1] == 1 else torch.from_dlpack(rows)
+    if rows.shape[1] == 1:
+        return rows
+    # The meta device has no memory to share, but must be traced as a real one is.
+    return torch.empty_like(rows) if rows.is_meta else torch.from_dlpack(rows)

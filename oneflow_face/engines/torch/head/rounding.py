@@ -16,7 +16,10 @@ def noise(rows: Tensor, width: int, seed: Tensor) -> Tensor:
     """32 well-mixed bits for each value of some rows: int32 (rows, width). Products wrap."""
     starts = (rows.to(torch.int32) * 0x2C1B3C6D + seed) * 0x297A2D39
     # Inductor would fold a factor on the columns into C++ index arithmetic, which must not wrap.
-    mixed = starts[:, None] + torch.arange(width, dtype=torch.int32, device=rows.device)
+    # On a GPU, torch before 2.13 gives an arange the type of the kernel's indices, which is int64
+    # for a large shard. Only a cast of the sum undoes that, and it would slow a CPU down.
+    kind = torch.int32 if rows.device.type == "cpu" else torch.int64
+    mixed = (starts[:, None] + torch.arange(width, dtype=kind, device=rows.device)).to(torch.int32)
     mixed = (mixed ^ (mixed >> 15)) * 0x45D9F3B
     mixed = (mixed ^ (mixed >> 13)) * 0x27D4EB2F
     return mixed ^ (mixed >> 16)

@@ -157,6 +157,26 @@ def test_adaface_tracks_the_norms_and_ignores_a_bad_step():
     assert torch.allclose(head.quality.statistics, expected)
 
 
+@pytest.mark.parametrize("kind", [torch.int32, torch.int64])
+def test_the_rounding_noise_is_a_32_bit_hash_of_the_seed_the_row_and_the_column(monkeypatch, kind):
+    arange = torch.arange  # The columns' type differs between a CPU and a GPU.
+    monkeypatch.setattr(torch, "arange", lambda count, **_: arange(count, dtype=kind))
+
+    def wrap(number):
+        return (number + 2**31) % 2**32 - 2**31
+
+    def hashed(row, column, seed):
+        bits = wrap((row * 0x2C1B3C6D + seed) * 0x297A2D39 + column)
+        bits = wrap((bits ^ bits >> 15) * 0x45D9F3B)
+        bits = wrap((bits ^ bits >> 13) * 0x27D4EB2F)
+        return bits ^ bits >> 16
+
+    # With this seed, the sum for row 0 passes 2^31 at its third column.
+    rows, seed = [0, 1, 5_000_000, 2**31 - 1], wrap((2**31 - 2) * pow(0x297A2D39, -1, 2**32))
+    found = noise(torch.tensor(rows).int(), 5, torch.tensor(seed).int())
+    assert found.tolist() == [[hashed(row, column, seed) for column in range(5)] for row in rows]
+
+
 @pytest.mark.parametrize("value", [1.0003, -0.01234, 1 + 2**-8])
 def test_stochastic_rounding_picks_a_neighbour_without_bias(value):
     values, rows = torch.full((64, 64), value), torch.arange(64)
