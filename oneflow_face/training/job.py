@@ -1,6 +1,6 @@
 """A training job on one rank: check everything, set up, run the loop, and leave a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
+from oneflow_face.inference.tile_device import open_tile_device
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.resuming import find_checkpoints, tidy
 from oneflow_face.training.checkpoints.saving import Saver
@@ -76,7 +77,9 @@ def _set_up(
 ) -> Loop:
     folder, run = Path(settings.output or ".").expanduser(), None
     if context.rank == 0:
-        run = stack.enter_context(closing(RunFolder(folder, context.launch_id)))
+        run = stack.enter_context(
+            closing(RunFolder(folder, context.launch_id, lock=settings.lock_output))
+        )
         if settings.teacher and run.would_replace(settings.teacher):
             raise UserError(
                 f"teacher={settings.teacher} lies in output={folder}, where this run would replace "
@@ -88,23 +91,22 @@ def _set_up(
     reporter = Reporter()
     if run:  # The first changes to the run folder, now that nothing is left to refuse.
         step = start.state.step
-        run.begin(settings, inputs.names_file, start.resumed_from, inputs.growth)
+        run.begin(settings, start.names_file, start.resumed_from, inputs.growth)
         log_file.open(folder)
         tidy(folder, step)
         log_job(settings, inputs, schedule, start.engine.description, teacher)
         steps = step, max(schedule.last_step, step), schedule.steps_per_epoch
         reporter = open_reporters(Run(settings, folder, *steps))
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
-    score = partial(_score, inputs, start.engine, context, settings)
     return Loop(
         settings=settings,
         context=context,
         schedule=schedule,
         engine=start.engine,
-        meter=Meter(settings, context, start.state.bad_images),
+        meter=Meter(settings, context, start.state.bad_images, len(inputs.training_data)),
         saver=stack.enter_context(closing(Saver(settings, start.engine, context, folder))),
         reporter=reporter,
-        score_sets=score if inputs.sets else None,
+        score_sets=_scorer(inputs, start.engine, context, settings) if inputs.sets else None,
         start=start.state,
     )
 
@@ -142,19 +144,26 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
     }
 
 
-def _score(
+def _scorer(
     inputs: Inputs, engine: Engine, context: RankContext, settings: Settings
-) -> dict[str, Score]:
+) -> Callable[[], dict[str, Score]]:
     def centres() -> Iterator[tuple[int, np.ndarray]]:
         share = shard_of(inputs.training_data.num_classes, context.rank, context.size)
         for piece in share.pieces(_CENTRES_AT_ONCE):
             yield piece.start, to_float32(engine.rows(piece.start, piece.stop)["centres"])
 
-    sizes, normalised = (
-        (settings.image_size, settings.val_batch_size),
+    # OneFlow's ranks load no torch, so they compare embeddings on the host.
+    wanted = settings.device if settings.engine == "torch" else "cpu"
+    model = EvalModel(
+        engine.embed,
+        context,
+        settings.image_size,
+        settings.val_batch_size,
+        centres,
         loss_named(settings.loss).normalised,
+        device=open_tile_device(wanted, context.local_rank),
     )
-    return score_sets(inputs.sets, EvalModel(engine.embed, context, *sizes, centres, normalised))
+    return partial(score_sets, inputs.sets, model)
 
 
 def _summaries(scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:

@@ -4,18 +4,30 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import DataSettings, Settings
 from oneflow_face.data.loader.loader import Batch
 from oneflow_face.ranks.context import RankContext
 
 log = logging.getLogger(__name__)
 
 
+def most_bad_images(settings: DataSettings, dataset_size: int) -> int:
+    """Unless the user has set it, the limit is 5% of the dataset, but from 3 to 100."""
+    if settings.max_bad_images is not None:
+        return settings.max_bad_images
+    return min(max(dataset_size // 20, 3), 100)
+
+
 class Meter:
     def __init__(
-        self, settings: Settings, context: RankContext, bad_images: Iterable[str] = ()
+        self,
+        settings: Settings,
+        context: RankContext,
+        bad_images: Iterable[str] = (),
+        dataset_size: int = 0,
     ) -> None:
         self._settings, self._context = settings, context
+        self._most_bad = most_bad_images(settings, dataset_size)
         self.bad_images = dict.fromkeys(bad_images)
         """One message for each unreadable image, in the order in which they were met."""
         self.failure: str | None = None
@@ -75,9 +87,9 @@ class Meter:
         if problem not in self.bad_images:
             self.bad_images[problem] = None
             log.warning("Leaving out an unreadable image: %s", problem)
-        if len(self.bad_images) > self._settings.max_bad_images:
+        if len(self.bad_images) > self._most_bad:
             self.failure = (
                 f"{len(self.bad_images)} images are unreadable, which is over max_bad_images="
-                f"{self._settings.max_bad_images}. The last is {problem.rstrip('.')}. "
+                f"{self._most_bad}. The last is {problem.rstrip('.')}. "
                 "`inspect --verify` lists them all. Raise the limit, or repair them, and resume."
             )

@@ -4,6 +4,7 @@ import pytest
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import StepStats
+from oneflow_face.ranks.context import RankContext
 from oneflow_face.training import meter
 from oneflow_face.training.loop import StatsReader
 from oneflow_face.training.meter import Meter
@@ -34,3 +35,14 @@ def test_readings_between_log_lines_add_up_to_the_mean():
     stats = step_stats.take(41)
     assert stats.loss == pytest.approx((15 * 2 + 15 * 4 + 5 * 8) / 35)
     assert stats.skipped == 6
+
+
+@pytest.mark.parametrize(
+    ("changes", "images", "allowed"),
+    [({}, 16, 3), ({}, 150, 7), ({}, 10**6, 100), ({"max_bad_images": 120}, 150, 120)],
+)
+def test_only_a_small_share_of_a_dataset_may_be_unreadable(changes, images, allowed):
+    own = Meter(Settings(**changes), RankContext(), dataset_size=images)
+    batches = (SimpleNamespace(failure=None, resized=0, problems=[str(n)]) for n in range(images))
+    assert next(n for n, batch in enumerate(batches) if own.sync(batch)) == allowed
+    assert f"over max_bad_images={allowed}." in own.failure

@@ -75,16 +75,16 @@ def test_a_run_logs_the_distance_and_resumes_exactly(files, kind, tmp_path):
     )
 
 
-def test_a_resume_with_another_teacher_or_none_is_noticed(files, tmp_path):
+def test_a_resume_with_another_teacher_or_none_must_be_asked_for(files, tmp_path):
     train_here(tmp_path, max_steps=1)
-    changes = [
-        (files["ours"], "trained with no teacher. The projection"),
-        (files["onnx"], "trained with another teacher. The projection"),
-        (None, "trained with a teacher, and this job has none"),
-    ]
-    for step, (teacher, said) in enumerate(changes, 2):
-        train_here(tmp_path, teacher=teacher, max_steps=step, resume=True)
-        assert said in (tmp_path / "train.log").read_text()
+    train_here(tmp_path, teacher=files["ours"], max_steps=2, resume=True)
+    for step, teacher, now in [(3, files["onnx"], "another one"), (4, None, "none")]:
+        changes = {"teacher": teacher, "max_steps": step, "resume": True}
+        config = (tmp_path / "config.json").read_text()
+        with pytest.raises(UserError, match=f"this job has {now}.*change_teacher=True"):
+            train_here(tmp_path, **changes)
+        assert (tmp_path / "config.json").read_text() == config
+        train_here(tmp_path, **changes, change_teacher=True)
     assert ["teacher_loss" in line for line in logged(tmp_path).values()] == [0, 1, 1, 0]
 
 

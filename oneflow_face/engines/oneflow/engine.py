@@ -16,6 +16,7 @@ from oneflow_face.engines.interface import Arrays, Rates, StepStats
 from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
 from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.saved_teacher import check_teacher
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
@@ -45,7 +46,7 @@ class OneFlowEngine:
         if context.size > 1:
             try_collectives(context, partial(exchange, device))
         half = device == "cuda" and settings.graph and settings.precision != "fp32"
-        self._group = context.group
+        self._group, self._change_teacher = context.group, settings.change_teacher
         self._stepper = Stepper(settings, spec, shard, num_classes, device, half)
         self._backbone, self._head = self._stepper.backbone, self._stepper.head
         self._scaler = self._stepper.scaler
@@ -94,6 +95,7 @@ class OneFlowEngine:
         return self._backbone.velocity() | self._scaler.state()
 
     def load_optimiser_state(self, state: Arrays) -> None:
+        check_teacher(state, None, may_change=self._change_teacher)
         self._settle()
         self._backbone.load_velocity(state)
         self._scaler.load_state(state)

@@ -25,7 +25,7 @@ _GRAPH_ONLY = (
 )
 ALLOWED = {
     *(key for section in SHARED_SECTIONS for key in section.model_fields),
-    *("model_load_dir", "head_init", "freeze_backbone_steps"),
+    *("model_load_dir", "head_init", "same_labels", "freeze_backbone_steps", "change_teacher"),
     *_GRAPH_ONLY,
     *("engine", "device", "precision", "fp16", "graph", "cuda_graphs", "seed", "num_threads"),
     *("network", "embedding_size", "fc_type", "net_blocks", "image_size", "dropout", "freeze_bn"),

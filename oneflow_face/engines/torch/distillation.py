@@ -1,6 +1,5 @@
 """The teacher's embeddings of a step's images, and the backbone's cosine distance to them."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.engines.interface import Arrays, Teacher
+from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.torch.backbone.backbone import Backbone
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.seeds import Purpose, generator
 
-log = logging.getLogger(__name__)
-
-PROJECTION, CHECKSUM = "torch.teacher_projection", "torch.teacher_checksum"
-"""Their names in a checkpoint's optimiser state."""
+PROJECTION = "torch.teacher_projection"
+"""Its name in a checkpoint's optimiser state."""
 
 
 class Distillation:
@@ -60,22 +57,6 @@ class Distillation:
         """These images' part of the mean over the whole step, on all ranks."""
         projection = self.parameters.get(PROJECTION)
         return self._distance(embeddings, projection, targets, weights, total_weight)
-
-
-def has_same_teacher(saved: Arrays, distillation: Distillation | None) -> bool:
-    """Whether a checkpoint's optimiser state goes with this job's teacher. If not, it says so."""
-    if distillation is None:
-        if CHECKSUM in saved:
-            log.warning("The checkpoint was trained with a teacher, and this job has none.")
-        return CHECKSUM not in saved
-    if np.array_equal(saved.get(CHECKSUM, ()), distillation.checksum):
-        return True
-    log.warning(
-        "The checkpoint was trained with %s teacher.%s",
-        "another" if CHECKSUM in saved else "no",
-        " The projection to this one's width starts anew." if distillation.parameters else "",
-    )
-    return False
 
 
 def _mean_distance(

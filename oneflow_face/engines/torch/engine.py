@@ -15,12 +15,13 @@ from oneflow_face.data.loader.shard import Shard
 from oneflow_face.engines.data_wait import DataWait
 from oneflow_face.engines.interface import Arrays, Rates, StepStats, Teacher
 from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.saved_teacher import CHECKSUM, check_teacher
 from oneflow_face.engines.torch import trial
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
 from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.data_wait import GpuDataWait
 from oneflow_face.engines.torch.device import Hardware, open_hardware
-from oneflow_face.engines.torch.distillation import CHECKSUM, PROJECTION, has_same_teacher
+from oneflow_face.engines.torch.distillation import PROJECTION
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.ranks.context import RankContext
@@ -47,8 +48,9 @@ class TorchEngine:
         self._step = step = Step(settings, spec, shard, hardware, collectives, phases, teacher)
         self._backbone, self._head = step.backbone, step.head
         trial.choose_path(step, group)
-        graphs = ", CUDA graphs" if step.replay.on else ""
-        self.description = f"torch {torch.__version__}, {hardware}{graphs}"
+        graphs = "CUDA graphs" if step.replay.on else ""
+        facts = f"torch {torch.__version__}", str(hardware), graphs, collectives.transport
+        self.description = ", ".join(filter(None, facts))
 
     @classmethod
     def open(
@@ -95,8 +97,9 @@ class TorchEngine:
         return state | ({CHECKSUM: distillation.checksum} if distillation else {})
 
     def load_optimiser_state(self, state: Arrays) -> None:
-        trained = self._trained()
-        if not has_same_teacher(state, self._step.distillation):
+        trained, distillation = self._trained(), self._step.distillation
+        checksum = distillation.checksum if distillation else None
+        if not check_teacher(state, checksum, may_change=self._step.settings.change_teacher):
             trained = {name: t for name, t in trained.items() if not name.endswith(PROJECTION)}
         scalars = {name: tensor for name, tensor in self._scalars().items() if name in state}
         for name, tensor in (trained | scalars).items():

@@ -80,6 +80,7 @@ class MetricsFile(Reporter):
 
     def __init__(self, run: Run) -> None:
         self._path = run.folder / METRICS
+        self._unwritten: list[Line] = []
         self.scored: set[tuple[int, str]] = set()
         with atomic.replacing(self._path) as temporary, temporary.open("w") as file:
             for line in read_lines(run.folder) if run.start_step else ():
@@ -95,13 +96,17 @@ class MetricsFile(Reporter):
         self._append(validation_lines(step, scores, self.scored))
 
     def close(self, outcome: Outcome) -> None:
+        self._append([])
         atomic.sync(self._path)
 
     def _append(self, lines: list[Line]) -> None:
+        """Lines that cannot be written, as on a full disk, wait for the next call."""
+        self._unwritten += lines
         with atomic.writing_to(self._path), self._path.open("ab", buffering=0) as file:
             end = file.tell()
-            data = "".join(map(_encode, lines)).encode()
+            data = "".join(map(_encode, self._unwritten)).encode()
             if file.write(data) < len(data):
                 # Half a line would spoil the next one too.
                 file.truncate(end)
                 raise OSError(errno.ENOSPC, "the disk is full")
+        self._unwritten = []

@@ -40,7 +40,7 @@ def test_each_step_stands_once_after_a_resume(start, at, score, folder, torn):
     assert lines == [(1, 100), (1, "lfw"), (2, 50), (2, "lfw"), (3, 7)]
 
 
-def test_a_file_that_cannot_be_written_is_named_once_and_tried_again(start, at, folder, warned):
+def test_a_file_that_cannot_be_written_is_named_once_and_loses_no_line(start, at, folder, warned):
     reporter = start()
     path = folder / "metrics.jsonl"
     path.unlink()
@@ -51,4 +51,4 @@ def test_a_file_that_cannot_be_written_is_named_once_and_tried_again(start, at, 
     reporter.progress(at(3))
     (warning,) = warned()
     assert "metrics.jsonl" in warning
-    assert [line["step"] for line in read(folder)] == [3]
+    assert [line["step"] for line in read(folder)] == [1, 2, 3]
