@@ -30,7 +30,6 @@ from oneflow_face.errors import UserError
         ("output=1e5 sacred_mongo_db=True", {"output": "1e5", "sacred_mongo_db": "True"}),
         ("--output 'a b=c, d'", {"output": "a b=c, d"}),
         ("network=\\'r18\\'", {"network": "r18"}),
-        ("stage_dir=~/ram", {"stage_dir": str(Path.home() / "ram")}),
         ("total_steps=1e3 num_classes=10_000", {"total_steps": 1000, "num_classes": 10000}),
         ("--warmup_epoch -1 num_image=forget", {"warmup_epoch": 0, "num_image": None}),
         ("nccl_fusion_max_ops=0", {"nccl_fusion_max_ops": 64}),
@@ -48,6 +47,10 @@ from oneflow_face.errors import UserError
 def test_words_become_typed_settings(words, expected):
     settings = load_settings("base", shlex.split(words))
     assert {key: getattr(settings, key) for key in expected} == expected
+
+
+def test_a_tilde_is_the_home_folder():
+    assert load_settings("base", ["stage_dir=~/ram"]).stage_dir == str(Path.home() / "ram")
 
 
 @pytest.mark.parametrize(

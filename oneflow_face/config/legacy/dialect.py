@@ -26,5 +26,7 @@ class Dialect:
         if kept:
             log.warning(
                 "%s is read as a file for %s, which implies %s. Set a key to override it.",
-                *(path, self.trainer, ", ".join(kept)),
+                path,
+                self.trainer,
+                ", ".join(kept),
             )

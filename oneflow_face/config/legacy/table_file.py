@@ -53,7 +53,9 @@ def _drop_global_validation_batch(file: PythonFile, values: dict[str, Any]) -> N
     if total not in (each * devices, each * devices * nodes):
         log.warning(
             "val_batch_size=%d (%s) has no effect, as val_batch_size_per_device=%d beats it.",
-            *(total, file.path, each),
+            total,
+            file.path,
+            each,
         )
 
 
