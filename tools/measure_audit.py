@@ -145,10 +145,15 @@ def tally(findings: Path, truth: dict[str, list[set[str]]]) -> dict[str, dict[st
     result = {}
     for kind, faults in truth.items():
         named = [row["image"] or row["person"] for row in rows if row["kind"] == kind]
+        acted = [
+            row["image"] or row["person"] for row in rows if row["kind"] == kind and row["action"]
+        ]
         found = sum(not fault.isdisjoint(named) for fault in faults)
         result[kind] = {
             "planted": len(faults),
             "findings": len(named),
+            "with_action": len(acted),
+            "planted_with_action": sum(not fault.isdisjoint(acted) for fault in faults),
             "recall": round(found / len(faults), 3),
             "precision": round(found / max(len(named), 1), 3),
         }

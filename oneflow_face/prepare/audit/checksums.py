@@ -5,6 +5,7 @@ content. So a row that the user has pointed at something else is not mistaken fo
 """
 
 import hashlib
+import re
 from collections.abc import Callable
 from functools import cache, cached_property
 
@@ -54,7 +55,7 @@ class Checksums:
 
 def has_changed(cell: str, checksum: str) -> bool:
     """Whether the cell holds checksums of the same name, and this one is not among them."""
-    words = cell.lower().split()
+    words = re.findall(r"h[0-9a-f]{6}-[0-9a-f]{8}", cell.lower())
     name = checksum.partition("-")[0]
     return checksum not in words and any(word.startswith(f"{name}-") for word in words)
 

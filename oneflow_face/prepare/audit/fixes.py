@@ -136,8 +136,8 @@ def _lines(path: Path, people: People) -> Iterator[_Line]:
             continue
         if cells[0].startswith("#"):
             if headings[0] in _NEEDED[2:] and people.matching(cells[0].split("/")[0]):
-                problem = f"{cells[0]!r} is a comment or a name (a name needs an apostrophe first)"
-                raise _fault(path, line, problem)
+                doubt = f"{cells[0]!r} is a comment or a name (a name needs an apostrophe first)"
+                raise _fault(path, line, doubt)
             continue
         if problem := _problem(line):
             raise _fault(path, line, problem)
@@ -251,7 +251,11 @@ class _Source:
         elif line.row:  # An audit of format 1 wrote this row, so only the pictures can tell.
             least = min(_LEAST_LIKENESS, parse_number(line.score) or 1)
             if all(_likeness(self._images, row, each) < least for each in kept):
-                raise self._changed(line, f"{line.image!r} is no longer a copy of {line.other!r}")
+                problem = (
+                    f"{line.image!r} no longer looks like a copy of {line.other!r} (to drop it "
+                    "all the same, blank `other`)"
+                )
+                raise self._changed(line, problem)
 
     def _named(self, cell: str) -> list[int]:
         for text in readings(cell):

@@ -426,7 +426,7 @@ def test_the_searches_run_on_the_chosen_device(faces, hue_model, tmp_path, monke
 def test_ctrl_c_while_the_results_are_written_leaves_the_command_working(
     faces, hue_model, tmp_path, monkeypatch, step, earlier
 ):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     if earlier:
