@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# PyTorch's fp32 products go to MKL. On AMD's CPUs that does not use AVX-512, and has half of
+# oneDNN's speed. With only AVX2, MKL is the faster one.
+_PREFERS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() != "AVX2"
+)
 
 
 def product(left: Tensor, right: Tensor, transposed: bool = False) -> Tensor:
-    """`left @ right`, or `left @ right.T`, for which Inductor would write a copy of `right`.
-
-    On a CPU, fp32 would go to MKL, which has half of oneDNN's speed on AMD.
-    """
-    if not (_HAS_ONEDNN and left.device.type == "cpu" and left.dtype == torch.float32):
+    """`left @ right`, or `left @ right.T`, for which Inductor would write a copy of `right`."""
+    if not (_PREFERS_ONEDNN and left.device.type == "cpu" and left.dtype == torch.float32):
         return left @ (right.T if transposed else right)
     return (_opaque if torch.compiler.is_compiling() else _by_onednn)(left, right, transposed)
 
