@@ -97,7 +97,7 @@ def _tables(result: Result) -> Iterator[str]:
     yield from _table("Memory of a rank", result["parts_mb"] | {total: result["total_mb"]})
     yield from _table("Host memory of a node", result["node_parts_mb"] | {total: result["host_mb"]})
     sent = {f"sent: {name}": size for name, size in result["sent_mb"].items() if size}
-    head = {"the head's rows, read and written": result["head_traffic_mb"]}
+    head = {"the head's rows and temporaries, in memory": result["head_traffic_mb"]}
     yield from _table("Traffic of a rank in one step", head | sent)
     disk = {"a checkpoint": result["checkpoint_mb"], "the run, at most": result["disk_mb"]}
     yield from _table("Disk", disk)

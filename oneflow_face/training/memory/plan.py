@@ -127,12 +127,18 @@ class MemoryPlan:
         return parts
 
     def head_traffic(self) -> int:
-        """Through the device's memory in one step: centres read, then rows read and written."""
+        """What the head's kernels read and write in one step. A cache may serve some of it."""
         settings = self.settings
-        stored = 2 if settings.head_storage == "bf16" else 4
-        centres = settings.embedding_size * settings.sub_centres * stored
-        row = settings.gradient_acc * centres + 2 * row_bytes(settings)
-        return self.shard.budget(settings.sample_rate) * row
+        values = settings.embedding_size * settings.sub_centres
+        centre = values * (2 if settings.head_storage == "bf16" else 4)
+        state = row_bytes(settings) - centre
+        temporary = values * self.value_bytes
+        logits = settings.global_batch * settings.sub_centres * self.value_bytes
+        # A centre is read for its norm and again for its direction, which two products read.
+        forward = settings.gradient_acc * (2 * centre + 3 * temporary) + 5 * logits
+        # Its gradient is written once and read twice, and so are the centre and its state.
+        update = 3 * (temporary + centre + state + logits)
+        return self.shard.budget(settings.sample_rate) * (forward + update)
 
     def checkpoint_bytes(self) -> int:
         """Of one whole checkpoint, with every rank's classes."""
@@ -193,7 +199,11 @@ class MemoryPlan:
         per_image = (saved + _BACKWARD_COPIES * backbone.widest) * self.value_bytes
         half_weights = 2 * backbone.parameters if self.value_bytes == 2 else 0
         update = self._overhead("optimiser").weight_copies * 4 * backbone.parameters
-        return settings.batch_size * per_image + half_weights + update
+        scratch = 4 * backbone.winograd_scratch if self._takes_winograd_path() else 0
+        return settings.batch_size * per_image + half_weights + update + scratch
+
+    def _takes_winograd_path(self) -> bool:
+        return self.device == "cpu" and self.value_bytes == 4
 
     def _checkpoint(self) -> int:
         """A whole copy if `checkpoint_memory_mb` allows one, and otherwise a few files."""

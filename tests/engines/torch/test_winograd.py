@@ -16,6 +16,7 @@ from oneflow_face.engines.torch.backbone.cpu_convolutions import speed_up
 from oneflow_face.engines.torch.backbone.embedder import Embedder
 from oneflow_face.engines.winograd_shapes import scratch_values
 from oneflow_face.models.build import build_backbone, initial_weights
+from tests.training.tiny import assert_same_state, logged, train_here
 
 pytestmark = [
     pytest.mark.skipif(
@@ -175,3 +176,24 @@ def test_kernels_that_cannot_be_trusted_are_left_out_with_a_warning(fault, monke
     speed_up(layer, torch.float32)
     assert type(layer) is torch.nn.Conv2d
     assert "Winograd convolutions cannot be used" in messages.text
+
+
+R18 = {"network": "r18", "net_blocks": None, "image_size": 32, "batch_size": 8, "lr": 1e-4}
+
+
+def test_training_gives_the_losses_of_plain_convolutions(tmp_path, monkeypatch):
+    _, count = calls(lambda: train_here(tmp_path / "with", **R18, total_steps=4))
+    monkeypatch.setattr(winograd, "is_available", lambda: False)
+    train_here(tmp_path / "without", **R18, total_steps=4)
+    found, expected = (
+        [line["loss"] for line in logged(tmp_path / run).values()] for run in ("with", "without")
+    )
+    assert count >= 4 * 8
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_resumed_run_ends_with_the_same_bytes(tmp_path):
+    train_here(tmp_path / "whole", **R18, total_steps=2)
+    train_here(tmp_path / "parts", **R18, total_steps=2, max_steps=1)
+    train_here(tmp_path / "parts", **R18, total_steps=2, resume=True)
+    assert_same_state(tmp_path / "parts", tmp_path / "whole", 2)

@@ -199,3 +199,23 @@ def test_a_backbone_that_needs_values_gets_the_certain_plan(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     assert plan_of(1000, "network=moody:Net").backbone is None
     assert plan_of(1000, "network=vit_t").backbone.saved > 0
+
+
+def test_winograds_scratch_is_counted_only_where_that_path_runs():
+    fp32 = plan_of(100, "network=r18", "precision=fp32")
+    scratch = 4 * fp32.backbone.winograd_scratch
+    assert scratch > 4 * 36 * 512 * 512  # The transformed filters of the widest layer.
+    for plan, counted in [
+        (fp32, scratch),
+        (replace(fp32, value_bytes=2), 0),
+        (replace(fp32, device="cuda"), 0),
+    ]:
+        without = replace(plan, backbone=replace(plan.backbone, winograd_scratch=0))
+        assert plan.total - without.total == counted
+
+
+def test_the_heads_traffic_counts_its_temporaries_too():
+    plan = plan_of(10**6, "sample_rate=0.1", "precision=fp32", "batch_size=128")
+    # A centre has 2 KiB, its velocity 2, its direction and gradient 2 each, and its logits 0.5.
+    forward, update = 2 * 2 + 3 * 2 + 5 * 0.5, 3 * (2 + 2 + 2 + 0.5)
+    assert plan.head_traffic() == 10**5 * (forward + update) * 1024

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oneflow_face.engines.torch.backbone.cpu_convolutions import suits_winograd
+from oneflow_face.engines.winograd_shapes import scratch_values
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import ModelSpec
 
@@ -22,7 +24,7 @@ Sizes = dict[int, int]
 
 @dataclass(frozen=True)
 class Footprint:
-    """Counts of values, not bytes. All but `parameters` are for one image."""
+    """Counts of values, not bytes. All but the first and the last are for one image."""
 
     parameters: int = 0
     saved: int = 0
@@ -34,7 +36,9 @@ class Footprint:
     widest: int = 0
     """The largest activation."""
     flops: int = 0
-    """In convolutions and linear layers, forward and backward."""
+    """In convolutions and linear layers, forward and backward, multiplied the plain way."""
+    winograd_scratch: int = 0
+    """The most that one Winograd convolution needs, for any number of images."""
 
 
 @cache
@@ -80,7 +84,14 @@ def _trace(backbone: Any, x: Any) -> Footprint:
         saved_checkpointed=(sum(_sizes(entries).values()) + largest_stage) // _BATCH,
         widest=max(activations.values()) // _BATCH,
         flops=2 * sum(multiplies) // _BATCH,
+        winograd_scratch=max(map(_winograd_scratch, backbone.modules())),
     )
+
+
+def _winograd_scratch(layer: nn.Module) -> int:
+    if not (isinstance(layer, nn.Conv2d) and suits_winograd(layer)):
+        return 0
+    return scratch_values(layer.in_channels, layer.out_channels, layer.stride[0])
 
 
 def _sizes(tensors: Iterable[Tensor]) -> Sizes:
