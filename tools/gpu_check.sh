@@ -41,9 +41,10 @@ stage() {
         # This shard has over 2^31 values. Only a whole step checks itself, so it gets a tiny backbone.
         head-8M) face bench num_classes=8000000 sample_rate=0.1 head_storage=bf16 network=r18 \
             image_size=16 --seconds 2 ;;
-        # Other files may import extras that are not installed.
+        # Other files may import extras that are not installed, and strict markers would need xdist.
         tests) mapfile -t files < <(grep -rl --include='test_*.py' 'mark\.gpu' tests)
-            command=("$python" -m pytest -q -m gpu --junitxml="$folder/tests.xml" "${files[@]}") ;;
+            command=("$python" -m pytest -q -ra -m gpu -o addopts=--import-mode=importlib
+                --junitxml="$folder/tests.xml" "${files[@]}") ;;
         r50-all-gpus) face bench "${large[@]}" "$everywhere" allreduce_precision=fp32 "${timed[@]}" ;;
         r50-all-gpus-bf16) face bench "${large[@]}" "$everywhere" allreduce_precision=bf16 "${timed[@]}" ;;
         head-sampled) face bench "${large[@]}" --only head "${timed[@]}" ;;
