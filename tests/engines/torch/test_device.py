@@ -79,7 +79,9 @@ def test_what_an_old_gpu_leaves_eager_is_said_and_planned(monkeypatch, generatio
     def planned(generation, **more):
         monkeypatch.setattr(memory_check, "gpu_generations", lambda: [generation])
         on_gpu = settings.model_copy(update={"device": "cuda", **more})
-        return with_backbone(certain_plan(on_gpu, 10**6, 0)).device_parts()
+        parts = with_backbone(certain_plan(on_gpu, 10**6, 0)).device_parts()
+        del parts["safety margin"]  # It is a share of the others.
+        return parts
 
     eager, compiled = planned(8, graph=False), planned(8)
     assert eager != compiled
