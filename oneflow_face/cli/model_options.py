@@ -15,7 +15,8 @@ class Device(str, Enum):
 DeviceOption = Annotated[Device, typer.Option(help="`auto` takes a GPU if there is one.")]
 NetworkOption = Annotated[str | None, typer.Option(help="The network of foreign weights.")]
 BgrOption = Annotated[
-    bool, typer.Option("--bgr", help="The model takes BGR images, and its file does not say so.")
+    bool | None,
+    typer.Option("--bgr/--rgb", help="The colours that the model takes, if its file does not say."),
 ]
 DetectorOption = Annotated[
     str | None, typer.Option(help="A face detector's ONNX file, to find and align each face.")

@@ -11,7 +11,13 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
-from oneflow_face.evaluation.features import Extractor, Health, broadcast_array, gather_rows
+from oneflow_face.evaluation.features import (
+    Extractor,
+    Health,
+    broadcast_array,
+    check_left_out,
+    gather_rows,
+)
 from oneflow_face.evaluation.groups import Groups
 from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
 from oneflow_face.evaluation.intervals import MIN_PEOPLE, Estimate
@@ -156,6 +162,7 @@ class AllPairsSet:
             first = self._features(model, extractor, order)
             extractor.health(self.name)
             left_out |= extractor.left_out(self.name, scaling=False)
+        check_left_out(self.name, left_out, len(order), self.options.reading)
         embedded = Embedded(order, self.images.labels[order], first, second)
         if left_out:
             embedded = embedded[~np.isin(order, list(left_out))]
@@ -185,10 +192,7 @@ def open_all_pairs(name: str, images: Images, options: SetOptions) -> AllPairsSe
             f"{MAX_IMAGES:,}. List some of them, or draw a pair set with `pairs`."
         )
     if problem := _missing_kind(images.labels):
-        person = images.path / images.names.get(int(images.labels[0]), "")
-        deeper = images.kind == "folders" and images.name(0).count("/") > 1
-        advice = f"If {person} holds the people, give that." if deeper else "Add images."
-        raise UserError(f"{images.path}: {problem}. {advice}")
+        raise UserError(f"{images.path}: {problem}. Add images.")
     if skipped := images.skipped:
         log.info(
             "%s: entries passed over: %d. The first is %s: %s.", name, len(skipped), *skipped[0]

@@ -1,17 +1,24 @@
 """Top-1 and top-5 on labelled parts. Each rank ranks its own classes, so no head is gathered."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import Extractor, Health, broadcast_array, gather_rows
-from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.features import (
+    Extractor,
+    Health,
+    broadcast_array,
+    check_left_out,
+    gather_rows,
+)
+from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.intervals import Estimate, mean
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.search import Search
@@ -67,6 +74,7 @@ class LabelledSet:
     dataset: Images
     people: np.ndarray
     """The labels as they came, which stay when the dataset takes a grown head's."""
+    reading: SourceOptions = DEFAULT_OPTIONS
 
     @property
     def image_count(self) -> int:
@@ -97,6 +105,7 @@ class LabelledSet:
                 places.append(_places(scores, classes, labels))
         health = extractor.health(self.name)
         bad = dict(item for items in group.share(list(unreadable.items())) for item in items)
+        check_left_out(self.name, bad, self.image_count, self.reading)
         return self._count_hits(np.concatenate(places), bad, health) if group.rank == 0 else None
 
     def _count_hits(
@@ -111,14 +120,18 @@ class LabelledSet:
         return ClassificationScore(places, self.people, len(bad), health)
 
 
-def open_labelled(name: str, dataset: Images, num_classes: int | None) -> LabelledSet:
+def open_labelled(
+    name: str, dataset: Images, num_classes: int | None, options: SetOptions
+) -> LabelledSet:
     if num_classes is not None and dataset.num_classes > num_classes:
         raise UserError(
             f"{dataset.path} has labels up to {dataset.num_classes - 1}, but the head has "
             f"{num_classes} classes. Top-1 needs the people that the model was trained on. For "
             "others, use `--protocol all-pairs` (`val_protocol` in a config)."
         )
-    return LabelledSet(name, dataset, dataset.labels)
+    # A head's own images are scored as they were trained on, so no detector is used.
+    replace(options, detect=None).prepare(dataset)
+    return LabelledSet(name, dataset, dataset.labels, options.reading)
 
 
 def _best_classes(features: np.ndarray, model: EvalModel) -> tuple[np.ndarray, np.ndarray]:

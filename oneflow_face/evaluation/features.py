@@ -2,13 +2,15 @@
 
 import io
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
-from oneflow_face.evaluation.interface import AGAINST, EvalModel
+from oneflow_face.data.datasets.missing import check_missing
+from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
+from oneflow_face.evaluation.interface import AGAINST, EvalModel, ScoringFailedError
 from oneflow_face.inference.embed import Load, embed_batches, unit
 from oneflow_face.ranks.group import Group
 
@@ -17,6 +19,7 @@ log = logging.getLogger(__name__)
 COLLAPSED_BELOW = 0.05
 """At this spread the mean squared distance of a pair is half a step of the threshold grid."""
 _NAMED = 10
+"""Images that are named when they are left out. Even a small set may lose this many."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,22 @@ class Extractor:
         self._not_finite += int(counts[~finite].sum())
         self._lengths += float(counts[finite] @ lengths[finite].astype(np.float64))
         return np.where(finite[:, None], embeddings, 0).astype(np.float32)
+
+
+def check_left_out(
+    name: str, reasons: Mapping[int, str], total: int, reading: SourceOptions
+) -> None:
+    """Refuse figures that miss many images, as those may be the hardest. All ranks call this."""
+    if not reasons:
+        return
+    problem = (
+        f"{name}: {len(reasons):,} of {total:,} images cannot be used, so the figures would not "
+        f"be those of this set. The first is {reasons[min(reasons)]}."
+    )
+    try:
+        check_missing(len(reasons), total, reading, problem, spare=_NAMED)
+    except UndecidedError as error:
+        raise ScoringFailedError(str(error)) from None
 
 
 def gather_rows(group: Group, array: np.ndarray) -> np.ndarray:

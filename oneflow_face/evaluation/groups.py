@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.formats.csv_escaping import unescaped
 from oneflow_face.data.formats.image_folder import natural_order
 from oneflow_face.data.formats.lists.table import (
     Rows,
@@ -213,7 +214,7 @@ class _Finder:
 
 
 def _loosely(name: str) -> str:
-    name = name.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").removeprefix("'")
+    name = unescaped(name.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
     number = parse_number(name)
     exact = number is not None and abs(number) < 1e15
     return repr(number) if exact else name.casefold().replace("_", " ")

@@ -14,10 +14,11 @@ import numpy as np
 from oneflow_face.data.datasets.files import LooseImages, UnlabelledImages
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
 from oneflow_face.data.formats import tinyface
 from oneflow_face.data.formats.image_folder import PathList
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import Extractor, broadcast_array, gather_rows
+from oneflow_face.evaluation.features import Extractor, broadcast_array, check_left_out, gather_rows
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.searches import (
     DEFAULT_FPIRS,
@@ -86,6 +87,7 @@ class IdentificationSet:
     name: str
     images: SearchImages
     fpirs: Sequence[float]
+    reading: SourceOptions
     published: bool = False
     """A published protocol is scored as it is, whatever its images' sizes and copies."""
 
@@ -105,6 +107,7 @@ class IdentificationSet:
         left_out = probing.left_out(self.name, scaling=not self.published)
         if not len(rows):
             raise UserError(f"{self.name}: no probe can be used: {left_out[0]}.")
+        check_left_out(self.name, left_out, count, self.reading)
         health = probing.health(self.name)
 
         share, copies = model.share(len(images.gallery)), _Copies(images)
@@ -119,6 +122,7 @@ class IdentificationSet:
             device=model.device,
         )
         not_enrolled = enrolling.left_out(f"{self.name}'s gallery", scaling=not self.published)
+        check_left_out(f"{self.name}'s gallery", not_enrolled, len(images.gallery), self.reading)
         copied = sum(context.group.share(copies.count))
         if context.group.announce(not searches.enrolled.any()):
             raise UserError(
@@ -144,18 +148,15 @@ class IdentificationSet:
 def open_identification(
     name: str, probes: Path, gallery: Path, options: SetOptions
 ) -> IdentificationSet:
-    probing, enrolled = (
-        open_images(path, root=options.root, label_column=options.label_column)
-        for path in (probes, gallery)
-    )
+    probing, enrolled = (open_images(path, options.reading) for path in (probes, gallery))
     if (enrolled.labels == enrolled.labels[0]).all():
         raise UserError(f"{gallery} has only one person, so a search cannot go wrong. Enrol more.")
-    people = _match_people(probing, enrolled)
+    people = _match_people(probing, enrolled, options.reading.shared_names)
     images = SearchImages(options.prepare(probing), options.prepare(enrolled), people)
-    return IdentificationSet(name, images, options.fars or DEFAULT_FPIRS)
+    return IdentificationSet(name, images, options.fars or DEFAULT_FPIRS, options.reading)
 
 
-def _match_people(probes: Images, gallery: Images) -> np.ndarray:
+def _match_people(probes: Images, gallery: Images, shared_names: str | None) -> np.ndarray:
     """For each image of the gallery, its person's label among the probes, or -1."""
     by_number = not (probes.names and gallery.names)
 
@@ -166,6 +167,19 @@ def _match_people(probes: Images, gallery: Images) -> np.ndarray:
     wanted = {person(probes.names, label): label for label in np.unique(probes.labels).tolist()}
     labels, places = np.unique(gallery.labels, return_inverse=True)
     people = np.array([wanted.get(person(gallery.names, label), -1) for label in map(int, labels)])
+    enrolled = set(people.tolist())
+    unmatched = {_loosely(name): name for name, label in wanted.items() if label not in enrolled}
+    unmatched.pop("", None)
+    for place in np.flatnonzero(people < 0) if unmatched and shared_names != "apart" else ():
+        name = person(gallery.names, int(labels[place]))
+        if alike := unmatched.get(_loosely(name)):
+            if shared_names is None:
+                raise UndecidedError(
+                    f"{alike!r} in {probes.path} and {name!r} in {gallery.path} are spelt almost "
+                    "alike. Add --shared-names merge if such names are one person, or "
+                    "--shared-names apart if they are two."
+                )
+            people[place] = wanted[alike]
     if people.max() < 0:
         raise UserError(
             f"nobody in {probes.path} is in the gallery {gallery.path}. People are matched by "
@@ -174,20 +188,11 @@ def _match_people(probes: Images, gallery: Images) -> np.ndarray:
         )
     if not (probes.names or gallery.names or probes.path == gallery.path):
         log.info("Neither set names its people, so equal labels count as the same person.")
-    enrolled = set(people.tolist())
-    strangers = {_loosely(name): name for name, label in wanted.items() if label not in enrolled}
-    for label in map(int, labels[people < 0] if strangers else ()):
-        if alike := strangers.get(_loosely(name := person(gallery.names, label))):
-            log.warning(
-                f"{alike!r} in {probes.path} and {name!r} in {gallery.path} count as different "
-                "people, as do any others that are spelt differently. If they are one, rename them."
-            )
-            break
     return people[places].astype(np.int32)
 
 
 def _loosely(name: str) -> str:
-    return re.sub(r"[\W_]|(?<!\d)0+", "", name.casefold())
+    return re.sub(r"[\W_]|(?<!\d)0+(?=\d)", "", name.casefold())
 
 
 class _TinyFaceImages(LooseImages):
@@ -216,4 +221,4 @@ def open_tinyface(name: str, path: Path, options: SetOptions) -> IdentificationS
     probing = _TinyFaceImages(folder, probes.paths, probes.people)
     gallery = _TinyFaceImages(folder, mates.paths + paths, people)
     images = SearchImages(options.prepare(probing), options.prepare(gallery), people)
-    return IdentificationSet(name, images, options.fars or (), published=True)
+    return IdentificationSet(name, images, options.fars or (), options.reading, published=True)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
+from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.intervals import Estimate
 from oneflow_face.inference.embed import Embed
@@ -40,14 +42,22 @@ class SetOptions:
     """What `eval` asks of its sets, beyond the settings that training has too."""
 
     fars: Sequence[float] | None = None
-    prepare: Callable[[Images], Images] = lambda images: images
-    """Puts the detector, if there is one, in front of a set's images."""
+    detect: Callable[[Images], Images] | None = None
+    """Puts the detector in front of a set's images."""
+    image_size: int | None = None
+    """The model's. Without a detector, photos that are far larger are refused."""
     threshold: float | None = None
     groups: "GroupTable | None" = None
-    root: Path | None = None
-    """Where a list's paths start."""
-    label_column: str | None = None
+    reading: SourceOptions = DEFAULT_OPTIONS
     gallery: Path | None = None
+
+    def prepare(self, images: Images) -> Images:
+        """The images as the model is to see them."""
+        if self.detect:
+            return self.detect(images)
+        if self.image_size:
+            check_cropped(images, self.image_size, self.reading)
+        return images
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,9 @@ from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import LaunchSettings, ValidationSettings
 from oneflow_face.data.datasets.class_names import labelled_for
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.open import Source, check_options, find_source
+from oneflow_face.data.formats.dataset_folder import NAME_MAP
+from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import LabelledSet
@@ -22,17 +25,29 @@ from oneflow_face.evaluation.groups import Groups, GroupTable
 from oneflow_face.evaluation.interface import AGAINST, EvalModel, EvaluationSet, SetOptions
 from oneflow_face.evaluation.request import SEARCHES, Request
 from oneflow_face.evaluation.results import make_result, write_outputs
-from oneflow_face.evaluation.validation import Kind, find_sets, kind_of, open_set
+from oneflow_face.evaluation.validation import Kind, find_sets, kind_of, open_set, set_in
 from oneflow_face.inference.detector import DetectedImages, Detector, open_detector, report_faces
+from oneflow_face.inference.embed import finite
 from oneflow_face.inference.model import Model, open_model
+from oneflow_face.inference.tile_device import HOST, TileDevice, open_tile_device
 from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.console import Advance, progress
 from oneflow_face.weights import run_files
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest, read_manifest, read_rows
-from oneflow_face.weights.open import Chosen, checkpoint_of, choose_model
+from oneflow_face.weights.open import (
+    Chosen,
+    checkpoint_of,
+    choose_model,
+    model_files,
+    records_colours,
+)
 
 log = logging.getLogger(__name__)
+
+_LABELLED = {Kind.ALL_PAIRS, Kind.TOP_1, Kind.SEARCH}
+"""The sets that are sources of labelled images."""
+_TILED = {Kind.ALL_PAIRS, Kind.TOP_1, *SEARCHES}
 
 
 class EvalSettings(LaunchSettings, ValidationSettings):
@@ -43,16 +58,24 @@ class EvalSettings(LaunchSettings, ValidationSettings):
 class _Opened:
     """A model, with its head if a set needs one."""
 
+    path: Path
     model: Model
     head: tuple[Path, Manifest] | None
     option: str = ""
 
-    def on_rank(self, context: RankContext, batch_size: int, advance: Advance) -> EvalModel:
+    def on_rank(
+        self, context: RankContext, batch_size: int, advance: Advance, device: TileDevice
+    ) -> EvalModel:
         def embed(images: np.ndarray) -> np.ndarray:
             advance(len(images) * context.size)  # This rank's progress stands for that of all.
-            return self.model.embed(images)
+            embeddings = self.model.embed(images)
+            with np.errstate(over="ignore"):
+                finite(np.linalg.norm(embeddings, axis=1))
+            return embeddings
 
-        model = EvalModel(embed, context, self.model.image_size, batch_size, option=self.option)
+        model = EvalModel(
+            embed, context, self.model.image_size, batch_size, option=self.option, device=device
+        )
         if not self.head:
             return model
         normalised = loss_named(self.head[1].settings["loss"]).normalised
@@ -74,6 +97,8 @@ class _Task:
     groups: Groups | None
     """Unless the set counts its groups itself."""
     detected: list[DetectedImages]
+    images: Images | None
+    """Unless they are parts, which are scored by top-1."""
 
 
 def evaluate(
@@ -82,17 +107,17 @@ def evaluate(
     """Score the model of a `Request` on `val_targets`, or else on the sets of its run."""
     request = Request(**arguments)
     chosen = _choose_together(request.model, context)
-    settings, folder = _with_sets_of_run(settings, chosen.path, request.protocol)
-    paths, gallery = find_sets(settings, folder), None
-    if request.gallery:
-        (gallery,) = find_sets(settings.changed(val_targets=[request.gallery]), folder).values()
-    kinds = {name: kind_of(path, settings.val_protocol, gallery) for name, path in paths.items()}
-    request.check(kinds, paths, gallery)
+    settings, paths, gallery = _find_sets(settings, chosen.path, request)
+    kinds = {
+        name: kind_of(path, settings.val_protocol, gallery, request.reading)
+        for name, path in paths.items()
+    }
+    request.check(kinds)
+    sources = _sources(request, kinds, paths, gallery)
     options = SetOptions(
         threshold=request.threshold,
         groups=GroupTable(Path(request.groups).expanduser()) if request.groups else None,
-        root=Path(request.root).expanduser() if request.root else None,
-        label_column=request.label_column,
+        reading=request.reading,
         gallery=gallery,
     )
     compared, enrolling = _open_models(request, chosen, context, Kind.TOP_1 in kinds.values())
@@ -103,6 +128,11 @@ def evaluate(
     for name, kind in kinds.items():
         own = replace(options, fars=request.fpirs if kind in SEARCHES else request.fars)
         tasks[name] = _open_task(name, paths[name], kind, settings, own, compared, detector)
+    models_read = [each.path for each in (*compared, enrolling) if each]
+    request.prepare_outputs(_inputs(request, models_read, paths, sources, tasks))
+    device = HOST
+    if _TILED.intersection(kinds.values()):
+        device = open_tile_device(request.device, context.local_rank)
 
     # Every image is embedded with its mirror image, and for all pairs by the gallery's model too.
     images = sum(
@@ -111,7 +141,7 @@ def evaluate(
     )
     results = []
     with progress("Embedding", 2 * images * len(compared)) as advance:
-        place = context, settings.val_batch_size, advance
+        place = context, settings.val_batch_size, advance, device
         second = enrolling.on_rank(*place) if enrolling else None
         models = [replace(each.on_rank(*place), gallery=second) for each in compared]
         for name, task in tasks.items():
@@ -125,6 +155,47 @@ def evaluate(
     return {result.name: result.details for result in results}
 
 
+def _sources(
+    request: Request, kinds: Mapping[str, Kind], paths: Mapping[str, Path], gallery: Path | None
+) -> list[Source]:
+    """Find the sets that are sources of images, and refuse a source option that no set takes."""
+    labelled = [path for name, path in paths.items() if kinds[name] in _LABELLED]
+    searched = Kind.SEARCH in kinds.values()
+    labelled += [gallery] if gallery and searched else []
+    sources = [find_source(path, request.reading) for path in labelled]
+    used = {
+        "max_missing": bool(set(kinds.values()) - {Kind.IJB, Kind.IJB_SEARCH}),
+        "root": Kind.PAIR_LIST in kinds.values(),
+        "shared_names": searched,
+    }
+    check_options(sources, request.reading, also_used=[name for name in used if used[name]])
+    return sources
+
+
+def _inputs(
+    request: Request,
+    models: Sequence[Path],
+    paths: Mapping[str, Path],
+    sources: Sequence[Source],
+    tasks: Mapping[str, _Task],
+) -> Iterator[str | Path | None]:
+    """Every file that the command reads, and that has a name like one of its results."""
+    yield from (request.groups, request.detector, request.reading.landmarks)
+    for model in models:
+        yield from (*model_files(model), run_files.run_of(model) / NAME_MAP)
+    for path in paths.values():
+        yield from (path, paths_file(path), *path.glob("meta/*"))  # IJB's lists are in meta/.
+    for source in sources:
+        tables = (folder / NAME_MAP for folder in (source.folder, source.folder.parent))
+        yield from (source.path, *source.sidecars, *tables)
+    if request.plot:
+        # A list of pairs locates an image by its file. A source names it below its root.
+        roots = [Path(request.reading.root or source.folder) for source in sources]
+        for images in filter(None, (task.images for task in tasks.values())):
+            for row in range(len(images)):
+                yield from (images.locate(row), *(root / images.name(row) for root in roots))
+
+
 def _open_models(
     request: Request, chosen: Chosen, context: RankContext, needs_head: bool
 ) -> tuple[list[_Opened], _Opened | None]:
@@ -134,15 +205,21 @@ def _open_models(
     def other(option: str, name: str, needs_head: bool) -> _Opened:
         path = _choose_together(name, context).path
         head = _head_of(path) if needs_head else None
+        if request.bgr and request.other_bgr is None and not records_colours(path):
+            raise UserError(
+                f"--bgr is for the first model alone, and {name} does not record its colour order. "
+                "Add --other-bgr or --other-rgb."
+            )
         try:
             model = open_model(path, request.other_network, *place, bgr=request.other_bgr)
         except UserError as error:
-            message = re.sub(r"--(network|bgr)\b", r"--other-\1", str(error))
+            message = re.sub(r"--(network|bgr|rgb)\b", r"--other-\1", str(error))
             raise UserError(f"{option}: {message}") from error
-        return _Opened(model, head, option)
+        return _Opened(path, model, head, option)
 
     head = _head_of(chosen.path) if needs_head else None
-    compared = [_Opened(open_model(chosen.path, request.network, *place, bgr=request.bgr), head)]
+    first = open_model(chosen.path, request.network, *place, bgr=request.bgr)
+    compared = [_Opened(chosen.path, first, head)]
     if request.against:
         compared.append(other(AGAINST, request.against, needs_head))
     if not request.gallery_model:
@@ -169,14 +246,14 @@ def _open_task(
 ) -> _Task:
     detected: list[DetectedImages] = []
 
-    def prepare(images: Images) -> Images:
-        if detector is None:
-            return images
+    def detect(images: Images) -> Images:
+        assert detector is not None
         detected.append(DetectedImages(images, detector))
         return detected[-1]
 
     classes = min((each.head[1].num_classes for each in compared if each.head), default=None)
-    size, options = compared[0].model.image_size, replace(options, prepare=prepare)
+    size = compared[0].model.image_size
+    options = replace(options, detect=detect if detector else None)
     opened: Any = open_set(name, path, kind, settings, size, classes, options)
     groups, other = None, opened
     if kind is Kind.ALL_PAIRS:
@@ -184,7 +261,7 @@ def _open_task(
     elif options.groups and kind not in (Kind.PAIR_SET, Kind.TOP_1):
         groups = options.groups.of(getattr(opened.images, "probes", opened.images))
     views = [each.labelled(view) for each, view in zip(compared, (opened, other), strict=False)]
-    return _Task(views, groups, detected)
+    return _Task(views, groups, detected, getattr(opened, "images", None))
 
 
 def _count_faces(detected: list[DetectedImages], context: RankContext) -> dict[str, int]:
@@ -203,46 +280,64 @@ def _choose_together(model: str, context: RankContext) -> Chosen:
     return Chosen(Path(path), step)
 
 
-def _with_sets_of_run(
-    settings: EvalSettings, model: Path, protocol: str | None
-) -> tuple[EvalSettings, Path | None]:
-    """The settings, with the run's sets and protocol where none are named, and their folder."""
-    settings = settings.changed(val_protocol=protocol or "auto")
+def _find_sets(
+    settings: EvalSettings, model: Path, request: Request
+) -> tuple[EvalSettings, dict[str, Path], Path | None]:
+    """The settings with the run's protocol, the sets' paths, and the gallery's.
+
+    Where no set is named, those of the model's run are taken.
+    """
     try:
-        folder, targets = validation_of(model, settings.val_targets)
-        protocol = protocol or _run_of(model)[1].get("val_protocol", "auto")
+        run, saved = _run_of(model)
     except UserError as error:
         if not settings.val_targets:
             raise
         log.warning("%s Until then, sets are found only by their paths.", error)
-        return settings, None
-    if not (settings.val_targets or targets):
+        run, saved = model, {}
+    folders = _validation_folders(run, saved)
+    targets = [_locate(name, folders, typed=True) for name in settings.val_targets]
+    targets = targets or [_locate(name, folders) for name in saved.get("val_targets", [])]
+    if not targets:
         raise UserError(f"{model} has no validation sets of its own. Name a set after the model.")
-    return settings.changed(
-        val_targets=settings.val_targets or targets, val_protocol=protocol
-    ), folder
+    protocol = request.protocol or saved.get("val_protocol", "auto")
+    settings, gallery = settings.changed(val_targets=targets, val_protocol=protocol), None
+    folder = next(iter(folders), None)
+    if request.gallery:
+        only = settings.changed(val_targets=[_locate(request.gallery, folders, typed=True)])
+        (gallery,) = find_sets(only, folder).values()
+    return settings, find_sets(settings, folder), gallery
 
 
-def validation_of(model: Path, named: Sequence[str] = ()) -> tuple[Path | None, list[str]]:
-    """The validation folder and the sets of the run that `model` is, or lies in."""
-    run, saved = _run_of(model)
+def _validation_folders(run: Path, saved: Mapping[str, Any]) -> list[Path]:
+    """The folders that the run's sets may be in."""
     if given := saved.get("val_dataset_dir"):
         root = Path(given).expanduser()
     elif data := saved.get("ofrecord_path"):
         root = _above_training_data(Path(data).expanduser())
     else:
-        return None, saved.get("val_targets", [])
+        return []
     # A relative path starts where the run was launched, most likely above its folder.
     places = (base / root for base in [Path(), *run.absolute().parents])
-    first, *others = [place for place in places if place.is_dir()] or [root]
-    other = next((place for place in others if not place.samefile(first)), None)
-    only_paths = named and all(Path(name).expanduser().exists() for name in named)
-    if other and first == root and not only_paths:
-        log.warning(
-            f"The run's sets are in {root}, which is taken to be {first.absolute()}. If it was "
-            f"{other}, give each set's path."
-        )
-    return first, saved["val_targets"]
+    return [place for place in places if place.is_dir()] or [root]
+
+
+def _locate(name: str, folders: Sequence[Path], *, typed: bool = False) -> str:
+    """A name that `find_sets` takes for the one set that is meant. Two such sets are refused.
+
+    A name that was `typed` may also be a path from the current folder.
+    """
+    if typed and name.startswith(("./", "../")):
+        return str(Path(name).absolute())
+    found: dict[Path, Path] = {}
+    for folder in [*folders, Path()] if typed else folders:
+        if name and (path := set_in(folder, name)):
+            found.setdefault(path.resolve(), path.absolute())
+    if len(found) > 1:
+        first, second, *_ = found.values()
+        raise UserError(f"the set {name!r} could be {first} or {second}. Give its whole path.")
+    if found and folders and not set_in(folders[0], name):
+        return str(next(iter(found.values())))
+    return name
 
 
 def _run_of(model: Path) -> tuple[Path, dict[str, Any]]:

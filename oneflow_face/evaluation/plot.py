@@ -5,18 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.errors import UserError
 from oneflow_face.evaluation.metrics import area_under
-from oneflow_face.inference.destination import prepare
 from oneflow_face.system import atomic
-
-_FORMATS = ("png", "svg", "pdf")
-
-
-def check_plot_path(path: Path, overwrite: bool) -> None:
-    if path.suffix[1:].lower() not in _FORMATS:
-        raise UserError(f"cannot draw a plot as {path}. End its name in .png, .svg or .pdf.")
-    prepare(path, overwrite=overwrite)
 
 
 def plot_roc(path: Path, curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> None:

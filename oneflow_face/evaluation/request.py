@@ -1,24 +1,27 @@
 """What `eval` was asked for, and which options go together and with which sets."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from oneflow_face.data.datasets.open import is_dataset
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.plot import check_plot_path
 from oneflow_face.evaluation.validation import Kind
-from oneflow_face.inference.destination import prepare
+from oneflow_face.system.destination import check_destination, check_not_input
 
 log = logging.getLogger(__name__)
 
 SEARCHES = {Kind.SEARCH, Kind.IJB_SEARCH, Kind.TINYFACE}
-_PACKED_PAIRS = {Kind.PAIR_SET, Kind.NAMED_PAIR_SET}
-_FOLDED = {*_PACKED_PAIRS, Kind.PAIR_LIST}
+_FOLDED = {Kind.PAIR_SET, Kind.NAMED_PAIR_SET, Kind.PAIR_LIST}
 _VERIFICATION = {*_FOLDED, Kind.ALL_PAIRS, Kind.IJB}
 _FOLDS = 10
-_SUFFIXES = {"--scores": (".csv",), "--report": (".html", ".htm")}
+_SUFFIXES = {
+    "--plot": (".png", ".svg", ".pdf"),
+    "--scores": (".csv",),
+    "--report": (".html", ".htm"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Request:
 
     model: str
     network: str | None = None
-    bgr: bool = False
+    bgr: bool | None = None
     device: str = "auto"
     protocol: str | None = None
     folds: int = _FOLDS
@@ -37,47 +40,74 @@ class Request:
     against: str | None = None
     gallery_model: str | None = None
     other_network: str | None = None
-    other_bgr: bool = False
+    other_bgr: bool | None = None
     detector: str | None = None
-    root: str | None = None
-    label_column: str | None = None
+    source_options: Mapping[str, Any] = field(default_factory=dict)
     threshold: float | None = None
+    other_threshold: float | None = None
     groups: str | None = None
     plot: str | None = None
     scores: str | None = None
     report: str | None = None
+
+    @property
+    def reading(self) -> SourceOptions:
+        return SourceOptions(**self.source_options)
+
+    @property
+    def outputs(self) -> dict[str, Path]:
+        named = {"--plot": self.plot, "--scores": self.scores, "--report": self.report}
+        return {option: Path(name) for option, name in named.items() if name}
 
     def check_alone(self, overwrite: bool) -> None:
         """What can be refused before any rank starts."""
         for key, value in asdict(self).items():
             if value == "" and key != "model":  # As from a script's variable that is not set.
                 raise UserError(f"--{key.replace('_', '-')} is empty. Fill it in, or leave it out.")
-        if self.threshold is not None and not -1 <= self.threshold <= 1:
-            raise UserError(f"--threshold is {self.threshold:g}. Give a cosine, from -1 to 1.")
+        self._check_thresholds()
         if self.groups and self.threshold is None:
             raise UserError(
                 "--groups compares groups at one threshold, so it needs --threshold. Without "
                 "both, `eval` prints the cosine for each FAR."
             )
         if not (self.against or self.gallery_model):
-            for option in _given(
-                {"--other-network": self.other_network, "--other-bgr": self.other_bgr}
-            ):
+            if self.other_network:
+                raise UserError("--other-network describes --against or --gallery-model. Give one.")
+            if self.other_bgr is not None:
+                option = "--other-bgr" if self.other_bgr else "--other-rgb"
                 raise UserError(f"{option} describes --against or --gallery-model. Give one.")
-        elif self.bgr and not self.other_bgr:
-            log.warning("--bgr is for the first model alone. For the other, there is --other-bgr.")
         if self.gallery and self.protocol == "all-pairs":
             raise UserError("--gallery searches and --protocol all-pairs verifies. Choose one.")
-        if self.plot:
-            check_plot_path(Path(self.plot), overwrite)
-        for option, name in _given({"--scores": self.scores, "--report": self.report}).items():
-            if Path(str(name)).suffix.lower() not in _SUFFIXES[option]:
-                raise UserError(f"{option} is {name}. End its name in {_SUFFIXES[option][0]}.")
-            prepare(Path(str(name)), overwrite=overwrite)
+        for option, path in self.outputs.items():
+            if path.suffix.lower() not in _SUFFIXES[option]:
+                endings = " or ".join(_SUFFIXES[option])
+                raise UserError(f"{option} names {path.name}. End its name in {endings}.")
+            check_destination(path, inputs=[self.groups], overwrite=overwrite)
 
-    def check(
-        self, kinds: Mapping[str, Kind], paths: Mapping[str, Path], gallery: Path | None
-    ) -> None:
+    def _check_thresholds(self) -> None:
+        own, other = self.threshold, self.other_threshold
+        for option, cosine in (("--threshold", own), ("--other-threshold", other)):
+            if cosine is not None and not -1 <= cosine <= 1:
+                raise UserError(f"{option} is {cosine:g}. Give a cosine, from -1 to 1.")
+        if other is not None and (own is None or not self.against):
+            raise UserError("--other-threshold needs both --against and --threshold.")
+        if self.against and own is not None and other is None:
+            raise UserError(
+                "a cosine means something else for each model, so --threshold cannot serve "
+                f"{self.against} too. Give its own as --other-threshold, or leave out --threshold "
+                "to compare the two at equal FARs."
+            )
+
+    def prepare_outputs(self, inputs: Iterable[str | Path | None]) -> None:
+        """Refuse to write over any of `inputs`, and make the outputs' folders."""
+        existing = [path for path in self.outputs.values() if path.exists()]
+        for name in inputs if existing else ():
+            for path in existing:
+                check_not_input(path, [name])
+        for path in self.outputs.values():
+            path.parent.mkdir(parents=True, exist_ok=True)
+
+    def check(self, kinds: Mapping[str, Kind]) -> None:
         """Refuse an option that no set has a use for, and say which sets it passes over."""
         but_top_1, labelled = set(Kind) - {Kind.TOP_1}, "Add `--protocol all-pairs`"
         photos = but_top_1 - {Kind.IJB, Kind.IJB_SEARCH}
@@ -104,22 +134,3 @@ class Request:
                     advice = f"{labelled}, or leave" if top_1 else "Leave"
                     raise UserError(f"{cause}. {advice} out {option}.")
                 log.warning("%s, so it is not used there.", cause)
-        self._check_files(kinds, paths, gallery)
-
-    def _check_files(
-        self, kinds: Mapping[str, Kind], paths: Mapping[str, Path], gallery: Path | None
-    ) -> None:
-        sets = [(kinds[name], path) for name, path in paths.items()]
-        sets += [(Kind.SEARCH, gallery)] if gallery else []
-        lists = {kind for kind, path in sets if not is_dataset(path)} - _PACKED_PAIRS
-        if self.root and not lists:
-            raise UserError("--root is where a list's paths start, and no set is a list.")
-        if self.label_column and not lists - {Kind.PAIR_LIST}:
-            raise UserError("--label-column is for a list of labelled images, and no set is one.")
-        inputs = [*(path for _, path in sets), *([Path(self.groups)] if self.groups else [])]
-        if self.scores and Path(self.scores).resolve() in {path.resolve() for path in inputs}:
-            raise UserError(f"--scores would replace {self.scores}, an input. Choose a new name.")
-
-
-def _given(options: Mapping[str, object]) -> dict[str, object]:
-    return {option: value for option, value in options.items() if value}

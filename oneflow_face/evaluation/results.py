@@ -53,7 +53,7 @@ def make_result(
     if request.gallery_model:
         details["gallery_model"] = request.gallery_model
     if other:
-        theirs = _estimates(other, request.threshold)
+        theirs = _estimates(other, request.other_threshold)
         figures = {
             key: compare(key, estimates[key], theirs[key]) for key in estimates if key in theirs
         }
@@ -61,6 +61,7 @@ def make_result(
         verdict = figures[first]["verdict"] if first else "cannot tell"
         details["against"] = {
             "model": request.against,
+            "threshold": request.other_threshold,
             "figure": first,
             "verdict": verdict,
             "figures": figures,

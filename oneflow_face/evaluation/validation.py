@@ -3,12 +3,14 @@
 import difflib
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 
 from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.open import find_source, is_dataset, open_images
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions, pointing_to_convert
 from oneflow_face.data.datasets.pairs import is_pair_list, listed_pairs, packed_pairs
 from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
@@ -38,13 +40,18 @@ class Kind(Enum):
     TINYFACE = "TinyFace"
 
 
-def kind_of(path: Path, protocol: str = "auto", gallery: Path | None = None) -> Kind:
-    kind = _kind_alone(path, protocol)
+def kind_of(
+    path: Path,
+    protocol: str = "auto",
+    gallery: Path | None = None,
+    reading: SourceOptions = DEFAULT_OPTIONS,
+) -> Kind:
+    kind = _kind_alone(path, protocol, reading)
     if gallery is None:
         return kind
     if kind is Kind.IJB and path.samefile(gallery):
         return Kind.IJB_SEARCH
-    for each, its in ((path, kind), (gallery, _kind_alone(gallery, protocol))):
+    for each, its in ((path, kind), (gallery, _kind_alone(gallery, protocol, reading))):
         if its not in (Kind.ALL_PAIRS, Kind.TOP_1):
             raise UserError(
                 f"--gallery needs labelled images on both sides, and {each} is {its.value}. "
@@ -53,14 +60,14 @@ def kind_of(path: Path, protocol: str = "auto", gallery: Path | None = None) -> 
     return Kind.SEARCH
 
 
-def _kind_alone(path: Path, protocol: str) -> Kind:
+def _kind_alone(path: Path, protocol: str, reading: SourceOptions) -> Kind:
     if is_ijb(path):
         return Kind.IJB
     if is_tinyface(path):
         return Kind.TINYFACE
     if is_pair_set(path) or (not is_dataset(path) and _is_packed_pairs(path)):
         return Kind.NAMED_PAIR_SET if paths_file(path).is_file() else Kind.PAIR_SET
-    reader = find_source(path).reader
+    reader = find_source(path, reading).reader
     if not is_dataset(path):
         return Kind.PAIR_LIST if is_pair_list(path) else Kind.ALL_PAIRS
     return Kind.ALL_PAIRS if reader is FolderImages or protocol == "all-pairs" else Kind.TOP_1
@@ -82,10 +89,13 @@ def open_validation(
 ) -> list[EvaluationSet]:
     """The sets that `val_targets` names, checked so that scoring them later does not fail."""
     options, protocol = SetOptions(fars), settings.val_protocol
-    return [
-        open_set(name, path, kind_of(path, protocol), settings, image_size, num_classes, options)
-        for name, path in find_sets(settings, default_folder).items()
-    ]
+    with pointing_to_convert():
+        return [
+            open_set(
+                name, path, kind_of(path, protocol), settings, image_size, num_classes, options
+            )
+            for name, path in find_sets(settings, default_folder).items()
+        ]
 
 
 def open_set(
@@ -97,19 +107,22 @@ def open_set(
     num_classes: int | None,
     options: SetOptions,
 ) -> EvaluationSet:
-    folds = settings.nrof_folds
+    folds, reading = settings.nrof_folds, options.reading
+    options = replace(options, image_size=image_size)
     match kind:
         case Kind.PAIR_SET | Kind.NAMED_PAIR_SET:
             pairs = packed_pairs(read_pair_set(path), path)
+            # Only we store paths beside a set, and whole photos only when asked to.
+            pairs.images.meant_whole = kind is Kind.NAMED_PAIR_SET
             return open_verification(name, pairs, image_size, folds, options)
         case Kind.PAIR_LIST:
-            pairs = listed_pairs(path, options.root).balanced(folds)
+            root = Path(reading.root).expanduser() if reading.root else None
+            pairs = listed_pairs(path, root).balanced(folds)
             return open_verification(name, pairs, image_size, folds, options)
         case Kind.ALL_PAIRS:
-            images = open_images(path, root=options.root, label_column=options.label_column)
-            return open_all_pairs(name, images, options)
+            return open_all_pairs(name, open_images(path, reading), options)
         case Kind.TOP_1:
-            return open_labelled(name, open_images(path), num_classes)
+            return open_labelled(name, open_images(path, reading), num_classes, options)
         case Kind.IJB:
             return open_ijb(name, path, options.fars)
         case Kind.SEARCH:
@@ -139,10 +152,16 @@ def find_sets(settings: ValidationSettings, default_folder: Path | None) -> dict
     }
 
 
+def set_in(folder: Path, name: str) -> Path | None:
+    """What a set's name stands for in a folder, if anything."""
+    return next((path for path in (folder / f"{name}.bin", folder / name) if path.exists()), None)
+
+
 def _find(target: str, folder: Path | None) -> Path:
-    in_folder = [folder / f"{target}.bin", folder / target] if folder else []
-    for path in [*in_folder, Path(target).expanduser(), Path(f"{target}.bin").expanduser()]:
-        if target and path.exists():
+    given = Path(target).expanduser()
+    in_folder = None if folder is None or given.is_absolute() else set_in(folder, target)
+    for path in [in_folder, given, Path(f"{target}.bin").expanduser()]:
+        if target and path and path.exists():
             return path.resolve() if path.name in ("", "..") else path.absolute()
     if folder is None:
         raise UserError(

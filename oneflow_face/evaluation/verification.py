@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
 from oneflow_face.data.datasets.pairs import Pairs
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
-from oneflow_face.evaluation.features import Extractor, Health, gather_rows
+from oneflow_face.evaluation.features import Extractor, Health, check_left_out, gather_rows
 from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
 from oneflow_face.evaluation.intervals import Design, Estimate
 from oneflow_face.evaluation.trials import Sides, Trials
@@ -122,6 +123,7 @@ class VerificationSet:
     pairs: Pairs
     folds: int
     fars: Sequence[float]
+    reading: SourceOptions
 
     @property
     def images(self) -> Images:
@@ -139,6 +141,7 @@ class VerificationSet:
         if model.gallery:
             first, _, more = self._embed(model.gallery, own[:, 0])
             left_out |= more
+        check_left_out(self.name, left_out, len(np.unique(rows)), self.reading)
         scorable = ~np.logical_or(*np.isin(rows.T, list(left_out)))
         pairs = self.pairs[scorable]
         if left_out:
@@ -186,10 +189,9 @@ def open_verification(
     images, path = pairs.images, pairs.images.path
     check_kinds(pairs.same, folds, str(path))
     if not is_balanced(pairs.same, folds, slack=0.3):
-        log.warning(
-            f"{path}: its {folds} folds hold very different shares of matching pairs, which "
-            "distorts the accuracy. `pairs` with `--balance` deals them again."
-        )
+        # A fold's threshold comes from the others, which must be like it.
+        pairs = pairs.balanced(folds)
+    prepared = options.prepare(images)
     out = np.empty((image_size, image_size, 3), np.uint8)
     resized = 0
     for row, copies in zip(*np.unique(pairs.originals, return_counts=True), strict=True):
@@ -198,12 +200,10 @@ def open_verification(
         except ImageError as error:
             advice = "Replace that image." if images.kind == "list" else "Make the set again."
             raise UserError(f"{images.locate(row)}: {error}. {advice}") from error
-    prepared = options.prepare(images)
     if resized and prepared is images:
-        log.warning(
+        log.info(
             f"{path}: {resized:,} of {len(images):,} images are not {image_size}x{image_size}, "
-            "and are resized to fit. Whole photos need `eval --detector`."
+            "and are resized to fit."
         )
-    return VerificationSet(
-        name, replace(pairs, images=prepared), folds, options.fars or DEFAULT_FARS
-    )
+    fars = options.fars or DEFAULT_FARS
+    return VerificationSet(name, replace(pairs, images=prepared), folds, fars, options.reading)

@@ -13,7 +13,8 @@ import onnx
 from onnx import version_converter
 from onnxruntime import quantization
 
-from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.datasets.open import Source
+from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.export.channel_ranges import equalise_channels
 from oneflow_face.export.quiet import quietly
@@ -30,9 +31,13 @@ _PER_CHANNEL_OPSET = 13
 _TIMED_RUNS = 15
 
 
-def read_calibration(path: Path, size: int) -> np.ndarray:
+def read_calibration(source: Source, size: int) -> np.ndarray:
     """Different images, in even steps through the source, as uint8 (n, size, size, 3)."""
-    images = open_images(path, labelled=False)
+    path, images = source.path, source.open()
+    try:
+        check_cropped(images, size, source.options)
+    except UserError as error:
+        raise UserError(f"{error} --detector is an option of `oneflow-face convert`.") from None
     rows = np.linspace(0, len(images) - 1, min(len(images), _MOST_IMAGES), dtype=np.int64)
 
     def leave_out(row: int, error: Exception) -> None:
@@ -47,11 +52,13 @@ def read_calibration(path: Path, size: int) -> np.ndarray:
             f"{_FEWEST_IMAGES}. Give about 200 aligned faces, like those that the model will see."
         )
     if resized := sum(batch.resized for batch in batches):
-        log.warning("%d calibration images are not %dx%d, and are resized.", resized, size, size)
+        log.info("%d calibration images are not %dx%d, and are resized.", resized, size, size)
     return np.stack(list(different.values()))
 
 
-def write_int8(fp32: Path, out: Path, images: np.ndarray, *, bgr: bool = False) -> dict[str, Any]:
+def write_int8(
+    fp32: Path, out: Path, images: np.ndarray, *, bgr: bool | None = None
+) -> dict[str, Any]:
     """Two images of three set the ranges, and the third judges the result."""
     with quietly():  # Whoever found the image size has logged its scaling.
         source = OnnxEmbedder(fp32, "cpu", bgr=bgr)

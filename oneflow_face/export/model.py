@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from oneflow_face.data.datasets.open import Source
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.inference.destination import prepare
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.model import model_from_weights, open_model, weight_shapes
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.registry import network_named
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights, check_finite
 from oneflow_face.system import atomic
+from oneflow_face.system.destination import check_destination, local_path
 from oneflow_face.weights.foreign.oneflow_folder import (
     is_plain_oneflow_folder,
     write_oneflow_folder,
@@ -23,10 +24,17 @@ from oneflow_face.weights.foreign.oneflow_folder import (
 from oneflow_face.weights.foreign.onnx_graph import require_onnx
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
-from oneflow_face.weights.open import choose_model, is_onnx, open_weights, require_model
+from oneflow_face.weights.open import (
+    choose_model,
+    is_onnx,
+    model_files,
+    open_weights,
+    require_model,
+)
 
 TOLERANCE = 1e-3
 """The largest distance between two embeddings of one image, as a share of their length."""
+_ROUNDING = 1e-6
 
 _SUFFIXES = {
     ".onnx": "onnx",
@@ -43,21 +51,27 @@ def export_model(
     file_format: str | None = None,
     network: str | None = None,
     overwrite: bool = False,
-    bgr: bool = False,
-    calibration: Path | None = None,
+    bgr: bool | None = None,
+    calibration: Source | None = None,
 ) -> dict[str, Any]:
     """With `calibration` images, the result is an ONNX file in int8."""
+    out = local_path(out)
     file_format = _choose_format(out, file_format)
     if calibration and file_format != "onnx":
         raise UserError(f"--int8 writes ONNX, and {out} is {file_format}. End OUT in .onnx.")
     model = require_model(model)
     chosen = choose_model(model)
+    inputs = model_files(chosen.path)
+    inputs += [calibration.path, *calibration.sidecars] if calibration else []
+    if file_format == "oneflow" and out.is_dir() and not is_plain_oneflow_folder(out):
+        raise UserError(f"{out} is a folder that `export` did not write. Choose another name.")
+    check_destination(out, inputs=inputs, overwrite=overwrite, folder=file_format == "oneflow")
+    out.parent.mkdir(parents=True, exist_ok=True)
     if calibration and is_onnx(model):
-        facts = _quantise_onnx(model, out, network, overwrite, bgr, calibration)
+        facts = _quantise_onnx(model, out, network, bgr, calibration)
     else:
         spec, weights = open_weights(chosen.path, network, bgr=bgr)
         check_finite(weights, model)
-        _check_destination(model, out, file_format, overwrite)
         source = model_from_weights(spec, weights, model, device="cpu").embed
         write = partial(_write_checked, spec, weights, source, model, file_format, chosen.step)
         with atomic.replacing(out) as temporary:
@@ -85,6 +99,11 @@ def _write_checked(
     images = _test_images(spec.image_size)
     expected = source(images).astype(np.float64)
     check_finite({"the embedding": expected}, model)
+    if np.linalg.norm(expected - expected[0]) <= _ROUNDING * np.linalg.norm(expected):
+        raise UserError(
+            f"{model} gives the same embedding for different images, so its export could not be "
+            "checked. Use weights that are trained, and have not collapsed."
+        )
     # Only our own file has a place for the step.
     writers = _WRITERS | {"safetensors": partial(save_model, step=step)}
     counts = writers[file_format](path, spec, weights) or {}
@@ -100,13 +119,12 @@ def _write_checked(
 
 
 def _quantise_onnx(
-    model: Path, out: Path, network: str | None, overwrite: bool, bgr: bool, calibration: Path
+    model: Path, out: Path, network: str | None, bgr: bool | None, calibration: Source
 ) -> dict[str, Any]:
     """Its graph is quantised as it is, so it may hold any network."""
     from oneflow_face.export.int8 import read_calibration, write_int8
 
     source = open_model(model, network, "cpu", bgr=bgr)
-    _check_destination(model, out, "onnx", overwrite)
     images = read_calibration(calibration, source.image_size)
     with atomic.replacing(out) as temporary:
         int8 = write_int8(model, temporary, images, bgr=bgr)
@@ -128,14 +146,6 @@ def _choose_format(out: Path, asked: str | None) -> str:
     if chosen == "onnx":
         require_onnx("onnxscript")
     return chosen
-
-
-def _check_destination(model: Path, out: Path, file_format: str, overwrite: bool) -> None:
-    if out.exists() and out.samefile(model):
-        raise UserError(f"{out} is the model itself. Choose another name.")
-    if file_format == "oneflow" and out.is_dir() and not is_plain_oneflow_folder(out):
-        raise UserError(f"{out} is a folder that `export` did not write. Choose another name.")
-    prepare(out, overwrite=overwrite, folder=file_format == "oneflow")
 
 
 def _remove_old_folder(out: Path) -> None:
@@ -248,5 +258,5 @@ def _test_images(size: int) -> np.ndarray:
 def _difference(embed: Embed, images: np.ndarray, expected: np.ndarray) -> float:
     """The worst relative distance, over a batch of one and a batch of the rest."""
     found = np.concatenate([embed(images[:1]), embed(images[1:])])
-    lengths = np.maximum(np.linalg.norm(expected, axis=1), 1e-12)
+    lengths = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
     return float(np.max(np.linalg.norm(found - expected, axis=1) / lengths))

@@ -292,9 +292,7 @@ def detection_counts(images: Images) -> dict[str, int]:
 
 
 def report_faces(no_face: int, several_faces: int) -> dict[str, int]:
-    """Warn of the choices that were made, and return the fields for a command's result."""
+    """Log the choices that were made, and return the fields for a command's result."""
     if several_faces:
-        log.warning(
-            f"Photos with several faces: {several_faces:,}. The large, central one is used."
-        )
+        log.info(f"Photos with several faces: {several_faces:,}. The large, central one is used.")
     return {"no_face": no_face, "several_faces": several_faces}

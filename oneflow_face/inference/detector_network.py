@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,10 @@ class DetectorNetwork:
 
     def __init__(self, path: Path, device: str = "auto", local_rank: int = 0) -> None:
         require_onnx()
-        self._path, self._session = path, open_session(path, device, local_rank, threads=1)
+        self._open = partial(
+            open_session, device=device, local_rank=local_rank, threads=1, sizes_vary=True
+        )
+        self._path, self._session = path, self._open(path)
         self._input, self._outputs, self.family = _recognise(path, self._session)
         height, width = self._input.shape[2:]
         fixed = isinstance(width, int) and isinstance(height, int) and min(width, height) > 0
@@ -106,7 +109,7 @@ class DetectorNetwork:
                 f"{path} takes only {width}x{height} pixels. Give a detector whose input is of "
                 f"any size, or at least {_SMALLEST_FIXED_SIDE} pixels each way."
             )
-        if not (fixed and self._free_the_size(device, local_rank)):
+        if not (fixed and self._free_the_size()):
             self._run(np.zeros((1, 1, 3), np.uint8))
 
     def __call__(self, pixels: np.ndarray) -> list[Face]:
@@ -147,7 +150,7 @@ class DetectorNetwork:
             for kind, values in enumerate(family.widths)
         ], (width, height)
 
-    def _free_the_size(self, device: str, local_rank: int) -> bool:
+    def _free_the_size(self) -> bool:
         """Often only the declaration fixes it. A face padded to 640x640 is 16 times the work."""
         import onnx
 
@@ -161,7 +164,7 @@ class DetectorNetwork:
             del model.graph.value_info[:]
             for output in model.graph.output:
                 output.type.tensor_type.ClearField("shape")
-            self._session = open_session(model.SerializeToString(), device, local_rank, threads=1)
+            self._session = self._open(model.SerializeToString())
             self.fixed_size = None
             self._run(np.zeros((128, 384, 3), np.uint8))
             return True

@@ -1,7 +1,7 @@
 """Embeddings for a user to keep: in memory, or as a `.npy` with a list of names."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,13 +10,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
+from oneflow_face.data.datasets.options import SourceOptions
+from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.errors import UserError
-from oneflow_face.inference.destination import prepare
-from oneflow_face.inference.detector import NoFaceError, detection_counts
+from oneflow_face.inference.detector import DetectedImages, NoFaceError, detection_counts
 from oneflow_face.inference.embed import EmbeddedBatch, embed_batches, finite, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.system import atomic
 from oneflow_face.system.console import progress
+from oneflow_face.system.destination import check_destination
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ class EmbedOptions:
     """Unreadable images that are named and left out before the work stops."""
     leave_out_faceless: bool = True
     """Name and leave out any number of photos in which a detector finds no face."""
+    whole_images: bool = False
+    """Shrink large photos whole, where there is no detector."""
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -52,21 +56,24 @@ def embed_images(
     return embeddings[: len(rows)], rows
 
 
-def save_embeddings(
-    open_model: Callable[[], Model],
-    images: Images,
-    out: Path,
-    options: EmbedOptions,
-    *,
-    overwrite: bool,
-) -> dict[str, Any]:
-    """Write `out`, and each row's name as a line of `<out>.names.txt`, in constant memory."""
+def check_embeddings_path(out: Path, *, inputs: Sequence[Path], overwrite: bool) -> Path:
+    """Refuse a name whose array or list of names may not be written."""
     if out.suffix != ".npy":
         raise UserError(f"{out} does not end in .npy. Give a name such as embeddings.npy.")
-    names_path = out.with_suffix(".names.txt")
-    prepare(out, overwrite=overwrite)
-    prepare(names_path, overwrite=overwrite)
-    model = open_model()
+    check_destination(_names_path(out), inputs=inputs, overwrite=overwrite)
+    return check_destination(out, inputs=inputs, overwrite=overwrite)
+
+
+def _names_path(out: Path) -> Path:
+    return out.with_suffix(".names.txt")
+
+
+def save_embeddings(
+    model: Model, images: Images, out: Path, options: EmbedOptions
+) -> dict[str, Any]:
+    """Write `out`, and each row's name as a line of `<out>.names.txt`, in constant memory."""
+    names_path = _names_path(out)
+    out.parent.mkdir(parents=True, exist_ok=True)
     with (
         atomic.replacing(out) as array_temporary,
         atomic.replacing(names_path) as names_temporary,
@@ -88,6 +95,8 @@ def save_embeddings(
 
 
 def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[EmbeddedBatch]:
+    if not isinstance(images, DetectedImages):
+        check_cropped(images, model.image_size, SourceOptions(whole_images=options.whole_images))
     _name_skipped(images)
     left_out, limit = 0, options.max_bad_images
 
@@ -131,7 +140,9 @@ def _name_skipped(images: Images) -> None:
 
 def _combine_views(batch: EmbeddedBatch, options: EmbedOptions) -> np.ndarray:
     embeddings = finite(np.sum(batch.views, axis=0))
-    return unit(embeddings, np.float32) if options.normalise else embeddings
+    if not embeddings.any():
+        raise UserError("the model gives only zeros. Check its weights.")
+    return unit(embeddings).astype(np.float32) if options.normalise else embeddings
 
 
 def _write(

@@ -23,11 +23,11 @@ def open_model(
     device: str = "auto",
     local_rank: int = 0,
     *,
-    bgr: bool = False,
+    bgr: bool | None = None,
 ) -> Model:
     """Open a run folder, a checkpoint, a file or folder of weights, or an ONNX file.
 
-    The result always takes RGB. `bgr` says that the file's network does not.
+    The result always takes RGB. `bgr` says whether the file's network takes BGR.
     """
     path = require_model(path)
     if device not in ("auto", "cpu", "cuda"):

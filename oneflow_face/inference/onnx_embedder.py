@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,30 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.inference.onnx_session import open_session
-from oneflow_face.weights.foreign.onnx_graph import Graph, recorded_scaling, require_onnx, takes_bgr
+from oneflow_face.inference.embed import unit
+from oneflow_face.inference.onnx_session import open_session, warn_of_idle_gpu
+from oneflow_face.weights.foreign.onnx_graph import Graph, require_onnx, takes_bgr
 
 log = logging.getLogger(__name__)
 
 CHECKSUM_KEY = "weights_sha256"
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_NAMED_AS_EMBEDDING = re.compile("emb|feat", re.IGNORECASE)
+_MOST_CROSSTALK = 0.01
+"""How far one image may move another's embedding, as a share of how far it moves its own."""
 
 
-def weights_checksum(model: Any) -> str:
-    """Of a ModelProto's initializers. Only `inspect` asks, as optimisers keep a file's metadata."""
+def weights_checksum(model: Any, folder: Path | None = None) -> str:
+    """Of a ModelProto's initializers, whether they lie in it or as external data in `folder`.
+
+    Only `inspect` asks, as optimisers keep a file's metadata.
+    """
+    from onnx import external_data_helper
+
     digest = hashlib.sha256()
     for tensor in model.graph.initializer:
+        if external_data_helper.uses_external_data(tensor):
+            external_data_helper.load_external_data_for_tensor(tensor, str(folder))
         digest.update(tensor.raw_data)
     return digest.hexdigest()
 
@@ -30,7 +42,7 @@ class OnnxEmbedder:
     """Callable like `Engine.embed`. The file's metadata or graph says how to scale the input."""
 
     def __init__(
-        self, path: Path, device: str = "auto", local_rank: int = 0, *, bgr: bool = False
+        self, path: Path, device: str = "auto", local_rank: int = 0, *, bgr: bool | None = None
     ) -> None:
         require_onnx()
         self._path = path
@@ -45,29 +57,26 @@ class OnnxEmbedder:
         self._input, self._output = inputs[0], outputs[0].name
         batch, _, self.image_size, _ = self._input.shape
         self._fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
-        metadata = self._session.get_modelmeta().custom_metadata_map
-        self.mean, self.std = recorded_scaling(metadata) or Graph(path).input_scaling()
-        self.bgr = takes_bgr(path, metadata, bgr)
-        black = np.zeros((self._fixed_batch or 1, self.image_size, self.image_size, 3), np.uint8)
-        output = self._run(black)
-        self.embedding_size: int = output.size // len(black)
-        # Of several outputs the first is taken, and a detector's must not pass for an embedding.
-        vector = (len(black), self.embedding_size)
-        if len(outputs) > 1 and (output.shape not in (vector, (*vector, 1, 1)) or vector[1] == 1):
-            raise UserError(
-                f"the first of the {len(outputs)} outputs of {path} has shape {output.shape}. "
-                "Give a recognition model, whose first output is the embedding."
-            )
-        if not (self._fixed_batch or self._takes_two(black.repeat(2, axis=0))):
-            log.info("%s declares a free batch, but takes only one image at a time.", path)
+        graph = Graph(path)
+        self.mean, self.std = graph.input_scaling()
+        self.bgr = takes_bgr(path, graph.metadata, bgr)
+        self._by_columns = False
+        self.embedding_size = self._find_embedding([each.name for each in outputs])
+        # Dynamic quantisation takes its ranges from the whole batch, so images affect each other.
+        dynamic = any(node.op_type.startswith("DynamicQuantize") for node in graph.model.graph.node)
+        if not self._fixed_batch and (dynamic or not self._takes_two()):
+            log.info("%s declares a free batch, but must take one image at a time.", path)
             self._fixed_batch = 1
+        self._find_layout()
+        warn_of_idle_gpu(self._session, path, device)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         embeddings = np.empty((len(images), self.embedding_size), np.float32)
         batch = self._fixed_batch or len(images) or 1
         for start in range(0, len(images), batch):
             some = images[start : start + batch]
-            embeddings[start : start + batch] = self._run(some).reshape(batch, -1)[: len(some)]
+            (output,) = self._run(some)
+            embeddings[start : start + batch] = self._rows(output)[: len(some)]
         return embeddings
 
     def feeds(self, images: np.ndarray, batch: int) -> Iterator[dict[str, np.ndarray]]:
@@ -83,23 +92,90 @@ class OnnxEmbedder:
         planes /= self.std
         return {self._input.name: planes.astype(_TYPES[self._input.type], copy=False)}
 
-    def _takes_two(self, images: np.ndarray) -> bool:
+    def _rows(self, output: np.ndarray) -> np.ndarray:
+        width = self.embedding_size
+        return output.reshape(width, -1).T if self._by_columns else output.reshape(-1, width)
+
+    def _find_embedding(self, names: list[str]) -> int:
+        """Check that the first output is the embedding, and return its width."""
+        batch = self._fixed_batch or 1
+        first, *others = self._run(_probe_images(batch, self.image_size), names)
+        if not first.size or first.size % batch or (others and not _is_vectors(first, batch)):
+            raise UserError(
+                f"the first of the {len(names)} outputs of {self._path} has shape {first.shape}. "
+                "Give a recognition model, whose first output is the embedding."
+            )
+        for name, other in zip(names[1:], others, strict=True):
+            another = _is_vectors(other, batch) and not _point_alike(first, other, batch)
+            if another and not _NAMED_AS_EMBEDDING.search(names[0]):
+                raise UserError(
+                    f"the outputs {names[0]!r} and {name!r} of {self._path} could each be the "
+                    "embedding. Keep only the right one, with onnx.utils.extract_model."
+                )
+        return first.size // batch
+
+    def _takes_two(self) -> bool:
         try:
-            return self._run(images).size == 2 * self.embedding_size
+            return self._run(_probe_images(2, self.image_size))[0].size == 2 * self.embedding_size
         except UserError:
             return False
 
-    def _run(self, images: np.ndarray) -> np.ndarray:
+    def _find_layout(self) -> None:
+        """Change one image of a batch, and see which values follow. Shapes may not show it."""
+        images = _probe_images((self._fixed_batch or 2) + 1, self.image_size)
+        (before,), (after,) = self._run(images[1:]), self._run(np.delete(images, 1, axis=0))
+        if not (np.isfinite(before).all() and np.isfinite(after).all()):
+            raise UserError(f"{self._path} gives embeddings that are not finite. Export it again.")
+        change = after.astype(np.float64) - before
+        if not change.any():
+            found = "the same embedding" if before.any() else "only zeros"
+            raise UserError(
+                f"{self._path} gives {found} for different images. Check its weights, and export "
+                "it again."
+            )
+        for by_columns in (False, True):
+            self._by_columns = by_columns
+            own, *others = np.linalg.norm(self._rows(change), axis=1)
+            if max(others, default=0) <= _MOST_CROSSTALK * own:
+                return
+        raise UserError(
+            f"in the output {before.shape} of {self._path}, an image's embedding depends on the "
+            "other images of its batch. Export it in evaluation mode, as (batch, width)."
+        )
+
+    def _run(self, images: np.ndarray, outputs: list[str] | None = None) -> list[np.ndarray]:
         import onnxruntime
 
         options = onnxruntime.RunOptions()
         options.log_severity_level = 4  # It would print the error that it also raises.
         try:
-            return self._session.run([self._output], self._feed(images), options)[0]
+            return self._session.run(outputs or [self._output], self._feed(images), options)
         except Exception as error:  # onnxruntime's errors share no narrower base.
             raise UserError(
                 f"{self._path} fails on a batch of {len(images)} ({error}). Export it again."
             ) from error
+
+
+def _probe_images(count: int, size: int) -> np.ndarray:
+    """Patchworks that differ in their mean colour too."""
+    random, side = np.random.default_rng(0), -(-size // 8)
+    colours = random.integers(32, 128, (count, 1, 1, 3), np.uint8)
+    patches = colours + random.integers(96, size=(count, side, side, 3), dtype=np.uint8)
+    return patches.repeat(8, axis=1).repeat(8, axis=2)[:, :size, :size]
+
+
+def _is_vectors(output: Any, batch: int) -> bool:
+    """Whether it has a vector for each image. A detector's outputs, or a length, have not."""
+    if not isinstance(output, np.ndarray) or output.size <= batch:
+        return False
+    width = output.size // batch
+    return output.shape in ((batch, width), (width, batch), (batch, width, 1, 1))
+
+
+def _point_alike(first: np.ndarray, second: np.ndarray, batch: int) -> bool:
+    """As an embedding does before and after it is normalised."""
+    one, other = (unit(each.reshape(batch, -1)) for each in (first, second))
+    return one.shape == other.shape and np.allclose(one, other, atol=1e-2 / one.shape[1] ** 0.5)
 
 
 def _takes_square_images(declared: Any) -> bool:

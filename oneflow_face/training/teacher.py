@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.model_spec import spec_from_settings
@@ -44,7 +43,7 @@ def open_teacher(settings: Settings, context: RankContext | None = None) -> Teac
         return _from_rank_0(settings.teacher, settings, context)
     except UserError as error:
         # Its advice may name an option of the commands that run a model.
-        raise UserError(f"teacher: {error}".replace("--bgr", "teacher_bgr")) from None
+        raise UserError(f"teacher: {error}".replace("out --bgr", "out teacher_bgr")) from None
 
 
 def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher:
@@ -74,7 +73,7 @@ def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher
 def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] | None:
     """None for an ONNX file that can only be run as it is."""
     try:
-        spec, weights = open_weights(path, to_build=False, bgr=settings.teacher_bgr)
+        spec, weights = open_weights(path, to_build=False, bgr=settings.teacher_bgr or None)
         if network_named(spec.network).family != OWN or spec.network == settings.network:
             check_shapes(spec, weights, path)
     except UserError:
@@ -94,7 +93,7 @@ def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] 
 
 def _read_as_own(path: Path, settings: Settings) -> tuple[ModelSpec, Weights]:
     """A bare state dict says neither what builds it nor its sizes, so the job's are tried first."""
-    read = partial(open_weights, path, settings.network, bgr=settings.teacher_bgr)
+    read = partial(open_weights, path, settings.network, bgr=settings.teacher_bgr or None)
     try:
         spec, weights = read(like=spec_from_settings(settings))
     except UserError:
@@ -107,10 +106,6 @@ def _open_onnx(path: Path, settings: Settings, local_rank: int) -> tuple[Teacher
     """With the model as one file, even if its weights lie beside it."""
     device = "cpu" if settings.device == "cpu" else "auto"
     embedder = OnnxEmbedder(path, device, local_rank, bgr=settings.teacher_bgr)
-    size = embedder.image_size
-    noise = np.random.default_rng(0).integers(256, size=(1, size, size, 3), dtype=np.uint8)
-    if not np.isfinite(embedder(noise)).all():
-        raise UserError(f"{path} gives embeddings that are not finite. Use another model.")
     import onnx
 
     model = onnx.load(path)
@@ -119,7 +114,7 @@ def _open_onnx(path: Path, settings: Settings, local_rank: int) -> tuple[Teacher
     data = model.SerializeToString()
     sizes = _ONNX_COPIES * len(data) // 4, _widest_activation(model)
     checksum = hashlib.sha256(data).hexdigest()
-    return Teacher(size, embedder.embedding_size, checksum, embedder, *sizes), data
+    return Teacher(embedder.image_size, embedder.embedding_size, checksum, embedder, *sizes), data
 
 
 def _widest_activation(model: Any) -> int:

@@ -12,9 +12,10 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.registry import OWN, network_named, same_layers
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, FileRecord, read_file, read_manifest
-from oneflow_face.weights.foreign.layouts import read_layout
+from oneflow_face.weights.foreign.layouts import config_beside, read_layout
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, PICKLE_FILE, read_oneflow_folder
 from oneflow_face.weights.foreign.oneflow_snapshot import is_snapshot, read_snapshot
+from oneflow_face.weights.foreign.onnx_graph import Graph
 from oneflow_face.weights.foreign.onnx_resnet import read_onnx_resnet
 from oneflow_face.weights.foreign.state_dict import StateFile, flatten, identify
 from oneflow_face.weights.foreign.torch_weights import read_torch_file
@@ -106,10 +107,9 @@ def find_model(path: str | Path) -> Chosen:
         if checkpoint is None or (step is not None and step >= step_of(checkpoint)):
             return Chosen(model, step)
         if step is None:
-            log.warning(
-                "%s records no step and matches no checkpoint, so the latest checkpoint is taken. "
-                "To use the file, name it.",
-                model,
+            raise UserError(
+                f"{model} records no step and matches no checkpoint, so it may be older or newer "
+                f"than {checkpoint}. Name the one that you mean."
             )
     return Chosen(checkpoint, read_manifest(checkpoint).step) if checkpoint else Chosen(path, None)
 
@@ -128,7 +128,7 @@ def open_weights(
     network: str | None = None,
     *,
     to_build: bool = True,
-    bgr: bool = False,
+    bgr: bool | None = None,
     like: ModelSpec | None = None,
 ) -> tuple[ModelSpec, Weights]:
     """A backbone's spec, and its state dict with our keys, for RGB images.
@@ -166,6 +166,22 @@ def open_weights(
             f"If you trust that code, add --network {spec.network}."
         )
     return spec, weights
+
+
+def model_files(model: Path) -> list[Path]:
+    """What is read to open the path of a `Chosen`, and so must not be written over."""
+    if model.is_dir():
+        return [model, *model.rglob("*")]
+    if is_onnx(model):
+        return [model, *Graph(model).external_files()]
+    return [model, *filter(None, [config_beside(model)])]
+
+
+def records_colours(model: Path) -> bool:
+    """Whether the path of a `Chosen` is of a kind that states its colour order."""
+    if is_onnx(model):
+        return "colour_order" in Graph(model).metadata
+    return model.is_dir() or (_is_safetensors(model) and METADATA_KEY in read_safetensors(model)[0])
 
 
 def checkpoint_of(model: Path) -> Path | None:
@@ -216,7 +232,7 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _read_file(
-    path: Path, network: str | None, bgr: bool, like: ModelSpec | None
+    path: Path, network: str | None, bgr: bool | None, like: ModelSpec | None
 ) -> tuple[ModelSpec, Weights]:
     if _is_safetensors(path):
         metadata, weights = read_safetensors(path)
@@ -237,7 +253,7 @@ def _read_file(
     return read_layout(file, network, bgr)
 
 
-def _refuse_bgr(model: Path, bgr: bool) -> None:
+def _refuse_bgr(model: Path, bgr: bool | None) -> None:
     if bgr:
         raise UserError(f"{model} takes RGB. Leave out --bgr, which is for others' files.")
 

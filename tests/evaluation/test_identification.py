@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.identification import is_tinyface, open_identification, open_tinyface
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
@@ -122,11 +123,15 @@ def test_a_list_of_numbers_meets_folders_that_are_padded(root):
         open_set(root)
 
 
-def test_names_that_nearly_agree_are_pointed_out(root, warnings_logged):
-    (root / "gallery/p12").rename(root / "gallery/P_12")
-    open_set(root)
-    assert "'p12' in" in warnings_logged()
-    assert "'P_12' in" in warnings_logged()
+@pytest.mark.parametrize("spelling", ["P12", "p_12", "p 012"])
+def test_the_user_decides_whether_names_that_nearly_agree_are_one_person(root, spelling):
+    (root / "gallery/p12").rename(root / "gallery" / spelling)
+    with pytest.raises(UserError, match=rf"'p12' in .*'{spelling}' in .*--shared-names"):
+        open_set(root)
+    for answer, enrolled in (("merge", 60), ("apart", 57)):
+        options = SetOptions(reading=SourceOptions(shared_names=answer))
+        opened = open_identification("set", root / "probes", root / "gallery", options)
+        assert score(opened).details()["enrolled"] == enrolled
 
 
 def test_a_gallery_of_only_the_probes_themselves_is_refused(root):

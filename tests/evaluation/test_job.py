@@ -14,7 +14,6 @@ from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
-from oneflow_face.evaluation.job import validation_of
 from oneflow_face.export.model import _WRITERS
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights import checkpoint, run_files
@@ -154,10 +153,11 @@ def test_two_ranks_score_as_one_does(run, command, program):
         assert two[name][key] == pytest.approx(one[name][key], rel=1e-4)
 
 
-def test_the_sets_of_a_run_on_a_rec_file_lie_beside_that_file(tmp_path):
-    settings = Settings(ofrecord_path=str(tmp_path / "train.rec"), val_targets=("faces",))
+def test_the_sets_of_a_run_on_a_rec_file_lie_beside_that_file(run, command, tmp_path):
+    settings = Settings(ofrecord_path=str(run.parent / "data/train.rec"), val_targets=("faces",))
     (tmp_path / "config.json").write_text(settings.model_dump_json())
-    assert validation_of(tmp_path) == (tmp_path, ["faces"])
+    shutil.copy(run / "model.safetensors", tmp_path)
+    assert command("eval", tmp_path, "--json")["faces"]["auc"] == 1
 
 
 @pytest.mark.parametrize(
@@ -224,17 +224,91 @@ def test_top_1_is_refused_where_a_label_has_gone_to_someone_else(run, command, t
     assert "label 3 is 'person 3'" in command(*arguments, status=2)
 
 
-def test_a_validation_folder_that_could_be_two_is_named(
-    run, tmp_path, monkeypatch, warnings_logged
+@pytest.mark.parametrize(("other", "named"), [("data/faces.bin", []), ("faces.bin", ["faces"])])
+def test_a_name_that_could_be_two_sets_is_refused(
+    run, command, tmp_path, monkeypatch, other, named
 ):
-    monkeypatch.chdir(run.parent)
-    validation_of(run)
-    (tmp_path / "data").mkdir()
     monkeypatch.chdir(tmp_path)
-    validation_of(run, [str(run.parent / "data" / "val")])
-    assert not warnings_logged()
-    assert validation_of(run)[0].samefile(tmp_path / "data")
-    assert f"taken to be {tmp_path}/data. If it was {run.parent}/data" in warnings_logged()
+    (tmp_path / "data").mkdir()
+    assert command("eval", run, *named, "--json")["faces"]["pairs"] == 20
+    image = encode(np.zeros((16, 16, 3), np.uint8))
+    write_bin(tmp_path / other, [image] * 60, np.arange(30) % 2 == 0)
+    message = command("eval", run, *named, status=2)
+    assert str(tmp_path / other) in message
+    assert str(run.parent / "data/faces.bin") in message
+    assert command("eval", run, f"./{other}", "--json")["faces"]["pairs"] == 30
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/out", "https://user:secret@host.invalid/out"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "export {run} {url}.safetensors",
+        "export {run} {url} --format oneflow",
+        "embed {run} {run}/../data/val {url}.npy",
+        "eval {run} --plot {url}.png",
+        "eval {run} --scores {url}.csv",
+        "eval {run} --report {url}.html",
+    ],
+)
+def test_a_url_is_no_destination(run, command, tmp_path, monkeypatch, words, url):
+    monkeypatch.chdir(tmp_path)
+    message = command(*words.format(run=run, url=url).split(), status=2)
+    assert "is a URL" in message
+    assert "secret" not in message
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "embed run x.names.txt x.npy",
+        "embed run link.txt x.npy",
+        "embed run people x.npy --landmarks x.names.txt",
+        "export run run/model.safetensors",
+        "export run:best run/checkpoints/step-5/backbone.safetensors",
+        "eval run people --plot people/p0/0.png",
+        "eval run x.names.txt --plot people/p1/1.png",
+        "eval run people --gallery x.names.txt --scores g.csv --threshold 0 --groups g.csv",
+        "eval run faces data/val --scores data/classes.csv",
+        "eval run faces --scores run/classes.csv",
+    ],
+)
+def test_no_command_writes_over_its_own_input(run, command, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(root := shutil.copytree(run.parent, tmp_path / "copy"))
+    best = run_files.checkpoint_folder(root / "run", 5)
+    scored = checkpoint.read_manifest(best).model_copy(update={"score": 0.9})
+    checkpoint.write_manifest(best, scored)
+    names = [f"people/p{k // 2}/{k % 2}.png" for k in range(4)]
+    for shade, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (16, 16), 60 * shade).save(name)
+    (root / "x.names.txt").write_text("".join(f"{name} {name[8]}\n" for name in names))
+    (root / "link.txt").symlink_to("x.names.txt")
+    (root / "g.csv").write_text("person,site\np0,north\n")
+    for folder in ("run", "data"):
+        write_name_map(root / folder / "classes.csv", [(k, f"p{k}", "", 1) for k in range(12)])
+    before = {path: path.read_bytes() for path in root.rglob("[!.]*") if path.is_file()}
+    assert "would replace the input" in command(*words.split(), "--overwrite", status=2)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+@pytest.mark.parametrize(
+    "words", ["embed {run} photos out.npy", "eval {run} photos", "eval {run} pairs.csv --folds 2"]
+)
+def test_whole_photos_are_refused_unless_they_are_meant(run, command, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    for k in range(4):
+        (tmp_path / f"photos/p{k // 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (60 + 20 * k, 90), 60 * k).save(f"photos/p{k // 2}/{k}.png")
+    pairs = [(0, 1), (0, 2), (2, 3), (1, 3)]
+    lines = (
+        f"photos/p{a // 2}/{a}.png,photos/p{b // 2}/{b}.png,{int(b == a + 1)}" for a, b in pairs
+    )
+    (tmp_path / "pairs.csv").write_text("\n".join(lines))
+    arguments = words.format(run=run).split()
+    assert "--whole-images" in command(*arguments, status=2)
+    command(*arguments, "--whole-images")
 
 
 def test_two_runs_are_compared_by_top_1(run, command):

@@ -60,7 +60,7 @@ def cards(page):
     return list(filter(None, found))
 
 
-EVERYTHING = "--against model.safetensors --threshold 0.9 --groups groups.csv"
+EVERYTHING = "--against model.safetensors --threshold 0.9 --other-threshold 0.8 --groups groups.csv"
 
 
 def test_the_page_has_the_figures_the_groups_the_verdict_and_the_worst_pairs(report, root):

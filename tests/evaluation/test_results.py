@@ -33,6 +33,7 @@ NAMES = [
 ]
 MATRICES = {"new": RANDOM.normal(size=(192, 32)), "narrow": RANDOM.normal(size=(192, 4))}
 MATRICES["old"] = MATRICES["new"] + RANDOM.normal(size=(192, 32))
+MATRICES["diverged"] = 1e20 * MATRICES["new"]
 PAIRS = np.array([(row, row + step) for step in (1, 5) for row in range(0, 80, 2)])
 
 
@@ -204,6 +205,54 @@ def test_two_models_get_their_difference_and_a_verdict(command, words, verdict):
         assert figure["interval"][0] <= figure["difference"] <= figure["interval"][1]
 
 
+def test_each_model_has_its_own_threshold(command):
+    found = command("new people --against old --threshold 0.3 --other-threshold 0.5 --json")
+    pairs = np.triu_indices(96, 1)
+    cosines, same = cosines_of("old", "old")[pairs], (LABELS[:, None] == LABELS)[pairs]
+    figures = found["against"]["figures"]
+    assert figures["far"]["value"] == pytest.approx(np.mean(cosines[~same] > 0.5))
+    assert figures["frr"]["value"] == pytest.approx(np.mean(cosines[same] <= 0.5))
+    assert (found["at_threshold"]["threshold"], found["against"]["threshold"]) == (0.3, 0.5)
+
+
+def test_bgr_is_neither_passed_on_nor_withheld_unasked(command, monkeypatch):
+    monkeypatch.setattr(job, "records_colours", lambda path: path.name == "narrow")
+    assert "--other-bgr or --other-rgb" in command("new faces.bin --bgr --against old", status=2)
+    for other in ("old --other-rgb", "old --other-bgr", "narrow"):
+        assert "Against" in command(f"new faces.bin --bgr --against {other}")
+
+
+def test_people_two_folders_deep_are_scored_at_the_depth_that_is_given(command, data, tmp_path):
+    for row, name in enumerate(NAMES):
+        copy = tmp_path / f"site{row // 48}" / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes((data / "people" / name).read_bytes())
+    assert "--person-depth" in command(f"new {tmp_path}", status=2)
+    found = command(f"new {tmp_path} --person-depth 2 --json")
+    assert (found["people"], found["eer"]) == (24, command("new people --json")["eer"])
+
+
+@pytest.mark.parametrize("name", ["people", "pairs.txt", "people --gallery people"])
+def test_figures_that_would_miss_many_faces_are_refused(command, monkeypatch, name):
+    class Detector:
+        def aligned(self, photo, size):
+            pixels = np.asarray(Image.open(io.BytesIO(photo)))
+            if (pixels == PIXELS[:16]).all(axis=(1, 2, 3)).any():
+                raise NoFaceError("no face was found")
+            return pixels, 1
+
+    monkeypatch.setattr(job, "open_detector", lambda *_: Detector())
+    assert "add --max-missing 0." in command(f"new {name} --detector d", status=2)
+    assert len(command(f"new {name} --detector d --max-missing 0.3 --json")["left_out"]) >= 16
+
+
+def test_our_own_pair_set_gets_no_warning_at_another_size(data, tmp_path, warnings_logged):
+    convert([data / "people"], tmp_path, split="50,50", image_size=24)
+    earlier = warnings_logged()
+    open_validation(ValidationSettings(val_targets=("val",)), tmp_path, 8)
+    assert "WARNING" not in warnings_logged().removeprefix(earlier)
+
+
 def test_groups_of_a_pair_list_hold_the_pairs_that_lie_inside_them(command):
     found = command("new pairs.txt --threshold 0.3 --groups groups.csv --json")["groups"]["half"]
     accepted, halves = cosines_of()[tuple(PAIRS.T)] > 0.3, LABELS[PAIRS] // 10
@@ -217,10 +266,16 @@ def test_groups_of_a_pair_list_hold_the_pairs_that_lie_inside_them(command):
 @pytest.mark.parametrize("name", ["people", "pairs.txt", "people --gallery people"])
 def test_every_option_works_with_the_others(command, tmp_path, name):
     files = f"--scores {tmp_path}/s.csv --report {tmp_path}/r.html"
-    text = command(
-        f"new {name} --against old --gallery-model old --threshold 0.3 --groups groups.csv {files}"
-    )
-    for words in ("Against old", "half: 1", "The highest", "resampling people", "Enrolled by"):
+    models = "--against old --gallery-model old --threshold 0.3 --other-threshold 0.2"
+    text = command(f"new {name} {models} --groups groups.csv {files}")
+    for words in (
+        "Against old",
+        "at cosine 0.2.",
+        "half: 1",
+        "The highest",
+        "resampling people",
+        "Enrolled by",
+    ):
         assert words in text
     assert {path.name for path in tmp_path.iterdir()} == {"s.csv", "r.html"}
 
@@ -262,14 +317,22 @@ def test_a_photo_without_a_face_is_listed_and_its_pairs_are_counted(command, mon
         ("people --threshold 0.3 --threshold 0.4", "--threshold is given 2 times"),
         ("people --gallery-model=", "--gallery-model is empty"),
         ("people --groups groups.csv", "needs --threshold"),
+        ("people --against old --threshold 0.3", "Give its own as --other-threshold"),
+        ("people --gallery people --against old --threshold 0", "--other-threshold"),
+        ("people --against old --other-threshold 0.3", "needs both --against and --threshold"),
+        ("people --threshold 0.3 --other-threshold 0.3", "needs both --against and --threshold"),
+        ("people --against old --threshold 0 --other-threshold 2", "from -1 to 1"),
+        ("people --other-rgb", "--other-rgb describes"),
+        ("faces.bin --person-depth 2", "--person-depth is for"),
+        ("people --against diverged", "NaN or infinity"),
         ("people --threshold nan", "from -1 to 1"),
         ("people --fpir 0.1", "--fpir needs a gallery"),
         ("people --gallery people --far 0.1", "there is --fpir"),
         ("people --gallery-model narrow", "32 numbers for a face, and --gallery-model 4"),
         ("people --other-bgr", "describes --against"),
-        ("people --root people", "no set is a list"),
+        ("people --root people", "--root is for a list"),
         ("people --scores s.txt", "in .csv"),
-        ("paths.csv --scores paths.csv --overwrite", "an input"),
+        ("paths.csv --scores paths.csv --overwrite", "would replace the input"),
         ("pairs.txt --root val", "there is no image"),
     ],
 )

@@ -97,11 +97,27 @@ def test_a_healthy_set_and_model_get_no_warning(tmp_path, warnings_logged):
     assert context.beats == 4
 
 
-def test_other_sizes_and_lopsided_folds_are_warned_of(tmp_path, warnings_logged):
-    write_bin(tmp_path / "faces.bin", made_up(20, size=24)[0], np.arange(20) < 10)
-    sets_in(tmp_path, "faces")
-    assert "40 of 40 images are not 16x16" in warnings_logged()
-    assert "--balance" in warnings_logged()
+def test_lopsided_folds_are_dealt_again(tmp_path):
+    images, same = made_up(40)
+    order = np.argsort(~same)
+    write_bin(
+        tmp_path / "faces.bin", [images[2 * k + j] for k in order for j in (0, 1)], same[order]
+    )
+    found = score(tmp_path, nrof_folds=2)["faces"]
+    assert found.pairs.same.reshape(2, -1).sum(axis=1).tolist() == [10, 10]
+    assert found.headline > 0.9
+
+
+def test_a_pair_set_of_whole_photos_is_refused_and_one_of_crops_is_resized(
+    tmp_path, warnings_logged
+):
+    write_bin(tmp_path / "crops.bin", *made_up(20, size=40))
+    sets_in(tmp_path, "crops")
+    assert "WARNING" not in warnings_logged()
+    photos = [encode(np.zeros((60, 40 + 2 * k, 3), np.uint8)) for k in range(40)]
+    write_bin(tmp_path / "photos.bin", photos, np.arange(20) % 2 == 0)
+    with pytest.raises(UserError, match=r"whole photos.*oneflow-face pairs"):
+        sets_in(tmp_path, "photos")
 
 
 def test_sets_that_cannot_be_scored_are_refused_when_they_are_opened(tmp_path):

@@ -3,10 +3,12 @@ import json
 import numpy as np
 import pytest
 import torch
+import typer
 from PIL import Image
 from torch import nn
 
 from oneflow_face.cli.commands.export import _describe_int8, command
+from oneflow_face.data.datasets.open import find_source
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.export.model import export_model
 from oneflow_face.inference.embed import unit
@@ -54,13 +56,15 @@ def cosine(first, second):
 
 def test_uneven_channels_survive_and_the_file_records_its_colours(tmp_path, uneven, faces):
     out = tmp_path / "int8.onnx"
-    facts = export_model(uneven, out, calibration=faces, bgr=True)["int8"]
+    facts = export_model(uneven, out, calibration=find_source(faces, labelled=False), bgr=True)[
+        "int8"
+    ]
     assert cosine(open_model(out), open_model(uneven, bgr=True)) > 0.99
     assert facts["bytes"] == out.stat().st_size < uneven.stat().st_size / 2
     assert (facts["calibration_images"], facts["held_out_images"]) == (21, 11)
     assert inspect(out, verify=True)["metadata"]["quantisation"] == "int8"
     with pytest.raises(UserError, match="quantised already"):
-        export_model(out, tmp_path / "again.onnx", calibration=faces)
+        export_model(out, tmp_path / "again.onnx", calibration=find_source(faces, labelled=False))
 
 
 def test_a_bad_result_is_refused_and_replaces_nothing(tmp_path, uneven, faces, monkeypatch):
@@ -68,7 +72,9 @@ def test_a_bad_result_is_refused_and_replaces_nothing(tmp_path, uneven, faces, m
     out = tmp_path / "int8.onnx"
     out.write_text("mine")
     with pytest.raises(JobError, match="agrees badly"):
-        export_model(uneven, out, calibration=faces, overwrite=True, bgr=True)
+        export_model(
+            uneven, out, calibration=find_source(faces, labelled=False), overwrite=True, bgr=True
+        )
     assert (list(tmp_path.iterdir()), out.read_text()) == ([out], "mine")
 
 
@@ -76,20 +82,28 @@ def test_copies_of_one_image_do_not_calibrate(tmp_path, uneven):
     for number in range(20):
         Image.fromarray(np.zeros_like(FACES[0])).save(tmp_path / f"{number}.png")
     with pytest.raises(UserError, match="1 different images"):
-        export_model(uneven, tmp_path / "out.onnx", calibration=tmp_path)
+        export_model(
+            uneven, tmp_path / "out.onnx", calibration=find_source(tmp_path, labelled=False)
+        )
 
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("out.onnx", {"int8": True}, "Add --calibration"),
-        ("out.onnx", {"calibration": "faces"}, "only for --int8"),
-        ("out.pt", {"int8": True, "calibration": "faces"}, "--int8 writes ONNX"),
+        ("out.onnx", ["--int8"], "Add --calibration"),
+        ("out.onnx", ["--calibration", "faces"], "only for --int8"),
+        ("out.onnx", ["--whole-images"], "for the images of --calibration"),
+        ("out.pt", ["--int8", "--calibration", "faces"], "--int8 writes ONNX"),
     ],
 )
-def test_options_that_do_not_go_together_are_refused(tmp_path, name, options, message):
+def test_options_that_do_not_go_together_are_refused(tmp_path, monkeypatch, name, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "faces").mkdir()
+    Image.new("RGB", (8, 8)).save("faces/1.png")
+    app = typer.Typer()
+    app.command()(command)
     with pytest.raises(UserError, match=message):
-        command("model.pt", tmp_path / name, **options)
+        app(["model.pt", name, *options], standalone_mode=False)
 
 
 def test_a_slower_file_is_called_slower():

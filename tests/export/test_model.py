@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.export.model import export_model
+from oneflow_face.export.model import _WRITERS, export_model
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.prepare.inspect import inspect
+from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.model_file import save_model
 from tests.models.trained import distance, embed, images, scaled, trained_weights
 
@@ -71,6 +72,15 @@ def test_the_command_zeroes_denormals_and_records_the_input(tmp_path, program):
     assert metadata.items() >= wanted.items()
 
     assert inspect(out, verify=True)["verified"]
+    again = out.with_name("again.onnx")
+    onnx.save(onnx.load(out), again, save_as_external_data=True, location="again.data")
+    assert inspect(again, verify=True)["verified"]
+    with pytest.raises(UserError, match="would replace the input"):
+        export_model(again, again.with_suffix(".data"), file_format="safetensors", overwrite=True)
+    with again.with_suffix(".data").open("r+b") as external:
+        external.write(bytes(64))
+    with pytest.raises(UserError, match="changed since its export"):
+        inspect(again, verify=True)
     largest = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data)).raw_data
     out.write_bytes(out.read_bytes().replace(largest, bytes(4096) + largest[4096:]))
     with pytest.raises(UserError, match="changed since its export"):
@@ -117,7 +127,7 @@ def test_an_earlier_export_is_replaced_only_when_asked(tmp_path, file_format):
         ("out", "tflite", "tflite is unknown"),
         ("out.onnx", "oneflow", "named like onnx"),
         ("out.pt", None, "arcface_torch has no y1"),
-        ("model.safetensors", None, "the model itself"),
+        ("model.safetensors", None, "would replace the input"),
         (".", "oneflow", "did not write"),
         (".", "onnx", "is a folder"),
     ],
@@ -128,6 +138,25 @@ def test_impossible_exports_change_nothing(tmp_path, out, file_format, message):
     with pytest.raises(UserError, match=message):
         export_model(model, tmp_path / out, file_format=file_format, overwrite=True)
     assert list(tmp_path.iterdir()) == [model]
+
+
+@pytest.mark.parametrize("scale", [1e25, 1e-25])
+def test_the_check_holds_for_embeddings_of_any_length(tmp_path, monkeypatch, scale):
+    weights = trained_weights(TINY)
+    for key in ("features.layers.3.weight", "features.layers.3.bias"):
+        weights[key] = weights[key] * np.float32(scale)
+    saved(tmp_path, TINY, weights)
+    assert export_model(tmp_path, tmp_path / "out.safetensors")["difference"] < 1e-5
+    wrong = weights | {"conv_sep.layers.1.bias": weights["conv_sep.layers.1.bias"] + 1}
+    monkeypatch.setitem(_WRITERS, "oneflow", lambda path, *_: write_oneflow_folder(path, wrong))
+    with pytest.raises(JobError, match="differ"):
+        export_model(tmp_path, tmp_path / "folder", file_format="oneflow")
+
+
+def test_a_model_that_ignores_its_input_is_not_called_checked(tmp_path):
+    saved(tmp_path, TINY, trained_weights(TINY) | {"conv_sep.layers.1.weight": np.zeros(512, "f4")})
+    with pytest.raises(UserError, match="same embedding for different images"):
+        export_model(tmp_path, tmp_path / "out.safetensors")
 
 
 def test_diverged_weights_are_not_exported(tmp_path):

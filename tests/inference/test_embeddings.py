@@ -9,7 +9,7 @@ from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_folder import write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.errors import UserError
-from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
+from oneflow_face.inference.embeddings import EmbedOptions, check_embeddings_path, save_embeddings
 from oneflow_face.inference.model import Model
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import save_model
@@ -42,7 +42,8 @@ def faces(tmp_path):
 def run(source, out, overwrite=False, **options):
     options = EmbedOptions(batch_size=2, **options)
     found = open_images(source, labelled=False)
-    result = save_embeddings(lambda: CORNER, found, out, options, overwrite=overwrite)
+    check_embeddings_path(out, inputs=[source], overwrite=overwrite)
+    result = save_embeddings(CORNER, found, out, options)
     return result, np.load(out), out.with_suffix(".names.txt").read_text("utf-8").splitlines()
 
 
@@ -83,6 +84,15 @@ def test_unreadable_images_are_left_out_of_both_files_up_to_a_limit(tmp_path, fa
     result, found, names = run(faces, tmp_path / "out.npy", max_bad_images=3)
     assert (result["left_out"], names) == (3, NAMES[3:])
     assert np.array_equal(found, PIXELS[3:, 0, 0])
+
+
+def test_a_model_that_gives_only_zeros_writes_nothing(tmp_path, faces):
+    zeros = Model(16, 3, lambda pixels: np.zeros((len(pixels), 3), np.float32))
+    with pytest.raises(UserError, match="only zeros"):
+        save_embeddings(
+            zeros, open_images(faces, labelled=False), tmp_path / "x.npy", EmbedOptions()
+        )
+    assert list(tmp_path.iterdir()) == [faces]
 
 
 def test_a_line_break_in_a_name_shifts_no_row(tmp_path, faces):

@@ -96,3 +96,69 @@ def test_a_batch_that_only_looks_free_goes_one_image_at_a_time(tmp_path, capfd):
 def test_a_detector_is_not_taken_for_a_recognition_model(shared_data):
     with pytest.raises(UserError, match="first of the 12 outputs"):
         open_model(shared_data / "models" / "yunet_s_640_640.onnx")
+
+
+def ending_in(path, nodes, batch="n", outputs=("out",), **constants):
+    """The mean colour model, whose embedding `e` goes through (operator, inputs, output) nodes."""
+
+    def extend(graph):
+        graph.node[1].output[0] = "e"
+        graph.node.extend(
+            onnx.helper.make_node(op, ins.split(), out.split()) for op, ins, out in nodes
+        )
+        for name, value in constants.items():
+            graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+        del graph.output[:]
+        for name in outputs:
+            graph.output.append(onnx.helper.make_tensor_value_info(name, 1, None))
+
+    return changed(mean_colour_model(path, shape=(batch, 3, 16, 16)), extend)
+
+
+COLOURS = np.random.default_rng(0).integers(0, 256, (7, 1, 1, 3), np.uint8)
+TRANSPOSED = ("Transpose", "e", "t")
+
+
+@pytest.mark.parametrize("batch", ["n", 1, 2, 3, 4])
+@pytest.mark.parametrize("shape", [(3, -1), (-1,), (1, 3, -1)])
+def test_embeddings_in_columns_come_out_as_rows(tmp_path, batch, shape):
+    nodes = [TRANSPOSED, ("Reshape", "t shape", "out")]
+    model = open_model(ending_in(tmp_path, nodes, batch, shape=np.array(shape)))
+    found = model.embed(np.broadcast_to(COLOURS, (7, 16, 16, 3)))
+    np.testing.assert_allclose(found, COLOURS[:, 0, 0] / 127.5 - 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("batch", ["n", 2])
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([("Mul", "e zero", "out")], "only zeros"),
+        ([("Pow", "e zero", "out")], "the same embedding"),
+        ([("Div", "e zero", "out")], "not finite"),
+        ([TRANSPOSED, ("MatMul", "t e", "g"), ("MatMul", "e g", "out")], "other images of its"),
+        ([("ReduceMean", "e", "m"), ("Mul", "e m", "out")], "other images of its"),
+    ],
+)
+def test_an_output_that_is_no_embedding_of_its_image_is_refused(tmp_path, batch, nodes, message):
+    with pytest.raises(UserError, match=message):
+        open_model(ending_in(tmp_path, nodes, batch, zero=np.float32(0)))
+
+
+def test_a_model_that_is_quantised_dynamically_embeds_an_image_alike_in_any_batch(tmp_path):
+    nodes = [
+        ("DynamicQuantizeLinear", "e", "q step zero"),
+        ("DequantizeLinear", "q step zero", "out"),
+    ]
+    model, pixels = open_model(ending_in(tmp_path, nodes)), np.broadcast_to(COLOURS, (7, 16, 16, 3))
+    assert np.array_equal(model.embed(pixels)[3:4], model.embed(pixels[3:4]))
+
+
+def test_of_two_outputs_that_could_be_the_embedding_none_is_guessed(tmp_path):
+    constants = {"head": np.ones((3, 9), np.float32), "two": np.float32(2)}
+    nodes = [("MatMul", "e head", "logits"), ("Mul", "e two", "embedding")]
+    with pytest.raises(UserError, match=r"'logits' and 'e' of .* could each be"):
+        open_model(ending_in(tmp_path, nodes, outputs=("logits", "e"), **constants))
+    for outputs in (("embedding", "logits"), ("e", "embedding")):
+        assert (
+            open_model(ending_in(tmp_path, nodes, outputs=outputs, **constants)).embedding_size == 3
+        )

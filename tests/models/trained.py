@@ -44,4 +44,6 @@ def embed(spec, weights, pixels):
 def distance(found, expected):
     """The worst distance between rows, as a share of their length."""
     assert found.shape == expected.shape
+    # A network that is hardly trained can give values whose squares overflow float32.
+    found, expected = found.astype(np.float64), expected.astype(np.float64)
     return np.max(np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1))

@@ -87,13 +87,18 @@ def save_without_checksum(path, weights):
     safetensors.numpy.save_file(weights, path, {METADATA_KEY: description})
 
 
-@pytest.mark.parametrize("records_step", [True, False])
-def test_a_model_yields_to_a_later_checkpoint_and_the_step_is_said(tmp_path, caplog, records_step):
+def test_a_model_of_unknown_step_beside_a_checkpoint_is_not_passed_over(tmp_path):
+    write_checkpoint(tmp_path, 60)
+    save_without_checksum(tmp_path / "model.safetensors", {"step": np.array(30)})
+    with pytest.raises(UserError, match=r"records no step.*step-60"):
+        open_weights(tmp_path)
+    assert open_weights(tmp_path / "model.safetensors")[1]["step"] == 30
+
+
+def test_a_model_yields_to_a_later_checkpoint_and_the_step_is_said(tmp_path, caplog):
     caplog.set_level("INFO", "oneflow_face")
     latest, model = write_checkpoint(tmp_path, 60), tmp_path / "model.safetensors"
     save_model(model, SPEC, {"step": np.array(30)}, 30)
-    if not records_step:
-        save_without_checksum(model, {"step": np.array(30)})
     assert choose_model(tmp_path).path == latest
     assert "step 60" in caplog.text
     assert (open_weights(tmp_path)[1]["step"], open_weights(model)[1]["step"]) == (60, 30)

@@ -13,8 +13,11 @@ from oneflow_face.cli.model_options import (
     NetworkOption,
 )
 from oneflow_face.cli.output import JsonFlag, print_result
+from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 
 
+@reads_sources(without=("person_depth", "shared_names"))
 def command(
     model: Annotated[str, typer.Argument(help="A run, RUN:best, checkpoint, weights or ONNX.")],
     source: Annotated[Path, typer.Argument(help="A folder of images, a dataset, or one image.")],
@@ -29,34 +32,42 @@ def command(
     max_bad_images: Annotated[
         int, typer.Option(min=0, help="Unreadable images to leave out before stopping.")
     ] = 100,
-    root: Annotated[
-        Path | None, typer.Option(help="Where a list's paths start. Unset, the list's folder.")
-    ] = None,
     device: DeviceOption = Device.AUTO,
     network: NetworkOption = None,
-    bgr: BgrOption = False,
+    bgr: BgrOption = None,
     detector: DetectorOption = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace both files.")] = False,
     as_json: JsonFlag = False,
+    reading: SourceOptions = DEFAULT_OPTIONS,
 ) -> None:
     """Turn a folder or a dataset into a .npy of embeddings and a list of names."""
     from oneflow_face.data.datasets.open import check_options, find_source
     from oneflow_face.inference.detector import open_detector, with_detector
-    from oneflow_face.inference.embeddings import EmbedOptions, save_embeddings
+    from oneflow_face.inference.embeddings import (
+        EmbedOptions,
+        check_embeddings_path,
+        save_embeddings,
+    )
     from oneflow_face.inference.model import open_model
-    from oneflow_face.weights.open import choose_model
+    from oneflow_face.weights.open import choose_model, local_path, model_files
 
-    found = find_source(source, root=root, labelled=False)
-    check_options([found], found.options)
+    found = find_source(source, reading, labelled=False)
+    check_options([found], reading)
     chosen = choose_model(model)
+    inputs = [found.path, *found.sidecars, *model_files(chosen.path)]
+    inputs += [local_path(name) for name in (detector, reading.landmarks) if name]
+    out = check_embeddings_path(out, inputs=inputs, overwrite=overwrite)
     finder = None if detector is None else open_detector(detector, device.value)
-    result = save_embeddings(
-        lambda: open_model(chosen.path, network, device.value, bgr=bgr),
-        with_detector(found.open(), finder),
-        out,
-        EmbedOptions(mirror, normalise, batch_size, max_bad_images),
-        overwrite=overwrite,
-    ) | {"step": chosen.step}
+    images = with_detector(found.open(), finder)
+    options = EmbedOptions(
+        mirror=mirror,
+        normalise=normalise,
+        batch_size=batch_size,
+        max_bad_images=max_bad_images,
+        whole_images=reading.whole_images,
+    )
+    opened = open_model(chosen.path, network, device.value, bgr=bgr)
+    result = save_embeddings(opened, images, out, options) | {"step": chosen.step}
     text = "Wrote {images:,} embeddings of {embedding_size} values to {path}, and names to {names}."
     if result["left_out"]:
         text += " Files left out: {left_out:,}."

@@ -16,6 +16,8 @@ from oneflow_face.cli.model_options import (
     NetworkOption,
 )
 from oneflow_face.cli.output import JsonFlag, print_result, table
+from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.errors import UserError
 
 _SETS, _MODELS, _FILES = "Sets", "A second model", "Files to write"
@@ -33,6 +35,7 @@ def _option(text: str, panel: str | None = None, *names: str) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel)
 
 
+@reads_sources()
 def command(
     model: Annotated[
         str, typer.Argument(help="A run, RUN:best, a checkpoint, weights, ONNX or an hf:// name.")
@@ -46,7 +49,7 @@ def command(
         ),
     ] = None,
     network: NetworkOption = None,
-    bgr: BgrOption = False,
+    bgr: BgrOption = None,
     detector: DetectorOption = None,
     far: Annotated[list[str] | None, _option("FARs to give the TAR at, such as 1e-3,1e-2.")] = None,
     fpir: Annotated[list[str] | None, _option("In 1:N, FPIRs to give the FNIR at.")] = None,
@@ -60,12 +63,6 @@ def command(
     gallery: Annotated[
         list[str] | None, _option("Search this set for the others' people.", _SETS)
     ] = None,
-    root: Annotated[
-        Path | None, _option("Where a list's paths start.", _SETS, "--root", "--images")
-    ] = None,
-    label_column: Annotated[
-        str | None, _option("A list's column of labels, by heading or number.", _SETS)
-    ] = None,
     folds: Annotated[
         int, typer.Option(min=1, help="Folds of a pair set.", rich_help_panel=_SETS)
     ] = 10,
@@ -74,7 +71,12 @@ def command(
         str | None, _option("A model for the gallery, or one side of each pair.", _MODELS)
     ] = None,
     other_network: Annotated[str | None, _option("--network, for those.", _MODELS)] = None,
-    other_bgr: Annotated[bool, _option("--bgr, for those.", _MODELS, "--other-bgr")] = False,
+    other_bgr: Annotated[
+        bool | None, _option("--bgr or --rgb, for those.", _MODELS, "--other-bgr/--other-rgb")
+    ] = None,
+    other_threshold: Annotated[
+        list[float] | None, _option("--threshold, for the model of --against.", _MODELS)
+    ] = None,
     plot: Annotated[Path | None, _option("ROC curves, as .png, .svg or .pdf.", _FILES)] = None,
     scores: Annotated[Path | None, _option("Named pairs and cosines, as .csv.", _FILES)] = None,
     report: Annotated[Path | None, _option("Charts and the worst pairs, as .html.", _FILES)] = None,
@@ -83,6 +85,7 @@ def command(
     device: DeviceOption = Device.AUTO,
     batch_size: Annotated[int, typer.Option(min=1, help="Images per rank at a time.")] = 64,
     as_json: JsonFlag = False,
+    reading: SourceOptions = DEFAULT_OPTIONS,
 ) -> None:
     """Score a model or compare two, with 95% intervals."""
     from oneflow_face.evaluation.job import EvalSettings, evaluate
@@ -106,9 +109,9 @@ def command(
         other_network=other_network,
         other_bgr=other_bgr,
         detector=detector,
-        root=_text(root),
-        label_column=label_column,
+        source_options=reading.given(),
         threshold=_one("--threshold", threshold),
+        other_threshold=_one("--other-threshold", other_threshold),
         groups=_text(_one("--groups", groups)),
         plot=_text(plot),
         scores=_text(scores),
@@ -224,3 +227,5 @@ def _comparison(against: dict[str, Any]) -> Iterator[str]:
     ]
     if rows:
         yield table(rows, indent=4)
+    if against["threshold"] is not None:
+        yield f"    Its error rates are at cosine {against['threshold']:g}."

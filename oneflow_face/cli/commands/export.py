@@ -8,6 +8,8 @@ import typer
 
 from oneflow_face.cli.model_options import BgrOption, NetworkOption
 from oneflow_face.cli.output import JsonFlag, print_result
+from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions, flag
 from oneflow_face.errors import UserError
 
 
@@ -18,6 +20,7 @@ class Format(str, Enum):
     SAFETENSORS = "safetensors"
 
 
+@reads_sources(without=("person_depth", "shared_names"))
 def command(
     model: Annotated[str, typer.Argument(help="A run, RUN:best, a checkpoint or weights.")],
     out: Annotated[Path, typer.Argument(help="NAME.onnx, NAME.pt, NAME.safetensors or a folder.")],
@@ -25,21 +28,29 @@ def command(
         Format | None, typer.Option("--format", help="Unset, by OUT's suffix.")
     ] = None,
     network: NetworkOption = None,
-    bgr: BgrOption = False,
+    bgr: BgrOption = None,
     int8: Annotated[bool, typer.Option("--int8", help="Quantise the ONNX file.")] = False,
     calibration: Annotated[
         Path | None, typer.Option(help="For --int8: aligned faces, as a folder, list or dataset.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT.")] = False,
     as_json: JsonFlag = False,
+    reading: SourceOptions = DEFAULT_OPTIONS,
 ) -> None:
     """Write a model as ONNX, or for arcface_torch or OneFlow, and check the result."""
+    from oneflow_face.data.datasets.open import check_options, find_source
     from oneflow_face.export.model import export_model
 
     if int8 and calibration is None:
         raise UserError("--int8 takes its ranges from real faces. Add --calibration IMAGES.")
     if calibration and not int8:
         raise UserError("--calibration is only for --int8. Add that, or leave it out.")
+    source = None
+    if calibration:
+        source = find_source(calibration, reading, labelled=False)
+        check_options([source], reading)
+    elif given := list(reading.given()):
+        raise UserError(f"{flag(given[0])} is for the images of --calibration. Leave it out.")
     result = export_model(
         model,
         out,
@@ -47,7 +58,7 @@ def command(
         network=network,
         overwrite=overwrite,
         bgr=bgr,
-        calibration=calibration,
+        calibration=source,
     )
     print_result(result, _describe(result), as_json=as_json)
 

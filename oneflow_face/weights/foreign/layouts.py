@@ -35,7 +35,9 @@ class _Layout:
     """The fields of the spec that shapes cannot show."""
 
 
-def read_layout(file: StateFile, network: str | None, bgr: bool) -> tuple[ModelSpec, Weights]:
+def read_layout(
+    file: StateFile, network: str | None, bgr: bool | None
+) -> tuple[ModelSpec, Weights]:
     """The weights take RGB, whatever their maker's took."""
     path = file.path
     prefix = find_prefix(file.tensors, [*RECOGNISED, ir_keys.MARKER], path)
@@ -45,7 +47,7 @@ def read_layout(file: StateFile, network: str | None, bgr: bool) -> tuple[ModelS
     if is_ir := ir_keys.MARKER in weights:
         weights = ir_keys.from_ir_keys(weights, path)
     spec, weights = identify(weights, network, path, **layout.known)
-    if layout.maker == "CVLface" and (config := _config_beside(path)):
+    if layout.maker == "CVLface" and (config := config_beside(path)):
         layout = replace(layout, colours=_obey(config, spec))
     if bgr and layout.colours == "RGB":
         raise UserError(f"the YAML file beside {path} says RGB. Change it, or leave out --bgr.")
@@ -53,11 +55,11 @@ def read_layout(file: StateFile, network: str | None, bgr: bool) -> tuple[ModelS
     if layout.maker:
         scaling = f"(x - {spec.input_mean:g}) / {spec.input_std:g}"
         log.info("Reading %s as %s's, trained on %s as %s.", path, layout.maker, colours, scaling)
-    elif is_ir and not bgr:
-        log.warning(
-            "%s has IR keys, but not the prefix that shows their maker, so it gets RGB. If it is "
-            "AdaFace's, add --bgr; to train, `export --bgr` it to .safetensors first.",
-            path,
+    elif is_ir and bgr is None:
+        raise UserError(
+            f"{path} has IR keys, but not the prefix that shows their maker, and so their colour "
+            "order. Add --bgr if they are AdaFace's, or --rgb if they are CVLface's. For a "
+            "training job, first `export` the file to .safetensors with one of the two."
         )
     return spec, for_rgb(spec, weights) if colours == "BGR" else weights
 
@@ -88,7 +90,7 @@ def _layout(file: StateFile, prefix: str, weights: Weights) -> _Layout:
     return _Layout()
 
 
-def _config_beside(path: Path) -> Path | None:
+def config_beside(path: Path) -> Path | None:
     """CVLface names it after the weights, which users then rename."""
     places = (path.with_suffix(".yaml"), path.with_name("model.yaml"))
     return next((place for place in places if place.is_file()), None)

@@ -64,7 +64,10 @@ def is_snapshot(folder: Path) -> bool:
 
 def read_snapshot(folder: Path, network: str | None) -> tuple[ModelSpec, Weights]:
     if not (folder / DONE_FILE).exists():
-        log.warning("%s has no %s, so its save may have been cut short.", folder, DONE_FILE)
+        raise UserError(
+            f"{folder} has no {DONE_FILE}, so its save may have been cut short. Use an earlier "
+            f"snapshot or, if you know that this one is whole, create the empty file {DONE_FILE}."
+        )
     is_y1 = (folder / "conv_1_conv2d-weight").is_dir()
     by_flags = _y1_is_by_flags(folder, network) if is_y1 else (folder / "conv0-weight").is_dir()
     bn_eps = _UNIT_EPS if is_y1 else _EPS

@@ -25,7 +25,7 @@ def require_onnx(*more: str) -> None:
         )
 
 
-def takes_bgr(path: Path, metadata: dict[str, str], bgr: bool) -> bool:
+def takes_bgr(path: Path, metadata: dict[str, str], bgr: bool | None) -> bool:
     """By the file's metadata, or else by the user's word."""
     stated = metadata.get("colour_order", "").upper()
     if bgr and stated == "RGB":
@@ -66,6 +66,10 @@ class Graph:
             self._makers |= dict.fromkeys(node.output, node)
             if all(map(self.is_constant, node.input)):
                 self._constants.update(node.output)
+
+    def external_files(self) -> set[Path]:
+        entries = (entry for tensor in self._stored.values() for entry in tensor.external_data)
+        return {self.path.parent / entry.value for entry in entries if entry.key == "location"}
 
     def source(self, value: str) -> str:
         return self._same.get(value, value)

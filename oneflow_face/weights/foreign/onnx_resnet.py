@@ -25,7 +25,9 @@ class _MismatchError(Exception):
     """What stands where a ResNet has something else."""
 
 
-def read_onnx_resnet(path: Path, network: str | None, bgr: bool) -> tuple[ModelSpec, Weights]:
+def read_onnx_resnet(
+    path: Path, network: str | None, bgr: bool | None
+) -> tuple[ModelSpec, Weights]:
     graph = Graph(path)
     try:
         walk = _Walk(graph)

@@ -37,12 +37,12 @@ def test_adaface_takes_bgr_also_after_export_to_arcface_torchs_keys(tmp_path):
     assert_embeds(tmp_path / "out", expected)
 
 
-def test_bare_ir_keys_get_rgb_with_a_warning_unless_told(tmp_path, messages):
+def test_bare_ir_keys_need_their_colour_order(tmp_path):
     torch.save(state(ir18()), tmp_path / "ir.pth")
-    assert_embeds(tmp_path / "ir.pth", run(ir18(), bgr=True), bgr=True)
-    assert not messages.text
-    assert_embeds(tmp_path / "ir.pth", run(ir18()))
-    assert "add --bgr" in messages.text
+    with pytest.raises(UserError, match=r"--bgr if .* or --rgb if"):
+        open_model(tmp_path / "ir.pth")
+    for bgr in (True, False):
+        assert_embeds(tmp_path / "ir.pth", run(ir18(), bgr=bgr), bgr=bgr)
 
 
 def test_cvlface_takes_rgb(tmp_path):

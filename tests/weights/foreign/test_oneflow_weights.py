@@ -60,6 +60,13 @@ def test_a_variable_that_is_cut_short_is_named(tmp_path, meta):
         open_weights(tmp_path)
 
 
+def test_a_snapshot_that_was_not_finished_is_refused(tmp_path):
+    snapshot(tmp_path)
+    (tmp_path / "snapshot_done").unlink()
+    with pytest.raises(UserError, match="no snapshot_done"):
+        open_weights(tmp_path)
+
+
 def test_a_folder_named_by_keys_needs_no_counters_and_its_head_is_passed_over(tmp_path):
     spec = ModelSpec("y1", 8, net_blocks=(1, 1, 1, 1), image_size=16, activation="relu")
     weights = {key: w for key, w in trained_weights(spec).items() if w.ndim}
