@@ -193,7 +193,8 @@ def _inputs(
         roots = [Path(request.reading.root or source.folder) for source in sources]
         for images in filter(None, (task.images for task in tasks.values())):
             for row in range(len(images)):
-                yield from (images.locate(row), *(root / images.name(row) for root in roots))
+                yield images.locate(row)
+                yield from (root / images.name(row) for root in roots)
 
 
 def _open_models(

@@ -76,6 +76,8 @@ class Request:
             if self.other_bgr is not None:
                 option = "--other-bgr" if self.other_bgr else "--other-rgb"
                 raise UserError(f"{option} describes --against or --gallery-model. Give one.")
+        if self.detector and self.reading.whole_images:
+            raise UserError("--detector finds faces and --whole-images does not. Choose one.")
         if self.gallery and self.protocol == "all-pairs":
             raise UserError("--gallery searches and --protocol all-pairs verifies. Choose one.")
         for option, path in self.outputs.items():

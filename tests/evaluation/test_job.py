@@ -308,6 +308,7 @@ def test_whole_photos_are_refused_unless_they_are_meant(run, command, tmp_path, 
     (tmp_path / "pairs.csv").write_text("\n".join(lines))
     arguments = words.format(run=run).split()
     assert "--whole-images" in command(*arguments, status=2)
+    assert "Choose one" in command(*arguments, "--whole-images", "--detector", "d", status=2)
     command(*arguments, "--whole-images")
 
 

@@ -15,6 +15,7 @@ from oneflow_face.cli.model_options import (
 from oneflow_face.cli.output import JsonFlag, print_result
 from oneflow_face.cli.source_options import reads_sources
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
+from oneflow_face.errors import UserError
 
 
 @reads_sources(without=("person_depth", "shared_names"))
@@ -51,6 +52,8 @@ def command(
     from oneflow_face.inference.model import open_model
     from oneflow_face.weights.open import choose_model, local_path, model_files
 
+    if detector and reading.whole_images:
+        raise UserError("--detector finds faces and --whole-images does not. Choose one.")
     found = find_source(source, reading, labelled=False)
     check_options([found], reading)
     chosen = choose_model(model)
