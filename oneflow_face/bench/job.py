@@ -19,11 +19,11 @@ from oneflow_face.bench.workload import Workload, whole_step
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
-from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.select import held_shard, open_engine
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.resources import host_memory, size_text
 from oneflow_face.training.inputs import open_training_data
 from oneflow_face.training.memory import check
@@ -166,7 +166,7 @@ def _measure(workload: Workload, settings: Settings, clock: Clock) -> Result:
         "steps_per_timing": workload.burst,
         "warm_up_s": warm_up,
         "split_ms": split,
-        "peak_memory_mb": max(context.group.share(peak_bytes)) / 2**20,
+        "peak_memory_mb": max(context.group.all_gather_object(peak_bytes)) / 2**20,
         "memory": workload.memory,
     }
     if workload.flops and workload.peak_flops:

@@ -22,9 +22,9 @@ from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.images.decode import ImageError, decode_into
 from oneflow_face.data.loader.loader import Loader, batches_ahead, decode_threads
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.atomic import writing_to
 from oneflow_face.training.inputs import open_training_data, open_training_set
 
@@ -56,7 +56,7 @@ def time_loading(settings: Settings, clock: Clock) -> dict[str, Any]:
         "threads": threads,
         "steps_per_timing": batches,
         "warm_up_s": warm_up,
-        "peak_memory_mb": max(clock.context.group.share(peak_host_bytes())) / 2**20,
+        "peak_memory_mb": max(clock.context.group.all_gather_object(peak_host_bytes())) / 2**20,
         "memory": "host",
         "bare_decode": summarise(timings["bare"], settings.global_batch),
         "bare_decode_share": median(timings["bare"]) / median(timings["loader"]),

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.bench.options import BenchOptions
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.phases import Phases
 from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
-from oneflow_face.ranks.context import RankContext
 
 Step = Callable[[], object]
 Turn = Callable[[], float]
@@ -79,7 +79,7 @@ class Clock:
         return count >= _FEWEST_TIMINGS and not in_time
 
     def _slowest(self, seconds: float) -> float:
-        shared = self.context.group.share([seconds, self.context.stop.is_set()])
+        shared = self.context.group.all_gather_object([seconds, self.context.stop.is_set()])
         self.context.beat()
         if any(stop for _, stop in shared):
             raise StoppedError(STOPPED_EARLY.message)

@@ -8,11 +8,11 @@ import numpy as np
 from oneflow_face.bench.timing import Step, peak_host_bytes
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.interface import Engine, Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.meter import Meter
 
 # Low enough that noise does not diverge without a warm-up. The rate costs no time.

@@ -7,7 +7,7 @@ from pathlib import Path
 from oneflow_face import __version__
 from oneflow_face.config.settings import EngineSettings, Settings
 from oneflow_face.data.loader.loader import decode_threads
-from oneflow_face.ranks.context import RankContext
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.system.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus
 from oneflow_face.system.resources import host_memory, own_allowance, rank_cpus, size_text
 from oneflow_face.training.memory.check import certain_plan, require_fit, room, with_backbone

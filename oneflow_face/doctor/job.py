@@ -16,12 +16,12 @@ from statistics import median
 from typing import Any, Protocol
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.doctor import host
 from oneflow_face.doctor.host import Finding
 from oneflow_face.engines.collective_trial import COLLECTIVES, Exchange, try_collective
 from oneflow_face.errors import UserError
 from oneflow_face.launch.result import JobResult
-from oneflow_face.ranks.context import RankContext
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def doctor(
         context.partial_result = {"checks": checks, "unfinished": name}
         context.beat()
         ok, detail = _caught(find) if catch else find()
-        checks.append(merged(name, context.group.share((ok, without_secrets(detail)))))
+        checks.append(merged(name, context.group.all_gather_object((ok, without_secrets(detail)))))
         return checks[-1]["ok"]
 
     check("versions", host.versions)
@@ -132,7 +132,7 @@ def _bandwidth(context: RankContext, exchange: Exchange, name: str) -> Finding:
     """The vector's size over the slowest rank's time, which nccl-tests calls algbw."""
     size = _TIMED_MIB << 20
     own = [try_collective(context, exchange, name, size) for _ in range(1 + _TIMINGS)][1:]
-    seconds = median(max(each) for each in zip(*context.group.share(own), strict=True))
+    seconds = median(max(each) for each in zip(*context.group.all_gather_object(own), strict=True))
     return True, f"{size / seconds / 1e9:.3g} GB/s: {_TIMED_MIB} MiB in {1000 * seconds:.3g} ms."
 
 

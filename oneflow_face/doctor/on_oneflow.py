@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import require_same
 from oneflow_face.doctor.host import Finding
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.collective_trial import Exchange
@@ -15,8 +17,6 @@ from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import choose_device
 from oneflow_face.engines.select import held_shard, open_engine
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import require_same
 from oneflow_face.training.inputs import open_training_data
 
 _CLASSES_PER_RANK, _STEPS, _LR, _TOLERANCE = 50, 2, 1e-4, 0.02

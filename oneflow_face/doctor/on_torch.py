@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.doctor.host import Finding
 from oneflow_face.engines.collective_trial import Exchange
 from oneflow_face.engines.phases import Phases
@@ -12,7 +13,6 @@ from oneflow_face.engines.torch.builds import find_mismatch
 from oneflow_face.engines.torch.collectives import exchange, join
 from oneflow_face.engines.torch.device import missing_for_graph_mode, open_hardware
 from oneflow_face.engines.torch.trial import try_small_step
-from oneflow_face.ranks.context import RankContext
 
 
 class TorchChecks:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.seeds import Purpose, generator
 
 _BLOCK = 4096

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oneflow_face.ranks.context import RankContext
+from oneflow_face.distributed.context import RankContext
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "broadcast")
 # NCCL chooses its algorithm by size, and each algorithm has its own routes.

@@ -67,7 +67,7 @@ class Engine(Protocol):
 
     AdamW keeps its first moment as `velocity`, and adds `variance` and a count of `updates`.
 
-    All ranks call `step`, `read_stats`, `share_statistics` and the `load` methods together. The
+    All ranks call `step`, `read_stats`, `broadcast_statistics` and the `load` methods together. The
     other methods involve no other rank.
     """
 
@@ -82,7 +82,7 @@ class Engine(Protocol):
     def read_stats(self) -> StepStats:
         """Wait for the device, and start counting anew."""
 
-    def share_statistics(self) -> None:
+    def broadcast_statistics(self) -> None:
         """Give every rank the BatchNorm statistics of rank 0."""
 
     def embed(self, images: np.ndarray) -> np.ndarray:

@@ -2,11 +2,11 @@
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import HeadSettings, Settings
-from oneflow_face.data.loader.shard import Shard, shard_of
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import Shard, shard_of
 from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.context import RankContext
 
 
 def check_engine(settings: Settings) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 
 _ROW_MULTIPLE = 64
 # A CPU wants a tile's arrays in its cache. A GPU wants few launches, each with enough work.

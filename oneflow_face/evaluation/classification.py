@@ -104,7 +104,9 @@ class LabelledSet:
             if group.rank == 0:
                 places.append(_places(scores, classes, labels))
         health = extractor.health(self.name)
-        bad = dict(item for items in group.share(list(unreadable.items())) for item in items)
+        bad = dict(
+            item for items in group.all_gather_object(list(unreadable.items())) for item in items
+        )
         check_left_out(self.name, bad, self.image_count, self.reading)
         return self._count_hits(np.concatenate(places), bad, health) if group.rank == 0 else None
 

@@ -10,9 +10,9 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
+from oneflow_face.distributed.group import Group
 from oneflow_face.evaluation.interface import AGAINST, EvalModel, ScoringFailedError
 from oneflow_face.inference.embed import Load, embed_batches, unit
-from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Extractor:
     def left_out(self, name: str, *, scaling: bool = True) -> dict[int, str]:
         """What `readable` left out on all ranks, which call this together. Rank 0 warns."""
         group = self._model.context.group
-        shared = group.share([self._resized, list(self._left_out.items())])
+        shared = group.all_gather_object([self._resized, list(self._left_out.items())])
         left_out = dict(sorted((row, why) for _, items in shared for row, why in items))
         # The model that is compared meets the same images again.
         warns = group.rank == 0 and self._model.option != AGAINST
@@ -125,7 +125,7 @@ class Extractor:
         """Over the images of all ranks, which call this together. Rank 0 warns of a bad one."""
         group = self._model.context.group
         sums = [self._count, self._not_finite, self._lengths, self._squares]
-        shared = group.share([sums, self._directions.tolist()])
+        shared = group.all_gather_object([sums, self._directions.tolist()])
         count, not_finite, lengths, squares = np.sum([sums for sums, _ in shared], axis=0)
         count = max(count, 1)
         mean = sum(np.array(directions) for _, directions in shared) / count

@@ -123,8 +123,8 @@ class IdentificationSet:
         )
         not_enrolled = enrolling.left_out(f"{self.name}'s gallery", scaling=not self.published)
         check_left_out(f"{self.name}'s gallery", not_enrolled, len(images.gallery), self.reading)
-        copied = sum(context.group.share(copies.count))
-        if context.group.announce(not searches.enrolled.any()):
+        copied = sum(context.group.all_gather_object(copies.count))
+        if context.group.broadcast_object(not searches.enrolled.any()):
             raise UserError(
                 f"{self.name}: no probe's person has another usable image in "
                 f"{images.gallery.path}. Enrol other pictures than those of the probes."

@@ -24,6 +24,7 @@ from oneflow_face.data.formats.ijb import (
 )
 from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
+from oneflow_face.distributed.group import Group
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import Extractor, Health, gather_rows
@@ -37,7 +38,6 @@ from oneflow_face.evaluation.searches import (
 )
 from oneflow_face.evaluation.trials import Trials
 from oneflow_face.inference.embed import unit
-from oneflow_face.ranks.group import Group
 
 DEFAULT_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _QUOTED = "tar_at_far_0.0001"

@@ -11,11 +11,11 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.whole_photos import check_cropped
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.intervals import Estimate
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.tile_device import HOST, TileDevice
-from oneflow_face.ranks.context import RankContext
 
 if TYPE_CHECKING:
     from oneflow_face.evaluation.groups import GroupTable
@@ -96,7 +96,7 @@ class EvalModel:
             except UserError as error:
                 upcoming, failure = [], str(error)
             own = failure, self.context.stop.is_set(), bool(upcoming)
-            failures, stops, busy = zip(*self.context.group.share(own), strict=True)
+            failures, stops, busy = zip(*self.context.group.all_gather_object(own), strict=True)
             if failure := next(filter(None, failures), None):
                 raise ScoringFailedError(failure)
             if any(stops):

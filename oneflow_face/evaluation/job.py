@@ -18,7 +18,8 @@ from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import Source, check_options, find_source
 from oneflow_face.data.formats.dataset_folder import NAME_MAP
 from oneflow_face.data.formats.source_paths import paths_file
-from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import LabelledSet
 from oneflow_face.evaluation.groups import Groups, GroupTable
@@ -30,7 +31,6 @@ from oneflow_face.inference.detector import DetectedImages, Detector, open_detec
 from oneflow_face.inference.embed import finite
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.inference.tile_device import HOST, TileDevice, open_tile_device
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.console import Advance, progress
 from oneflow_face.weights import run_files
 from oneflow_face.weights.bfloat16 import to_float32
@@ -270,14 +270,14 @@ def _count_faces(detected: list[DetectedImages], context: RankContext) -> dict[s
     counts = [0, 0]
     for images in detected:
         for at, rows in enumerate((images.no_face, images.several_faces)):
-            counts[at] += len(set().union(*context.group.share(list(rows))))
+            counts[at] += len(set().union(*context.group.all_gather_object(list(rows))))
     return report_faces(*counts) if detected and context.rank == 0 else {}
 
 
 def _choose_together(model: str, context: RankContext) -> Chosen:
     """Rank 0 chooses, as a run that is still training may save between two ranks' looks."""
     own = choose_model(model) if context.rank == 0 else None
-    path, step = context.group.announce(own and (str(own.path), own.step))
+    path, step = context.group.broadcast_object(own and (str(own.path), own.step))
     return Chosen(Path(path), step)
 
 

@@ -6,9 +6,9 @@ has room for all that it sees. So every tail is known to about the same relative
 
 import numpy as np
 
+from oneflow_face.distributed.group import Group
 from oneflow_face.evaluation.features import gather_rows
 from oneflow_face.inference.tile_device import HOST, DeviceArray, TileDevice
-from oneflow_face.ranks.group import Group
 
 KEPT = 1 << 17
 """Scores in each level."""
@@ -49,7 +49,7 @@ class Sampler:
         """Rank 0 gets what one sampler would hold of all ranks' scores."""
         for level in range(len(self._cuts)):
             self._prune(level)
-            self._cuts[level] = max(group.share(self._cuts[level]))
+            self._cuts[level] = max(group.all_gather_object(self._cuts[level]))
             self._kept[level] = [gather_rows(group, self._prune(level))]
 
     def sample(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.distributed.group import Group
 from oneflow_face.evaluation import intervals, metrics
 from oneflow_face.evaluation.features import Health, gather_rows
 from oneflow_face.evaluation.intervals import Estimate
 from oneflow_face.evaluation.trials import Trials
 from oneflow_face.inference.search import Nearest, Pairs, Search
 from oneflow_face.inference.tile_device import HOST, TileDevice
-from oneflow_face.ranks.group import Group
 
 DEFAULT_FPIRS = (1e-2, 1e-1)
 RANKS = (1, 5)

@@ -57,10 +57,10 @@ def score_curve(
     All ranks call this together, and rank 0 gets the result.
     """
     group, matches = model.context.group, _scan(model, images, same=True)
-    floor = group.announce(matches and _floor(images, matches, far))
+    floor = group.broadcast_object(matches and _floor(images, matches, far))
     floor = floor if threshold is None else min(floor, _step_below(threshold))
     others = _scan(model, images, same=False, floor=floor)
-    if group.announce(matches and others and not _reaches(others, matches, far, floor)):
+    if group.broadcast_object(matches and others and not _reaches(others, matches, far, floor)):
         others = _scan(model, images, same=False)
     return Trials(matches, others) if matches and others else None
 
@@ -101,7 +101,7 @@ def _scan(
 ) -> Scores | None:
     """One kind of pair. Matches are negated on the way, so that the hardest are the highest."""
     group, total, sign = model.context.group, images.pairs(same), -1 if same else 1
-    device, side = model.device, min(group.share(model.device.tile))
+    device, side = model.device, min(group.all_gather_object(model.device.tile))
     sampler, counts = Sampler(total, device), device.put(np.zeros(2 * _STEPS + 1, np.int64))
     own = islice(_tiles(images, same, side), group.rank, None, group.size)
     for down, across in model.until_stopped(own):

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from oneflow_face.config.settings import LaunchSettings
+from oneflow_face.distributed.token import TOKEN, new_token, shared_token
 from oneflow_face.errors import UserError
 from oneflow_face.launch import rank, torchrun
 from oneflow_face.launch.node import (
@@ -40,7 +41,6 @@ from oneflow_face.launch.placement import (
 from oneflow_face.launch.result import ABANDONED, JobResult
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_requests
 from oneflow_face.launch.spec import JobFunction, JobSpec, has_unknown_nodes, node_name
-from oneflow_face.ranks.token import TOKEN, new_token, shared_token
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import console
 

@@ -21,15 +21,15 @@ from typing import NoReturn
 import psutil
 
 from oneflow_face.config.settings import LaunchSettings
+from oneflow_face.distributed.group import Group
+from oneflow_face.distributed.rendezvous import Rendezvous
+from oneflow_face.distributed.token import TOKEN, new_token, shared_token
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch import spec, torchrun
 from oneflow_face.launch.node_folder import NodeFolder, NodeInfo
 from oneflow_face.launch.result import ABANDONED, STOPPED_EARLY, JobResult, grace_period_exceeded
 from oneflow_face.launch.signals import POLL_SECONDS, StopRequests, stop_requests, unless_stopped
 from oneflow_face.launch.spec import JobSpec, rank_name
-from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.rendezvous import Rendezvous
-from oneflow_face.ranks.token import TOKEN, new_token, shared_token
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import psutil
 
 from oneflow_face.config.settings import LaunchSettings
+from oneflow_face.distributed.rendezvous import Rendezvous
+from oneflow_face.distributed.token import shared_token
 from oneflow_face.errors import UserError
 from oneflow_face.launch.spec import CONTROL_OFFSET, DEFAULT_PORT, ENGINE_OFFSET, has_unknown_nodes
-from oneflow_face.ranks.rendezvous import Rendezvous
-from oneflow_face.ranks.token import shared_token
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +163,7 @@ def _ask_ranks(
     address, timeout = env["MASTER_ADDR"], settings.connect_timeout
     rendezvous = Rendezvous("processes", address, port, names, timeout, token=shared_token())
     with closing(rendezvous.join(rank)[0]) as group:
-        hosts, local_ranks = group.share(host), group.share(local_rank)
+        hosts, local_ranks = group.all_gather_object(host), group.all_gather_object(local_rank)
     if None in local_ranks:
         local_ranks = [hosts[:number].count(own) for number, own in enumerate(hosts)]
     counts = Counter(local_ranks)

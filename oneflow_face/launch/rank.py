@@ -19,6 +19,11 @@ from typing import NoReturn
 
 import psutil
 
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group
+from oneflow_face.distributed.nccl import nccl_setting
+from oneflow_face.distributed.rendezvous import Rendezvous
+from oneflow_face.distributed.token import TOKEN, new_token
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.node_folder import NodeFolder
 from oneflow_face.launch.placement import Placement
@@ -26,11 +31,6 @@ from oneflow_face.launch.result import JobResult
 from oneflow_face.launch.signals import stop_requests, unless_stopped
 from oneflow_face.launch.spec import JobSpec, master_address, rank_name, require_same_settings
 from oneflow_face.launch.watchdog import Watchdog
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
-from oneflow_face.ranks.nccl import nccl_setting
-from oneflow_face.ranks.rendezvous import Rendezvous
-from oneflow_face.ranks.token import TOKEN, new_token
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
@@ -122,7 +122,7 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
         if links := list(context.group.links.values()):
             # Rank 0's last link is to the last node, so this is where other nodes reach it.
             own = links[-1].getsockname()[0]
-            context.master_address = context.group.announce(own)
+            context.master_address = context.group.broadcast_object(own)
             listed = settings.node_ips[context.rank // context.local_size]
             choose_interface(*[listed] * (settings.num_nodes > 1), own, context.master_address)
         value = job.function(settings, context, job.arguments)
@@ -161,7 +161,7 @@ def keep_freed_memory() -> None:
 
 def _share_cpus(group: Group) -> None:
     """All ranks call this together. It sizes the pools that the user's variables do not."""
-    everyone = group.share(own_allowance())
+    everyone = group.all_gather_object(own_allowance())
     agree_on_cpus(everyone[group.rank], everyone)
     os.environ.setdefault("OMP_NUM_THREADS", str(rank_cpus()))
     # Inductor would give every rank a compile worker for each of the node's CPUs.

@@ -11,11 +11,11 @@ from typing import Any
 from oneflow_face.config.keys import key_of
 from oneflow_face.config.overrides import COMMAND_LINE
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.token import TOKEN
 from oneflow_face.errors import UserError
 from oneflow_face.launch.result import STOPPED_STATUS
 from oneflow_face.launch.spec import DEFAULT_PORT
 from oneflow_face.launch.torchrun import worker_python
-from oneflow_face.ranks.token import TOKEN
 from oneflow_face.weights.run_files import CHECKPOINTS
 
 _MEMORY_MARGIN = 1.25  # Slurm kills a job that passes its --mem.

@@ -9,9 +9,9 @@ from typing import Any
 from oneflow_face import __version__
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import LaunchSettings, unknown_address
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group, require_same
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group, require_same
 
 DEFAULT_PORT = 29500
 CONTROL_OFFSET, ENGINE_OFFSET = 1, 2

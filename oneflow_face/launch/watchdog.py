@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from oneflow_face.config.settings import LaunchSettings
+from oneflow_face.distributed.context import CONNECTION_ADVICE, RankContext
+from oneflow_face.distributed.group import Group
 from oneflow_face.errors import RankLostError
 from oneflow_face.launch.result import STOPPED_EARLY, JobResult, grace_period_exceeded
-from oneflow_face.ranks.context import CONNECTION_ADVICE, RankContext
-from oneflow_face.ranks.group import Group
 
 _PERIOD = 0.5
 _PACKAGE = Path(__file__).parents[1]

@@ -6,10 +6,10 @@ import numpy as np
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.training_data import TrainingData
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.models.folded import folded_norms, with_statistics
 from oneflow_face.models.spec import ModelSpec, Weights
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.embed_rows import embed_rows
 
 log = logging.getLogger(__name__)

@@ -23,8 +23,8 @@ from oneflow_face.data.datasets.class_names import (
 from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.formats.dataset_folder import NAME_MAP, write_name_map
+from oneflow_face.distributed.group import Group
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.group import Group
 from oneflow_face.system.destination import create_file
 from oneflow_face.training.same_labels import decide_labels
 from oneflow_face.weights.checkpoint import Manifest, read_manifest
@@ -150,7 +150,7 @@ def _without_numbers(head: HeadClasses) -> HeadClasses:
 
 def shared(growth: Growth | None, group: Group) -> Growth:
     """Rank 0's, on every rank, so that no other needs the earlier run or reads any names."""
-    path, fields, num_classes = group.announce(
+    path, fields, num_classes = group.broadcast_object(
         growth and (str(growth.checkpoint), growth.manifest.model_dump(), growth.num_classes)
     )
     ids = shared_ids(growth.ids if growth else None, group)

@@ -15,16 +15,16 @@ from oneflow_face.data.datasets.options import pointing_to_convert
 from oneflow_face.data.datasets.stage import stage
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.data.formats.dataset_folder import read_dataset_manifest
-from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages, TrainingData
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group, require_same
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.classification import LabelledSet
 from oneflow_face.evaluation.interface import EvaluationSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group, require_same
 from oneflow_face.training.checkpoints.resuming import latest_checkpoint
 from oneflow_face.training.growth import Growth, find_growth, shared, shared_ids
 

@@ -11,14 +11,14 @@ import numpy as np
 from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
-from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.engines.select import check_engine
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.inference.tile_device import open_tile_device
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.resuming import find_checkpoints, tidy
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.inputs import Inputs, open_inputs

@@ -9,11 +9,11 @@ from statistics import fmean
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import Engine, StepStats
 from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score, ScoringFailedError, ScoringStoppedError
 from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.reporting.interface import Progress, Reporter
@@ -76,7 +76,7 @@ class Loop:
         """The mean of the sets' headline figures, on every rank. None if it was cut short."""
         if self.score_sets is None:
             return None
-        self.engine.share_statistics()
+        self.engine.broadcast_statistics()
         try:
             self.scores = self.score_sets()
         except ScoringFailedError as error:
@@ -92,7 +92,7 @@ class Loop:
         self.owes_validation = False
         self.reporter.validation(step, self.scores)
         headlines = [score.headline for score in self.scores.values()]
-        return self.context.group.announce(fmean(headlines) if headlines else None)
+        return self.context.group.broadcast_object(fmean(headlines) if headlines else None)
 
     def _take_step(self, step: int, batches: Iterator[Batch]) -> bool:
         """True if the job has been asked to stop."""

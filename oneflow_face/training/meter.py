@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from oneflow_face.config.settings import DataSettings, Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.ranks.context import RankContext
+from oneflow_face.distributed.context import RankContext
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Meter:
         context = self._context
         unsent = [context.warnings.pop(0) for _ in range(len(context.warnings))]
         own = context.stop.is_set(), data_wait, batch.resized, batch.problems, unsent
-        shared = context.group.share([*own, batch.failure])
+        shared = context.group.all_gather_object([*own, batch.failure])
         stops, waits, resized, problems, warnings, failures = zip(*shared, strict=True)
         context.beat()
         self._steps += 1

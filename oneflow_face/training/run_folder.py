@@ -12,8 +12,8 @@ from oneflow_face.config.json_file import read_saved, saved_text
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.ofrecord import parts_folder
 from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP, read_name_map
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.system.destination import check_output_folder, create_file
 from oneflow_face.training.growth import Growth
@@ -172,13 +172,15 @@ def _in_the_way(path: Path) -> UserError:
 
 def ranks_that_see(folder: Path, context: RankContext) -> list[bool]:
     """Which ranks find rank 0's run folder at their own `folder`, as on a shared disk."""
-    probe = folder / context.group.announce(PROBE + os.urandom(8).hex())
+    probe = folder / context.group.broadcast_object(PROBE + os.urandom(8).hex())
     try:
         if context.rank == 0:
             with atomic.writing_to(folder):
                 probe.touch()
         context.group.barrier()
-        return context.group.share(os.access(probe, os.F_OK) and os.access(folder, os.W_OK))
+        return context.group.all_gather_object(
+            os.access(probe, os.F_OK) and os.access(folder, os.W_OK)
+        )
     finally:
         if context.rank == 0:
             probe.unlink(missing_ok=True)

@@ -11,8 +11,9 @@ import safetensors.numpy
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.class_names import names_checksum, names_file_of, only_numbers
-from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import TrainingData
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.centres import CENTRE_STD, initial_centres
 from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.engines.select import open_engine
@@ -20,7 +21,6 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.model import check_shapes
 from oneflow_face.models.spec import ModelSpec, Weights, check_finite
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import resuming
 from oneflow_face.training.checkpoints.resuming import ACCUMULATOR
 from oneflow_face.training.embed_rows import embed_rows
@@ -128,7 +128,9 @@ def _start_head(settings: Settings, inputs: Inputs, engine: Engine, context: Ran
         held = {name: held[name] for name in held.keys() & {"centres", ACCUMULATOR}}
         for first, rows in reader.rows(old):
             engine.load_rows(first, resuming.with_state(rows, held, growth.manifest))
-        length = context.group.announce(_usual_length(growth) if context.rank == 0 else None)
+        length = context.group.broadcast_object(
+            _usual_length(growth) if context.rank == 0 else None
+        )
         std = length / width**0.5
         if context.rank == 0:
             growth.log_counts()
@@ -172,7 +174,9 @@ def _trained_backbone(
             _check_fit(spec, trained, weights, path)
         weights = measure_folded_norms(spec, weights, settings, training_data, context)
         fields, data = asdict(spec), model_bytes(trained, weights)
-    return ModelSpec(**group.announce(fields)), safetensors.numpy.load(group.broadcast(data))
+    return ModelSpec(**group.broadcast_object(fields)), safetensors.numpy.load(
+        group.broadcast(data)
+    )
 
 
 def _check_fit(spec: ModelSpec, trained: ModelSpec, weights: Weights, path: str) -> None:

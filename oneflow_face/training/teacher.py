@@ -13,14 +13,14 @@ import safetensors.numpy
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import require_same
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.errors import UserError
 from oneflow_face.inference.model import check_shapes
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.registry import OWN, network_named
 from oneflow_face.models.spec import ModelSpec, Weights, check_finite
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import require_same
 from oneflow_face.weights.model_file import model_bytes
 from oneflow_face.weights.open import find_model, is_onnx, open_weights
 
@@ -57,7 +57,7 @@ def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher
             fields, data = asdict(backbone[0]), model_bytes(*backbone)
         else:
             teacher, data = _open_onnx(path, settings, context.local_rank)
-    fields, data = context.group.announce(fields), context.group.broadcast(data)
+    fields, data = context.group.broadcast_object(fields), context.group.broadcast(data)
     if fields:
         spec, checksum = ModelSpec(**fields), hashlib.sha256(data).hexdigest()
         model = spec, safetensors.numpy.load(data)

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 from oneflow_face.bench.torch.baseline import Baseline, BaselineHead
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.shard import Shard, shard_of
+from oneflow_face.distributed.shard import Shard, shard_of
 from oneflow_face.engines.torch.collectives import Collectives
 
 CLASSES, WIDTH, BATCH = 23, 7, 6
@@ -21,15 +21,15 @@ class ThreadCollectives(Collectives):
         super().__init__()
         self.rank, self.size, self.table, self.barrier = rank, len(table), table, barrier
 
-    def gather(self, tensor):
+    def all_gather_stacked(self, tensor):
         self.table[self.rank] = tensor.detach()
         self.barrier.wait()
         everyones = torch.stack(self.table)
         self.barrier.wait()
         return everyones
 
-    def scatter_sum(self, tensor):
-        return self.gather(tensor).sum(0).chunk(self.size)[self.rank]
+    def reduce_scatter(self, tensor):
+        return self.all_gather_stacked(tensor).sum(0).chunk(self.size)[self.rank]
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

@@ -10,9 +10,9 @@ from oneflow_face.bench.loading import draw_jpegs, write_parts
 from oneflow_face.bench.options import BenchOptions
 from oneflow_face.cli.commands.bench import describe
 from oneflow_face.config.load import load_settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.result import StoppedError
-from oneflow_face.ranks.context import RankContext
 
 TINY = ["network=y1", "net_blocks=1,1,1,1", "image_size=16", "embedding_size=16", "batch_size=4"]
 TINY += ["num_classes=101", "graph=False", "precision=fp32", "device=cpu"]

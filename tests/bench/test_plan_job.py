@@ -8,8 +8,8 @@ from oneflow_face.bench.job import bench
 from oneflow_face.bench.plan import plan_job
 from oneflow_face.cli.app import main
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.training.memory.plan import HEAD
 from tests.training import tiny

@@ -8,14 +8,14 @@ import pytest
 
 from oneflow_face.cli.commands.doctor import describe
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.doctor import host
 from oneflow_face.doctor.job import doctor, merged, without_secrets
 from oneflow_face.doctor.on_torch import TorchChecks
 from oneflow_face.engines.collective_trial import COLLECTIVES
-from oneflow_face.ranks.context import RankContext
+from tests.distributed.threads import free_port
 from tests.engines.torch import cuda_graphs
 from tests.launch.running import PROGRAM, Background
-from tests.ranks.threads import free_port
 from tests.system.drivers import use_driver
 
 QUICK = ["device=cpu", "graph=False", "--json"]

@@ -3,7 +3,7 @@ import pytest
 
 from oneflow_face.engines.collective_trial import COLLECTIVES, try_collectives
 from oneflow_face.errors import RankLostError
-from tests.ranks.threads import on_ranks
+from tests.distributed.threads import on_ranks
 
 
 def run(spoil):
@@ -15,7 +15,7 @@ def run(spoil):
         def exchange(name, own):
             assert context.group.waits_for == context.trial[0] == f"a trial {name}"
             tried.append(name)
-            firsts = context.group.share(float(own[0]))
+            firsts = context.group.all_gather_object(float(own[0]))
             found = {
                 "all-reduce": np.full(len(own), sum(firsts)),
                 "all-gather": np.repeat(firsts, len(own)),

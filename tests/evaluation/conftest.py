@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group
 from oneflow_face.inference.tile_device import NumpyDevice
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_curve
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.images.file import ImageError
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import all_pairs, sampler, tiles
 from oneflow_face.evaluation.all_pairs import open_all_pairs
@@ -15,7 +16,6 @@ from oneflow_face.evaluation.groups import GroupTable
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.trials import Trials
 from oneflow_face.inference.tile_device import NumpyDevice
-from oneflow_face.ranks.context import RankContext
 
 
 class Numbered(Images):

@@ -5,7 +5,7 @@ from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
-from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation import classification
 from oneflow_face.evaluation.interface import EvalModel

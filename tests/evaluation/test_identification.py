@@ -6,11 +6,11 @@ from PIL import Image
 from scipy.io import savemat
 
 from oneflow_face.data.datasets.options import SourceOptions
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.identification import is_tinyface, open_identification, open_tinyface
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.inference.tile_device import HOST
-from oneflow_face.ranks.context import RankContext
 
 SIZE = 8
 FPIRS = (0.01, 0.1, 0.25)

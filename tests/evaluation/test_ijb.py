@@ -7,11 +7,11 @@ from sklearn.metrics import auc, roc_curve
 
 from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.images.align import TEMPLATE, align
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.ijb import open_ijb, open_ijb_search
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.validation import open_validation, score_sets
-from oneflow_face.ranks.context import RankContext
 
 SIZE = 32
 FARS = (1e-4, 1e-2, 0.03, 0.1)

@@ -19,7 +19,7 @@ def test_ranks_with_unequal_work_leave_together_and_stay_in_step(on_ranks, stopp
                 done += 1
                 if done == stop_after:
                     context.stop.set()
-        return context.group.share(done)
+        return context.group.all_gather_object(done)
 
     assert on_ranks(3, work) == [expected] * 3
 
@@ -33,6 +33,6 @@ def test_a_set_that_one_rank_cannot_read_fails_on_all(on_ranks):
 
         with pytest.raises(ScoringFailedError, match="part-0 has changed"):
             list(EvalModel(abs, context, 16, 1).until_stopped(items()))
-        return context.group.share(context.rank)
+        return context.group.all_gather_object(context.rank)
 
     assert on_ranks(3, work) == [[0, 1, 2]] * 3

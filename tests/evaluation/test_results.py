@@ -13,6 +13,7 @@ from oneflow_face.cli.app import main
 from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.evaluation import job, results
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.validation import Kind, kind_of, open_validation, score_sets
@@ -20,7 +21,6 @@ from oneflow_face.inference.detector import NoFaceError
 from oneflow_face.inference.model import Model
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.prepare.make_pairs import make_pairs
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.weights.open import Chosen
 
 RANDOM = np.random.default_rng(0)

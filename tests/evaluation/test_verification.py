@@ -8,10 +8,10 @@ from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.formats.pairs import write_bin, write_records
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.validation import open_validation, score_sets
-from oneflow_face.ranks.context import RankContext
 
 SIZE = 16
 PROJECTION = np.random.default_rng(0).normal(size=(SIZE * SIZE * 3, 24)).astype(np.float32)

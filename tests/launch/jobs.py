@@ -34,7 +34,7 @@ def ranks_in(folder, count):
 def describe(settings, context, arguments):
     print("a stray print")
     variables = {name: os.environ.get(name) for name in arguments.get("variables", ())}
-    ranks = context.group.share([context.rank, context.local_rank, context.local_size])
+    ranks = context.group.all_gather_object([context.rank, context.local_rank, context.local_size])
     return {"ranks": ranks, "variables": variables, "settings": settings.model_dump(mode="json")}
 
 
@@ -44,21 +44,28 @@ def exposure(settings, context, arguments):
     lines = [" ".join(process.cmdline()) for process in [own, *own.parents()[:2]]]
     files = [path.read_text() for path in Path(sys.argv[1]).glob("*.json")]
     given = {name: os.environ.get(name) for name in arguments["variables"]}
-    return {"given": context.group.share(given), "exposed": context.group.share(lines + files)}
+    return {
+        "given": context.group.all_gather_object(given),
+        "exposed": context.group.all_gather_object(lines + files),
+    }
 
 
 def settings_class(settings, context, arguments):
-    return {"names": context.group.share(type(settings).__name__)}
+    return {"names": context.group.all_gather_object(type(settings).__name__)}
 
 
 def cpus(settings, context, arguments):
-    return {"ranks": context.group.share([decode_threads(settings), os.environ["OMP_NUM_THREADS"]])}
+    return {
+        "ranks": context.group.all_gather_object(
+            [decode_threads(settings), os.environ["OMP_NUM_THREADS"]]
+        )
+    }
 
 
 def count(settings, context, arguments):
     """Take steps until asked to stop. Each attempt meets the next of `faults` at step 5."""
     folder, faults = Path(settings.output), arguments.get("faults", [])
-    attempt = context.group.announce(len(list(folder.glob("attempt-*"))))
+    attempt = context.group.broadcast_object(len(list(folder.glob("attempt-*"))))
     step, stopping = 0, False
     if context.rank == 0:
         (folder / f"attempt-{attempt}").write_text(context.launch_id)
@@ -68,7 +75,9 @@ def count(settings, context, arguments):
         if step == 5 and attempt < len(faults) and faults[attempt][0] in (context.rank, "all"):
             _FAULTS[faults[attempt][1]](context)
         time.sleep(0.01)
-        stopping = any(context.group.share(context.stop.is_set())) and not arguments.get("deaf")
+        stopping = any(
+            context.group.all_gather_object(context.stop.is_set())
+        ) and not arguments.get("deaf")
         context.beat()
         if step == 1:
             (folder / f"new-{context.rank}").write_text(str(os.getpid()))
@@ -114,7 +123,7 @@ def _queued_collective(context):
     context.expects_slow_work = True
     collectives = join(context, torch.device("cpu"), Phases())
     collectives._wait_for_device = threading.Event().wait
-    collectives.start_sum(torch.ones(1))
+    collectives.all_reduce_async(torch.ones(1))
     threading.Event().wait()  # The compiler's next use of the device.
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.ranks.threads import PATIENCE
+from tests.distributed.threads import PATIENCE
 
 PROGRAM = [sys.executable, "-m", "oneflow_face"]
 

@@ -5,12 +5,12 @@ import sys
 import pytest
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.rendezvous import Rendezvous, listen
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.launch.launcher import run_job
-from oneflow_face.ranks.rendezvous import Rendezvous, listen
 from oneflow_face.system.background import in_thread
+from tests.distributed.threads import PATIENCE, free_port, together
 from tests.launch import jobs
-from tests.ranks.threads import PATIENCE, free_port, together
 
 
 @pytest.fixture

@@ -4,11 +4,11 @@ import psutil
 import pytest
 
 from oneflow_face.config.settings import LaunchSettings, Settings
+from oneflow_face.distributed.rendezvous import listen
 from oneflow_face.errors import JobError, RankLostError, UserError
 from oneflow_face.launch.launcher import run_job
-from oneflow_face.ranks.rendezvous import listen
+from tests.distributed.threads import free_port, together
 from tests.launch import jobs
-from tests.ranks.threads import free_port, together
 
 
 @pytest.fixture

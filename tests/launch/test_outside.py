@@ -12,9 +12,9 @@ from oneflow_face.config.load import load_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.launch.placement import Placement, outside_placement
+from tests.distributed.threads import free_port
 from tests.launch import jobs
 from tests.launch.running import PROGRAM, Background, alive, until
-from tests.ranks.threads import free_port
 from tests.training import tiny
 
 

@@ -11,10 +11,10 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.launch import placement
+from tests.distributed.threads import PATIENCE, free_port
 from tests.launch import jobs
 from tests.launch.cluster import ADDRESSES, two_nodes
 from tests.launch.running import Background
-from tests.ranks.threads import PATIENCE, free_port
 
 # An address of this machine that says nothing of where the other ranks are.
 MASTER = "127.0.0.2"

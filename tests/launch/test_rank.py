@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from oneflow_face.distributed import nccl
 from oneflow_face.launch import rank
-from oneflow_face.ranks import nccl
+from tests.distributed.threads import free_port
 from tests.launch import jobs
 from tests.launch.running import Background
-from tests.ranks.threads import free_port
 
 
 def test_a_mask_that_is_one_tasks_is_not_divided_again(tmp_path):

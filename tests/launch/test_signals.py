@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.distributed.threads import free_port
 from tests.launch import jobs
 from tests.launch.running import Background, alive, until
-from tests.ranks.threads import free_port
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.launch.spec import JobSpec
+from tests.distributed.threads import free_port
 from tests.launch import jobs
 from tests.launch.running import Background, alive, until
-from tests.ranks.threads import free_port
 
 LAST_TWO = "for word; do host=$remote; remote=$word; done\n"
 LOG_IN = 'exec env -i PATH="$PATH" PYTHONPATH="$PYTHONPATH" sh -c "$remote"'

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from oneflow_face.config.load import load_settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.export.model import export_model
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.registry import NETWORKS, network_named
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.weights.open import open_weights
 from tests.models.trained import distance, images

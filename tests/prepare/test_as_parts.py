@@ -5,10 +5,10 @@ import pytest
 
 from oneflow_face.config.load import load_settings
 from oneflow_face.data.formats.pairs import write_bin
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.prepare import as_parts
 from oneflow_face.prepare.convert.convert import convert
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.inputs import open_inputs, open_training_set
 from tests.data.samples import files_in, numbered, picture, write_people, write_rec
 

@@ -15,8 +15,8 @@ from oneflow_face.training import job
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.weights import checkpoint
 from tests.conftest import ROOT
+from tests.distributed.threads import PATIENCE
 from tests.launch.running import PROGRAM
-from tests.ranks.threads import PATIENCE
 from tests.training import tiny
 from tests.training.faults import before_each_step, overflow_on_rank_1, overflowing
 from tests.training.tiny import logged, saved_arrays, saved_steps, train_here

@@ -11,9 +11,9 @@ from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.data.images.decode import decode_into
 from oneflow_face.demo.faces import draw_face
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import save_model

@@ -13,15 +13,15 @@ from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_folder import read_name_map, write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.demo.faces import draw_face
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.launch.launcher import run_job
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training import job
 from oneflow_face.training.inputs import open_inputs
 from oneflow_face.training.start import begin_job
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import read_manifest
-from tests.ranks.threads import on_ranks
+from tests.distributed.threads import on_ranks
 from tests.training.tiny import TINY, assert_same_state, saved_arrays
 
 OLD = ["ann", "bob", "cy", "zoë", "eve"]

@@ -9,11 +9,11 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.ofrecord import DatasetChangedError
 from oneflow_face.data.datasets.open import find_source, open_images
 from oneflow_face.data.datasets.stage import stage
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.prepare.make_pairs import make_pairs
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.inputs import open_inputs
 from oneflow_face.training.meter import Meter
 from tests.data.samples import numbered, write_parts, write_people, write_rec

@@ -7,10 +7,10 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.demo.faces import draw_face
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.torch.engine import TorchEngine
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.launch.result import StoppedError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.weights.run_files import readable_manifests
 from tests.conftest import ROOT

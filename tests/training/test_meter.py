@@ -3,12 +3,12 @@ from types import SimpleNamespace
 import pytest
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import StepStats
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training import meter
 from oneflow_face.training.loop import StatsReader
 from oneflow_face.training.meter import Meter
-from tests.ranks.threads import on_ranks
+from tests.distributed.threads import on_ranks
 
 
 def test_what_only_other_ranks_warn_of_is_logged_once_by_name(monkeypatch):

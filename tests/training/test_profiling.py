@@ -1,7 +1,7 @@
 import json
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.ranks.context import RankContext
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.training.job import train
 from tests.engines.torch.engines import TINY
 

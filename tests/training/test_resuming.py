@@ -11,9 +11,9 @@ from safetensors.numpy import load_file
 from oneflow_face.config.load import load_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.training_data import StoredImages
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.launch.launcher import run_job
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints.saving import row_bytes
 from oneflow_face.training.job import train
 from oneflow_face.training.run_folder import RunFolder

@@ -11,8 +11,8 @@ import pytest
 import oneflow_face
 from oneflow_face.config.load import load_settings
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.job import train
 from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.weights import checkpoint

@@ -9,8 +9,8 @@ from oneflow_face.config.load import load_settings
 from oneflow_face.data.datasets.class_names import labelled_for
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_folder import write_name_map
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training import job
 from oneflow_face.training.inputs import open_inputs
 from oneflow_face.weights.checkpoint import read_manifest

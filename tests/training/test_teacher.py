@@ -18,8 +18,8 @@ from oneflow_face.training.job import train
 from oneflow_face.training.teacher import open_teacher, teacher_bytes
 from oneflow_face.weights.model_file import save_model
 from tests.conftest import ROOT
+from tests.distributed.threads import on_ranks
 from tests.engines.torch import teachers
-from tests.ranks.threads import on_ranks
 from tests.training import tiny
 from tests.training.tiny import assert_same_state, logged, saved_arrays, train_here
 

@@ -8,7 +8,7 @@ import safetensors.numpy
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.demo.faces import draw_face
-from oneflow_face.ranks.context import RankContext
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.training.job import train
 
 TINY = {

@@ -19,7 +19,7 @@ from oneflow_face.bench.timing import Step
 from oneflow_face.bench.workload import LR, quick_centres
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.margin import COSINE_LIMIT, Margin
@@ -43,8 +43,8 @@ class BaselineHead(nn.Module):
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         collectives, margin = self._collectives, self._margin
-        embeddings = collectives.gather_with_gradient(embeddings).flatten(0, 1)
-        labels = collectives.gather(labels).flatten() - self._shard.start
+        embeddings = collectives.all_gather_with_gradient(embeddings).flatten(0, 1)
+        labels = collectives.all_gather_stacked(labels).flatten() - self._shard.start
         here = torch.where((labels >= 0) & (labels < len(self._shard)))[0]
         centres, targets = self._sample(labels[here])
         if margin.normalise:
@@ -56,7 +56,7 @@ class BaselineHead(nn.Module):
         else:
             logits = linear(embeddings, centres)
             target = logits[here, targets]
-        log_sum_exp = collectives.gather_with_gradient(logits.logsumexp(1)).logsumexp(0)
+        log_sum_exp = collectives.all_gather_with_gradient(logits.logsumexp(1)).logsumexp(0)
         return (log_sum_exp[here] - target).sum() / len(labels)
 
     def _sample(self, targets: Tensor) -> tuple[Tensor, Tensor]:

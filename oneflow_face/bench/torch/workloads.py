@@ -16,8 +16,9 @@ from oneflow_face.bench.torch.baseline import Baseline
 from oneflow_face.bench.workload import LR, Workload, quick_centres, whole_step
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.data.loader.training_data import TrainingData
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import Shard, sample_rows
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.tiling import tiling
@@ -29,7 +30,6 @@ from oneflow_face.engines.torch.head.product import product
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.step import build_head
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.context import RankContext
 
 _GPU_BURST = 5
 _SIDES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}

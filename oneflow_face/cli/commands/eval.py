@@ -88,11 +88,11 @@ def command(
     reading: SourceOptions = DEFAULT_OPTIONS,
 ) -> None:
     """Score a model or compare two, with 95% intervals."""
+    from oneflow_face.distributed.context import RankContext
     from oneflow_face.evaluation.job import EvalSettings, evaluate
     from oneflow_face.evaluation.request import Request
     from oneflow_face.launch.launcher import run_job
     from oneflow_face.launch.rank import keep_freed_memory
-    from oneflow_face.ranks.context import RankContext
 
     request = Request(
         model=model,

@@ -14,8 +14,8 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.ofrecord import DatasetChangedError
 from oneflow_face.data.loader.augment import Augmentation
 from oneflow_face.data.loader.order import SampleOrder
-from oneflow_face.data.loader.shard import Shard, sample_rows
 from oneflow_face.data.loader.training_data import TrainingData
+from oneflow_face.distributed.shard import Shard, sample_rows
 from oneflow_face.system.resources import rank_cpus
 
 # The shuffle holds the GIL for a millisecond a call, and hardly longer for this many positions.

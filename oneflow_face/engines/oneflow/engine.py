@@ -9,7 +9,9 @@ import numpy as np
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import require_same
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.data_wait import DataWait
 from oneflow_face.engines.interface import Arrays, Rates, StepStats
@@ -19,8 +21,6 @@ from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.saved_teacher import check_teacher
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import require_same
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +74,9 @@ class OneFlowEngine:
         self._settle()
         return self._scaler.read_stats()
 
-    def share_statistics(self) -> None:
+    def broadcast_statistics(self) -> None:
         self._wait_for_ranks()
-        self._stepper.share_statistics()
+        self._stepper.broadcast_statistics()
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         self._settle()

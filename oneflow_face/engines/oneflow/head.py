@@ -8,7 +8,7 @@ from oneflow import nn
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece, to_numpy
 from oneflow_face.engines.oneflow.sgd import Gate, Sgd

@@ -7,8 +7,8 @@ import sys
 import time
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.context import RankContext
 
 VERSION = "0.9.0"
 INSTALL_ADVICE = """In a clone of oneflow-face, on every node, run
@@ -46,7 +46,7 @@ def _prepare_rendezvous(context: RankContext, timeout: float) -> None:
     """torchrun's agent holds the MASTER_PORT that it set, so OneFlow gets another."""
     if "oneflow" in sys.modules:
         return
-    port = context.group.announce(context.engine_port or _free_port())
+    port = context.group.broadcast_object(context.engine_port or _free_port())
     address = socket.gethostbyname(context.master_address)  # OneFlow takes only IPv4 digits.
     os.environ.update(
         MASTER_ADDR=address,

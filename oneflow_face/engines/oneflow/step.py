@@ -8,7 +8,7 @@ import oneflow as flow
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.backbone import Backbone
 from oneflow_face.engines.oneflow.gradients import GradientGraph, Gradients, Phase
@@ -76,7 +76,7 @@ class Stepper:
             if not phase.frozen:
                 self.backbone.count_batch()
 
-    def share_statistics(self) -> None:
+    def broadcast_statistics(self) -> None:
         self.settle()
         # A rank's tensor becomes a broadcast one by taking rank 0's values.
         shared = self.backbone.statistics().to_global(self._layout.placement, BROADCAST)

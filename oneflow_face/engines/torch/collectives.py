@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from oneflow_face.distributed import nccl
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import require_same
+from oneflow_face.distributed.rendezvous import listen
 from oneflow_face.engines.collective_trial import try_collectives
 from oneflow_face.engines.phases import Phases
-from oneflow_face.ranks import nccl
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import require_same
-from oneflow_face.ranks.rendezvous import listen
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Collectives:
         finally:
             self._group = group
 
-    def concatenate(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's rows, in rank order."""
         if self.size == 1:
             return tensor
@@ -78,15 +78,15 @@ class Collectives:
         self._run(partial(_all_gather, out, tensor.contiguous(), group=self._group))
         return out
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather_stacked(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked in rank order."""
-        return self.concatenate(tensor[None])
+        return self.all_gather(tensor[None])
 
-    def gather_with_gradient(self, tensor: Tensor) -> Tensor:
-        """`gather` under autograd: a rank's tensor gets the sum of all ranks' gradients for it."""
-        return _Gather.apply(tensor, self)
+    def all_gather_with_gradient(self, tensor: Tensor) -> Tensor:
+        """The same under autograd. Its backward is a reduce-scatter of all the ranks' gradients."""
+        return _AllGather.apply(tensor, self)
 
-    def scatter_sum(self, tensor: Tensor) -> Tensor:
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
         """This rank's share of the rows of the sum over ranks."""
         if self.size == 1:
             return tensor
@@ -96,7 +96,7 @@ class Collectives:
         self._run(partial(_reduce_scatter, out, tensor, group=self._group))
         return out
 
-    def start_sum(self, tensor: Tensor) -> None:
+    def all_reduce_async(self, tensor: Tensor) -> None:
         """Begin to sum in place over the ranks."""
 
         def start() -> None:
@@ -105,7 +105,7 @@ class Collectives:
         if self._group is not None:
             self._run(start)
 
-    def finish_sums(self) -> None:
+    def wait_for_all_reduces(self) -> None:
         def wait() -> None:
             while self._sums:
                 self._sums.pop(0).wait()
@@ -147,15 +147,15 @@ class Collectives:
             dist.destroy_process_group(self._group)
 
 
-class _Gather(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: Tensor, collectives: Collectives) -> Tensor:
         context.collectives = collectives
-        return collectives.gather(tensor).clone()
+        return collectives.all_gather_stacked(tensor).clone()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return context.collectives.scatter_sum(gradients[0].contiguous())[0], None
+        return context.collectives.reduce_scatter(gradients[0].contiguous())[0], None
 
 
 def join(context: RankContext, device: torch.device, phases: Phases) -> Collectives:
@@ -168,10 +168,10 @@ def join(context: RankContext, device: torch.device, phases: Phases) -> Collecti
         return _connect(context, device, phases)
     with nccl.watching_transports() as own:
         collectives = _connect(context, device, phases)
-    transports = {name for names in context.group.share(list(own)) for name in names}
+    transports = {name for names in context.group.all_gather_object(list(own)) for name in names}
     version = ".".join(map(str, torch.cuda.nccl.version()))
     collectives.transport = f"NCCL {version} over {nccl.transports_text(transports)}"
-    fallbacks = context.group.share(nccl.fallback_to_tcp(own))
+    fallbacks = context.group.all_gather_object(nccl.fallback_to_tcp(own))
     if fallback := next(filter(None, fallbacks), None):
         name = context.group.names[fallbacks.index(fallback)]
         collectives.slow_transport = f"For {name}, {fallback}"
@@ -186,7 +186,7 @@ def _connect(context: RankContext, device: torch.device, phases: Phases) -> Coll
     """
     host, first = context.master_address, context.rank == 0
     listener: socket.socket | None = listen(host, context.engine_port) if first else None
-    port = context.group.announce(listener.getsockname()[1] if listener else None)
+    port = context.group.broadcast_object(listener.getsockname()[1] if listener else None)
     cuda = device.type == "cuda"
     with context.trying("joining the process group"):
         store = dist.TCPStore(
@@ -219,14 +219,14 @@ def exchange(
     collectives.wait()
     started = time.perf_counter()
     if name == "all-gather":
-        tensor = collectives.concatenate(tensor)
+        tensor = collectives.all_gather(tensor)
     elif name == "reduce-scatter":
-        tensor = collectives.scatter_sum(tensor)
+        tensor = collectives.reduce_scatter(tensor)
     elif name == "broadcast":
         collectives.broadcast(tensor)
     else:
-        collectives.start_sum(tensor)
-        collectives.finish_sums()
+        collectives.all_reduce_async(tensor)
+        collectives.wait_for_all_reduces()
     collectives.wait()
     seconds = time.perf_counter() - started
     return tensor.cpu().numpy(), seconds

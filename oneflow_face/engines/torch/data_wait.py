@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from oneflow_face.distributed.group import Group
 from oneflow_face.engines.data_wait import DataWait
-from oneflow_face.ranks.group import Group
 
 
 class GpuDataWait(DataWait):

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group, require_same
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.data_wait import DataWait
 from oneflow_face.engines.interface import Arrays, Rates, StepStats, Teacher
 from oneflow_face.engines.phases import Phases
@@ -24,8 +26,6 @@ from oneflow_face.engines.torch.device import Hardware, open_hardware
 from oneflow_face.engines.torch.distillation import PROJECTION
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group, require_same
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +78,8 @@ class TorchEngine:
         self._collectives.wait()
         return self._step.scaler.read_stats()
 
-    def share_statistics(self) -> None:
-        self._step.statistics.share(self._collectives)
+    def broadcast_statistics(self) -> None:
+        self._step.statistics.broadcast(self._collectives)
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         self._step.replay.release()

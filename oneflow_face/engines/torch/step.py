@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Rates, Teacher
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.tiling import tiling_for
@@ -147,7 +147,7 @@ class Step:
                 self.buckets.finish()
             now = self.statistics.copy()
             norm, finite = self._assess(losses, gradient, now)
-            votes, lr = self.collectives.concatenate(finite), None if frozen else inputs.lr
+            votes, lr = self.collectives.all_gather(finite), None if frozen else inputs.lr
             finite = self._commit(votes, losses, norm, lr, before, now)
             self.statistics.load_kept()
         with self.phases("head"):
@@ -189,7 +189,7 @@ class Step:
         return [loss, *teacher_loss], gradient, pending
 
     def _over_ranks(self, values: Tensor) -> Tensor:
-        return self.collectives.gather(values.sum()).sum()
+        return self.collectives.all_gather_stacked(values.sum()).sum()
 
     def _backward(self, outputs: list[Tensor], gradients: list[Tensor], last: bool) -> None:
         with self.phases("backbone"):

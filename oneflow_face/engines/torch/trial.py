@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.group import Group
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.graph_mode import PARTS, Part
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases
@@ -29,7 +30,6 @@ from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.step import Step
 from oneflow_face.errors import UserError, first_line
-from oneflow_face.ranks.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -113,13 +113,13 @@ def _replay_is_better(trial: "_Trial", step: Step, group: Group) -> bool:
         return True
     with group.waiting("a trial step"):
         seconds = [trial.seconds(replayed=True), trial.seconds(replayed=False)]
-    replayed, plain = np.max(group.share(seconds), 0) * 1000
+    replayed, plain = np.max(group.all_gather_object(seconds), 0) * 1000
     log.info("A trial step takes %.1f ms with CUDA graphs and %.1f ms without.", replayed, plain)
     return bool(replayed <= _REPLAY_ALLOWANCE * plain)
 
 
 def _on_any_rank(group: Group, problem: str | None) -> str | None:
-    for name, found in zip(group.names, group.share(problem), strict=True):
+    for name, found in zip(group.names, group.all_gather_object(problem), strict=True):
         if found:
             return found if group.size == 1 else f"on {name} {found}"
     return None

@@ -18,6 +18,7 @@ from oneflow_face.data.datasets.open import Source, check_options, find_source
 from oneflow_face.data.datasets.options import SourceOptions, flag
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.data.images.file import ImageError
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import open_detector, report_faces, with_detector
 from oneflow_face.inference.model import open_model
@@ -29,7 +30,6 @@ from oneflow_face.prepare.audit.quality import junk_scores, ruins
 from oneflow_face.prepare.audit.review import write_review
 from oneflow_face.prepare.audit.scan import NO_MODEL, probes, scan, scanned_hash
 from oneflow_face.prepare.audit.store import NO_FACE, SEVERAL_FACES, Store
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.system.destination import (
     check_destination,
@@ -138,7 +138,7 @@ def scan_job(_settings: object, context: RankContext, arguments: dict[str, Any])
     work = _Work(Request(**arguments["request"]), context.local_rank)
     if [store.checksum for store in work.stores] != arguments["checksums"]:
         raise UserError("images were added or removed while the audit started. Run it again.")
-    return {"scanned": sum(context.group.share(work.scan(context)))}
+    return {"scanned": sum(context.group.all_gather_object(work.scan(context)))}
 
 
 class _Work:

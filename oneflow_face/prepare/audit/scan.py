@@ -8,13 +8,13 @@ from PIL import Image
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.file import ImageError
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.inference.detector import DetectedImages, NoFaceError
 from oneflow_face.inference.embed import embed_batches, finite, unit
 from oneflow_face.inference.model import Model
 from oneflow_face.prepare.audit import store as states
 from oneflow_face.prepare.audit.checksums import file_hash, short_hash
 from oneflow_face.prepare.audit.store import RECORD, SIGNATURE_SIDE, Store
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.console import progress
 
 NO_MODEL = Model(112, 0, lambda images: np.empty((len(images), 0), np.float32))

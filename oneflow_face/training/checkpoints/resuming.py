@@ -13,10 +13,10 @@ import safetensors.numpy
 
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings, head_lr_problem
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Arrays, Engine
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system import atomic
 from oneflow_face.training.run_folder import PROBE, RunFolder
 from oneflow_face.weights import checkpoint, run_files
@@ -37,7 +37,9 @@ Candidates = list[tuple[Path, Manifest]]
 def find_checkpoints(settings: Settings, run: RunFolder | None, context: RankContext) -> Candidates:
     """Those that rank 0 finds, on every rank."""
     found = _with_manifests(_candidate_paths(settings, run)) if run else []
-    told = context.group.announce([(str(path), manifest.model_dump()) for path, manifest in found])
+    told = context.group.broadcast_object(
+        [(str(path), manifest.model_dump()) for path, manifest in found]
+    )
     return [(Path(path), Manifest.model_validate(fields)) for path, fields in told]
 
 
@@ -191,7 +193,7 @@ class CheckpointReader:
         group, files = self._context.group, self._manifest.head_files(shard.start, shard.stop)
         names = [name for _, _, name in files]
         sees = group.rank == 0 or self._sees(names)
-        for rank, (sees_own, span) in enumerate(group.share((sees, astuple(shard)))):
+        for rank, (sees_own, span) in enumerate(group.all_gather_object((sees, astuple(shard)))):
             if group.rank == 0 and not sees_own:
                 for data in self._read([name for _, _, name in self._manifest.head_files(*span)]):
                     group.send(cast(bytes, data), rank)
@@ -199,7 +201,7 @@ class CheckpointReader:
         for (first, _, _), data in zip(files, contents, strict=True):
             if data:
                 yield checkpoint.cut_rows(data, first, shard.start, shard.stop)
-        for theirs in group.share(self._problems):
+        for theirs in group.all_gather_object(self._problems):
             if theirs:
                 raise DamagedCheckpointError(theirs[0])
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.engines.interface import Engine
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.training.run_folder import ranks_that_see
@@ -56,7 +56,7 @@ class Saver:
         self.settings, self.engine, self.context, self.folder = settings, engine, context, folder
         self.sees_folder = ranks_that_see(folder, context)
         _, best = best_checkpoints(folder).get(settings.val_targets, (None, None))
-        self._best: float | None = context.group.announce(best)
+        self._best: float | None = context.group.broadcast_object(best)
         self._writing: Future[str | None] | None = None
         context.failure_hooks.append(lambda _cause: self.close())
 
@@ -98,7 +98,7 @@ class Saver:
                 rated = True
             except OSError as error:
                 log.warning("The score could not be added to %s: %s.", folder, error)
-        if self.context.group.announce(rated) and self.is_best(score):
+        if self.context.group.broadcast_object(rated) and self.is_best(score):
             self._best = score
 
     def wait(self) -> str | None:
@@ -135,7 +135,7 @@ class Saver:
                 partial.add(_received(group, rank))
         reports = group.gather(partial.report())
         failure = self._finish(manifest, partial.path, final, reports) if reports else None
-        return group.announce(failure)
+        return group.broadcast_object(failure)
 
     def _finish(
         self, manifest: Manifest, partial: Path, final: Path, reports: list[bytes]

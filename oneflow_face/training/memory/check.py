@@ -9,9 +9,9 @@ from importlib.util import find_spec
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.gpus import gpu_generations, gpu_memory
 from oneflow_face.system.resources import host_memory, size_text
 from oneflow_face.training.memory.plan import HEAD, MemoryPlan

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import batches_ahead
-from oneflow_face.data.loader.shard import Shard, shard_of
+from oneflow_face.distributed.shard import Shard, shard_of
 from oneflow_face.engines.data_wait import QUEUED_UPLOADS
 from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.interface import Teacher

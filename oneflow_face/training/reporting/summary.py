@@ -5,8 +5,8 @@ import logging
 from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import HeadSettings, Settings
 from oneflow_face.data.datasets.images import count_labels
-from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.training.inputs import Inputs
 from oneflow_face.training.schedule import Schedule

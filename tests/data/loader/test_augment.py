@@ -11,8 +11,8 @@ from oneflow_face.config.settings import AugmentSettings, Settings
 from oneflow_face.data.loader import augment_pixels
 from oneflow_face.data.loader.augment import Augmentation
 from oneflow_face.data.loader.loader import Loader
-from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.data.loader.training_data import SyntheticImages
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
 
 EVERYTHING = {

@@ -11,8 +11,8 @@ from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.formats.ofrecord import records as ofrecord
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.data.loader.order import SampleOrder
-from oneflow_face.data.loader.shard import Shard
 from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages
+from oneflow_face.distributed.shard import Shard
 
 COUNT, BROKEN = 48, 17
 

@@ -14,11 +14,11 @@ import numpy as np
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Batch
-from oneflow_face.data.loader.shard import sample_rows
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group
+from oneflow_face.distributed.shard import sample_rows
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.select import held_shard, open_engine
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
 
 CLASSES = 101
 STEPS = 5
@@ -66,7 +66,7 @@ def run(case, context):
         states.append(state_of(engine, shard))
         step_stats.append(engine.read_stats())
         rows.append(batch.rows)
-    engine.share_statistics()
+    engine.broadcast_statistics()
     embeddings = engine.embed(make_batch(settings, case, shard, 0, 0).images[:3])
     engine.close()
     return {"states": states, "tallies": step_stats, "rows": rows, "embeddings": embeddings}

@@ -13,7 +13,7 @@ PROBE = """
 import json
 import numpy as np
 from take_steps import *
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.oneflow.runtime import start_oneflow
 
 settings = Settings(

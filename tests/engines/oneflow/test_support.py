@@ -6,9 +6,9 @@ import pytest
 
 from oneflow_face import engines
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.oneflow import runtime, support
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.backbone.backbone import Backbone
 from oneflow_face.engines.torch.collectives import Collectives

@@ -8,8 +8,8 @@ import torch
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
-from oneflow_face.data.loader.shard import shard_of
 from oneflow_face.data.loader.training_data import SyntheticImages
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.phases import Phases

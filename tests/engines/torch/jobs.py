@@ -31,7 +31,7 @@ def compare(settings, context, arguments):
                 *heads.errors(name, 0.3, collectives=collectives),
             )
         found["module"] = _module_error(collectives)
-    worst = {name: max(context.group.share(value)) for name, value in found.items()}
+    worst = {name: max(context.group.all_gather_object(value)) for name, value in found.items()}
     return worst | {"all-reduces": _all_reduces(collectives) if arguments.get("heads") else None}
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines import data_wait
 from oneflow_face.engines.data_wait import QUEUED_UPLOADS, DataWait
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.data_wait import GpuDataWait
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training import meter
 from oneflow_face.training.loop import Loop
 from oneflow_face.training.meter import Meter

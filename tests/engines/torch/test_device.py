@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch import device as hardware
 from oneflow_face.engines.torch import engine
 from oneflow_face.engines.torch.collectives import join
 from oneflow_face.engines.torch.device import Hardware, missing_for_graph_mode, open_hardware
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
 from oneflow_face.training.memory import check as memory_check
 from oneflow_face.training.memory.check import certain_plan, check_memory, with_backbone
 

@@ -12,9 +12,9 @@ from oneflow_face.engines.torch import step, trial
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.head import Head
 from oneflow_face.errors import UserError
+from tests.distributed.threads import on_ranks
 from tests.engines.torch import cuda_graphs
 from tests.engines.torch.engines import Rig, differing
-from tests.ranks.threads import on_ranks
 
 THREE_LAYERS = {"network": "tests.models.own_networks:Staged", "net_blocks": None}
 

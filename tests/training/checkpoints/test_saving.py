@@ -7,15 +7,15 @@ import pytest
 import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.shard import shard_of
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import resuming, saving
 from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
-from tests.ranks.threads import PATIENCE, on_ranks
+from tests.distributed.threads import PATIENCE, on_ranks
 from tests.training.tiny import saved_arrays, saved_steps
 
 CLASSES, WIDTH = 11, 4

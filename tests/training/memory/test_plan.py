@@ -6,7 +6,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from oneflow_face.config.load import load_settings
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.torch.backbone.footprint import footprint
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
@@ -14,7 +15,6 @@ from oneflow_face.engines.torch.step import build_head
 from oneflow_face.errors import UserError
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.resources import memory_limits, parse_size
 from oneflow_face.training.memory import check as memory_check

@@ -82,7 +82,7 @@ class Buckets:
 
     def finish(self) -> None:
         """Wait until the gradient is the sum over the ranks."""
-        self._collectives.finish_sums()
+        self._collectives.wait_for_all_reduces()
         for gradient, sent in zip(self._slices, self._sent, strict=True):
             if sent is not gradient:
                 gradient.copy_(sent)
@@ -117,4 +117,4 @@ class Buckets:
             arrived.clear()
         if self._reduce:
             self._sent.append(total if self._wire == total.dtype else total.to(self._wire))
-            self._collectives.start_sum(self._sent[-1])
+            self._collectives.all_reduce_async(self._sent[-1])

@@ -31,7 +31,7 @@ class Statistics:
     def load_kept(self) -> None:
         self._load(self._kept_pieces)
 
-    def share(self, collectives: Collectives) -> None:
+    def broadcast(self, collectives: Collectives) -> None:
         """Take rank 0's."""
         for kept in self.keep():
             collectives.broadcast(kept)

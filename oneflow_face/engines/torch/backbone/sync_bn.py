@@ -13,7 +13,7 @@ BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 
 
 def synchronise(backbone: nn.Module, collectives: Collectives) -> None:
-    gather = torch.compiler.disable(collectives.gather_with_gradient)
+    gather = torch.compiler.disable(collectives.all_gather_with_gradient)
     for module in backbone.modules():
         if isinstance(module, BatchNorm):
             module.forward = partial(_forward, module, gather)  # type: ignore[method-assign]

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.tiling import Tiling
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import IN_PLACE, Hardware
@@ -147,18 +147,18 @@ class Head:
         that of the whole step, if this is one pass of several.
         """
         margin, collectives, dtype = self._margin, self._collectives, self._hardware.dtype
-        batch = collectives.concatenate(self._pack(embeddings, weights, margin))
+        batch = collectives.all_gather(self._pack(embeddings, weights, margin))
         unit, targets, sums = self._begin(batch, labels, self.centres, self.shard, margin, dtype)
         row_tiles = rows.unbind()
         sums, *of_tiles = self._first_pass(sums, unit, targets.rows, row_tiles)
 
         shards = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
-        shards = collectives.concatenate(shards) if self._split else shards
+        shards = collectives.all_gather(shards) if self._split else shards
         loss, slopes, scale, at_unit, at_norm = self._combine(
             shards, batch, sums, targets.unit, margin_share, total_weight, margin, self.quality
         )
         own = slice(collectives.rank * len(embeddings), (collectives.rank + 1) * len(embeddings))
-        at_unit = collectives.scatter_sum(at_unit) if self._split else at_unit[own]
+        at_unit = collectives.reduce_scatter(at_unit) if self._split else at_unit[own]
         at_norm = None if at_norm is None else at_norm[own]
         pending = Pending(row_tiles, batch, unit, targets.rows, slopes, scale, *of_tiles)
         return loss, self._unpack_gradient(at_unit, at_norm, embeddings, margin), pending

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from oneflow_face.data.loader.shard import sample_rows, shard_of
+from oneflow_face.distributed.shard import sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
 from oneflow_face.engines.torch.collectives import Collectives
@@ -117,7 +117,9 @@ class PartialFC(nn.Module):
                 "or discard() if they are not, or raise gradient_acc"
             )
         self._check_ranks(len(embeddings), len(labels))
-        labels = self._collectives.gather(labels.to(embeddings.device, torch.int64)).flatten()
+        labels = self._collectives.all_gather_stacked(
+            labels.to(embeddings.device, torch.int64)
+        ).flatten()
         on_host = labels.cpu().numpy()
         if on_host.min() < 0 or on_host.max() >= self._num_classes:
             raise ValueError(f"labels must be from 0 to {self._num_classes - 1}")
@@ -138,7 +140,7 @@ class PartialFC(nn.Module):
         """All ranks raise together, so that none is left waiting in a collective."""
         holds_own_rows = int(self.first_class) == self.classes.start
         own = torch.tensor([embeddings, labels, holds_own_rows], device=self._hardware.device)
-        facts = self._collectives.gather(own).cpu()
+        facts = self._collectives.all_gather_stacked(own).cpu()
         if not facts[:, 2].all():
             raise RuntimeError(
                 "a rank's centres were replaced by another rank's. Keep the PartialFC out of "
@@ -207,7 +209,7 @@ class PartialFC(nn.Module):
                 own[index] = torch.stack(each.factors).sum()
             elif each.frozen:
                 own[index] = 1 / count
-        factors = self._collectives.gather(own)  # (ranks, passes)
+        factors = self._collectives.all_gather_stacked(own)  # (ranks, passes)
         if loss_scale is not None:
             return (factors / loss_scale).mean(0)
         if len(wrong := factors[~torch.isclose(factors, mean, rtol=1e-6, atol=0)]):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.seeds import Purpose, key
 
 

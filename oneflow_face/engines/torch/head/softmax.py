@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oneflow_face.data.loader.shard import Shard
+from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.head.quality import Quality
 from oneflow_face.engines.torch.head.tiles import Slopes, Sums, directions, undo_directions

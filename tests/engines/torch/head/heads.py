@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from oneflow_face.data.loader.shard import sample_rows, shard_of
+from oneflow_face.distributed.shard import sample_rows, shard_of
 from oneflow_face.engines.tiling import Tiling
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from oneflow_face.data.loader.shard import sample_rows
+from oneflow_face.distributed.shard import sample_rows
 from oneflow_face.engines.tiling import Tiling
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.margin import Margin

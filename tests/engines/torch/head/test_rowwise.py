@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.shard import sample_rows
+from oneflow_face.distributed.shard import sample_rows
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.optimisers import SGD, AdamW, PlainSGD, RowWise

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Compare the head's optimisers, each at its best rate, and chart accuracy against sample_rate.
 
-    tools/compare_heads.py WORK --faces data/lfw    # a dataset with the pair set lfw_dev
-    tools/compare_heads.py WORK                     # 100,000 synthetic identities
+    benchmarks/compare_heads.py WORK --faces data/lfw    # a dataset with the pair set lfw_dev
+    benchmarks/compare_heads.py WORK                     # 100,000 synthetic identities
 
 Finished runs are kept in WORK, so an interrupted comparison goes on.
 """

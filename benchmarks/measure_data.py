@@ -1,6 +1,6 @@
 """Time convert, the index and a job's start-up as a dataset grows, and convert beside cp.
 
-    python tools/measure_data.py /dev/shm --records 500000 5000000 --realistic 200000
+    python benchmarks/measure_data.py /dev/shm --records 500000 5000000 --realistic 200000
 
 It prints one JSON object for each dataset. All files go in a temporary folder inside FOLDER.
 """

@@ -13,9 +13,9 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from oneflow_face.distributed.group import Group, differences, receive_message, send_message
+from oneflow_face.distributed.token import TOKEN_ADVICE, authenticate
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.group import Group, differences, receive_message, send_message
-from oneflow_face.ranks.token import TOKEN_ADVICE, authenticate
 from oneflow_face.system.background import in_thread
 
 log = logging.getLogger(__name__)

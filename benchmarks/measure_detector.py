@@ -1,7 +1,7 @@
 """Measure `--detector` on PHOTOS/people/, a folder for each, and PHOTOS/pairs.txt, as LFW has it.
 
-    python tools/measure_detector.py speed PHOTOS DETECTOR
-    python tools/measure_detector.py accuracy PHOTOS DETECTOR MODEL [--pasted]
+    python benchmarks/measure_detector.py speed PHOTOS DETECTOR
+    python benchmarks/measure_detector.py accuracy PHOTOS DETECTOR MODEL [--pasted]
 
 `speed` times one thread from file bytes to the aligned face, in CPU time, beside OpenCV's own
 YuNet, and compares their landmarks. `--pasted` first pastes each photo, scaled and tilted, into

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from oneflow_face.distributed.group import Group
 from oneflow_face.errors import RankLostError
-from oneflow_face.ranks.group import Group
 
 CONNECTION_ADVICE = (
     "Open every port between the nodes, and check NCCL_SOCKET_IFNAME (on CPUs, "

@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
+from oneflow_face.distributed.group import receive_message, send_message
+from oneflow_face.distributed.token import authenticate, new_token, shared_token
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.group import receive_message, send_message
-from oneflow_face.ranks.token import authenticate, new_token, shared_token
 from oneflow_face.system.background import in_thread
-from tests.ranks.threads import PATIENCE, together
+from tests.distributed.threads import PATIENCE, together
 
 TOKEN = new_token()
 

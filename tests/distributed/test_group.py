@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
+from oneflow_face.distributed.group import receive_message, require_same
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.group import receive_message, require_same
-from tests.ranks.threads import groups, on_ranks
+from tests.distributed.threads import groups, on_ranks
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -12,7 +12,11 @@ def test_every_exchange_keeps_rank_order(size):
     def exchange(context):
         group, rank = context.group, context.rank
         gathered = group.gather(bytes([rank]) * (rank << 20))
-        return [len(data) >> 20 for data in gathered], group.announce(rank + 7), group.share(rank)
+        return (
+            [len(data) >> 20 for data in gathered],
+            group.broadcast_object(rank + 7),
+            group.all_gather_object(rank),
+        )
 
     everyone = list(range(size))
     assert on_ranks(size, exchange) == [(everyone, 7, everyone)] + [([], 7, everyone)] * (size - 1)

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.distributed import nccl
 from oneflow_face.doctor.on_torch import TorchChecks
 from oneflow_face.engines.torch import collectives
 from oneflow_face.engines.torch.device import Hardware
-from oneflow_face.ranks import nccl
+from tests.distributed.threads import on_ranks
 from tests.launch.running import until
-from tests.ranks.threads import on_ranks
 
 SEND = "gpu1:71:90 [0] NCCL INFO Channel 00/0 : 7[7] -> 8[0]"
 WARNING = "[2026-01-01 00:00:00] gpu1:71:90 [0] misc/socket.cc:49 NCCL WARN Connection closed"

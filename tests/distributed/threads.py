@@ -5,8 +5,8 @@ import socket
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 
-from oneflow_face.ranks.context import RankContext
-from oneflow_face.ranks.group import Group
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group
 from oneflow_face.system.background import in_thread
 
 PATIENCE = 300

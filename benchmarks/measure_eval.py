@@ -1,6 +1,6 @@
 """Time and memory of scoring all pairs, against the bare matrix product of the same tiles.
 
-    python tools/measure_eval.py 10000 100000
+    python benchmarks/measure_eval.py 10000 100000
 
 The features are made up: ten images a person, at an equal error rate of a few percent. They are
 handed to the protocol in place of a network's, so embedding costs next to nothing. Each size runs
@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.evaluation.all_pairs import open_all_pairs
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.inference.tile_device import HOST
-from oneflow_face.ranks.context import RankContext
 
 TILE = HOST.tile
 _IMAGES_EACH = 10

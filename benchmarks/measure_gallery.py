@@ -1,6 +1,6 @@
 """Time and peak memory of a 1:N search, on synthetic embeddings that arrive as a model's would.
 
-python tools/measure_gallery.py [--gallery 1000000] [--probes 1000]
+python benchmarks/measure_gallery.py [--gallery 1000000] [--probes 1000]
 """
 
 import argparse
@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from oneflow_face.distributed.group import Group
 from oneflow_face.evaluation.searches import Block, search_gallery
 from oneflow_face.inference.embed import unit
-from oneflow_face.ranks.group import Group
 
 WIDTH, BATCH = 512, 64
 

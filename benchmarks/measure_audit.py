@@ -1,7 +1,7 @@
 """Measure what `audit` finds of planted faults, and how its cost grows with the dataset.
 
-    python tools/measure_audit.py planted SOURCE MODEL --seed 1
-    python tools/measure_audit.py growth --images 100000 200000 400000
+    python benchmarks/measure_audit.py planted SOURCE MODEL --seed 1
+    python benchmarks/measure_audit.py growth --images 100000 200000 400000
 
 Each prints JSON. SOURCE holds aligned faces, or faces that `--affine` aligns.
 """

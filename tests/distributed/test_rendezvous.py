@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from oneflow_face.distributed.group import receive_message, send_message
+from oneflow_face.distributed.rendezvous import Rendezvous, listen
+from oneflow_face.distributed.token import authenticate
 from oneflow_face.errors import RankLostError, UserError
-from oneflow_face.ranks.group import receive_message, send_message
-from oneflow_face.ranks.rendezvous import Rendezvous, listen
-from oneflow_face.ranks.token import authenticate
 from oneflow_face.system.background import in_thread
+from tests.distributed.threads import PATIENCE, free_port, together
 from tests.launch.running import until
-from tests.ranks.threads import PATIENCE, free_port, together
 
 
 @pytest.fixture
@@ -40,14 +40,14 @@ def introduce(rendezvous, **changes):
 def assert_goes_on(rendezvous, host):
     groups = [group for (group,) in together(rendezvous.join, [1, 2])]
     groups += host.result(PATIENCE)
-    assert together(lambda group: group.share(group.rank), groups) == [[0, 1, 2]] * 3
+    assert together(lambda group: group.all_gather_object(group.rank), groups) == [[0, 1, 2]] * 3
 
 
 def test_channels_are_separate_groups(rendezvous):
     def join(rank):
         one, other = replace(rendezvous, channels=2).join(rank)
-        waiting = in_thread(one.share, rank)
-        return other.share(-rank), waiting.result()
+        waiting = in_thread(one.all_gather_object, rank)
+        return other.all_gather_object(-rank), waiting.result()
 
     assert together(join, [2, 1, 0]) == [([0, -1, -2], [0, 1, 2])] * 3
 
@@ -107,7 +107,7 @@ def test_a_host_that_waited_in_vain_says_that_the_tokens_differed(rendezvous):
 
 
 def test_silence_and_garbage_hold_nobody_up(rendezvous, monkeypatch):
-    monkeypatch.setattr("oneflow_face.ranks.rendezvous._HANDSHAKE_SECONDS", 10 * PATIENCE)
+    monkeypatch.setattr("oneflow_face.distributed.rendezvous._HANDSHAKE_SECONDS", 10 * PATIENCE)
     host, chance = in_thread(rendezvous.join, 0), random.Random(0)
     with ExitStack() as stack:
         for data in (b"", b"\x20", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 99):

@@ -108,17 +108,17 @@ class Group:
             self.send(data, rank)
         return data
 
-    def announce(self, value: Any) -> Any:
+    def broadcast_object(self, value: Any) -> Any:
         """Every rank gets rank 0's JSON value."""
         return json.loads(self.broadcast(json.dumps(value).encode()))
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank gets every rank's JSON value, in rank order."""
         values = self.gather(json.dumps(value).encode())
         return json.loads(self.broadcast(b"[" + b",".join(values) + b"]"))
 
     def barrier(self) -> None:
-        self.share(None)
+        self.all_gather_object(None)
 
     def close(self) -> None:
         for link in self.links.values():
@@ -127,7 +127,7 @@ class Group:
 
 def require_same(group: Group, facts: Mapping[str, Any], advice: str) -> None:
     """Raise on every rank if any rank's JSON values differ from rank 0's."""
-    first, *others = group.share(dict(facts))
+    first, *others = group.all_gather_object(dict(facts))
     for rank, theirs in enumerate(others, 1):
         if found := differences(theirs, first, group.names[0]):
             raise UserError(f"{group.names[rank]} differs: {found}. {advice}")

@@ -1,6 +1,6 @@
 """Time what could grow with the classes: drawing rows, first centres, saving and resuming.
 
-    python tools/measure_head.py FOLDER [CLASSES]
+    python benchmarks/measure_head.py FOLDER [CLASSES]
 
 The head is bf16 with `rowwise`, on one CPU rank. FOLDER should be on the disk that runs use. Beside
 each figure stands a plain copy, write or read of as many bytes. Reads start from a cold cache.
@@ -20,11 +20,11 @@ import numpy as np
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.shard import Shard, sample_rows
+from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.shard import Shard, sample_rows
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.select import open_engine
 from oneflow_face.launch.rank import set_up_rank_memory
-from oneflow_face.ranks.context import RankContext
 from oneflow_face.training.checkpoints import resuming
 from oneflow_face.training.checkpoints.saving import FILE_BYTES, Saver, row_bytes
 from oneflow_face.weights.checkpoint import Manifest, read_manifest

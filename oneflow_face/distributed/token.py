@@ -8,8 +8,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from oneflow_face.distributed.group import receive_message, send_message
 from oneflow_face.errors import UserError
-from oneflow_face.ranks.group import receive_message, send_message
 
 TOKEN = "ONEFLOW_FACE_TOKEN"
 TOKEN_ADVICE = f"Set {TOKEN} to one value on every node, such as one from `openssl rand -hex 32`."
