@@ -25,8 +25,8 @@ from oneflow_face.distributed.shard import Shard, sample_rows
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.select import open_engine
 from oneflow_face.launch.rank import set_up_rank_memory
-from oneflow_face.training.checkpoints import resuming
-from oneflow_face.training.checkpoints.saving import FILE_BYTES, Saver, row_bytes
+from oneflow_face.training.init import resume
+from oneflow_face.training.saving import FILE_BYTES, Saver, row_bytes
 from oneflow_face.weights.checkpoint import Manifest, read_manifest
 from oneflow_face.weights.run_files import checkpoint_folder
 
@@ -111,7 +111,7 @@ def time_head(folder: Path, classes: int) -> None:
     saved = checkpoint_folder(folder, 1)
     evict(saved)
     with speed("resume", size):
-        resuming.load(saved, read_manifest(saved), engine, shard, context)
+        resume.load(saved, read_manifest(saved), engine, shard, context)
 
 
 if __name__ == "__main__":

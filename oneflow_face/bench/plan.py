@@ -13,13 +13,13 @@ from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.errors import UserError
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.resources import host_memory, rank_cpus
-from oneflow_face.training.growth import find_growth
+from oneflow_face.training.init.growth import find_growth
+from oneflow_face.training.init.teacher import open_teacher
 from oneflow_face.training.inputs import find_training_set, open_training_data
 from oneflow_face.training.memory.check import certain_plan, remedies, room, with_backbone
 from oneflow_face.training.memory.node import disk_bytes, node_parts, page_cache, unmeasured
 from oneflow_face.training.memory.plan import CHECKPOINT, MARGIN, NCCL, MemoryPlan, Parts
 from oneflow_face.training.schedule import Schedule
-from oneflow_face.training.teacher import open_teacher
 from oneflow_face.weights.checkpoint import Manifest
 from oneflow_face.weights.run_files import readable_manifests
 

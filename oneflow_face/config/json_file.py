@@ -7,7 +7,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.config.draft import Layer
+from oneflow_face.config.layers import Layer
 from oneflow_face.config.python_file import MAX_BYTES
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings, unknown_address

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.config.draft import Draft, Layer
 from oneflow_face.config.json_file import saved_layer
 from oneflow_face.config.keys import typed_value
+from oneflow_face.config.layers import Layer, LayeredConfig
 from oneflow_face.config.legacy import arcface_torch, table_file
 from oneflow_face.config.legacy.translate import adjust_older_mobilefacenet
 from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
@@ -19,8 +19,8 @@ from oneflow_face.errors import UserError
 
 _MOST_NODES = 65536
 
-_Drafted = tuple[Draft, str | None]
-"""A draft, and the run's name if the file decides it."""
+_Drafted = tuple[LayeredConfig, str | None]
+"""A layered, and the run's name if the file decides it."""
 
 
 def load_settings(
@@ -37,51 +37,51 @@ def load_settings(
     path = find_config(config)
     typed = parse_overrides(overrides)
     if path.suffix.lower() == ".json":
-        draft, run_name = _from_json(path, typed)
+        layered, run_name = _from_json(path, typed)
     else:
         file = run_file(path)
         read = _from_table if table_file.is_table_file(file) else _from_flat
-        (draft, run_name), path = read(file, typed), file.path
+        (layered, run_name), path = read(file, typed), file.path
     if not needs_addresses:
-        _make_up_addresses(draft)
-    return resolve(draft, str(path), run_name)
+        _make_up_addresses(layered)
+    return resolve(layered, str(path), run_name)
 
 
-def _make_up_addresses(draft: Draft) -> None:
-    known, nodes = draft["node_ips"], draft["num_nodes"]
+def _make_up_addresses(layered: LayeredConfig) -> None:
+    known, nodes = layered["node_ips"], layered["num_nodes"]
     if nodes > _MOST_NODES:
         raise UserError(f"num_nodes is {nodes:,}. Give at most {_MOST_NODES:,}.")
     if unknown := [unknown_address(node) for node in range(len(known), nodes)]:
-        draft.put("node_ips", [*known, *unknown], draft.entries["num_nodes"])
+        layered.put("node_ips", [*known, *unknown], layered.entries["num_nodes"])
 
 
 def _from_json(path: Path, typed: dict[str, Any]) -> _Drafted:
     resuming = bool(typed_value("resume", typed.get("resume"), f"resume ({COMMAND_LINE})"))
     saved = saved_layer(path, resuming, typed)
-    return Draft([saved, Layer(COMMAND_LINE, typed)]), None
+    return LayeredConfig([saved, Layer(COMMAND_LINE, typed)]), None
 
 
 def _from_table(file: PythonFile, typed: dict[str, Any]) -> _Drafted:
     rows, run_name = table_file.choose_rows(file, typed)
     rest = {key: value for key, value in typed.items() if key not in table_file.TABLES}
-    draft = Draft([table_file.DIALECT.layer(file.path), rows, Layer(COMMAND_LINE, rest)])
-    table_file.DIALECT.announce(file.path, draft)
-    table_file.share_validation_batch(draft)
-    return draft, run_name
+    layered = LayeredConfig([table_file.DIALECT.layer(file.path), rows, Layer(COMMAND_LINE, rest)])
+    table_file.DIALECT.announce(file.path, layered)
+    table_file.share_validation_batch(layered)
+    return layered, run_name
 
 
 def _from_flat(file: PythonFile, typed: dict[str, Any]) -> _Drafted:
     layers = _flat_layers(file, typed)
     values = _merged(layers)
     if dialect := arcface_torch.dialect_of(values, typed):
-        draft = Draft([dialect.layer(file.path), *layers, Layer(COMMAND_LINE, typed)])
-        dialect.announce(file.path, draft)
-        arcface_torch.drop_sgd_momentum(draft)
+        layered = LayeredConfig([dialect.layer(file.path), *layers, Layer(COMMAND_LINE, typed)])
+        dialect.announce(file.path, layered)
+        arcface_torch.drop_sgd_momentum(layered)
         # Its later files often differ in nothing that the usual name of a run holds.
-        return draft, file.path.stem if "margin_list" in values else None
-    draft = Draft([*layers, Layer(COMMAND_LINE, typed)])
-    adjust_older_mobilefacenet(draft, values, str(file.path))
-    return draft, None
+        return layered, file.path.stem if "margin_list" in values else None
+    layered = LayeredConfig([*layers, Layer(COMMAND_LINE, typed)])
+    adjust_older_mobilefacenet(layered, values, str(file.path))
+    return layered, None
 
 
 def _flat_layers(file: PythonFile, overrides: Mapping[str, Any]) -> list[Layer]:

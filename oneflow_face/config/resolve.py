@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.config.draft import Draft
+from oneflow_face.config.layers import LayeredConfig
 from oneflow_face.config.legacy.translate import translate
 from oneflow_face.config.losses import (
     LOSS_KEYS,
@@ -30,176 +30,176 @@ _STEPS_AND_EPOCHS = (
 )
 
 
-def resolve(draft: Draft, origin: str, run_name: str | None = None) -> Settings:
-    """The settings of a draft. Keys without effect are named in one warning."""
-    translate(draft)
+def resolve(config: LayeredConfig, origin: str, run_name: str | None = None) -> Settings:
+    """The settings of a config. Keys without effect are named in one warning."""
+    translate(config)
     for rule in (_units, _schedule, _scales, _head_rate, _backbone, _synthetic, _cosine_options):
-        rule(draft)
-    derived = _loss(draft) | _sampling(draft) | _precision(draft)
-    derived["output"] = _output(draft, run_name or _run_name(draft, derived["loss"]))
-    given = {key: entry.value for key, entry in draft.entries.items()}
+        rule(config)
+    derived = _loss(config) | _sampling(config) | _precision(config)
+    derived["output"] = _output(config, run_name or _run_name(config, derived["loss"]))
+    given = {key: entry.value for key, entry in config.entries.items()}
     settings = Settings.checked(given | derived, f"In the settings from {origin}: ")
-    _warn_of_unused_keys(draft, settings)
+    _warn_of_unused_keys(config, settings)
     if settings.host_held_secrets:
         log.warning(
             "%s holds a password, which others may read there. It is used but not saved, so "
             "set %s instead, also to resume.",
-            draft.entries["sacred_mongo_host"].label,
+            config.entries["sacred_mongo_host"].label,
             " and ".join(settings.secrets()),
         )
     return settings
 
 
-def _units(draft: Draft) -> None:
+def _units(config: LayeredConfig) -> None:
     for steps, epochs in _STEPS_AND_EPOCHS:
-        if draft.beats(epochs, steps):
-            draft.take(steps)
-        elif draft.beats(steps, epochs):
-            if draft[steps] == ():
-                draft.take(epochs)
-        elif draft[steps] and draft[epochs]:
-            draft.note_unused(draft.entries[epochs], f"{draft.entries[steps].spelling} beats it")
+        if config.beats(epochs, steps):
+            config.take(steps)
+        elif config.beats(steps, epochs):
+            if config[steps] == ():
+                config.take(epochs)
+        elif config[steps] and config[epochs]:
+            config.note_unused(config.entries[epochs], f"{config.entries[steps].spelling} beats it")
 
 
-def _schedule(draft: Draft) -> None:
-    why = f"lr_schedule is {draft['lr_schedule']}"
-    if draft["lr_schedule"] != "step":
+def _schedule(config: LayeredConfig) -> None:
+    why = f"lr_schedule is {config['lr_schedule']}"
+    if config["lr_schedule"] != "step":
         for key in ("lr_steps", "decay_epoch", "scales"):
-            if draft[key]:
-                draft.drop(key, why)
+            if config[key]:
+                config.drop(key, why)
 
 
-def _scales(draft: Draft) -> None:
+def _scales(config: LayeredConfig) -> None:
     """Scales that were written for other boundaries must not change convention by accident."""
-    scales = draft["scales"]
-    if not scales or draft.priority("scales") >= max(
-        map(draft.priority, ("lr_steps", "decay_epoch"))
+    scales = config["scales"]
+    if not scales or config.priority("scales") >= max(
+        map(config.priority, ("lr_steps", "decay_epoch"))
     ):
         return
-    count = len(draft["lr_steps"] or draft["decay_epoch"])
+    count = len(config["lr_steps"] or config["decay_epoch"])
     factors = scales[1:] if scales[0] == 1 else scales
     if len(factors) == count:
         return
     if count and not all(math.isclose(f, 0.1**i) for i, f in enumerate(factors, start=1)):
         raise UserError(
-            f"{draft.entries['scales'].label} is for {len(factors)} boundaries, "
+            f"{config.entries['scales'].label} is for {len(factors)} boundaries, "
             f"but there are now {count}. Set scales as well."
         )
-    draft.take("scales")
+    config.take("scales")
 
 
-def _head_rate(draft: Draft) -> None:
+def _head_rate(config: LayeredConfig) -> None:
     """Refuse a `head_lr` that a lower layer set for a rule whose rates have another scale."""
-    if draft["head_lr"] is None:
+    if config["head_lr"] is None:
         return
-    meant_for = draft.value_at("head_optimizer", draft.priority("head_lr"))
-    if problem := head_lr_problem(draft["head_lr"], meant_for, draft["head_optimizer"]):
-        raise UserError(f"{draft.entries['head_lr'].where}: {problem}")
+    meant_for = config.value_at("head_optimizer", config.priority("head_lr"))
+    if problem := head_lr_problem(config["head_lr"], meant_for, config["head_optimizer"]):
+        raise UserError(f"{config.entries['head_lr'].where}: {problem}")
 
 
-def _backbone(draft: Draft) -> None:
+def _backbone(config: LayeredConfig) -> None:
     """A file's options for other networks are passed over. Typed ones are left to be refused."""
-    name = draft["network"]
+    name = config["network"]
     network = NETWORKS.get(name)
     takes_blocks = network and network.takes_blocks
-    if draft["net_blocks"] and not takes_blocks and not draft.on_command_line("net_blocks"):
-        draft.drop("net_blocks", "only y1 has them")
-    if draft["fc_type"] and draft.beats("network", "fc_type"):
+    if config["net_blocks"] and not takes_blocks and not config.on_command_line("net_blocks"):
+        config.drop("net_blocks", "only y1 has them")
+    if config["fc_type"] and config.beats("network", "fc_type"):
         if not (network and network.fc_type):
-            draft.drop("fc_type", f"it was set for another network, and {name} has no choice")
-        elif network.fc_type == "GDC" and draft["fc_type"] != "GDC":
-            draft.drop("fc_type", f"it was set for another network, and {name} ends in GDC")
+            config.drop("fc_type", f"it was set for another network, and {name} has no choice")
+        elif network.fc_type == "GDC" and config["fc_type"] != "GDC":
+            config.drop("fc_type", f"it was set for another network, and {name} ends in GDC")
 
 
-def _synthetic(draft: Draft) -> None:
-    path_is_higher = draft.beats("ofrecord_path", "use_synthetic_data")
-    if draft["use_synthetic_data"] and draft["ofrecord_path"] and path_is_higher:
+def _synthetic(config: LayeredConfig) -> None:
+    path_is_higher = config.beats("ofrecord_path", "use_synthetic_data")
+    if config["use_synthetic_data"] and config["ofrecord_path"] and path_is_higher:
         raise UserError(
-            f"{draft.entries['ofrecord_path'].label} names a dataset, but "
-            f"{draft.entries['use_synthetic_data'].label} asks for random images. Set "
+            f"{config.entries['ofrecord_path'].label} names a dataset, but "
+            f"{config.entries['use_synthetic_data'].label} asks for random images. Set "
             "use_synthetic_data=False to read the dataset, or True to leave it unread."
         )
 
 
-def _cosine_options(draft: Draft) -> None:
+def _cosine_options(config: LayeredConfig) -> None:
     """Options for cosines give way to a higher `loss`. Others are left to be refused."""
     for key, off in NEED_COSINES.items():
-        inherited = draft.beats("loss", key)
-        if not loss_named(draft["loss"]).normalised and draft[key] != off and inherited:
-            draft.drop(key, f"loss={draft['loss']} takes no cosines")
+        inherited = config.beats("loss", key)
+        if not loss_named(config["loss"]).normalised and config[key] != off and inherited:
+            config.drop(key, f"loss={config['loss']} takes no cosines")
 
 
-def _loss(draft: Draft) -> dict[str, Any]:
+def _loss(config: LayeredConfig) -> dict[str, Any]:
     """Naming a loss sets its four numbers. Those given at its layer or above then replace them."""
-    name = draft["loss"]
+    name = config["loss"]
     numbers = loss_named(name).defaults
     for key in LOSS_KEYS:
-        if key not in draft or draft[key] == numbers[key]:
+        if key not in config or config[key] == numbers[key]:
             continue
-        if draft.beats("loss", key):
-            draft.drop(key, f"loss={name} brings its own numbers")
+        if config.beats("loss", key):
+            config.drop(key, f"loss={name} brings its own numbers")
         elif key in loss_named(name).keys:
-            numbers[key] = draft[key]
+            numbers[key] = config[key]
         else:
-            raise UserError(f"{draft.entries[key].label} is set, but {fixed_number(name)}")
+            raise UserError(f"{config.entries[key].label} is set, but {fixed_number(name)}")
     return {"loss": true_name(name, *(numbers[key] for key in LOSS_KEYS[1:])), **numbers}
 
 
-def _sampling(draft: Draft) -> dict[str, Any]:
+def _sampling(config: LayeredConfig) -> dict[str, Any]:
     unsampled = {"sample_rate": 1.0, "partial_fc": False}
-    if draft["sample_rate"] == 1:
-        if draft["partial_fc"] and not draft.beats("sample_rate", "partial_fc"):
-            draft.drop("partial_fc", "sample_rate is 1")
+    if config["sample_rate"] == 1:
+        if config["partial_fc"] and not config.beats("sample_rate", "partial_fc"):
+            config.drop("partial_fc", "sample_rate is 1")
         return unsampled
-    if not draft["partial_fc"] and not draft.beats("sample_rate", "partial_fc"):
-        draft.drop("sample_rate", "partial_fc is off")
+    if not config["partial_fc"] and not config.beats("sample_rate", "partial_fc"):
+        config.drop("sample_rate", "partial_fc is off")
         return unsampled
-    asked = max(draft.priority("sample_rate"), draft.priority("partial_fc"))
-    if not draft["model_parallel"] and draft.priority("model_parallel") > asked:
+    asked = max(config.priority("sample_rate"), config.priority("partial_fc"))
+    if not config["model_parallel"] and config.priority("model_parallel") > asked:
         for key in unsampled:
-            draft.drop(key, "model_parallel is off, and only a split head is sampled")
+            config.drop(key, "model_parallel is off, and only a split head is sampled")
         return unsampled
-    if not draft["model_parallel"] and draft.priority("model_parallel") < asked:
-        draft.drop("model_parallel", "a sampled head is always split")
+    if not config["model_parallel"] and config.priority("model_parallel") < asked:
+        config.drop("model_parallel", "a sampled head is always split")
     return {"partial_fc": True}
 
 
-def _precision(draft: Draft) -> dict[str, Any]:
-    if draft["fp16"] is None:
+def _precision(config: LayeredConfig) -> dict[str, Any]:
+    if config["fp16"] is None:
         return {}
-    if draft.beats("fp16", "precision"):
-        return {"precision": "auto" if draft["fp16"] else "fp32"}
-    if draft["fp16"] == (draft["precision"] == "fp32"):
-        draft.drop("fp16", f"precision is {draft['precision']}")
+    if config.beats("fp16", "precision"):
+        return {"precision": "auto" if config["fp16"] else "fp32"}
+    if config["fp16"] == (config["precision"] == "fp32"):
+        config.drop("fp16", f"precision is {config['precision']}")
     return {}
 
 
-def _run_name(draft: Draft, loss: str) -> str:
-    dataset = "synthetic" if draft["use_synthetic_data"] else draft["dataset"]
-    if not dataset and draft["ofrecord_path"]:
-        folders = Path(draft["ofrecord_path"]).absolute().parts[1:]
+def _run_name(config: LayeredConfig, loss: str) -> str:
+    dataset = "synthetic" if config["use_synthetic_data"] else config["dataset"]
+    if not dataset and config["ofrecord_path"]:
+        folders = Path(config["ofrecord_path"]).absolute().parts[1:]
         telling = [name for name in folders if name not in ("train", "ofrecord", "..")]
         dataset = telling[-1] if telling else None
-    return "-".join(filter(None, (draft["network"], loss, dataset))).replace("/", "_")
+    return "-".join(filter(None, (config["network"], loss, dataset))).replace("/", "_")
 
 
-def _output(draft: Draft, run_name: str) -> str:
-    root = draft.take("models_root")
+def _output(config: LayeredConfig, run_name: str) -> str:
+    root = config.take("models_root")
     if root and root.value:
-        if not draft["output"] or root.priority > draft.priority("output"):
+        if not config["output"] or root.priority > config.priority("output"):
             return str(Path(root.value, run_name))
-        draft.note_unused(root, "output names the run folder")
-    return draft["output"] or str(Path("runs", run_name))
+        config.note_unused(root, "output names the run folder")
+    return config["output"] or str(Path("runs", run_name))
 
 
-def _warn_of_unused_keys(draft: Draft, settings: Settings) -> None:
-    """One warning, for these and for the keys that the draft has already lost."""
+def _warn_of_unused_keys(config: LayeredConfig, settings: Settings) -> None:
+    """One warning, for these and for the keys that the config has already lost."""
     for why, keys in _unused(settings):
         for key in keys:
-            if key in draft and draft[key] is not None:
-                draft.note_unused(draft.entries[key], why)
+            if key in config and config[key] is not None:
+                config.note_unused(config.entries[key], why)
     keys_by_reason: dict[str, list[str]] = {}
-    for key, why in draft.unused.items():
+    for key, why in config.unused.items():
         keys_by_reason.setdefault(why, []).append(key)
     if keys_by_reason:
         lines = [f"  {', '.join(keys)}: {why}" for why, keys in keys_by_reason.items()]

@@ -25,8 +25,8 @@ from oneflow_face.evaluation.classification import LabelledSet
 from oneflow_face.evaluation.interface import EvaluationSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
-from oneflow_face.training.checkpoints.resuming import latest_checkpoint
-from oneflow_face.training.growth import Growth, find_growth, shared, shared_ids
+from oneflow_face.training.init.growth import Growth, find_growth, shared, shared_ids
+from oneflow_face.training.init.resume import latest_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,9 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.inference.tile_device import open_tile_device
-from oneflow_face.training.checkpoints.resuming import find_checkpoints, tidy
-from oneflow_face.training.checkpoints.saving import Saver
+from oneflow_face.training.init.resume import find_checkpoints, tidy
+from oneflow_face.training.init.start import begin_job
+from oneflow_face.training.init.teacher import open_teacher
 from oneflow_face.training.inputs import Inputs, open_inputs
 from oneflow_face.training.loop import Loop
 from oneflow_face.training.memory.check import check_memory
@@ -31,9 +32,8 @@ from oneflow_face.training.reporting.summary import log_job
 from oneflow_face.training.reporting.trackers.threads import check_trackers
 from oneflow_face.training.reporting.train_log import TrainLog
 from oneflow_face.training.run_folder import RunFolder
+from oneflow_face.training.saving import Saver
 from oneflow_face.training.schedule import Schedule
-from oneflow_face.training.start import begin_job
-from oneflow_face.training.teacher import open_teacher
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.run_files import MODEL

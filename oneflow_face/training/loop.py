@@ -14,9 +14,9 @@ from oneflow_face.engines.interface import Engine, StepStats
 from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score, ScoringFailedError, ScoringStoppedError
 from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
-from oneflow_face.training.checkpoints.saving import Saver
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.reporting.interface import Progress, Reporter
+from oneflow_face.training.saving import Saver
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.weights.checkpoint import Manifest
 from oneflow_face.weights.run_files import PROFILE

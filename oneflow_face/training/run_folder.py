@@ -16,7 +16,7 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.system.destination import check_output_folder, create_file
-from oneflow_face.training.growth import Growth
+from oneflow_face.training.init.growth import Growth
 from oneflow_face.weights import run_files
 
 PROBE = ".probe-"

@@ -9,7 +9,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference import onnx_session
 from oneflow_face.inference.detector_network import DetectorNetwork
 from oneflow_face.inference.model import open_model
-from oneflow_face.training.teacher import open_teacher
+from oneflow_face.training.init.teacher import open_teacher
 from tests.inference.test_onnx_embedder import mean_colour_model
 
 onnxruntime = pytest.importorskip("onnxruntime")

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from oneflow_face.config.draft import Draft
+from oneflow_face.config.layers import LayeredConfig
 from oneflow_face.config.legacy.dialect import Dialect
 
 log = logging.getLogger(__name__)
@@ -42,27 +42,27 @@ def dialect_of(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Diale
     return None
 
 
-def drop_sgd_momentum(draft: Draft) -> None:
+def drop_sgd_momentum(config: LayeredConfig) -> None:
     """Its `momentum` is left over from SGD, and never reaches AdamW."""
-    in_a_file = not draft.on_command_line("momentum")
-    if draft["optimizer"] == "adamw" and in_a_file and draft["momentum"] != 0.9:
-        draft.drop("momentum", "arcface_torch's AdamW has a first beta of 0.9")
+    in_a_file = not config.on_command_line("momentum")
+    if config["optimizer"] == "adamw" and in_a_file and config["momentum"] != 0.9:
+        config.drop("momentum", "arcface_torch's AdamW has a first beta of 0.9")
 
 
-def count_in_steps(draft: Draft) -> None:
+def count_in_steps(config: LayeredConfig) -> None:
     """Its intervals count forward passes, of which a step has `gradient_acc`."""
     for key, spelling in _COUNTED_IN_PASSES.items():
-        entry = draft.entries.get(key)
+        entry = config.entries.get(key)
         if entry and entry.value and entry.spelling == spelling:
-            draft.put(key, -(-entry.value // draft["gradient_acc"]), entry)
+            config.put(key, -(-entry.value // config["gradient_acc"]), entry)
 
 
-def replace_dali_aug(draft: Draft) -> None:
-    entry = draft.take("dali_aug")
+def replace_dali_aug(config: LayeredConfig) -> None:
+    entry = config.take("dali_aug")
     if entry and entry.value:
         for key, share in _DALI_AUGMENTATION.items():
-            if entry.priority > draft.priority(key):
-                draft.put(key, share, entry)
+            if entry.priority > config.priority(key):
+                config.put(key, share, entry)
         log.warning(
             "%s turns on low resolution and blur, but not DALI's changes of colour. "
             "aug_level=2 has some.",

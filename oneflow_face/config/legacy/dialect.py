@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oneflow_face.config.draft import Draft, Layer
+from oneflow_face.config.layers import Layer, LayeredConfig
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +17,14 @@ class Dialect:
     implied: Mapping[str, Any]
 
     def layer(self, path: Path) -> Layer:
-        """To be the lowest of its draft."""
+        """To be the lowest of its config."""
         return Layer(str(path), self.implied, explicit=False)
 
-    def announce(self, path: Path, draft: Draft) -> None:
+    def announce(self, path: Path, config: LayeredConfig) -> None:
         """List the implied settings that nothing has overridden."""
-        kept = [f"{key}={value}" for key, value in self.implied.items() if draft.priority(key) == 0]
+        kept = [
+            f"{key}={value}" for key, value in self.implied.items() if config.priority(key) == 0
+        ]
         if kept:
             log.warning(
                 "%s is read as a file for %s, which implies %s. Set a key to override it.",

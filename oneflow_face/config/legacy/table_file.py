@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from oneflow_face.config.draft import Draft, Layer
 from oneflow_face.config.keys import typed_value
+from oneflow_face.config.layers import Layer, LayeredConfig
 from oneflow_face.config.legacy.dialect import Dialect
 from oneflow_face.config.legacy.keys import ALIASES
 from oneflow_face.config.losses import LOSSES
@@ -35,12 +35,12 @@ def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> tuple[Layer, 
     return Layer(str(file.path), values, file.lines), run_name
 
 
-def share_validation_batch(draft: Draft) -> None:
+def share_validation_batch(config: LayeredConfig) -> None:
     """With a table file, `val_batch_size` is global."""
-    entry = draft.entries.get("val_batch_size")
+    entry = config.entries.get("val_batch_size")
     if entry and entry.spelling == "val_batch_size":
-        ranks = draft["num_nodes"] * draft["device_num_per_node"]
-        draft.put("val_batch_size", -(-entry.value // ranks), entry)
+        ranks = config["num_nodes"] * config["device_num_per_node"]
+        config.put("val_batch_size", -(-entry.value // ranks), entry)
 
 
 def _drop_global_validation_batch(file: PythonFile, values: dict[str, Any]) -> None:

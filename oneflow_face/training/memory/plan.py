@@ -12,8 +12,8 @@ from oneflow_face.engines.data_wait import QUEUED_UPLOADS
 from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.tiling import tiling_for
-from oneflow_face.training.checkpoints.saving import FILE_BYTES, row_bytes
-from oneflow_face.training.teacher import projection_values, teacher_bytes
+from oneflow_face.training.init.teacher import projection_values, teacher_bytes
+from oneflow_face.training.saving import FILE_BYTES, row_bytes
 from oneflow_face.weights.checkpoint import FILES_AT_ONCE
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from oneflow_face.inference.embed import unit
 from oneflow_face.inference.model import model_from_weights, open_model
 from oneflow_face.models.folded import folded_norms
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.training import start
+from oneflow_face.training.init import start
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import open_weights
 from tests.models.trained import distance, embed, images, trained_weights

@@ -21,13 +21,13 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.model import check_shapes
 from oneflow_face.models.spec import ModelSpec, Weights, check_finite
-from oneflow_face.training.checkpoints import resuming
-from oneflow_face.training.checkpoints.resuming import ACCUMULATOR
-from oneflow_face.training.embed_rows import embed_rows
-from oneflow_face.training.folded_norms import measure_folded_norms
-from oneflow_face.training.growth import Growth, check_resumable
+from oneflow_face.training.init import resume
+from oneflow_face.training.init.embed_rows import embed_rows
+from oneflow_face.training.init.folded_norms import measure_folded_norms
+from oneflow_face.training.init.growth import Growth, check_resumable
+from oneflow_face.training.init.resume import ACCUMULATOR
+from oneflow_face.training.init.same_labels import check_synthetic, resumed_names
 from oneflow_face.training.inputs import Inputs
-from oneflow_face.training.same_labels import check_synthetic, resumed_names
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest, read_rows
 from oneflow_face.weights.model_file import model_bytes
@@ -54,7 +54,7 @@ def begin_job(
     settings: Settings,
     inputs: Inputs,
     context: RankContext,
-    checkpoints: resuming.Candidates,
+    checkpoints: resume.Candidates,
     teacher: Teacher | None = None,
 ) -> Start:
     training_data, shard, growth = inputs.training_data, inputs.shard, inputs.growth
@@ -76,7 +76,7 @@ def begin_job(
     if checkpoints:
         path, latest = checkpoints[0]
         check_resumable(settings, path, latest)
-        resuming.check_fit(latest, state)
+        resume.check_fit(latest, state)
         if settings.use_synthetic_data:
             check_synthetic(settings.same_labels, path, latest)
         elif dataset and not growth:
@@ -94,9 +94,9 @@ def begin_job(
 
     resumed_from, kept = None, growth.manifest.num_classes if growth else 0
     if checkpoints:
-        resumed_from, saved = resuming.load_latest(checkpoints, engine, shard, context)
+        resumed_from, saved = resume.load_latest(checkpoints, engine, shard, context)
         log.info("Resuming from %s.", resumed_from)
-        resuming.log_changes(saved, state)
+        resume.log_changes(saved, state)
         place = {"step": saved.step, "position": saved.position, "bad_images": saved.bad_images}
         state = state.model_copy(update=place | {"names": state.names or saved.names})
         kept = saved.kept_classes
@@ -122,12 +122,12 @@ def _start_head(settings: Settings, inputs: Inputs, engine: Engine, context: Ran
     std = CENTRE_STD
     if growth := inputs.growth:
         old, new = inputs.shard.split(growth.manifest.num_classes)
-        reader = resuming.CheckpointReader(growth.checkpoint, growth.manifest, context)
+        reader = resume.CheckpointReader(growth.checkpoint, growth.manifest, context)
         # Momentum belongs to the old run's rates, but a centre's experience carries over.
         held = engine.rows(inputs.shard.start, inputs.shard.start + 1)
         held = {name: held[name] for name in held.keys() & {"centres", ACCUMULATOR}}
         for first, rows in reader.rows(old):
-            engine.load_rows(first, resuming.with_state(rows, held, growth.manifest))
+            engine.load_rows(first, resume.with_state(rows, held, growth.manifest))
         length = context.group.broadcast_object(
             _usual_length(growth) if context.rank == 0 else None
         )

@@ -11,8 +11,9 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.training.checkpoints import resuming, saving
-from oneflow_face.training.checkpoints.saving import Saver
+from oneflow_face.training import saving
+from oneflow_face.training.init import resume
+from oneflow_face.training.saving import Saver
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
 from tests.distributed.threads import PATIENCE, on_ranks
@@ -90,7 +91,7 @@ def load(run, size, shared):
             HeldArrays(context, 0),
             run_files.checkpoint_folder(seen_by(context, run, shared), 1),
         )
-        resuming.load(folder, manifest, engine, engine.shard, context)
+        resume.load(folder, manifest, engine, engine.shard, context)
         return engine
 
     return on_ranks(size, work)
@@ -199,7 +200,7 @@ def test_state_that_the_checkpoint_lacks_is_fresh_whatever_was_there(
     folder, engine = run_files.checkpoint_folder(tmp_path, 1), HeldArrays(RankContext(), 2)
     manifest = checkpoint.read_manifest(folder).model_copy(update={"position": position})
     engine.head[name] = engine.head.pop("velocity")
-    resuming.load(folder, manifest, engine, engine.shard, RankContext())
+    resume.load(folder, manifest, engine, engine.shard, RankContext())
     np.testing.assert_equal(engine.head, {"centres": CENTRES, name: np.full_like(CENTRES, fresh)})
 
 

@@ -14,8 +14,8 @@ from oneflow_face.engines.torch.distillation import PROJECTION
 from oneflow_face.errors import UserError
 from oneflow_face.export.model import export_model
 from oneflow_face.launch.launcher import run_job
+from oneflow_face.training.init.teacher import open_teacher, teacher_bytes
 from oneflow_face.training.job import train
-from oneflow_face.training.teacher import open_teacher, teacher_bytes
 from oneflow_face.weights.model_file import save_model
 from tests.conftest import ROOT
 from tests.distributed.threads import on_ranks

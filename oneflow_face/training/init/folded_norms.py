@@ -10,7 +10,7 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.models.folded import folded_norms, with_statistics
 from oneflow_face.models.spec import ModelSpec, Weights
-from oneflow_face.training.embed_rows import embed_rows
+from oneflow_face.training.init.embed_rows import embed_rows
 
 log = logging.getLogger(__name__)
 

@@ -44,7 +44,7 @@ class Entry:
         return f"{self.spelling} ({self.where})"
 
 
-class Draft:
+class LayeredConfig:
     """The highest value of every key, typed. Layers are given lowest first."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:

@@ -17,8 +17,8 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.training import job
+from oneflow_face.training.init.start import begin_job
 from oneflow_face.training.inputs import open_inputs
-from oneflow_face.training.start import begin_job
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import read_manifest
 from tests.distributed.threads import on_ranks
@@ -241,7 +241,7 @@ def test_ranks_that_see_nothing_of_the_old_run_get_their_rows(old, data, tmp_pat
         assert np.isfinite(held).all(1).sum() == len(inputs.shard)
         return held[inputs.shard.start : inputs.shard.stop]
 
-    monkeypatch.setattr("oneflow_face.training.start.open_engine", Rows)
+    monkeypatch.setattr("oneflow_face.training.init.start.open_engine", Rows)
     monkeypatch.setattr("os.access", lambda *_: False)
     alone = start(RankContext())
     assert (alone[:5] == centres(old)).all()

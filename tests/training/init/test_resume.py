@@ -14,9 +14,9 @@ from oneflow_face.data.loader.training_data import StoredImages
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.launch.launcher import run_job
-from oneflow_face.training.checkpoints.saving import row_bytes
 from oneflow_face.training.job import train
 from oneflow_face.training.run_folder import RunFolder
+from oneflow_face.training.saving import row_bytes
 from tests.conftest import ROOT
 from tests.training import tiny
 from tests.training.faults import sigterm_on_last_rank

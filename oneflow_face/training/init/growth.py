@@ -26,7 +26,7 @@ from oneflow_face.data.formats.dataset_folder import NAME_MAP, write_name_map
 from oneflow_face.distributed.group import Group
 from oneflow_face.errors import UserError
 from oneflow_face.system.destination import create_file
-from oneflow_face.training.same_labels import decide_labels
+from oneflow_face.training.init.same_labels import decide_labels
 from oneflow_face.weights.checkpoint import Manifest, read_manifest
 from oneflow_face.weights.open import checkpoint_of, find_model
 from oneflow_face.weights.run_files import run_of

@@ -1,1 +1,0 @@
-"""Saving and resuming, whether or not the ranks share the run folder."""
