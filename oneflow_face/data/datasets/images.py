@@ -33,7 +33,7 @@ class Images:
     A source sets `kind`, `path` and `labels`, and defines `image`. The rest has defaults.
     """
 
-    kind: str
+    kind = "images"
     path: Path
     labels: np.ndarray
     numbered = True
@@ -144,6 +144,18 @@ class Images:
                 f"unset or raise it to {self.num_classes}, or close gaps between the labels with "
                 "`oneflow-face convert --renumber`."
             )
+
+
+class EncodedImages(Images):
+    """A sequence of image files, such as a pair set's. Each has a label of its own."""
+
+    kind, knows_people = "pairs", False
+
+    def __init__(self, path: Path, encoded: Sequence[bytes]) -> None:
+        self.path, self.labels, self._encoded = path, np.arange(len(encoded)), encoded
+
+    def image(self, row: int) -> bytes:
+        return bytes(self._encoded[row])
 
 
 class Reader(Images):
