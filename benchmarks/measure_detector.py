@@ -24,6 +24,7 @@ from oneflow_face.data.images.photo import Photo
 from oneflow_face.inference.detector import Detector, NoFaceError, open_detector
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.model import open_model
+from oneflow_face.weights.source import ModelSource
 
 WIDTH, HEIGHT = 4032, 3024
 QUARTER_TURNS = {3: 2, 6: 1, 8: 3}
@@ -60,7 +61,7 @@ def accuracy(folder: Path, detector: Detector, model_path: Path, paste: bool, ev
     """Ten folds, with the mirror image added. A pair with a faceless photo counts as an error."""
     pairs, model = (
         read_pair_list(folder / "pairs.txt", folder / "people")[::every],
-        open_model(model_path),
+        open_model(ModelSource(model_path)),
     )
     files = sorted({file for pair in pairs for file in (pair.first, pair.second)})
     features, backgrounds, several, seconds = {}, {}, 0, 0.0

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from oneflow_face.api import FaceModel, load_model, train
     from oneflow_face.engines.torch.head.module import PartialFC
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FaceModel", "JobError", "PartialFC", "UserError", "load_model", "train"]
 
 # Imported on first use, so that the program starts quickly and OneFlow's ranks never load torch.

@@ -21,6 +21,7 @@ from oneflow_face.inference.model import Model, open_model
 from oneflow_face.system.console import recorded_messages
 from oneflow_face.weights.open import choose_model, local_path
 from oneflow_face.weights.run_files import run_of
+from oneflow_face.weights.source import PYTHON_KEYWORDS, ModelSource
 
 
 class FaceModel:
@@ -102,7 +103,7 @@ def load_model(
     may be `hf://` names. Without a detector, large photos need `whole_images` to be shrunk whole.
     """
     chosen = choose_model(local_path(os.fspath(path)).absolute())
-    model = open_model(chosen.path, network, device, bgr=bgr)
+    model = open_model(ModelSource(chosen.path, network, bgr, PYTHON_KEYWORDS), device)
     finder = None if detector is None else open_detector(os.fspath(detector), device)
     return FaceModel(model, run_of(chosen.path), chosen.step, finder, whole_images)
 

@@ -1,7 +1,6 @@
 """What each rank of `eval` does. The run that a model came from gives its sets and its head."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -212,14 +211,13 @@ def _open_models(
                 "Add --other-bgr or --other-rgb."
             )
         try:
-            model = open_model(path, request.other_network, *place, bgr=request.other_bgr)
+            model = open_model(request.other_source(name).at(path), *place)
         except UserError as error:
-            message = re.sub(r"--(network|bgr|rgb)\b", r"--other-\1", str(error))
-            raise UserError(f"{option}: {message}") from error
+            raise UserError(f"{option}: {error}") from error
         return _Opened(path, model, head, option)
 
     head = _head_of(chosen.path) if needs_head else None
-    first = open_model(chosen.path, request.network, *place, bgr=request.bgr)
+    first = open_model(request.model_source.at(chosen.path), *place)
     compared = [_Opened(chosen.path, first, head)]
     if request.against:
         compared.append(other(AGAINST, request.against, needs_head))

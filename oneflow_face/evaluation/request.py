@@ -10,6 +10,7 @@ from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.validation import Kind
 from oneflow_face.system.destination import check_destination, check_not_input
+from oneflow_face.weights.source import OTHER_MODEL_OPTIONS, ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,14 @@ class Request:
     plot: str | None = None
     scores: str | None = None
     report: str | None = None
+
+    @property
+    def model_source(self) -> ModelSource:
+        return ModelSource(Path(self.model), self.network, self.bgr)
+
+    def other_source(self, name: str) -> ModelSource:
+        """Describe the model of --against or --gallery-model."""
+        return ModelSource(Path(name), self.other_network, self.other_bgr, OTHER_MODEL_OPTIONS)
 
     @property
     def reading(self) -> SourceOptions:

@@ -21,6 +21,7 @@ from oneflow_face.export.quiet import quietly
 from oneflow_face.inference.embed import embed_batches, unit
 from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, OnnxEmbedder, weights_checksum
 from oneflow_face.inference.onnx_session import open_session
+from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -56,30 +57,28 @@ def read_calibration(source: Source, size: int) -> np.ndarray:
     return np.stack(list(different.values()))
 
 
-def write_int8(
-    fp32: Path, out: Path, images: np.ndarray, *, bgr: bool | None = None
-) -> dict[str, Any]:
+def write_int8(source: ModelSource, out: Path, images: np.ndarray) -> dict[str, Any]:
     """Two images of three set the ranges, and the third judges the result."""
     with quietly():  # Whoever found the image size has logged its scaling.
-        source = OnnxEmbedder(fp32, "cpu", bgr=bgr)
+        fp32 = OnnxEmbedder(source, "cpu")
     held_out, calibration = images[::3], np.delete(images, np.s_[::3], axis=0)
-    model = onnx.load(fp32, format="protobuf")
+    model = onnx.load(source.path, format="protobuf")
     if any("Quantize" in node.op_type for node in model.graph.node):
-        raise UserError(f"{fp32} is quantised already. Give the fp32 model.")
+        raise UserError(f"{source.path} is quantised already. Give the fp32 model.")
     fp32_bytes = model.ByteSize()
-    model = _quantise(model, source, calibration, out)
+    model = _quantise(model, fp32, calibration, out)
     facts = {
-        "colour_order": "BGR" if source.bgr else "RGB",
-        "input_mean": str(source.mean),
-        "input_std": str(source.std),
+        "colour_order": "BGR" if fp32.bgr else "RGB",
+        "input_mean": str(fp32.mean),
+        "input_std": str(fp32.std),
         "quantisation": "int8",
         CHECKSUM_KEY: weights_checksum(model),
     }
     onnx.helper.set_model_props(model, {e.key: e.value for e in model.metadata_props} | facts)
     out.write_bytes(model.SerializeToString())
 
-    expected, found = (unit(embed(held_out)) for embed in (source, OnnxEmbedder(out, "cpu")))
-    cosines = (expected * found).sum(1)
+    int8 = OnnxEmbedder(ModelSource(out), "cpu")
+    cosines = (unit(fp32(held_out)) * unit(int8(held_out))).sum(1)
     mean, worst = float(cosines.mean()), float(cosines.min())
     if not (mean >= LEAST_MEAN_COSINE and worst >= LEAST_COSINE):
         raise JobError(
@@ -87,7 +86,7 @@ def write_int8(
             f"is {mean:.3f} on average and {worst:.3f} at worst, and must reach "
             f"{LEAST_MEAN_COSINE} and {LEAST_COSINE}. Calibrate on aligned faces, or keep fp32."
         )
-    fp32_ms, int8_ms = _latencies([fp32, out], next(source.feeds(images[:1], 1)))
+    fp32_ms, int8_ms = _latencies([source.path, out], next(fp32.feeds(images[:1], 1)))
     return {
         "bytes": out.stat().st_size,
         "fp32_bytes": fp32_bytes,
@@ -108,17 +107,17 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def _quantise(model: Any, source: OnnxEmbedder, images: np.ndarray, out: Path) -> Any:
+def _quantise(model: Any, fp32: OnnxEmbedder, images: np.ndarray, out: Path) -> Any:
     try:
         with quietly(), tempfile.TemporaryDirectory() as folder:
             model = _prepared(model)
-            equalise_channels(model, source.feeds(images, _BATCH))
+            equalise_channels(model, fp32.feeds(images, _BATCH))
             # Given the model itself, onnxruntime 1.20 loses its weights.
             onnx.save(model, prepared := Path(folder, "fp32.onnx"))
             quantization.quantize_static(
                 prepared,
                 out,
-                _Reader(source.feeds(images, _BATCH)),
+                _Reader(fp32.feeds(images, _BATCH)),
                 op_types_to_quantize=["Conv", "Gemm", "MatMul"],
                 nodes_to_exclude=_thin_convolutions(model.graph),
                 activation_type=quantization.QuantType.QUInt8,

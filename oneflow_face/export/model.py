@@ -31,6 +31,7 @@ from oneflow_face.weights.open import (
     open_weights,
     require_model,
 )
+from oneflow_face.weights.source import ModelSource
 
 TOLERANCE = 1e-3
 """The largest distance between two embeddings of one image, as a share of their length."""
@@ -45,13 +46,11 @@ _SUFFIXES = {
 
 
 def export_model(
-    model: str | Path,
+    source: ModelSource,
     out: Path,
     *,
     file_format: str | None = None,
-    network: str | None = None,
     overwrite: bool = False,
-    bgr: bool | None = None,
     calibration: Source | None = None,
 ) -> dict[str, Any]:
     """With `calibration` images, the result is an ONNX file in int8."""
@@ -59,7 +58,7 @@ def export_model(
     file_format = _choose_format(out, file_format)
     if calibration and file_format != "onnx":
         raise UserError(f"--int8 writes ONNX, and {out} is {file_format}. End OUT in .onnx.")
-    model = require_model(model)
+    model = require_model(source.path)
     chosen = choose_model(model)
     inputs = model_files(chosen.path)
     inputs += [calibration.path, *calibration.sidecars] if calibration else []
@@ -68,19 +67,19 @@ def export_model(
     check_destination(out, inputs=inputs, overwrite=overwrite, folder=file_format == "oneflow")
     out.parent.mkdir(parents=True, exist_ok=True)
     if calibration and is_onnx(model):
-        facts = _quantise_onnx(model, out, network, bgr, calibration)
+        facts = _quantise_onnx(source.at(model), out, calibration)
     else:
-        spec, weights = open_weights(chosen.path, network, bgr=bgr)
+        spec, weights = open_weights(source.at(chosen.path))
         check_finite(weights, model)
-        source = model_from_weights(spec, weights, model, device="cpu").embed
-        write = partial(_write_checked, spec, weights, source, model, file_format, chosen.step)
+        embed = model_from_weights(spec, weights, model, device="cpu").embed
+        write = partial(_write_checked, spec, weights, embed, model, file_format, chosen.step)
         with atomic.replacing(out) as temporary:
             if calibration:
                 from oneflow_face.export.int8 import read_calibration, write_int8
 
                 images = read_calibration(calibration, spec.image_size)
                 with atomic.scratch(out) as fp32:
-                    facts = write(fp32) | {"int8": write_int8(fp32, temporary, images)}
+                    facts = write(fp32) | {"int8": write_int8(ModelSource(fp32), temporary, images)}
             else:
                 facts = write(temporary)
             _remove_old_folder(out)
@@ -118,17 +117,15 @@ def _write_checked(
     return {"network": spec.network, **sizes, "difference": difference, **counts}
 
 
-def _quantise_onnx(
-    model: Path, out: Path, network: str | None, bgr: bool | None, calibration: Source
-) -> dict[str, Any]:
+def _quantise_onnx(source: ModelSource, out: Path, calibration: Source) -> dict[str, Any]:
     """Its graph is quantised as it is, so it may hold any network."""
     from oneflow_face.export.int8 import read_calibration, write_int8
 
-    source = open_model(model, network, "cpu", bgr=bgr)
-    images = read_calibration(calibration, source.image_size)
+    model = open_model(source, "cpu")
+    images = read_calibration(calibration, model.image_size)
     with atomic.replacing(out) as temporary:
-        int8 = write_int8(model, temporary, images, bgr=bgr)
-    sizes = {"image_size": source.image_size, "embedding_size": source.embedding_size}
+        int8 = write_int8(source, temporary, images)
+    sizes = {"image_size": model.image_size, "embedding_size": model.embedding_size}
     return {"network": None, **sizes, "difference": None, "int8": int8}
 
 
@@ -243,8 +240,8 @@ def _with_prelu(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:
 
 def _reopen(path: Path, file_format: str, spec: ModelSpec) -> Embed:
     if file_format == "onnx":
-        return OnnxEmbedder(path, "cpu")
-    return model_from_weights(*open_weights(path, spec.network), path, device="cpu").embed
+        return OnnxEmbedder(ModelSource(path), "cpu")
+    return open_model(ModelSource(path, spec.network), "cpu").embed
 
 
 def _test_images(size: int) -> np.ndarray:

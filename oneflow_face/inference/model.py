@@ -8,6 +8,7 @@ from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.spec import ModelSpec, Weights, check_weights
 from oneflow_face.weights.open import is_onnx, open_weights, require_model
+from oneflow_face.weights.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -17,27 +18,19 @@ class Model:
     embed: Embed
 
 
-def open_model(
-    path: str | Path,
-    network: str | None = None,
-    device: str = "auto",
-    local_rank: int = 0,
-    *,
-    bgr: bool | None = None,
-) -> Model:
-    """Open a run folder, a checkpoint, a file or folder of weights, or an ONNX file.
-
-    The result always takes RGB. `bgr` says whether the file's network takes BGR.
-    """
-    path = require_model(path)
+def open_model(source: ModelSource, device: str = "auto", local_rank: int = 0) -> Model:
+    """Open a run folder, a checkpoint, weights or an ONNX file. The result always takes RGB."""
+    source = source.at(require_model(source.path))
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(f"device {device!r} is not one of auto, cpu, cuda.")
-    if is_onnx(path):
-        if network is not None:
-            raise UserError(f"{path} holds its own network. Leave out --network.")
-        onnx = OnnxEmbedder(path, device, local_rank, bgr=bgr)
+    if is_onnx(source.path):
+        if source.network is not None:
+            option = source.network_option(source.network)
+            raise UserError(f"{source.path} holds its own network. Leave out {option}.")
+        onnx = OnnxEmbedder(source, device, local_rank)
         return Model(onnx.image_size, onnx.embedding_size, onnx)
-    return model_from_weights(*open_weights(path, network, bgr=bgr), path, device, local_rank)
+    spec, weights = open_weights(source)
+    return model_from_weights(spec, weights, source.path, device, local_rank)
 
 
 def model_from_weights(

@@ -13,6 +13,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.onnx_session import open_session, warn_of_idle_gpu
 from oneflow_face.weights.foreign.onnx_graph import Graph, require_onnx, takes_bgr
+from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +42,9 @@ def weights_checksum(model: Any, folder: Path | None = None) -> str:
 class OnnxEmbedder:
     """Callable like `Engine.embed`. The file's metadata or graph says how to scale the input."""
 
-    def __init__(
-        self, path: Path, device: str = "auto", local_rank: int = 0, *, bgr: bool | None = None
-    ) -> None:
+    def __init__(self, source: ModelSource, device: str = "auto", local_rank: int = 0) -> None:
         require_onnx()
-        self._path = path
+        self._path = path = source.path
         self._session = open_session(path, device, local_rank)
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         if len(inputs) != 1 or not _takes_square_images(inputs[0]):
@@ -59,7 +58,7 @@ class OnnxEmbedder:
         self._fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
         graph = Graph(path)
         self.mean, self.std = graph.input_scaling()
-        self.bgr = takes_bgr(path, graph.metadata, bgr)
+        self.bgr = takes_bgr(source, graph.metadata)
         self._by_columns = False
         self.embedding_size = self._find_embedding([each.name for each in outputs])
         # Dynamic quantisation takes its ranges from the whole batch, so images affect each other.

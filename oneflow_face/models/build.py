@@ -2,12 +2,13 @@
 
 import math
 import zlib
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from oneflow_face.models.registry import OWN, network_named
+from oneflow_face.models.registry import OWN, Family, network_named
 from oneflow_face.models.spec import ModelSpec, Weights
 
 
@@ -20,7 +21,12 @@ def build_backbone(spec: ModelSpec) -> Any:
 
     A network named `module:function` is imported, so that name must come from the user.
     """
-    return network_named(spec.network).family.module_class()(spec)
+    return _module_class(network_named(spec.network).family)(spec)
+
+
+def _module_class(family: Family) -> Any:
+    """Import only this family's file, as OneFlow cannot stand in for torch in all of them."""
+    return resolve_name(f"{__package__}.{family.module_class}")
 
 
 def initial_weights(backbone: nn.Module, spec: ModelSpec, seed: int) -> Weights:
@@ -31,7 +37,7 @@ def initial_weights(backbone: nn.Module, spec: ModelSpec, seed: int) -> Weights:
     """
     network = network_named(spec.network)
     if network.family == OWN:
-        state = OWN.module_class()(spec, seed).state_dict()
+        state = _module_class(OWN)(spec, seed).state_dict()
         return {key: tensor.numpy(force=True) for key, tensor in state.items()}
     modules: dict[str, Any] = dict(backbone.named_modules())
     weights = {}

@@ -18,12 +18,16 @@ Shapes = Mapping[str, tuple[int, ...]]
 VIT_PATCH = 9
 
 
+class UnknownNetworkError(UserError):
+    """Weights of a known family have the shapes of none of its networks."""
+
+
 @dataclass(frozen=True)
 class Family:
     """The defaults promise nothing: the torch engine, and export to ONNX and safetensors."""
 
-    module_class: Callable[[], Callable[..., Any]]
-    """Imports the class that is built from a ModelSpec."""
+    module_class: str
+    """The class that is built from a ModelSpec, as `file:Class` for a file of this folder."""
     smallest_image: int = 16
     std: float = 0.1
     """Of the first weights."""
@@ -70,12 +74,6 @@ class Network:
         return self.family.in_arcface_torch and not self.takes_blocks
 
 
-def _iresnet() -> type:
-    from oneflow_face.models.iresnet import IResNet
-
-    return IResNet
-
-
 def _describe_iresnet(shapes: Shapes, network: str | None) -> dict[str, Any]:
     blocks = tuple(_count(shapes, rf"layer{stage}\.(\d+)\.") for stage in (1, 2, 3, 4))
     return {
@@ -86,7 +84,7 @@ def _describe_iresnet(shapes: Shapes, network: str | None) -> dict[str, Any]:
 
 
 IRESNET = Family(
-    _iresnet,
+    "iresnet:IResNet",
     uniform_keys=("fc.weight",),
     on_oneflow=True,
     in_arcface_torch=True,
@@ -94,12 +92,6 @@ IRESNET = Family(
     marker_key="layer1.0.conv1.weight",
     describe=_describe_iresnet,
 )
-
-
-def _mobilefacenet() -> type:
-    from oneflow_face.models.mobilefacenet import MobileFaceNet
-
-    return MobileFaceNet
 
 
 def _describe_mobilefacenet(shapes: Shapes, network: str | None) -> dict[str, Any]:
@@ -118,19 +110,13 @@ def _describe_mobilefacenet(shapes: Shapes, network: str | None) -> dict[str, An
 
 
 MOBILEFACENET = Family(
-    _mobilefacenet,
+    "mobilefacenet:MobileFaceNet",
     on_oneflow=True,
     in_arcface_torch=True,
     first_conv="layers.0.layers.0.weight",
     marker_key="conv_sep.layers.0.weight",
     describe=_describe_mobilefacenet,
 )
-
-
-def _vision_transformer() -> type:
-    from oneflow_face.models.vit import VisionTransformer
-
-    return VisionTransformer
 
 
 def _describe_vit(shapes: Shapes, network: str | None) -> dict[str, Any]:
@@ -145,7 +131,7 @@ def _describe_vit(shapes: Shapes, network: str | None) -> dict[str, Any]:
 
 
 VIT = Family(
-    _vision_transformer,
+    "vit:VisionTransformer",
     smallest_image=2 * VIT_PATCH,
     std=0.02,  # arcface_torch truncates at 2, which is 100 deviations away.
     uniform_keys=("patch_embed.proj.weight", "patch_embed.proj.bias"),
@@ -156,20 +142,8 @@ VIT = Family(
 )
 
 
-def _inception() -> type:
-    from oneflow_face.models.inception import InceptionV3
-
-    return InceptionV3
-
-
-def _own() -> type:
-    from oneflow_face.models.own import OwnBackbone
-
-    return OwnBackbone
-
-
-INCEPTION = Family(_inception, smallest_image=75)
-OWN = Family(_own)
+INCEPTION = Family("inception:InceptionV3", smallest_image=75)
+OWN = Family("own:OwnBackbone")
 
 _VIT = Network(VIT, bn_eps=2e-5, embedding_bn_eps=2e-5)
 
@@ -236,8 +210,7 @@ def _name(family: Family, width: int, blocks: tuple[int, ...], given: str | None
         if (network.family, network.width, network.blocks) == (family, width, blocks):
             return name
     if given is None:
-        raise UserError(
-            f"no known network has blocks {blocks} and a stem of {width} channels. "
-            "Name the network with --network to see which weights do not fit it."
+        raise UnknownNetworkError(
+            f"no known network has blocks {blocks} and a stem of {width} channels."
         )
     return given

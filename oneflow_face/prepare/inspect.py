@@ -29,6 +29,7 @@ from oneflow_face.system.destination import check_destination, check_not_input
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import has_checksum, read_step
 from oneflow_face.weights.open import find_model, is_onnx, kind_of, open_weights
+from oneflow_face.weights.source import NO_OPTIONS, ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def inspect(
 
 def _describe_model(path: Path, verify: bool) -> dict[str, Any]:
     chosen = find_model(path)
-    spec, weights = open_weights(chosen.path, to_build=False)
+    spec, weights = open_weights(ModelSource(chosen.path, options=NO_OPTIONS), to_build=False)
     if verify:
         for name, array in weights.items():
             if not abs(array).max(initial=0) < float("inf"):
@@ -90,7 +91,7 @@ def _describe_model(path: Path, verify: bool) -> dict[str, Any]:
 
 
 def _describe_onnx(path: Path, verify: bool) -> dict[str, Any]:
-    embed = OnnxEmbedder(path, "cpu")
+    embed = OnnxEmbedder(ModelSource(path), "cpu")
     import onnx  # Opening the file has said how to install it.
 
     if verify:

@@ -30,6 +30,7 @@ from oneflow_face.weights.run_files import (
     run_of,
     step_of,
 )
+from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -124,46 +125,41 @@ def _step_of_file(path: Path) -> int | None:
 
 
 def open_weights(
-    path: str | Path,
-    network: str | None = None,
-    *,
-    to_build: bool = True,
-    bgr: bool | None = None,
-    like: ModelSpec | None = None,
+    source: ModelSource, *, to_build: bool = True, like: ModelSpec | None = None
 ) -> tuple[ModelSpec, Weights]:
-    """A backbone's spec, and its state dict with our keys, for RGB images.
+    """Return a backbone's spec and its state dict, with our keys and for RGB images.
 
-    The network is told from the weights. If `network` is given, they must agree with it. A file
-    never chooses the code that builds it, so a user's function must be named, if `to_build`.
-    `bgr` is for files that do not say their colour order, and `like` has the sizes to call a
-    user's function with, for files that do not say those.
+    The network is recognised from the weights. A file never chooses the code that builds it, so
+    if the caller is going `to_build` a user's function, `source` must name that function. `like`
+    has the sizes to call the function with, for files that do not record them.
     """
+    network = source.network
     if network is not None:
         network_named(network)
-    source = _locate(find_model(path).path)
-    if is_onnx(source):
-        spec, weights = read_onnx_resnet(source, network, bgr)
-    elif source.is_dir():
-        _refuse_bgr(source, bgr)
-        if not is_snapshot(source):
-            spec, weights = identify(read_oneflow_folder(source), network, source)
+    located = source.at(_locate(find_model(source.path).path))
+    if is_onnx(located.path):
+        spec, weights = read_onnx_resnet(located)
+    elif located.path.is_dir():
+        _refuse_bgr(located)
+        if not is_snapshot(located.path):
+            spec, weights = identify(read_oneflow_folder(located), located)
         else:
-            spec, weights = read_snapshot(source, network)
+            spec, weights = read_snapshot(located)
             if (network, spec.network) == ("mbf", "y1"):
                 return spec, weights  # The old train.py's name for y1.
     else:
-        spec, weights = _read_file(source, network, bgr, like)
+        spec, weights = _read_file(located, like)
     if network and network != spec.network:
         if same_layers(network, spec.network):
             return replace(spec, network=network), weights
         raise UserError(
-            f"{source} holds {spec.network}, but the network is given as {network}. "
+            f"{located.path} holds {spec.network}, but the network is given as {network}. "
             f"Use {spec.network}, or other weights."
         )
     if to_build and network is None and network_named(spec.network).family == OWN:
         raise UserError(
-            f"{path} is built by the Python function {spec.network}, which is not run unasked. "
-            f"If you trust that code, add --network {spec.network}."
+            f"{source.path} is built by the Python function {spec.network}, which is not run "
+            f"unasked. If you trust that code, add {source.network_option(spec.network)}."
         )
     return spec, weights
 
@@ -231,13 +227,12 @@ def _is_safetensors(path: Path) -> bool:
         return path.suffix.lower() == ".safetensors" or file.read(10)[8:] == b'{"'
 
 
-def _read_file(
-    path: Path, network: str | None, bgr: bool | None, like: ModelSpec | None
-) -> tuple[ModelSpec, Weights]:
+def _read_file(source: ModelSource, like: ModelSpec | None) -> tuple[ModelSpec, Weights]:
+    path, network = source.path, source.network
     if _is_safetensors(path):
         metadata, weights = read_safetensors(path)
         if METADATA_KEY in metadata:
-            _refuse_bgr(path, bgr)
+            _refuse_bgr(source)
             return parse_spec(metadata[METADATA_KEY], path), weights
         file = StateFile(path, dict(flatten(weights, np.ndarray)))
     else:
@@ -245,17 +240,20 @@ def _read_file(
     if network and network_named(network).family == OWN:
         from oneflow_face.weights.foreign.own_weights import fit_own
 
-        if bgr:
+        if source.bgr:
             raise UserError(
-                f"{network} always gets RGB. Leave out --bgr, and reverse the colours in it."
+                f"{network} always gets RGB. Leave out {source.options.bgr}, and reverse the "
+                "colours in it."
             )
         return fit_own(file, network, like)
-    return read_layout(file, network, bgr)
+    return read_layout(file, source)
 
 
-def _refuse_bgr(model: Path, bgr: bool | None) -> None:
-    if bgr:
-        raise UserError(f"{model} takes RGB. Leave out --bgr, which is for others' files.")
+def _refuse_bgr(source: ModelSource) -> None:
+    if source.bgr:
+        raise UserError(
+            f"{source.path} takes RGB. Leave out {source.options.bgr}, which is for others' files."
+        )
 
 
 def _refuse_placeholder(path: Path) -> None:

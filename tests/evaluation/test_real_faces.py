@@ -10,6 +10,7 @@ from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.validation import open_validation, score_sets
 from oneflow_face.inference.model import open_model
+from oneflow_face.weights.source import ModelSource
 from tests.evaluation.test_all_pairs import assert_equals_reference, every_pair
 
 pytestmark = pytest.mark.slow
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 def embed(shared_data):
     """Each picture goes through the network once, however often it is scored."""
     pytest.importorskip("onnxruntime")
-    model = open_model(shared_data / "models" / "edgeface_xs.onnx", device="cpu")
+    model = open_model(ModelSource(shared_data / "models" / "edgeface_xs.onnx"), device="cpu")
     one = cache(lambda data: model.embed(np.frombuffer(data, np.uint8).reshape(1, 112, 112, 3)))
     return lambda images: np.concatenate([one(image.tobytes()) for image in images])
 

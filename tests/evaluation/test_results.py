@@ -84,7 +84,8 @@ def data(tmp_path_factory):
 
 @pytest.fixture
 def command(data, capsys, monkeypatch):
-    def open_model(path, *_, bgr):
+    def open_model(source, *_):
+        path = source.path
         return Model(8, MATRICES[path.name].shape[1], lambda pixels: embed(pixels, path.name))
 
     monkeypatch.chdir(data)

@@ -17,6 +17,7 @@ from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.prepare.inspect import inspect
 from oneflow_face.weights.model_file import save_model
+from oneflow_face.weights.source import ModelSource
 from tests.weights.foreign.makers import FACES, PROBES, as_trained, planes
 
 pytest.importorskip("onnxruntime")
@@ -56,15 +57,19 @@ def cosine(first, second):
 
 def test_uneven_channels_survive_and_the_file_records_its_colours(tmp_path, uneven, faces):
     out = tmp_path / "int8.onnx"
-    facts = export_model(uneven, out, calibration=find_source(faces, labelled=False), bgr=True)[
-        "int8"
-    ]
-    assert cosine(open_model(out), open_model(uneven, bgr=True)) > 0.99
+    facts = export_model(
+        ModelSource(uneven, bgr=True), out, calibration=find_source(faces, labelled=False)
+    )["int8"]
+    assert cosine(open_model(ModelSource(out)), open_model(ModelSource(uneven, bgr=True))) > 0.99
     assert facts["bytes"] == out.stat().st_size < uneven.stat().st_size / 2
     assert (facts["calibration_images"], facts["held_out_images"]) == (21, 11)
     assert inspect(out, verify=True)["metadata"]["quantisation"] == "int8"
     with pytest.raises(UserError, match="quantised already"):
-        export_model(out, tmp_path / "again.onnx", calibration=find_source(faces, labelled=False))
+        export_model(
+            ModelSource(out),
+            tmp_path / "again.onnx",
+            calibration=find_source(faces, labelled=False),
+        )
 
 
 def test_a_bad_result_is_refused_and_replaces_nothing(tmp_path, uneven, faces, monkeypatch):
@@ -73,7 +78,10 @@ def test_a_bad_result_is_refused_and_replaces_nothing(tmp_path, uneven, faces, m
     out.write_text("mine")
     with pytest.raises(JobError, match="agrees badly"):
         export_model(
-            uneven, out, calibration=find_source(faces, labelled=False), overwrite=True, bgr=True
+            ModelSource(uneven, bgr=True),
+            out,
+            calibration=find_source(faces, labelled=False),
+            overwrite=True,
         )
     assert (list(tmp_path.iterdir()), out.read_text()) == ([out], "mine")
 
@@ -83,7 +91,9 @@ def test_copies_of_one_image_do_not_calibrate(tmp_path, uneven):
         Image.fromarray(np.zeros_like(FACES[0])).save(tmp_path / f"{number}.png")
     with pytest.raises(UserError, match="1 different images"):
         export_model(
-            uneven, tmp_path / "out.onnx", calibration=find_source(tmp_path, labelled=False)
+            ModelSource(uneven),
+            tmp_path / "out.onnx",
+            calibration=find_source(tmp_path, labelled=False),
         )
 
 
@@ -122,5 +132,5 @@ def test_the_command_quantises_a_mobilefacenet(tmp_path, faces, program):
     done = program("export", tmp_path, out, "--int8", "--calibration", faces, "--json")
     facts = json.loads(done.stdout)["int8"]
     assert facts["bytes"] < facts["fp32_bytes"] / 2
-    assert cosine(open_model(out), open_model(tmp_path)) > 0.98
+    assert cosine(open_model(ModelSource(out)), open_model(ModelSource(tmp_path))) > 0.98
     assert list(out.parent.iterdir()) == [out]

@@ -12,6 +12,7 @@ from oneflow_face.models.spec import ModelSpec
 from oneflow_face.prepare.inspect import inspect
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.model_file import save_model
+from oneflow_face.weights.source import ModelSource
 from tests.models.trained import distance, embed, images, scaled, trained_weights
 
 onnx = pytest.importorskip("onnx")
@@ -38,7 +39,7 @@ def saved(folder, spec=TINY, weights=None):
 )
 def test_onnx_gives_the_same_embeddings_at_any_batch_size(tmp_path, spec, kept):
     weights = saved(tmp_path, spec)
-    export_model(tmp_path, tmp_path / "out.onnx")
+    export_model(ModelSource(tmp_path), tmp_path / "out.onnx")
     model = onnx.load(tmp_path / "out.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert [node.op_type for node in model.graph.node].count("BatchNormalization") == kept
@@ -76,7 +77,12 @@ def test_the_command_zeroes_denormals_and_records_the_input(tmp_path, program):
     onnx.save(onnx.load(out), again, save_as_external_data=True, location="again.data")
     assert inspect(again, verify=True)["verified"]
     with pytest.raises(UserError, match="would replace the input"):
-        export_model(again, again.with_suffix(".data"), file_format="safetensors", overwrite=True)
+        export_model(
+            ModelSource(again),
+            again.with_suffix(".data"),
+            file_format="safetensors",
+            overwrite=True,
+        )
     with again.with_suffix(".data").open("r+b") as external:
         external.write(bytes(64))
     with pytest.raises(UserError, match="changed since its export"):
@@ -92,7 +98,7 @@ def test_an_export_that_differs_fails_and_keeps_the_old_file(tmp_path, monkeypat
     (tmp_path / "out.onnx").write_text("old")
     monkeypatch.setattr("oneflow_face.export.onnx_file._NEGLIGIBLE", 0.05)
     with pytest.raises(JobError, match="differ"):
-        export_model(tmp_path, tmp_path / "out.onnx", overwrite=True)
+        export_model(ModelSource(tmp_path), tmp_path / "out.onnx", overwrite=True)
     assert (tmp_path / "out.onnx").read_text() == "old"
     assert len(list(tmp_path.iterdir())) == 2
 
@@ -100,7 +106,7 @@ def test_an_export_that_differs_fails_and_keeps_the_old_file(tmp_path, monkeypat
 def test_arcface_torch_gets_the_same_function_in_its_own_constants(tmp_path):
     spec = ModelSpec("mbf", 16, **FOREIGN)
     weights = saved(tmp_path, spec)
-    export_model(tmp_path, tmp_path / "model.pt")
+    export_model(ModelSource(tmp_path), tmp_path / "model.pt")
     state = {key: t.numpy() for key, t in torch.load(tmp_path / "model.pt").items()}
     found = embed(ModelSpec("mbf", 16), state, images(112, 1))
     assert distance(found, embed(spec, weights, images(112, 1))) < 1e-5
@@ -109,13 +115,13 @@ def test_arcface_torch_gets_the_same_function_in_its_own_constants(tmp_path):
 @pytest.mark.parametrize("file_format", ["oneflow", "safetensors"])
 def test_an_earlier_export_is_replaced_only_when_asked(tmp_path, file_format):
     saved(tmp_path)
-    export_model(tmp_path, tmp_path / "out", file_format=file_format)
+    export_model(ModelSource(tmp_path), tmp_path / "out", file_format=file_format)
     spec = replace(TINY, embedding_size=8, **FOREIGN)
     weights = saved(tmp_path, spec)
     with pytest.raises(UserError, match="--overwrite"):
-        export_model(tmp_path, tmp_path / "out", file_format=file_format)
-    export_model(tmp_path, tmp_path / "out", file_format=file_format, overwrite=True)
-    found = open_model(tmp_path / "out").embed(images(32))
+        export_model(ModelSource(tmp_path), tmp_path / "out", file_format=file_format)
+    export_model(ModelSource(tmp_path), tmp_path / "out", file_format=file_format, overwrite=True)
+    found = open_model(ModelSource(tmp_path / "out")).embed(images(32))
     assert distance(found, embed(spec, weights, images(32))) < 1e-5
     assert len(list(tmp_path.iterdir())) == 2
 
@@ -136,7 +142,7 @@ def test_impossible_exports_change_nothing(tmp_path, out, file_format, message):
     saved(tmp_path)
     model = tmp_path / "model.safetensors"
     with pytest.raises(UserError, match=message):
-        export_model(model, tmp_path / out, file_format=file_format, overwrite=True)
+        export_model(ModelSource(model), tmp_path / out, file_format=file_format, overwrite=True)
     assert list(tmp_path.iterdir()) == [model]
 
 
@@ -146,20 +152,20 @@ def test_the_check_holds_for_embeddings_of_any_length(tmp_path, monkeypatch, sca
     for key in ("features.layers.3.weight", "features.layers.3.bias"):
         weights[key] = weights[key] * np.float32(scale)
     saved(tmp_path, TINY, weights)
-    assert export_model(tmp_path, tmp_path / "out.safetensors")["difference"] < 1e-5
+    assert export_model(ModelSource(tmp_path), tmp_path / "out.safetensors")["difference"] < 1e-5
     wrong = weights | {"conv_sep.layers.1.bias": weights["conv_sep.layers.1.bias"] + 1}
     monkeypatch.setitem(_WRITERS, "oneflow", lambda path, *_: write_oneflow_folder(path, wrong))
     with pytest.raises(JobError, match="differ"):
-        export_model(tmp_path, tmp_path / "folder", file_format="oneflow")
+        export_model(ModelSource(tmp_path), tmp_path / "folder", file_format="oneflow")
 
 
 def test_a_model_that_ignores_its_input_is_not_called_checked(tmp_path):
     saved(tmp_path, TINY, trained_weights(TINY) | {"conv_sep.layers.1.weight": np.zeros(512, "f4")})
     with pytest.raises(UserError, match="same embedding for different images"):
-        export_model(tmp_path, tmp_path / "out.safetensors")
+        export_model(ModelSource(tmp_path), tmp_path / "out.safetensors")
 
 
 def test_diverged_weights_are_not_exported(tmp_path):
     saved(tmp_path, TINY, trained_weights(TINY) | {"conv_sep.layers.1.bias": np.full(512, np.nan)})
     with pytest.raises(UserError, match=r"conv_sep\.layers\.1\.bias holds NaN"):
-        export_model(tmp_path, tmp_path / "out.onnx")
+        export_model(ModelSource(tmp_path), tmp_path / "out.onnx")

@@ -3,6 +3,7 @@ import pytest
 
 from oneflow_face.errors import UserError
 from oneflow_face.inference.model import open_model
+from oneflow_face.weights.source import ModelSource
 
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
@@ -39,7 +40,7 @@ def mean_colour_model(path, shape=("n", 3, 16, 16), names=("a", "b"), metadata=N
     ids=["usual", "fixed batch", "scales by itself", "metadata"],
 )
 def test_a_file_is_fed_as_it_expects(tmp_path, options, fed):
-    model = open_model(mean_colour_model(tmp_path, **options))
+    model = open_model(ModelSource(mean_colour_model(tmp_path, **options)))
     assert (model.image_size, model.embedding_size) == (16, 3)
     np.testing.assert_allclose(model.embed(RED), [fed] * 5, rtol=1e-5)
     assert model.embed(RED[:0]).shape == (0, 3)
@@ -47,13 +48,13 @@ def test_a_file_is_fed_as_it_expects(tmp_path, options, fed):
 
 def test_a_model_without_a_fixed_image_size_is_refused(tmp_path):
     with pytest.raises(UserError, match="Give a recognition model"):
-        open_model(mean_colour_model(tmp_path, shape=(1, 3, "h", "w")))
+        open_model(ModelSource(mean_colour_model(tmp_path, shape=(1, 3, "h", "w"))))
 
 
 def test_a_file_that_is_not_onnx_is_named(tmp_path):
     (tmp_path / "model.onnx").write_text("version https://git-lfs")
     with pytest.raises(UserError, match=r"cannot load .*model\.onnx"):
-        open_model(tmp_path / "model.onnx")
+        open_model(ModelSource(tmp_path / "model.onnx"))
 
 
 def changed(path, change):
@@ -64,10 +65,12 @@ def changed(path, change):
 
 
 def test_bgr_is_for_files_that_do_not_say_their_colours(tmp_path):
-    found = open_model(mean_colour_model(tmp_path), bgr=True).embed(RED)
+    found = open_model(ModelSource(mean_colour_model(tmp_path), bgr=True)).embed(RED)
     np.testing.assert_allclose(found, [[-1, -1, 1]] * 5, rtol=1e-5)
     with pytest.raises(UserError, match="Leave out --bgr"):
-        open_model(mean_colour_model(tmp_path, metadata={"colour_order": "RGB"}), bgr=True)
+        open_model(
+            ModelSource(mean_colour_model(tmp_path, metadata={"colour_order": "RGB"}), bgr=True)
+        )
 
 
 @pytest.mark.parametrize("mean", [127.5, 0.5])
@@ -78,7 +81,7 @@ def test_a_graph_that_scales_under_other_names_is_not_scaled_twice(tmp_path, mea
         graph.node.insert(0, onnx.helper.make_node("Div", ["centred", "m"], ["scaled"], "/Div"))
         graph.node.insert(0, onnx.helper.make_node("Sub", ["input.1", "m"], ["centred"], "/Sub"))
 
-    found = open_model(changed(mean_colour_model(tmp_path), scale)).embed(RED)
+    found = open_model(ModelSource(changed(mean_colour_model(tmp_path), scale))).embed(RED)
     np.testing.assert_allclose(found, [[1, -1, -1]] * 5, rtol=1e-5)
 
 
@@ -87,7 +90,7 @@ def test_a_batch_that_only_looks_free_goes_one_image_at_a_time(tmp_path, capfd):
         graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, 3]), "shape"))
         graph.node[1].CopyFrom(onnx.helper.make_node("Reshape", ["mean", "shape"], ["683"]))
 
-    model = open_model(changed(mean_colour_model(tmp_path), reshape))
+    model = open_model(ModelSource(changed(mean_colour_model(tmp_path), reshape)))
     found = model.embed(np.stack([RED[0], RED[0, ..., ::-1]]))
     np.testing.assert_allclose(found, [[1, -1, -1], [-1, -1, 1]], rtol=1e-5)
     assert "onnxruntime" not in capfd.readouterr().err
@@ -95,7 +98,7 @@ def test_a_batch_that_only_looks_free_goes_one_image_at_a_time(tmp_path, capfd):
 
 def test_a_detector_is_not_taken_for_a_recognition_model(shared_data):
     with pytest.raises(UserError, match="first of the 12 outputs"):
-        open_model(shared_data / "models" / "yunet_s_640_640.onnx")
+        open_model(ModelSource(shared_data / "models" / "yunet_s_640_640.onnx"))
 
 
 def ending_in(path, nodes, batch="n", outputs=("out",), **constants):
@@ -123,7 +126,7 @@ TRANSPOSED = ("Transpose", "e", "t")
 @pytest.mark.parametrize("shape", [(3, -1), (-1,), (1, 3, -1)])
 def test_embeddings_in_columns_come_out_as_rows(tmp_path, batch, shape):
     nodes = [TRANSPOSED, ("Reshape", "t shape", "out")]
-    model = open_model(ending_in(tmp_path, nodes, batch, shape=np.array(shape)))
+    model = open_model(ModelSource(ending_in(tmp_path, nodes, batch, shape=np.array(shape))))
     found = model.embed(np.broadcast_to(COLOURS, (7, 16, 16, 3)))
     np.testing.assert_allclose(found, COLOURS[:, 0, 0] / 127.5 - 1, atol=1e-5)
 
@@ -141,7 +144,7 @@ def test_embeddings_in_columns_come_out_as_rows(tmp_path, batch, shape):
 )
 def test_an_output_that_is_no_embedding_of_its_image_is_refused(tmp_path, batch, nodes, message):
     with pytest.raises(UserError, match=message):
-        open_model(ending_in(tmp_path, nodes, batch, zero=np.float32(0)))
+        open_model(ModelSource(ending_in(tmp_path, nodes, batch, zero=np.float32(0))))
 
 
 def test_a_model_that_is_quantised_dynamically_embeds_an_image_alike_in_any_batch(tmp_path):
@@ -149,7 +152,10 @@ def test_a_model_that_is_quantised_dynamically_embeds_an_image_alike_in_any_batc
         ("DynamicQuantizeLinear", "e", "q step zero"),
         ("DequantizeLinear", "q step zero", "out"),
     ]
-    model, pixels = open_model(ending_in(tmp_path, nodes)), np.broadcast_to(COLOURS, (7, 16, 16, 3))
+    model, pixels = (
+        open_model(ModelSource(ending_in(tmp_path, nodes))),
+        np.broadcast_to(COLOURS, (7, 16, 16, 3)),
+    )
     assert np.array_equal(model.embed(pixels)[3:4], model.embed(pixels[3:4]))
 
 
@@ -157,8 +163,11 @@ def test_of_two_outputs_that_could_be_the_embedding_none_is_guessed(tmp_path):
     constants = {"head": np.ones((3, 9), np.float32), "two": np.float32(2)}
     nodes = [("MatMul", "e head", "logits"), ("Mul", "e two", "embedding")]
     with pytest.raises(UserError, match=r"'logits' and 'e' of .* could each be"):
-        open_model(ending_in(tmp_path, nodes, outputs=("logits", "e"), **constants))
+        open_model(ModelSource(ending_in(tmp_path, nodes, outputs=("logits", "e"), **constants)))
     for outputs in (("embedding", "logits"), ("e", "embedding")):
         assert (
-            open_model(ending_in(tmp_path, nodes, outputs=outputs, **constants)).embedding_size == 3
+            open_model(
+                ModelSource(ending_in(tmp_path, nodes, outputs=outputs, **constants))
+            ).embedding_size
+            == 3
         )

@@ -10,6 +10,7 @@ from oneflow_face.inference import onnx_session
 from oneflow_face.inference.detector_network import DetectorNetwork
 from oneflow_face.inference.model import open_model
 from oneflow_face.training.init.teacher import open_teacher
+from oneflow_face.weights.source import ModelSource
 from tests.inference.test_onnx_embedder import mean_colour_model
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -48,7 +49,7 @@ def machine(monkeypatch):
 
 
 def test_the_libraries_are_preloaded_and_stdout_stays_clean(machine, tmp_path, capsys):
-    open_model(mean_colour_model(tmp_path), device="cuda", local_rank=1)
+    open_model(ModelSource(mean_colour_model(tmp_path)), device="cuda", local_rank=1)
     assert machine.asked == [{"device_id": 1, "cudnn_conv_algo_search": "EXHAUSTIVE"}]
     assert (machine.warnings, capsys.readouterr().out) == ([], "")
 
@@ -68,7 +69,7 @@ def test_a_teacher_on_the_cpu_beside_a_gpu_is_named_with_the_remedy(
     assert f"{path} runs on the CPU" in warning
     assert remedy in warning
     with pytest.raises(UserError, match=remedy):
-        open_model(path, device="cuda")
+        open_model(ModelSource(path), device="cuda")
 
 
 def test_the_detector_asks_for_no_exhaustive_search(machine, shared_data):

@@ -8,6 +8,7 @@ from oneflow_face.data.images.decode import decode_into
 from oneflow_face.inference.model import open_model
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 
 pytestmark = pytest.mark.slow
 
@@ -71,10 +72,10 @@ def test_weights_travel_from_flow_save_and_back_to_flow_load(there, tmp_path):
         flow.save(model.state_dict(), "theirs")
         print(model.eval()(x).tolist())
     """)
-    ours = open_model(tmp_path / "theirs", device="cpu").embed(images)
+    ours = open_model(ModelSource(tmp_path / "theirs"), device="cpu").embed(images)
     np.testing.assert_allclose(ours, theirs, atol=1e-3 * np.abs(theirs).max())
 
-    write_oneflow_folder(tmp_path / "ours", open_weights(tmp_path / "theirs")[1])
+    write_oneflow_folder(tmp_path / "ours", open_weights(ModelSource(tmp_path / "theirs"))[1])
     again = there(f"""{BUILD}
         model.load_state_dict(flow.load("ours"))
         print(model.eval()(x).tolist())

@@ -10,6 +10,7 @@ from oneflow_face.inference.model import open_model
 from oneflow_face.models.registry import NETWORKS, network_named
 from oneflow_face.training.job import train
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 from tests.models.trained import distance, images
 
 FAMILIES = [
@@ -36,7 +37,7 @@ JOB = {
 
 def trained(folder, family, **more):
     train(load_settings("base", JOB | family | more | {"output": str(folder)}), RankContext(), {})
-    return open_weights(folder / "model.safetensors", to_build=False)[1]
+    return open_weights(ModelSource(folder / "model.safetensors"), to_build=False)[1]
 
 
 def test_no_family_is_left_out():
@@ -54,10 +55,10 @@ def test_a_family_trains_resumes_exactly_and_exports(tmp_path, family):
     assert not any(np.array_equal(halfway[key], whole[key]) for key in matrices)
 
     pytest.importorskip("onnxscript")
-    result = export_model(run, tmp_path / "out.onnx", network=network)
+    result = export_model(ModelSource(run, network=network), tmp_path / "out.onnx")
     norms = sum(key.endswith("running_var") for key in whole)
     kept = 8 if network == "r18" else 0
     assert (result["batch_norms_folded"], result["batch_norms_kept"]) == (norms - kept, kept)
     pixels = images(family["image_size"])
-    expected = open_model(run, network=network).embed(pixels)
-    assert distance(open_model(tmp_path / "out.onnx").embed(pixels), expected) < 1e-4
+    expected = open_model(ModelSource(run, network=network)).embed(pixels)
+    assert distance(open_model(ModelSource(tmp_path / "out.onnx")).embed(pixels), expected) < 1e-4

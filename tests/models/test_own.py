@@ -14,6 +14,7 @@ from oneflow_face.inference.model import open_model
 from oneflow_face.models.build import build_backbone, initial_weights
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import save_model
+from oneflow_face.weights.source import ModelSource
 
 
 def own(name):
@@ -54,14 +55,14 @@ def test_a_model_file_imports_nothing_until_the_user_names_the_network(tmp_path,
     Path("stranger.py").write_text("open('ran', 'w').close()")
     save_model(Path("model.safetensors"), ModelSpec("stranger:build"), {"w": np.ones(1)})
     with pytest.raises(UserError, match="add --network stranger:build"):
-        open_model(tmp_path)
+        open_model(ModelSource(tmp_path))
     with pytest.raises(UserError, match="add --network stranger:build"):
-        export_model(tmp_path, Path("out.safetensors"))
+        export_model(ModelSource(tmp_path), Path("out.safetensors"))
     with pytest.raises(UserError, match="but the network is given as r18"):
-        open_model(tmp_path, network="r18")
+        open_model(ModelSource(tmp_path, network="r18"))
     assert not Path("ran").exists()
     with pytest.raises(UserError, match="no attribute 'build'"):
-        open_model(tmp_path, network="stranger:build")
+        open_model(ModelSource(tmp_path, network="stranger:build"))
     assert Path("ran").exists()
 
 
@@ -70,8 +71,8 @@ def test_a_module_that_onnx_cannot_express_is_named(tmp_path):
     spec = own("Branching")
     save_model(tmp_path / "model.safetensors", spec, initial_weights(None, spec, 0))
     with pytest.raises(UserError, match=r"cannot follow .*Branching"):
-        export_model(tmp_path, tmp_path / "out.onnx", network=spec.network)
-    export_model(tmp_path, tmp_path / "out.safetensors", network=spec.network)
+        export_model(ModelSource(tmp_path, network=spec.network), tmp_path / "out.onnx")
+    export_model(ModelSource(tmp_path, network=spec.network), tmp_path / "out.safetensors")
 
 
 @pytest.mark.parametrize("network", ["vit_t", "inception_v3", "mine:build"])

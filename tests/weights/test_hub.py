@@ -7,6 +7,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import read_safetensors, save_model
 from oneflow_face.weights.open import local_path, open_weights
+from oneflow_face.weights.source import ModelSource
 from tests.models.trained import trained_weights
 
 hub = pytest.importorskip("huggingface_hub")
@@ -22,7 +23,7 @@ def test_only_the_named_file_is_asked_for(tmp_path, monkeypatch, spell):
         return str(tmp_path / "cached")
 
     monkeypatch.setattr(hub, "hf_hub_download", download)
-    assert open_weights(spell("hf://owner/repo@v1/folder/model.pt"))[0] == spec
+    assert open_weights(ModelSource(spell("hf://owner/repo@v1/folder/model.pt")))[0] == spec
     assert asked == [("owner/repo", "folder/model.pt", "v1")]
 
 

@@ -10,6 +10,7 @@ from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import METADATA_KEY, model_bytes, save_model
 from oneflow_face.weights.open import choose_model, kind_of, open_weights
+from oneflow_face.weights.source import ModelSource
 
 SPEC = ModelSpec("y1", 24, "E", (2, 1, 1, 3), 48, 0.3, 2e-5, 1e-4, 128.0, "relu")
 
@@ -17,7 +18,7 @@ SPEC = ModelSpec("y1", 24, "E", (2, 1, 1, 3), 48, 0.3, 2e-5, 1e-4, 128.0, "relu"
 def test_a_model_file_gives_back_its_spec_and_arrays_whatever_their_strides(tmp_path):
     weights = {"w": np.arange(6, dtype=np.float32).reshape(2, 3).T, "count": np.array(5)}
     save_model(tmp_path / "model.safetensors", SPEC, weights)
-    spec, found = open_weights(tmp_path / "model.safetensors")
+    spec, found = open_weights(ModelSource(tmp_path / "model.safetensors"))
     assert spec == SPEC
     assert {key: w.tolist() for key, w in found.items()} == {
         "w": [[0, 3], [1, 4], [2, 5]],
@@ -38,7 +39,7 @@ def test_a_description_that_cannot_be_followed_is_refused(tmp_path, description,
     path = tmp_path / "model.safetensors"
     safetensors.numpy.save_file({"w": np.ones(1)}, path, {METADATA_KEY: description})
     with pytest.raises(UserError, match=message):
-        open_weights(path)
+        open_weights(ModelSource(path))
 
 
 def test_a_file_that_is_cut_short_is_named(tmp_path):
@@ -46,7 +47,7 @@ def test_a_file_that_is_cut_short_is_named(tmp_path):
     save_model(path, SPEC, {"w": np.ones(100)})
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(UserError, match=r"model\.safetensors cannot be read"):
-        open_weights(tmp_path)
+        open_weights(ModelSource(tmp_path))
 
 
 def write_checkpoint(run, step, *, finished=True, score=None, sets=()):
@@ -72,14 +73,14 @@ def write_checkpoint(run, step, *, finished=True, score=None, sets=()):
 
 def test_a_run_means_its_model_or_else_its_latest_finished_checkpoint(tmp_path):
     with pytest.raises(UserError, match="no model and no finished checkpoint"):
-        open_weights(tmp_path)
+        open_weights(ModelSource(tmp_path))
     early = write_checkpoint(tmp_path, 9)
     write_checkpoint(tmp_path, 10)
     write_checkpoint(tmp_path, 11, finished=False)
-    assert open_weights(tmp_path)[1]["step"] == 10
-    assert open_weights(early)[1]["step"] == 9
+    assert open_weights(ModelSource(tmp_path))[1]["step"] == 10
+    assert open_weights(ModelSource(early))[1]["step"] == 9
     save_model(tmp_path / "model.safetensors", SPEC, {"step": np.array(12)}, 12)
-    assert open_weights(str(tmp_path))[1]["step"] == 12
+    assert open_weights(ModelSource(str(tmp_path)))[1]["step"] == 12
 
 
 def save_without_checksum(path, weights):
@@ -91,8 +92,8 @@ def test_a_model_of_unknown_step_beside_a_checkpoint_is_not_passed_over(tmp_path
     write_checkpoint(tmp_path, 60)
     save_without_checksum(tmp_path / "model.safetensors", {"step": np.array(30)})
     with pytest.raises(UserError, match=r"records no step.*step-60"):
-        open_weights(tmp_path)
-    assert open_weights(tmp_path / "model.safetensors")[1]["step"] == 30
+        open_weights(ModelSource(tmp_path))
+    assert open_weights(ModelSource(tmp_path / "model.safetensors"))[1]["step"] == 30
 
 
 def test_a_model_yields_to_a_later_checkpoint_and_the_step_is_said(tmp_path, caplog):
@@ -101,19 +102,22 @@ def test_a_model_yields_to_a_later_checkpoint_and_the_step_is_said(tmp_path, cap
     save_model(model, SPEC, {"step": np.array(30)}, 30)
     assert choose_model(tmp_path).path == latest
     assert "step 60" in caplog.text
-    assert (open_weights(tmp_path)[1]["step"], open_weights(model)[1]["step"]) == (60, 30)
+    assert (
+        open_weights(ModelSource(tmp_path))[1]["step"],
+        open_weights(ModelSource(model))[1]["step"],
+    ) == (60, 30)
 
 
 def test_best_is_the_highest_score_on_the_latest_sets(tmp_path):
     with pytest.raises(UserError, match="not a run folder"):
-        open_weights(f"{tmp_path}:best")
+        open_weights(ModelSource(f"{tmp_path}:best"))
     write_checkpoint(tmp_path, 9)
     with pytest.raises(UserError, match="validation score"):
-        open_weights(f"{tmp_path}:best")
+        open_weights(ModelSource(f"{tmp_path}:best"))
     for step, score, sets in [(1, 0.99, "easy"), (2, 0.8, "hard"), (3, 0.7, "hard")]:
         write_checkpoint(tmp_path, step, score=score, sets=[sets])
     for spelling in (f"{tmp_path}:best", f"{tmp_path}/:best"):
-        assert choose_model(spelling).step == open_weights(spelling)[1]["step"] == 2
+        assert choose_model(spelling).step == open_weights(ModelSource(spelling))[1]["step"] == 2
 
 
 def test_no_changed_bit_gives_another_model(tmp_path):
@@ -122,7 +126,7 @@ def test_no_changed_bit_gives_another_model(tmp_path):
     for at in range(len(data)):
         path.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
         try:
-            spec, found = open_weights(path)
+            spec, found = open_weights(ModelSource(path))
         except UserError:
             refused += 1
         else:
@@ -139,7 +143,7 @@ def test_equal_models_give_equal_bytes_that_safetensors_reads():
 
 def test_a_file_without_a_checksum_opens(tmp_path):
     save_without_checksum(tmp_path / "model.safetensors", {"w": np.ones(1)})
-    assert open_weights(tmp_path)[0] == SPEC
+    assert open_weights(ModelSource(tmp_path))[0] == SPEC
 
 
 @pytest.mark.parametrize("name", ["x.ckpt", "x.pth.tar", "pytorch_model.bin", "weights"])
@@ -157,10 +161,10 @@ def test_a_checkpoint_whose_backbone_has_changed_is_refused(tmp_path):
     folder = write_checkpoint(tmp_path, 1)
     save_model(folder / checkpoint.BACKBONE, SPEC, {"step": np.array(2)})
     with pytest.raises(UserError, match="checksum"):
-        open_weights(tmp_path)
+        open_weights(ModelSource(tmp_path))
 
 
 def test_a_network_that_contradicts_the_file_is_refused(tmp_path):
     save_model(tmp_path / "model.safetensors", SPEC, {"w": np.ones(1)})
     with pytest.raises(UserError, match="holds y1, but the network is given as r50"):
-        open_weights(tmp_path, "r50")
+        open_weights(ModelSource(tmp_path, "r50"))

@@ -51,6 +51,7 @@ def command(
     )
     from oneflow_face.inference.model import open_model
     from oneflow_face.weights.open import choose_model, local_path, model_files
+    from oneflow_face.weights.source import ModelSource
 
     if detector and reading.whole_images:
         raise UserError("--detector finds faces and --whole-images does not. Choose one.")
@@ -69,7 +70,7 @@ def command(
         max_bad_images=max_bad_images,
         whole_images=reading.whole_images,
     )
-    opened = open_model(chosen.path, network, device.value, bgr=bgr)
+    opened = open_model(ModelSource(chosen.path, network, bgr), device.value)
     result = save_embeddings(opened, images, out, options) | {"step": chosen.step}
     text = "Wrote {images:,} embeddings of {embedding_size} values to {path}, and names to {names}."
     if result["left_out"]:

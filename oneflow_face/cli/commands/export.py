@@ -40,6 +40,7 @@ def command(
     """Write a model as ONNX, or for arcface_torch or OneFlow, and check the result."""
     from oneflow_face.data.datasets.open import check_options, find_source
     from oneflow_face.export.model import export_model
+    from oneflow_face.weights.source import ModelSource
 
     if int8 and calibration is None:
         raise UserError("--int8 takes its ranges from real faces. Add --calibration IMAGES.")
@@ -52,12 +53,10 @@ def command(
     elif given := list(reading.given()):
         raise UserError(f"{flag(given[0])} is for the images of --calibration. Leave it out.")
     result = export_model(
-        model,
+        ModelSource(Path(model), network, bgr),
         out,
         file_format=file_format.value if file_format else None,
-        network=network,
         overwrite=overwrite,
-        bgr=bgr,
         calibration=source,
     )
     print_result(result, _describe(result), as_json=as_json)

@@ -41,6 +41,7 @@ from oneflow_face.system.destination import (
 )
 from oneflow_face.system.lock import locked
 from oneflow_face.weights.open import choose_model
+from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,10 @@ class Request:
                 raise UserError(f"{option} needs a model. Add --model, or leave it out.")
         if "overlap" in self.thresholds and not self.against:
             raise UserError("--threshold overlap needs a set to overlap with. Add --against.")
+
+    @property
+    def model_source(self) -> ModelSource | None:
+        return ModelSource(Path(self.model), self.network, self.bgr) if self.model else None
 
     @property
     def folder(self) -> Path:
@@ -148,8 +153,8 @@ class _Work:
         self._request, place = request, (request.device, local_rank)
         self._detector = open_detector(request.detector, *place) if request.detector else None
         self._model = NO_MODEL
-        if request.model:
-            self._model = open_model(request.model, request.network, *place, bgr=request.bgr)
+        if request.model_source:
+            self._model = open_model(request.model_source, request.device, local_rank)
         self.source = find_source(request.source, request.options)
         opened = _open_sets(request, self.source)
         if request.model and not request.detector:

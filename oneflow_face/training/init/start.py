@@ -32,6 +32,7 @@ from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest, read_rows
 from oneflow_face.weights.model_file import model_bytes
 from oneflow_face.weights.open import choose_model, open_weights
+from oneflow_face.weights.source import JOB_SETTINGS, ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +168,8 @@ def _trained_backbone(
     """Rank 0 reads it, so that no other node needs the file."""
     fields, data, group = {}, b"", context.group
     if group.rank == 0:
-        trained, weights = open_weights(choose_model(path).path, settings.network, like=spec)
+        source = ModelSource(choose_model(path).path, settings.network, options=JOB_SETTINGS)
+        trained, weights = open_weights(source, like=spec)
         spec = spec.inheriting(trained)
         check_finite(weights, path)
         if settings.engine == "torch":  # OneFlow's ranks have no torch, and find out on loading.

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from oneflow_face.models.registry import OWN, network_named
 from oneflow_face.models.spec import ModelSpec, Weights, check_finite
 from oneflow_face.weights.model_file import model_bytes
 from oneflow_face.weights.open import find_model, is_onnx, open_weights
+from oneflow_face.weights.source import TEACHER_SETTINGS, ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +43,7 @@ def open_teacher(settings: Settings, context: RankContext | None = None) -> Teac
     try:
         return _from_rank_0(settings.teacher, settings, context)
     except UserError as error:
-        # Its advice may name an option of the commands that run a model.
-        raise UserError(f"teacher: {error}".replace("out --bgr", "out teacher_bgr")) from None
+        raise UserError(f"teacher: {error}") from None
 
 
 def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher:
@@ -70,10 +70,14 @@ def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher
     return teacher
 
 
+def _source(path: Path, settings: Settings) -> ModelSource:
+    return ModelSource(path, bgr=settings.teacher_bgr or None, options=TEACHER_SETTINGS)
+
+
 def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] | None:
     """None for an ONNX file that can only be run as it is."""
     try:
-        spec, weights = open_weights(path, to_build=False, bgr=settings.teacher_bgr or None)
+        spec, weights = open_weights(_source(path, settings), to_build=False)
         if network_named(spec.network).family != OWN or spec.network == settings.network:
             check_shapes(spec, weights, path)
     except UserError:
@@ -93,7 +97,7 @@ def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] 
 
 def _read_as_own(path: Path, settings: Settings) -> tuple[ModelSpec, Weights]:
     """A bare state dict says neither what builds it nor its sizes, so the job's are tried first."""
-    read = partial(open_weights, path, settings.network, bgr=settings.teacher_bgr or None)
+    read = partial(open_weights, replace(_source(path, settings), network=settings.network))
     try:
         spec, weights = read(like=spec_from_settings(settings))
     except UserError:
@@ -105,7 +109,7 @@ def _read_as_own(path: Path, settings: Settings) -> tuple[ModelSpec, Weights]:
 def _open_onnx(path: Path, settings: Settings, local_rank: int) -> tuple[Teacher, bytes]:
     """With the model as one file, even if its weights lie beside it."""
     device = "cpu" if settings.device == "cpu" else "auto"
-    embedder = OnnxEmbedder(path, device, local_rank, bgr=settings.teacher_bgr)
+    embedder = OnnxEmbedder(_source(path, settings), device, local_rank)
     import onnx
 
     model = onnx.load(path)

@@ -1,13 +1,13 @@
 """The IR ResNets of AdaFace and CVLface. They are ours, with the layers numbered and not named."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 
 from oneflow_face.models.folded import folded_norm
 from oneflow_face.models.spec import Weights
-from oneflow_face.weights.foreign.state_dict import no_place_for
+from oneflow_face.weights.foreign.state_dict import not_built_in
+from oneflow_face.weights.source import ModelSource
 
 MARKER = "input_layer.0.weight"
 
@@ -28,9 +28,9 @@ _BLOCK = {
 }
 
 
-def from_ir_keys(weights: Weights, path: Path) -> Weights:
+def from_ir_keys(weights: Weights, source: ModelSource) -> Weights:
     """A key that is unknown stays as it is, and is listed when the weights are checked."""
-    _refuse_variants(weights, path)
+    _refuse_variants(weights, source)
     names, stage, index, number = dict(_ENDS), 1, 0, 0
     while f"body.{number}.res_layer.1.weight" in weights:
         if number and f"body.{number}.shortcut_layer.0.weight" in weights:
@@ -53,10 +53,10 @@ def subsampling_shortcut(name: str, channels: int, eps: float) -> Weights:
     return {f"{name}.0.weight": identity} | folded_norm(f"{name}.1", np.zeros(channels), eps)
 
 
-def _refuse_variants(weights: Weights, path: Path) -> None:
+def _refuse_variants(weights: Weights, source: ModelSource) -> None:
     if any(re.match(r"body\.0\.res_layer\.(se_block|\d\.fc1)\.", key) for key in weights):
-        raise no_place_for("an IR-SE network, with squeeze-and-excitation blocks", path)
+        raise not_built_in("an IR-SE network, with squeeze-and-excitation blocks", source)
     if "body.0.res_layer.7.weight" in weights:
-        raise no_place_for("an IR network with bottleneck blocks, such as IR-152", path)
+        raise not_built_in("an IR network with bottleneck blocks, such as IR-152", source)
     if "body.0.res_layer.3.weight" in weights and "body.0.res_layer.2.bias" not in weights:
-        raise no_place_for("an IR network with no BatchNorm between a block's convolutions", path)
+        raise not_built_in("an IR network with no BatchNorm between a block's convolutions", source)

@@ -17,8 +17,9 @@ from oneflow_face.weights.foreign.state_dict import (
     find_prefix,
     for_rgb,
     identify,
-    no_place_for,
+    not_built_in,
 )
+from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -35,45 +36,49 @@ class _Layout:
     """The fields of the spec that shapes cannot show."""
 
 
-def read_layout(
-    file: StateFile, network: str | None, bgr: bool | None
-) -> tuple[ModelSpec, Weights]:
-    """The weights take RGB, whatever their maker's took."""
-    path = file.path
-    prefix = find_prefix(file.tensors, [*RECOGNISED, ir_keys.MARKER], path)
+def read_layout(file: StateFile, source: ModelSource) -> tuple[ModelSpec, Weights]:
+    """Return a spec and weights that take RGB, whichever order their maker trained on."""
+    path, bgr, options = source.path, source.bgr, source.options
+    prefix = find_prefix(file.tensors, [*RECOGNISED, ir_keys.MARKER], source)
     weights = file.under(prefix)
-    _refuse_lookalikes(weights, path)
+    _refuse_lookalikes(weights, source)
     layout = _layout(file, prefix, weights)
     if is_ir := ir_keys.MARKER in weights:
-        weights = ir_keys.from_ir_keys(weights, path)
-    spec, weights = identify(weights, network, path, **layout.known)
+        weights = ir_keys.from_ir_keys(weights, source)
+    spec, weights = identify(weights, source, **layout.known)
     if layout.maker == "CVLface" and (config := config_beside(path)):
         layout = replace(layout, colours=_obey(config, spec))
     if bgr and layout.colours == "RGB":
-        raise UserError(f"the YAML file beside {path} says RGB. Change it, or leave out --bgr.")
+        raise UserError(
+            f"the YAML file beside {path} says RGB. Change it, or leave out {options.bgr}."
+        )
     colours = layout.colours or ("BGR" if bgr else "RGB")
     if layout.maker:
         scaling = f"(x - {spec.input_mean:g}) / {spec.input_std:g}"
         log.info("Reading %s as %s's, trained on %s as %s.", path, layout.maker, colours, scaling)
     elif is_ir and bgr is None:
+        advice = (
+            "First `export` the file to .safetensors, with --bgr if they are AdaFace's, or --rgb"
+        )
+        if options.rgb:
+            advice = f"Add {options.bgr} if they are AdaFace's, or {options.rgb}"
         raise UserError(
             f"{path} has IR keys, but not the prefix that shows their maker, and so their colour "
-            "order. Add --bgr if they are AdaFace's, or --rgb if they are CVLface's. For a "
-            "training job, first `export` the file to .safetensors with one of the two."
+            f"order. {advice} if they are CVLface's."
         )
     return spec, for_rgb(spec, weights) if colours == "BGR" else weights
 
 
-def _refuse_lookalikes(weights: Weights, path: Path) -> None:
+def _refuse_lookalikes(weights: Weights, source: ModelSource) -> None:
     """Other networks that have the key by which one of ours is known."""
     patches = weights.get(VIT.first_conv)
     if patches is not None and patches.shape[-1] != VIT_PATCH:
-        raise no_place_for(f"a patch-{patches.shape[-1]} ViT", path)
+        raise not_built_in(f"a patch-{patches.shape[-1]} ViT", source)
     if "layer1.0.conv3.weight" in weights:
-        raise no_place_for("a ResNet with bottleneck blocks, as torchvision and timm have", path)
+        raise not_built_in("a ResNet with bottleneck blocks, as torchvision and timm have", source)
     if "layer1.0.bn2.weight" in weights and not any(".bn3." in key for key in weights):
-        raise no_place_for(
-            "a ResNet with two BatchNorms a block, as torchvision and timm have", path
+        raise not_built_in(
+            "a ResNet with two BatchNorms a block, as torchvision and timm have", source
         )
 
 

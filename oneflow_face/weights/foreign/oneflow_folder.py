@@ -18,6 +18,7 @@ from oneflow_face.system.safe_pickle import read_pickle
 from oneflow_face.system.text import read_text
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.foreign.state_dict import find_backbone
+from oneflow_face.weights.source import ModelSource
 
 PICKLE_FILE = "pickled_data"
 DONE_FILE = "snapshot_done"
@@ -54,24 +55,24 @@ def tensor_folders(folder: Path) -> dict[str, Path]:
     return {found.parent.name: found.parent for found in sorted(folder.glob("*/out"))}
 
 
-def read_oneflow_folder(folder: Path) -> Weights:
-    """The backbone of a `flow.save` folder. The head, which can be far larger, is not read."""
-    if (folder / PICKLE_FILE).is_file():
-        tensors = _pickled_tensors(folder)
+def read_oneflow_folder(source: ModelSource) -> Weights:
+    """Read the backbone of a `flow.save` folder, and not the head, which can be far larger."""
+    if (source.path / PICKLE_FILE).is_file():
+        tensors = _pickled_tensors(source)
     else:
-        tensors = find_backbone(tensor_folders(folder), Path, folder)
+        tensors = find_backbone(tensor_folders(source.path), Path, source)
     return {key: read_tensor(subfolder) for key, subfolder in tensors.items()}
 
 
-def _pickled_tensors(folder: Path) -> dict[str, Path]:
-    path = folder / PICKLE_FILE
+def _pickled_tensors(source: ModelSource) -> dict[str, Path]:
+    folder, path = source.path, source.path / PICKLE_FILE
     with path.open("rb") as file:
         saved = read_pickle(file, _ALLOWED, str(path), encoding="utf-8")
     if not isinstance(saved, dict) or saved.get("protocol_version") != 1:
         raise UserError(f"{path} is not version 1 of flow.save. Save it with OneFlow 0.6 to 0.9.")
     present = tensor_folders(folder)
     tensors = {}
-    for key, stored in find_backbone(saved.get("data"), _Stored, folder).items():
+    for key, stored in find_backbone(saved.get("data"), _Stored, source).items():
         if not isinstance(stored.subfolder, str) or stored.subfolder not in present:
             raise UserError(
                 f"{path} puts {key} in {stored.subfolder!r}, which is no tensor in {folder}. "

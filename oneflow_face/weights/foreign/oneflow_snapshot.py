@@ -15,6 +15,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, read_tensor, tensor_folders
 from oneflow_face.weights.foreign.state_dict import identify
+from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +63,15 @@ def is_snapshot(folder: Path) -> bool:
     return any(folder.glob("*-moving_mean/out"))
 
 
-def read_snapshot(folder: Path, network: str | None) -> tuple[ModelSpec, Weights]:
+def read_snapshot(source: ModelSource) -> tuple[ModelSpec, Weights]:
+    folder = source.path
     if not (folder / DONE_FILE).exists():
         raise UserError(
             f"{folder} has no {DONE_FILE}, so its save may have been cut short. Use an earlier "
             f"snapshot or, if you know that this one is whole, create the empty file {DONE_FILE}."
         )
     is_y1 = (folder / "conv_1_conv2d-weight").is_dir()
-    by_flags = _y1_is_by_flags(folder, network) if is_y1 else (folder / "conv0-weight").is_dir()
+    by_flags = _y1_is_by_flags(source) if is_y1 else (folder / "conv0-weight").is_dir()
     bn_eps = _UNIT_EPS if is_y1 else _EPS
 
     weights: Weights = {}
@@ -93,14 +95,12 @@ def read_snapshot(folder: Path, network: str | None) -> tuple[ModelSpec, Weights
 
     input_std = 128.0 if by_flags else 127.5
     log.info("Reading %s as an old snapshot, with input (x - 127.5) / %g.", folder, input_std)
-    return identify(
-        weights, network, folder, bn_eps=bn_eps, embedding_bn_eps=_EPS, input_std=input_std
-    )
+    return identify(weights, source, bn_eps=bn_eps, embedding_bn_eps=_EPS, input_std=input_std)
 
 
-def _y1_is_by_flags(folder: Path, network: str | None) -> bool:
+def _y1_is_by_flags(source: ModelSource) -> bool:
     """y1's names are the same in both. `train.py` calls it mbf, and saves under the loss's name."""
-    return network != "mbf" and folder.resolve().parent.name not in _LOSSES
+    return source.network != "mbf" and source.path.resolve().parent.name not in _LOSSES
 
 
 def _resnet_module(layer: str, by_flags: bool) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import INPUT_MEAN
+from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +26,12 @@ def require_onnx(*more: str) -> None:
         )
 
 
-def takes_bgr(path: Path, metadata: dict[str, str], bgr: bool | None) -> bool:
-    """By the file's metadata, or else by the user's word."""
+def takes_bgr(source: ModelSource, metadata: dict[str, str]) -> bool:
+    """Take the colour order from the file's metadata, or else from the user."""
     stated = metadata.get("colour_order", "").upper()
-    if bgr and stated == "RGB":
-        raise UserError(f"{path} records that it takes RGB. Leave out --bgr.")
-    return bgr or stated == "BGR"
+    if source.bgr and stated == "RGB":
+        raise UserError(f"{source.path} records that it takes RGB. Leave out {source.options.bgr}.")
+    return source.bgr or stated == "BGR"
 
 
 def attributes(node: Any) -> dict[str, Any]:

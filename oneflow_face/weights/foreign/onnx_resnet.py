@@ -5,7 +5,6 @@ output, since each value has one maker, and every node on the way must be one th
 """
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 from oneflow_face.weights.foreign.ir_keys import subsampling_shortcut
 from oneflow_face.weights.foreign.onnx_graph import Graph, attributes, takes_bgr
 from oneflow_face.weights.foreign.state_dict import for_rgb, identify
+from oneflow_face.weights.source import ModelSource
 
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _LENGTH = ("Expand", "Clip", "Max", "Sqrt", "Pow", "Abs", "ReduceSum", "ReduceL2")
@@ -25,10 +25,8 @@ class _MismatchError(Exception):
     """What stands where a ResNet has something else."""
 
 
-def read_onnx_resnet(
-    path: Path, network: str | None, bgr: bool | None
-) -> tuple[ModelSpec, Weights]:
-    graph = Graph(path)
+def read_onnx_resnet(source: ModelSource) -> tuple[ModelSpec, Weights]:
+    graph = Graph(source.path)
     try:
         walk = _Walk(graph)
         weights = walk.resnet()
@@ -43,17 +41,17 @@ def read_onnx_resnet(
             raise _MismatchError("it subtracts another mean from each colour")
     except _MismatchError as error:
         raise UserError(
-            f"{path} is not an ArcFace or IR ResNet ({error}), and only those are read back from "
-            "ONNX. `eval` and `embed` run the file as it is, and teacher=FILE distils it into any "
-            "network."
+            f"{source.path} is not an ArcFace or IR ResNet ({error}), and only those are read back "
+            "from ONNX. `eval` and `embed` run the file as it is, and teacher=FILE distils it into "
+            "any network."
         ) from None
     input_mean, input_std = round(float(means[0]), 3) + 0.0, round(float(stds[0]), 3)
     weights["conv1.weight"] = weights["conv1.weight"] * (input_std / stds)[:, None, None]
     known = {"bn_eps": walk.eps, "embedding_bn_eps": walk.eps, "input_std": input_std}
     if input_mean != INPUT_MEAN:
         known["input_mean"] = input_mean
-    spec, weights = identify(weights, network, path, **known)
-    if takes_bgr(path, graph.metadata, bgr):
+    spec, weights = identify(weights, source, **known)
+    if takes_bgr(source, graph.metadata):
         weights = for_rgb(spec, weights)
     return replace(spec, image_size=size), weights
 

@@ -8,18 +8,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.models.registry import MOBILEFACENET, RECOGNISED, network_named
+from oneflow_face.models.registry import (
+    MOBILEFACENET,
+    RECOGNISED,
+    UnknownNetworkError,
+    network_named,
+)
 from oneflow_face.models.spec import ModelSpec, Weights
 from oneflow_face.weights.bfloat16 import to_float32
+from oneflow_face.weights.source import ModelSource
 
 Tensor = TypeVar("Tensor")
 
 _MAX_DEPTH = 3
-_OTHER_ROUTES = (
-    "Export it to ONNX with its own code: `eval` and `embed` run that, and teacher=FILE.onnx "
-    "distils it into any network. Or name its code with --network module:function, which in a "
-    "training job is network=module:function."
-)
 
 
 @dataclass(frozen=True)
@@ -39,22 +40,24 @@ class StateFile:
         }
 
 
-def find_backbone(saved: object, kind: type[Tensor], path: Path) -> dict[str, Tensor]:
+def find_backbone(saved: object, kind: type[Tensor], source: ModelSource) -> dict[str, Tensor]:
     """The backbone's tensors, without the prefix or the dicts that they were saved under."""
     tensors = dict(flatten(saved, kind))
-    prefix = find_prefix(tensors, RECOGNISED, path)
+    prefix = find_prefix(tensors, RECOGNISED, source)
     return {key[len(prefix) :]: value for key, value in tensors.items() if key.startswith(prefix)}
 
 
-def find_prefix(tensors: Mapping[str, object], markers: Iterable[str], path: Path) -> str:
+def find_prefix(tensors: Mapping[str, object], markers: Iterable[str], source: ModelSource) -> str:
     """Such as `module.` or `state_dict_backbone.`. Outside it lie the head and the optimiser."""
+    path = source.path
     prefixes = [key.removesuffix(each) for each in markers for key in tensors if key.endswith(each)]
     if not tensors:
         raise UserError(f"{path} holds no tensors. Give the backbone's weights, such as model.pt.")
     if not prefixes:
         raise UserError(
             f"{path} holds no ResNet, MobileFaceNet or ViT that is known here (its keys start with "
-            f"{', '.join(list(tensors)[:3])}). Is it a backbone of another kind? {_OTHER_ROUTES}"
+            f"{', '.join(list(tensors)[:3])}). Is it a backbone of another kind? "
+            f"{_other_routes(source)}"
         )
     if len(prefixes) > 1:
         raise several_backbones(prefixes, path)
@@ -78,8 +81,18 @@ def several_backbones(prefixes: list[str], path: Path) -> UserError:
     )
 
 
-def no_place_for(network: str, path: Path) -> UserError:
-    return UserError(f"{path} holds {network}, which is not built in. {_OTHER_ROUTES}")
+def not_built_in(network: str, source: ModelSource) -> UserError:
+    return UserError(
+        f"{source.path} holds {network}, which is not built in. {_other_routes(source)}"
+    )
+
+
+def _other_routes(source: ModelSource) -> str:
+    return (
+        "Export it to ONNX with its own code: `eval` and `embed` run that, and teacher=FILE.onnx "
+        "distils it into any network. Or name its code with "
+        f"{source.network_option('module:function')}."
+    )
 
 
 def for_rgb(spec: ModelSpec, weights: Weights) -> Weights:
@@ -88,18 +101,23 @@ def for_rgb(spec: ModelSpec, weights: Weights) -> Weights:
     return weights | {key: weights[key][:, ::-1].copy()}
 
 
-def identify(
-    weights: Weights, network: str | None, path: Path, **known: Any
-) -> tuple[ModelSpec, Weights]:
-    """The spec, and the weights as float32 with BatchNorm's counters filled in.
+def identify(weights: Weights, source: ModelSource, **known: Any) -> tuple[ModelSpec, Weights]:
+    """Return the spec, and the weights as float32 with BatchNorm's counters filled in.
 
-    `network` is used where the keys fit no network. `known` are fields that shapes cannot show.
+    The network of `source` is assumed where the shapes fit none. `known` has the spec's fields that
+    shapes cannot show.
     """
     family = next((RECOGNISED[key] for key in RECOGNISED if key in weights), MOBILEFACENET)
     assert family.describe is not None
+    path = source.path
     shapes = {key: array.shape for key, array in weights.items()}
     try:
-        spec = ModelSpec(**family.describe(shapes, network), **known)
+        spec = ModelSpec(**family.describe(shapes, source.network), **known)
+    except UnknownNetworkError as error:
+        raise UserError(
+            f"{path}: {error} Name the network with {source.network_option('NAME')} to see which "
+            "weights do not fit it."
+        ) from error
     except KeyError as error:
         raise UserError(f"{path} lacks {error.args[0]}. Give a whole backbone.") from error
     except (UserError, IndexError, ValueError) as error:

@@ -18,6 +18,7 @@ from oneflow_face.training.job import train
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 
 TINY = {"network": "y1", "net_blocks": (1, 1, 1, 1), "image_size": 16, "embedding_size": 16}
 TINY |= {"batch_size": 8, "graph": False, "precision": "fp32", "device": "cpu", "log_every": 1}
@@ -54,14 +55,14 @@ def seven_people(tmp_path_factory):
 def test_a_frozen_backbone_stays_as_loaded_under_a_new_head(
     trained, seven_people, tmp_path, prefix
 ):
-    source, (_, weights) = trained, open_weights(trained / "model.safetensors")
+    source, (_, weights) = trained, open_weights(ModelSource(trained / "model.safetensors"))
     if prefix is not None:
         source = tmp_path / "model.pt"
         torch.save({prefix + key: torch.tensor(value) for key, value in weights.items()}, source)
     tuned = run(
         tmp_path / "run", model_load_dir=str(source), freeze_backbone_steps=2, **seven_people
     )
-    _, after = open_weights(tuned / "model.safetensors")
+    _, after = open_weights(ModelSource(tuned / "model.safetensors"))
     assert all(np.array_equal(after[key], value) for key, value in weights.items())
     assert centres_of(tuned).shape == (7, 16)
     lines = [json.loads(line) for line in (tuned / "metrics.jsonl").read_text().splitlines()]
@@ -90,7 +91,7 @@ def test_weights_that_do_not_fit_are_named_and_leave_no_run(trained, seven_peopl
 
 
 def test_weights_that_are_not_finite_are_refused(trained, seven_people, tmp_path):
-    spec, weights = open_weights(trained)
+    spec, weights = open_weights(ModelSource(trained))
     key = next(iter(weights))
     save_model(tmp_path / "nan.safetensors", spec, weights | {key: weights[key] * np.nan})
     for setting in ("model_load_dir", "teacher"):

@@ -17,6 +17,7 @@ from oneflow_face.launch.launcher import run_job
 from oneflow_face.training.init.teacher import open_teacher, teacher_bytes
 from oneflow_face.training.job import train
 from oneflow_face.weights.model_file import save_model
+from oneflow_face.weights.source import ModelSource
 from tests.conftest import ROOT
 from tests.distributed.threads import on_ranks
 from tests.engines.torch import teachers
@@ -110,7 +111,7 @@ def test_teacher_bgr_turns_the_colours(files):
 @pytest.mark.slow
 def test_a_resnet_in_onnx_becomes_a_backbone_that_can_be_compiled(tmp_path):
     train_here(tmp_path / "run", network="r18", net_blocks=None, max_steps=1, lr=1e-3)
-    export_model(tmp_path / "run", tmp_path / "r18.onnx")
+    export_model(ModelSource(tmp_path / "run"), tmp_path / "r18.onnx")
     distances = []
     for name in ("run", "r18.onnx"):
         train_here(tmp_path / f"of-{name}", teacher=str(tmp_path / name), max_steps=1)

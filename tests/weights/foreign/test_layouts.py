@@ -15,6 +15,7 @@ from oneflow_face.inference.model import open_model
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import METADATA_KEY, read_safetensors
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 from tests.models import own_networks
 from tests.models.trained import distance, trained_weights
 from tests.weights.foreign import makers
@@ -26,21 +27,21 @@ FIRST = "layers.0.layers.0.weight"
 
 
 def assert_embeds(path, expected, **options):
-    assert distance(open_model(path, **options).embed(PROBES), expected) < 1e-4
+    assert distance(open_model(ModelSource(path, **options)).embed(PROBES), expected) < 1e-4
 
 
 def test_adaface_takes_bgr_also_after_export_to_arcface_torchs_keys(tmp_path):
     expected = makers.save_adaface(tmp_path / "adaface.ckpt")
     assert distance(run(ir18()), expected) > 0.1
     assert_embeds(tmp_path / "adaface.ckpt", expected)
-    export_model(tmp_path / "adaface.ckpt", tmp_path / "out", file_format="oneflow")
+    export_model(ModelSource(tmp_path / "adaface.ckpt"), tmp_path / "out", file_format="oneflow")
     assert_embeds(tmp_path / "out", expected)
 
 
 def test_bare_ir_keys_need_their_colour_order(tmp_path):
     torch.save(state(ir18()), tmp_path / "ir.pth")
     with pytest.raises(UserError, match=r"--bgr if .* or --rgb if"):
-        open_model(tmp_path / "ir.pth")
+        open_model(ModelSource(tmp_path / "ir.pth"))
     for bgr in (True, False):
         assert_embeds(tmp_path / "ir.pth", run(ir18(), bgr=bgr), bgr=bgr)
 
@@ -58,11 +59,11 @@ def test_magface_has_its_own_input_and_epsilon(tmp_path, prefix):
 def test_magfaces_input_is_kept_only_in_files_that_cannot_be_misread(tmp_path):
     source, out = tmp_path / "00025.pth", tmp_path / "out.safetensors"
     expected = makers.save_magface(source)
-    export_model(source, out)
+    export_model(ModelSource(source), out)
     assert_embeds(out, expected)
     assert json.loads(read_safetensors(out)[0][METADATA_KEY])["version"] == 2
     with pytest.raises(UserError, match="pads images with the pixel value 0"):
-        export_model(source, tmp_path / "folder", file_format="oneflow")
+        export_model(ModelSource(source), tmp_path / "folder", file_format="oneflow")
 
 
 def cvlface_folder(folder, text):
@@ -81,7 +82,7 @@ def cvlface_folder(folder, text):
     ],
 )
 def test_a_model_yaml_is_obeyed(tmp_path, text, flipped):
-    _, weights = open_weights(cvlface_folder(tmp_path, text))
+    _, weights = open_weights(ModelSource(cvlface_folder(tmp_path, text)))
     assert np.array_equal(weights[FIRST], TENSORS[FIRST].flip(1) if flipped else TENSORS[FIRST])
 
 
@@ -98,7 +99,7 @@ def test_a_model_yaml_is_obeyed(tmp_path, text, flipped):
 )
 def test_a_model_yaml_that_cannot_be_obeyed_is_refused(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
-        open_weights(cvlface_folder(tmp_path, text), bgr=True)
+        open_weights(ModelSource(cvlface_folder(tmp_path, text), bgr=True))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_a_model_yaml_that_cannot_be_obeyed_is_refused(tmp_path, text, message):
 def test_a_network_that_has_no_place_is_refused_by_name(tmp_path, keys, name):
     torch.save({f"net.{key}": torch.ones(4, 3, 8, 8) for key in keys}, tmp_path / "model.pt")
     with pytest.raises(UserError, match=rf"{name}.*ONNX.*teacher="):
-        open_weights(tmp_path)
+        open_weights(ModelSource(tmp_path))
 
 
 def test_bfloat16_safetensors_of_a_partly_compiled_network_are_read(tmp_path):
@@ -123,7 +124,7 @@ def test_bfloat16_safetensors_of_a_partly_compiled_network_are_read(tmp_path):
     compiled = {key.replace(".0.", ".0._orig_mod.", 1): t for key, t in halves.items()}
     safetensors.torch.save_file(compiled, tmp_path / "model.safetensors")
     expected = {key: tensor.float().numpy() for key, tensor in halves.items()}
-    np.testing.assert_equal(open_weights(tmp_path)[1], expected)
+    np.testing.assert_equal(open_weights(ModelSource(tmp_path))[1], expected)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -144,7 +145,9 @@ def test_scores_options_and_callbacks_beside_the_weights_are_passed_over(
     with monkeypatch.context() as installed:
         installed.setitem(sys.modules, lightning.__name__, lightning)
         torch.save(saved, tmp_path / "last.ckpt", _use_new_zipfile_serialization=zipped)
-    np.testing.assert_equal(open_weights(tmp_path / "last.ckpt")[1], trained_weights(SMALL))
+    np.testing.assert_equal(
+        open_weights(ModelSource(tmp_path / "last.ckpt"))[1], trained_weights(SMALL)
+    )
 
 
 def save_fp8(path):
@@ -167,14 +170,14 @@ def save_fp8(path):
 def test_a_file_that_is_not_opened_gets_the_true_cause(tmp_path, save, cause):
     save(tmp_path / "model.pt")
     with pytest.raises(UserError, match=cause):
-        open_weights(tmp_path / "model.pt")
+        open_weights(ModelSource(tmp_path / "model.pt"))
 
 
 @pytest.mark.parametrize(("width", "size", "prefix"), [(512, 112, ""), (24, 32, "module.net.")])
 def test_any_state_dict_that_fits_a_users_function_is_read(tmp_path, width, size, prefix):
     name, module = f"{own_networks.__name__}:Staged", own_networks.Staged(width, size)
     torch.save({"state_dict": state(module, prefix), "head": torch.ones(3)}, tmp_path / "own.pt")
-    model = open_model(tmp_path / "own.pt", name)
+    model = open_model(ModelSource(tmp_path / "own.pt", name))
     assert (model.embedding_size, model.image_size) == (width, size)
     pixels = np.resize(PROBES, (2, size, size, 3))
     assert distance(model.embed(pixels), module(makers.planes(pixels)).detach().numpy()) < 1e-5
@@ -183,8 +186,8 @@ def test_any_state_dict_that_fits_a_users_function_is_read(tmp_path, width, size
 def test_a_users_function_gets_the_jobs_sizes_or_the_misfits_are_listed(tmp_path):
     like = ModelSpec(f"{own_networks.__name__}:Staged", 5, image_size=17)
     torch.save(state(own_networks.Staged(5, 17)), tmp_path / "model.pt")
-    assert open_weights(tmp_path, like.network, like=like)[0] == like
+    assert open_weights(ModelSource(tmp_path, like.network), like=like)[0] == like
     with pytest.raises(UserError, match=r"another shape \(1\.weight"):
-        open_weights(tmp_path, like.network)
+        open_weights(ModelSource(tmp_path, like.network))
     with pytest.raises(UserError, match=r"missing \(gain"):
-        open_weights(tmp_path, f"{own_networks.__name__}:Plain")
+        open_weights(ModelSource(tmp_path, f"{own_networks.__name__}:Plain"))

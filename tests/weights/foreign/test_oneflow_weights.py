@@ -13,6 +13,7 @@ from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 from tests.models.trained import distance, embed, images, scaled, trained_weights
 from tests.weights.foreign.old_networks import OldNetwork
 
@@ -41,14 +42,14 @@ def snapshot(folder, blocks=(1, 1, 1, 1), fc_type="GDC", by_flags=True, meta=Tru
 def test_a_snapshot_gives_the_embeddings_it_gave(tmp_path, blocks, fc_type, by_flags, meta):
     folder = tmp_path / ("y1-arcface-emore" if by_flags else "arcface") / "snapshot_3"
     expected = snapshot(folder, blocks, fc_type, by_flags, meta)
-    spec, weights = open_weights(folder)
+    spec, weights = open_weights(ModelSource(folder))
     assert (spec.network, spec.image_size) == ("y1" if blocks else "r18", 48)
     assert distance(embed(spec, weights, PIXELS), expected) < 1e-5
 
 
 def test_mbf_is_taken_as_the_config_driven_trainers_name_for_y1(tmp_path):
     expected = snapshot(tmp_path, by_flags=False)
-    assert distance(embed(*open_weights(tmp_path, "mbf"), PIXELS), expected) < 1e-5
+    assert distance(embed(*open_weights(ModelSource(tmp_path, "mbf")), PIXELS), expected) < 1e-5
 
 
 @pytest.mark.parametrize("meta", [True, False])
@@ -57,14 +58,14 @@ def test_a_variable_that_is_cut_short_is_named(tmp_path, meta):
     data = tmp_path / "conv_6sep_conv2d-weight" / "out"
     data.write_bytes(data.read_bytes()[:-8])
     with pytest.raises(UserError, match="conv_6sep_conv2d-weight"):
-        open_weights(tmp_path)
+        open_weights(ModelSource(tmp_path))
 
 
 def test_a_snapshot_that_was_not_finished_is_refused(tmp_path):
     snapshot(tmp_path)
     (tmp_path / "snapshot_done").unlink()
     with pytest.raises(UserError, match="no snapshot_done"):
-        open_weights(tmp_path)
+        open_weights(ModelSource(tmp_path))
 
 
 def test_a_folder_named_by_keys_needs_no_counters_and_its_head_is_passed_over(tmp_path):
@@ -72,7 +73,7 @@ def test_a_folder_named_by_keys_needs_no_counters_and_its_head_is_passed_over(tm
     weights = {key: w for key, w in trained_weights(spec).items() if w.ndim}
     saved = {f"backbone.{key}": w for key, w in weights.items()} | {"fc.weight": np.ones((5, 8))}
     write_oneflow_folder(tmp_path / "epoch_0", saved)
-    found_spec, found = open_weights(tmp_path / "epoch_0")
+    found_spec, found = open_weights(ModelSource(tmp_path / "epoch_0"))
     assert found_spec == spec
     assert found.keys() == trained_weights(spec).keys()
     np.testing.assert_equal({key: found[key] for key in weights}, weights)
@@ -82,7 +83,7 @@ def test_a_pickle_of_anything_but_tensors_is_not_loaded(tmp_path):
     saved = {"protocol_version": 1, "data": Path("weights")}
     (tmp_path / "pickled_data").write_bytes(pickle.dumps(saved))
     with pytest.raises(UserError, match="could run code"):
-        open_weights(tmp_path)
+        open_weights(ModelSource(tmp_path))
 
 
 IN_ONEFLOW = """
@@ -91,9 +92,10 @@ from pathlib import Path
 import numpy as np
 from oneflow_face.errors import UserError
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 
 folder = Path(sys.argv[1])
-spec, _ = open_weights(folder / "ours")
+spec, _ = open_weights(ModelSource(folder / "ours"))
 assert not {"torch", "oneflow"} & set(sys.modules)
 
 import oneflow as flow
@@ -109,7 +111,7 @@ flow.save(whole.state_dict(), str(folder / "theirs"))
 whole.to_global(flow.placement("cpu", [0]), flow.sbp.broadcast)
 flow.save(whole.state_dict(), str(folder / "global"), global_dst_rank=0)
 try:
-    open_weights(folder / "x.npy")
+    open_weights(ModelSource(folder / "x.npy"))
 except UserError as error:
     print(json.dumps(str(error)))
 """
@@ -126,7 +128,7 @@ except UserError as error:
 def test_oneflow_runs_what_we_export_and_we_read_what_it_saves(tmp_path, oneflow_python, spec):
     weights = trained_weights(spec)
     save_model(tmp_path / "model.safetensors", spec, weights)
-    export_model(tmp_path, tmp_path / "ours", file_format="oneflow")
+    export_model(ModelSource(tmp_path), tmp_path / "ours", file_format="oneflow")
     np.save(tmp_path / "x.npy", scaled(PIXELS).contiguous().numpy())
     command = [oneflow_python, "-c", IN_ONEFLOW, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
@@ -134,11 +136,11 @@ def test_oneflow_runs_what_we_export_and_we_read_what_it_saves(tmp_path, oneflow
     assert "needs PyTorch" in json.loads(done.stdout.splitlines()[-1])
     assert distance(np.load(tmp_path / "embeddings.npy"), embed(spec, weights, PIXELS)) < 1e-4
     for name in ("theirs", "global"):
-        found_spec, found = open_weights(tmp_path / name)
+        found_spec, found = open_weights(ModelSource(tmp_path / name))
         assert found_spec == spec
         np.testing.assert_equal(found, weights)
 
     for subfolder in list((tmp_path / "theirs").glob("tensor_*"))[:5]:
         shutil.rmtree(subfolder)
     with pytest.raises(UserError, match="no tensor in"):
-        open_weights(tmp_path / "theirs")
+        open_weights(ModelSource(tmp_path / "theirs"))

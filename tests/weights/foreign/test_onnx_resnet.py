@@ -14,6 +14,7 @@ from oneflow_face.models.spec import ModelSpec
 from oneflow_face.training.init import start
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 from tests.models.trained import distance, embed, images, trained_weights
 from tests.training.tiny import train_here, write_faces
 from tests.weights.foreign import makers
@@ -39,7 +40,7 @@ def traced(network, path, **options):
 
 
 def imported(path, **options):
-    return model_from_weights(*open_weights(path, **options), path).embed(PROBES)
+    return model_from_weights(*open_weights(ModelSource(path, **options)), path).embed(PROBES)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +59,7 @@ def folded(tmp_path_factory):
 
 
 def test_a_folded_resnet_with_numbered_tensors_comes_back(folded):
-    assert open_weights(folded)[0] == ModelSpec("r18", 16, image_size=16)
+    assert open_weights(ModelSource(folded))[0] == ModelSpec("r18", 16, image_size=16)
     assert distance(imported(folded), run(r18())) < 1e-4
 
 
@@ -70,7 +71,7 @@ def test_an_ir_network_with_its_own_scaling_and_two_outputs_comes_back(tmp_path)
     path = traced(network, tmp_path / "ir.onnx", do_constant_folding=False)
     expected = run(ir18(), bgr=True, mean=120 / 255, std=128 / 255)
     assert distance(imported(path, bgr=True), expected) < 1e-4
-    assert distance(open_model(path, bgr=True).embed(PROBES), unit(expected)) < 1e-4
+    assert distance(open_model(ModelSource(path, bgr=True)).embed(PROBES), unit(expected)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_graph_that_differs_anywhere_is_refused(tmp_path, folded, kind, change
     change(next(node for node in model.graph.node if node.op_type == kind))
     onnx.save(model, tmp_path / "other.onnx")
     with pytest.raises(UserError, match=rf"{message}.*teacher="):
-        open_weights(tmp_path / "other.onnx")
+        open_weights(ModelSource(tmp_path / "other.onnx"))
 
 
 @pytest.mark.slow
@@ -96,7 +97,7 @@ def test_the_newer_exporters_file_comes_back(tmp_path):
     assert distance(imported(path), run(r18())) < 1e-4
     (tmp_path / "new.onnx.data").unlink()
     with pytest.raises(UserError, match="external data"):
-        open_weights(path)
+        open_weights(ModelSource(path))
 
 
 @pytest.mark.slow
@@ -104,8 +105,8 @@ def test_our_own_export_of_a_rare_resnet_comes_back(tmp_path):
     spec = ModelSpec("r18", 8, "GDC", image_size=24, activation="relu", bn_eps=1e-3)
     weights = trained_weights(spec)
     save_model(tmp_path / "model.safetensors", spec, weights)
-    export_model(tmp_path, tmp_path / "out.onnx")
-    back, found = open_weights(tmp_path / "out.onnx")
+    export_model(ModelSource(tmp_path), tmp_path / "out.onnx")
+    back, found = open_weights(ModelSource(tmp_path / "out.onnx"))
     assert replace(back, embedding_bn_eps=0) == spec
     assert distance(embed(back, found, images(24)), embed(spec, weights, images(24))) < 1e-4
 
@@ -117,12 +118,14 @@ def cosine_after_training(folder, source, expected, steps=1):
     data |= {"num_classes": None, "num_image": None, "batch_size": 32}
     step = {"network": "r18", "net_blocks": None, "total_steps": steps, "lr": 1e-12}
     train_here(folder / "run", model_load_dir=str(source), **data, **step)
-    return (unit(open_model(folder / "run").embed(PROBES)) * unit(expected)).sum(1).min()
+    return (
+        (unit(open_model(ModelSource(folder / "run")).embed(PROBES)) * unit(expected)).sum(1).min()
+    )
 
 
 def test_an_imported_resnet_survives_its_first_step(tmp_path, folded):
     assert cosine_after_training(tmp_path / "a", folded, run(r18())) > 0.99
-    assert folded_norms(*open_weights(tmp_path / "a" / "run")) == []
+    assert folded_norms(*open_weights(ModelSource(tmp_path / "a" / "run"))) == []
 
 
 @pytest.mark.slow
@@ -137,8 +140,8 @@ def test_without_measured_statistics_it_drifts_away(tmp_path, folded, monkeypatc
 @pytest.mark.parametrize("save", [makers.save_adaface, makers.save_magface])
 def test_a_makers_input_survives_training_and_a_round_trip_through_onnx(tmp_path, save):
     expected = save(tmp_path / "theirs.pth")
-    export_model(tmp_path / "theirs.pth", tmp_path / "ours.onnx")
-    assert distance(open_model(tmp_path / "ours.onnx").embed(PROBES), expected) < 1e-4
+    export_model(ModelSource(tmp_path / "theirs.pth"), tmp_path / "ours.onnx")
+    assert distance(open_model(ModelSource(tmp_path / "ours.onnx")).embed(PROBES), expected) < 1e-4
     for name in ("theirs.pth", "ours.onnx"):
         assert cosine_after_training(tmp_path / name[:4], tmp_path / name, expected) > 0.98
 
@@ -148,7 +151,7 @@ def test_measuring_keeps_the_function_even_with_a_dead_filter(folded):
     from oneflow_face.models.build import build_backbone
     from oneflow_face.models.folded import with_statistics
 
-    spec, weights = open_weights(folded)
+    spec, weights = open_weights(ModelSource(folded))
     weights["layer2.0.conv1.weight"][3] = 0
     inputs = NormInputs(spec, weights, folded_norms(spec, weights), "cpu", 0)
     expected = np.concatenate([inputs(makers.FACES[:5]), inputs(makers.FACES[5:])])

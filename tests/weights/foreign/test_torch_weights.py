@@ -11,6 +11,7 @@ from oneflow_face.models.registry import NETWORKS
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.foreign.state_dict import identify
 from oneflow_face.weights.open import open_weights
+from oneflow_face.weights.source import ModelSource
 from tests.models.trained import empty_backbone, trained_weights
 
 SPEC = ModelSpec("mbf", 24, image_size=32)
@@ -44,7 +45,7 @@ def training_state():
 )
 def test_a_state_dict_is_found_however_it_was_saved(tmp_path, save):
     save(tmp_path / "model.pt")
-    spec, weights = open_weights(tmp_path)
+    spec, weights = open_weights(ModelSource(tmp_path))
     assert spec == SPEC
     np.testing.assert_equal(weights, WEIGHTS)
 
@@ -52,7 +53,7 @@ def test_a_state_dict_is_found_however_it_was_saved(tmp_path, save):
 def test_half_precision_weights_are_widened(tmp_path):
     halves = {key: tensor.bfloat16() for key, tensor in tensors().items()}
     torch.save(halves, tmp_path / "model.pt")
-    _, weights = open_weights(tmp_path / "model.pt")
+    _, weights = open_weights(ModelSource(tmp_path / "model.pt"))
     for key, array in weights.items():
         assert array.dtype == WEIGHTS[key].dtype
         assert np.array_equal(array, halves[key].float())
@@ -78,18 +79,20 @@ def test_the_network_is_told_from_keys_and_shapes(spec):
 def test_a_vit_takes_the_name_of_any_variant_with_its_layers(tmp_path):
     weights = trained_weights(ModelSpec("vit_t", 8, image_size=18))
     safetensors.numpy.save_file(weights, tmp_path / "model.pt")
-    assert open_weights(tmp_path, "vit_t_dp005_mask0")[0].network == "vit_t_dp005_mask0"
+    assert (
+        open_weights(ModelSource(tmp_path, "vit_t_dp005_mask0"))[0].network == "vit_t_dp005_mask0"
+    )
     with pytest.raises(UserError, match="holds vit_t, but"):
-        open_weights(tmp_path, "vit_s")
+        open_weights(ModelSource(tmp_path, "vit_s"))
 
 
 def test_with_a_named_network_unmatched_weights_are_listed(tmp_path):
     state = {key: w for key, w in tensors().items() if not key.startswith("layers.5.layers.5.")}
     torch.save(state, tmp_path / "model.pt")
     with pytest.raises(UserError, match=r"blocks \(1, 4, 5, 2\).*--network"):
-        open_model(tmp_path / "model.pt")
+        open_model(ModelSource(tmp_path / "model.pt"))
     with pytest.raises(UserError, match=r"model\.pt: .* 20 missing \(layers\.5\.layers\.5\."):
-        open_model(tmp_path / "model.pt", network="mbf")
+        open_model(ModelSource(tmp_path / "model.pt", network="mbf"))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +107,7 @@ def test_with_a_named_network_unmatched_weights_are_listed(tmp_path):
 def test_other_contents_are_refused(tmp_path, saved, message):
     torch.save(saved, tmp_path / "model.pt")
     with pytest.raises(UserError, match=message):
-        open_weights(tmp_path / "model.pt")
+        open_weights(ModelSource(tmp_path / "model.pt"))
 
 
 @pytest.mark.parametrize("length", [0, 3, 5000])
@@ -113,4 +116,4 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, length):
     torch.save(tensors(), path)
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(UserError, match=r"model\.pt is not a whole"):
-        open_weights(path)
+        open_weights(ModelSource(path))
