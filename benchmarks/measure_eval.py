@@ -18,8 +18,8 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.distributed.context import RankContext
-from oneflow_face.evaluation.all_pairs import open_all_pairs
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.protocols.all_pairs import open_all_pairs
 from oneflow_face.inference.tile_device import HOST
 
 TILE = HOST.tile

@@ -1,1 +1,1 @@
-"""Verification protocols and metrics."""
+"""Verification protocols and rates."""

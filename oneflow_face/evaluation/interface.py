@@ -13,13 +13,13 @@ from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.evaluation.intervals import Estimate
+from oneflow_face.evaluation.stats.intervals import Estimate
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.tile_device import HOST, TileDevice
 
 if TYPE_CHECKING:
-    from oneflow_face.evaluation.groups import GroupTable
-    from oneflow_face.evaluation.trials import Trials
+    from oneflow_face.evaluation.stats.groups import GroupTable
+    from oneflow_face.evaluation.stats.trials import Trials
 
 Centres = Callable[[], Iterable[tuple[int, np.ndarray]]]
 """Yields (first class id, float32 block of centres) over this rank's share of the classes."""
@@ -82,7 +82,7 @@ class EvalModel:
     def enrolling(self) -> "EvalModel":
         return self.gallery or self
 
-    def share(self, count: int) -> range:
+    def own_range(self, count: int) -> range:
         """This rank's run of `count` items."""
         rank, size = self.context.rank, self.context.size
         return range(count * rank // size, count * (rank + 1) // size)

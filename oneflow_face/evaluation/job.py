@@ -20,11 +20,11 @@ from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.classification import LabelledSet
-from oneflow_face.evaluation.groups import Groups, GroupTable
 from oneflow_face.evaluation.interface import AGAINST, EvalModel, EvaluationSet, SetOptions
+from oneflow_face.evaluation.protocols.classification import LabelledSet
 from oneflow_face.evaluation.request import SEARCHES, Request
 from oneflow_face.evaluation.results import make_result, write_outputs
+from oneflow_face.evaluation.stats.groups import Groups, GroupTable
 from oneflow_face.evaluation.validation import Kind, find_sets, kind_of, open_set, set_in
 from oneflow_face.inference.detector import DetectedImages, Detector, open_detector, report_faces
 from oneflow_face.inference.embed import finite

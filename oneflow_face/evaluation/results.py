@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.data.formats.dataset_folder import write_table
-from oneflow_face.evaluation.groups import Groups
 from oneflow_face.evaluation.interface import PairScore, Result, Score
-from oneflow_face.evaluation.intervals import TOO_FEW, Estimate, compare
-from oneflow_face.evaluation.plot import plot_roc
 from oneflow_face.evaluation.report.page import write_report
+from oneflow_face.evaluation.report.plot import plot_roc
 from oneflow_face.evaluation.request import Request
 from oneflow_face.evaluation.searches import IdentificationScore
-from oneflow_face.evaluation.trials import RATES
+from oneflow_face.evaluation.stats.groups import Groups
+from oneflow_face.evaluation.stats.intervals import TOO_FEW, Estimate, compare
+from oneflow_face.evaluation.stats.trials import RATES
 from oneflow_face.system import atomic
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ def _hardest(score: PairScore, same: int) -> tuple[np.ndarray, np.ndarray, np.nd
         return *kind.hardest(MOST_PAIRS), kind.count
     found = score.searches
     rows, cosines = (
-        (found.mates, found.mate_cosines) if same else (found.rivals, found.rival_cosines)
+        (found.mates, found.mate_cosines) if same else (found.impostors, found.impostor_cosines)
     )
     order = np.argsort(cosines if same else -cosines, kind="stable")
     order = order[rows[order] >= 0]

@@ -13,10 +13,10 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.distributed.group import Group
-from oneflow_face.evaluation import intervals, metrics
 from oneflow_face.evaluation.features import Health, gather_rows
-from oneflow_face.evaluation.intervals import Estimate
-from oneflow_face.evaluation.trials import Trials
+from oneflow_face.evaluation.stats import intervals, rates
+from oneflow_face.evaluation.stats.intervals import Estimate
+from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.inference.search import Nearest, Pairs, Search
 from oneflow_face.inference.tile_device import HOST, TileDevice
 
@@ -37,9 +37,9 @@ class Searches:
     probes: np.ndarray
     mates: np.ndarray
     mate_cosines: np.ndarray
-    rivals: np.ndarray
+    impostors: np.ndarray
     """The best entry of another person."""
-    rival_cosines: np.ndarray
+    impostor_cosines: np.ndarray
     ranks: np.ndarray
     """Any beyond `DEEPEST_RANK` is given as the one after it."""
 
@@ -90,8 +90,8 @@ def search_gallery(
         probes=probe_rows,
         mates=mates.rows[:, 0],
         mate_cosines=mates.scores[:, 0],
-        rivals=impostors.rows[:, 0],
-        rival_cosines=impostors.scores[:, 0],
+        impostors=impostors.rows[:, 0],
+        impostor_cosines=impostors.scores[:, 0],
         ranks=1 + (impostors.scores >= mates.scores).sum(axis=1),
     )
 
@@ -143,8 +143,8 @@ class IdentificationScore:
         """
         found, people = self.searches, self.images.labels[self.searches.probes]
         first = np.where(found.ranks == 1, found.mate_cosines, -np.inf)
-        cosines = np.where(found.enrolled, first, found.rival_cosines)
-        rows = found.probes, np.where(found.enrolled, found.mates, found.rivals)
+        cosines = np.where(found.enrolled, first, found.impostor_cosines)
+        rows = found.probes, np.where(found.enrolled, found.mates, found.impostors)
         return Trials.listed(cosines, found.enrolled, rows=rows, people=(people, people))
 
     @cached_property
@@ -155,11 +155,11 @@ class IdentificationScore:
             for rank in RANKS[1:]
             if self.gallery <= rank
         }
-        strangers = int((~self.searches.enrolled).sum())
+        impostors = int((~self.searches.enrolled).sum())
         for fpir in self.fpirs:
-            if strangers < (needed := metrics.pairs_needed(fpir)):
+            if impostors < (needed := rates.pairs_needed(fpir)):
                 notes[_fnir(fpir)] = (
-                    f"{strangers:,} probes are of people who are not in the gallery, "
+                    f"{impostors:,} probes are of people who are not in the gallery, "
                     f"and this FPIR needs at least {needed:,}"
                 )
         return notes

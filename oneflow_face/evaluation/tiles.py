@@ -16,8 +16,8 @@ import numpy as np
 
 from oneflow_face.evaluation.features import gather_rows
 from oneflow_face.evaluation.interface import EvalModel
-from oneflow_face.evaluation.sampler import Sampler
-from oneflow_face.evaluation.trials import Scores, Trials
+from oneflow_face.evaluation.stats.sampler import Sampler
+from oneflow_face.evaluation.stats.trials import Scores, Trials
 from oneflow_face.inference.tile_device import DeviceArray, TileDevice
 
 _STEPS = 1 << 22
@@ -110,7 +110,7 @@ def _scan(
         counted = hardness.take(device.flatnonzero(hardness > floor))
         device.tally(counts, counted.clip(-1, 1) * (sign * _STEPS), zero=_STEPS)
     counts = device.fetch(counts)
-    sampler.gather(group)
+    sampler.merge_on_rank_0(group)
     used = np.flatnonzero(counts > 0)
     tallies = gather_rows(group, np.column_stack([used - _STEPS, counts[used]]))
     del counts, used

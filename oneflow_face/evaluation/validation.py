@@ -16,12 +16,16 @@ from oneflow_face.data.formats.ijb import is_ijb
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
 from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.all_pairs import open_all_pairs
-from oneflow_face.evaluation.classification import open_labelled
-from oneflow_face.evaluation.identification import is_tinyface, open_identification, open_tinyface
-from oneflow_face.evaluation.ijb import open_ijb, open_ijb_search
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score, SetOptions
-from oneflow_face.evaluation.verification import open_verification
+from oneflow_face.evaluation.protocols.all_pairs import open_all_pairs
+from oneflow_face.evaluation.protocols.classification import open_labelled
+from oneflow_face.evaluation.protocols.identification import (
+    is_tinyface,
+    open_identification,
+    open_tinyface,
+)
+from oneflow_face.evaluation.protocols.ijb import open_ijb, open_ijb_search
+from oneflow_face.evaluation.protocols.ten_fold import open_verification
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\(\(l|\(lp|[(\]]\]?q")
 

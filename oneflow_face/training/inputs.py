@@ -21,8 +21,8 @@ from oneflow_face.distributed.group import Group, require_same
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.classification import LabelledSet
 from oneflow_face.evaluation.interface import EvaluationSet
+from oneflow_face.evaluation.protocols.classification import LabelledSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.training.init.growth import Growth, find_growth, shared, shared_ids

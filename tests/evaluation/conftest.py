@@ -54,16 +54,16 @@ def search_reference():
     """1:N figures by sorting whole rows, from each gallery's (cosines, which are mates)."""
 
     def figures(galleries, fpirs):
-        ranks, best, strangers = [], [], []
+        ranks, best, impostors = [], [], []
         for cosines, mates in galleries:
             for scores, own in zip(cosines, mates, strict=True):
                 if own.any():
                     ranks.append(1 + own[np.argsort(-scores)].argmax())
-                (best if own.any() else strangers).append(scores.max())
+                (best if own.any() else impostors).append(scores.max())
         ranks, best = np.array(ranks), np.array(best)
         found = {"rank1": np.mean(ranks == 1), "rank5": np.mean(ranks <= 5)}
         for fpir in fpirs:
-            threshold = sorted(strangers, reverse=True)[int(fpir * len(strangers))]
+            threshold = sorted(impostors, reverse=True)[int(fpir * len(impostors))]
             found[f"fnir_at_fpir_{fpir:g}"] = np.mean((ranks > 1) | (best <= threshold))
         return found
 

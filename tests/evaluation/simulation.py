@@ -13,8 +13,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from oneflow_face.evaluation.intervals import Design, compare, mean
-from oneflow_face.evaluation.trials import Trials
+from oneflow_face.evaluation.stats.intervals import ClusteredSample, compare, mean
+from oneflow_face.evaluation.stats.trials import Trials
 
 MATCH, NON_MATCH = NormalDist(0.4, 0.14), NormalDist(0, 0.1)
 THRESHOLD = 0.22
@@ -94,7 +94,7 @@ def two_models(world, random):
         estimates |= {"eer": trials.eer(), "far": trials.far(THRESHOLD)}
         estimates |= {"frr": trials.frr(THRESHOLD), "rank1": mean(found, labels)}
         if world.listed:
-            right = Design(a, b).mean((scores > THRESHOLD) == (a == b))
+            right = ClusteredSample(a, b).mean((scores > THRESHOLD) == (a == b))
             estimates |= {"auc": trials.auc(), "accuracy": right}
         yield estimates
 

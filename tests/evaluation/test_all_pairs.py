@@ -10,11 +10,13 @@ from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import all_pairs, sampler, tiles
-from oneflow_face.evaluation.all_pairs import open_all_pairs
-from oneflow_face.evaluation.groups import GroupTable
+from oneflow_face.evaluation import tiles
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
-from oneflow_face.evaluation.trials import Trials
+from oneflow_face.evaluation.protocols import all_pairs
+from oneflow_face.evaluation.protocols.all_pairs import open_all_pairs
+from oneflow_face.evaluation.stats import sampler
+from oneflow_face.evaluation.stats.groups import GroupTable
+from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.inference.tile_device import NumpyDevice
 
 

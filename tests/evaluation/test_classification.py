@@ -7,8 +7,8 @@ from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import classification
 from oneflow_face.evaluation.interface import EvalModel
+from oneflow_face.evaluation.protocols import classification
 from oneflow_face.evaluation.validation import open_validation, score_sets
 from oneflow_face.inference.tile_device import HOST
 

@@ -5,7 +5,7 @@ import pytest
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.groups import GroupTable
+from oneflow_face.evaluation.stats.groups import GroupTable
 
 
 class People(Images):

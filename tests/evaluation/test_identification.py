@@ -8,8 +8,12 @@ from scipy.io import savemat
 from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.identification import is_tinyface, open_identification, open_tinyface
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.protocols.identification import (
+    is_tinyface,
+    open_identification,
+    open_tinyface,
+)
 from oneflow_face.inference.tile_device import HOST
 
 SIZE = 8

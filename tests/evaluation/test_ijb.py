@@ -9,8 +9,8 @@ from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.images.align import TEMPLATE, align
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.ijb import open_ijb, open_ijb_search
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.protocols.ijb import open_ijb, open_ijb_search
 from oneflow_face.evaluation.validation import open_validation, score_sets
 
 SIZE = 32

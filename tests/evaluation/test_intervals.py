@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from oneflow_face.evaluation.intervals import Design, compare, mean, show
-from oneflow_face.evaluation.trials import Trials
+from oneflow_face.evaluation.stats.intervals import ClusteredSample, compare, mean, show
+from oneflow_face.evaluation.stats.trials import Trials
 from tests.evaluation.simulation import World, simulate
 
 
@@ -31,7 +31,7 @@ def test_copies_of_each_trial_add_no_certainty():
 
 def test_a_couple_of_people_is_counted_once_and_not_for_each_of_them():
     random, (first, second) = np.random.default_rng(0), np.triu_indices(60, 1)
-    design = Design(first, second)
+    design = ClusteredSample(first, second)
     variances = [design.mean(random.random(len(first)) < 0.1).variance for _ in range(50)]
     assert np.mean(variances) == pytest.approx(0.1 * 0.9 / len(first), rel=0.25)
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from oneflow_face.cli.app import main
-from oneflow_face.evaluation.intervals import show
+from oneflow_face.evaluation.stats.intervals import show
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import save_model
 from tests.models.trained import trained_weights

@@ -153,7 +153,7 @@ def _rates(option: str, lists: list[str] | None) -> list[float]:
 
 
 def _describe(name: str, found: dict[str, Any]) -> Iterator[str]:
-    from oneflow_face.evaluation.figures import sizes
+    from oneflow_face.evaluation.report.figures import sizes
 
     yield f"{name}: {', '.join(sizes(found))}"
     yield table([*_figures(found), *_facts(found)], indent=2)
@@ -164,7 +164,7 @@ def _describe(name: str, found: dict[str, Any]) -> Iterator[str]:
 
 
 def _figures(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    from oneflow_face.evaluation.figures import figures, title
+    from oneflow_face.evaluation.report.figures import figures, title
 
     errors = dict.fromkeys(("far", "fpir"), _ACCEPTED) | dict.fromkeys(("frr", "fnir"), _REJECTED)
     for figure in figures(found):
@@ -196,7 +196,7 @@ def _facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _groups(found: dict[str, Any]) -> Iterator[str]:
-    from oneflow_face.evaluation.intervals import show
+    from oneflow_face.evaluation.stats.intervals import show
 
     rates = ("far", "frr") if "far" in found["at_threshold"] else ("fpir", "fnir")
     rows = [("group", "people", rates[0].upper(), "accepted", rates[1].upper(), "rejected")]
@@ -216,8 +216,8 @@ def _groups(found: dict[str, Any]) -> Iterator[str]:
 
 
 def _comparison(against: dict[str, Any]) -> Iterator[str]:
-    from oneflow_face.evaluation.figures import title
-    from oneflow_face.evaluation.intervals import show
+    from oneflow_face.evaluation.report.figures import title
+    from oneflow_face.evaluation.stats.intervals import show
 
     by = f", by {title(against['figure'])}" if against["figure"] else ""
     yield f"  Against {against['model']}: {against['verdict']}{by}"

@@ -8,12 +8,12 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.figures import Figure, figures, sizes, title
+from oneflow_face.evaluation.charts import cmc_chart, histogram_chart, roc_chart
 from oneflow_face.evaluation.interface import PairScore, Result
-from oneflow_face.evaluation.intervals import show
-from oneflow_face.evaluation.report.curves import cmc_chart, histogram_chart, roc_chart
+from oneflow_face.evaluation.report.figures import Figure, figures, sizes, title
 from oneflow_face.evaluation.searches import DEEPEST_RANK, IdentificationScore
-from oneflow_face.evaluation.trials import RATES
+from oneflow_face.evaluation.stats.intervals import show
+from oneflow_face.evaluation.stats.trials import RATES
 from oneflow_face.pages.charts import Chart
 from oneflow_face.pages.page import THUMBNAIL, thumbnail, write_page
 
@@ -96,11 +96,13 @@ def _worst(score: PairScore) -> dict[str, list[Card]]:
 def _misses(score: IdentificationScore) -> list[Card]:
     found, cards = score.searches, []
     enrolled = np.flatnonzero(found.enrolled)
-    leads = found.mate_cosines[enrolled] - found.rival_cosines[enrolled]
+    leads = found.mate_cosines[enrolled] - found.impostor_cosines[enrolled]
     for at in enrolled[np.argsort(leads, kind="stable")[:WORST]]:
         rank = found.ranks[at] if found.ranks[at] <= DEEPEST_RANK else f"over {DEEPEST_RANK}"
-        caption = f"rank {rank}: {found.mate_cosines[at]:.2f} against {found.rival_cosines[at]:.2f}"
-        rows = [found.probes[at], found.mates[at], found.rivals[at]]
+        caption = (
+            f"rank {rank}: {found.mate_cosines[at]:.2f} against {found.impostor_cosines[at]:.2f}"
+        )
+        rows = [found.probes[at], found.mates[at], found.impostors[at]]
         cards.append((_pictures(score.images, rows), caption))
     return cards
 

@@ -9,7 +9,7 @@ from oneflow_face.data.datasets.pairs import packed_pairs
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.evaluation.features import Health
-from oneflow_face.evaluation.verification import VerificationScore
+from oneflow_face.evaluation.protocols.ten_fold import VerificationScore
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Progress, Run
 

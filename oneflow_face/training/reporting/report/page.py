@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.evaluation.interface import Score
-from oneflow_face.evaluation.verification import VerificationScore
+from oneflow_face.evaluation.protocols.ten_fold import VerificationScore
 from oneflow_face.pages.charts import Chart, Trace, axis_over, percent
 from oneflow_face.pages.page import write_page
 from oneflow_face.training.reporting import metrics

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from oneflow_face.data.images.decode import decode_into
-from oneflow_face.evaluation.report.curves import roc_chart
-from oneflow_face.evaluation.verification import VerificationScore
+from oneflow_face.evaluation.charts import roc_chart
+from oneflow_face.evaluation.protocols.ten_fold import VerificationScore
 from oneflow_face.pages.charts import Chart, axis_over, outline
 from oneflow_face.pages.page import THUMBNAIL, thumbnail
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold
 
-from oneflow_face.evaluation import metrics
+from oneflow_face.evaluation.stats import rates
 
 
 def made_up(count, seed, decimals=8):
@@ -21,7 +21,7 @@ def test_accuracy_equals_that_of_insightfaces_evaluator(shared_data):
     embeddings = np.array(expected["embeddings"])
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
     cosines = (embeddings[0::2] * embeddings[1::2]).sum(axis=1)
-    accuracies = metrics.fold_accuracies(cosines, np.array(expected["issame"]), 10)
+    accuracies = rates.fold_accuracies(cosines, np.array(expected["issame"]), 10)
     assert accuracies.tolist() == expected["fold_accuracy"]
     assert accuracies.std() == pytest.approx(expected["std"], abs=1e-12)
 
@@ -34,32 +34,32 @@ def test_accuracy_equals_a_plain_search_even_with_many_ties(count, seed, decimal
         right[right[:, train].sum(axis=1).argmax(), test].mean()
         for train, test in KFold(10).split(same)
     ]
-    assert metrics.fold_accuracies(cosines, same, 10).tolist() == expected
+    assert rates.fold_accuracies(cosines, same, 10).tolist() == expected
 
 
 def test_one_fold_is_tested_on_itself():
     cosines, same = np.array([0.9, 0.2, 0.5, 0.1]), np.array([True, True, False, False])
-    assert metrics.fold_accuracies(cosines, same, 1).tolist() == [0.75]
+    assert rates.fold_accuracies(cosines, same, 1).tolist() == [0.75]
 
 
 def test_the_threshold_is_the_cosine_midway_between_the_two_kinds():
     cosines, same = np.array([0.9, 0.6, 0.2, -0.3]), np.array([True, True, False, False])
-    assert metrics.best_threshold(cosines, same) == pytest.approx(0.4, abs=0.005)
+    assert rates.best_threshold(cosines, same) == pytest.approx(0.4, abs=0.005)
 
 
 @pytest.mark.parametrize(("far", "threshold", "tar"), [(0.1, 0.256, 0.764), (0.01, 0.465, 0.372)])
 def test_an_operating_point_is_where_two_normal_distributions_put_it(far, threshold, tar):
-    point = metrics.fold_operating_point(*made_up(40_000, 0), 10, far)
+    point = rates.fold_operating_point(*made_up(40_000, 0), 10, far)
     assert point.far == pytest.approx(far, rel=0.05)
     assert point.threshold == pytest.approx(threshold, abs=0.01)
     assert point.tar == pytest.approx(tar, abs=0.02)
 
 
 def test_folds_of_one_kind_give_no_operating_point():
-    assert metrics.fold_operating_point(np.zeros(40), np.arange(40) < 20, 10, 0.1) is None
+    assert rates.fold_operating_point(np.zeros(40), np.arange(40) < 20, 10, 0.1) is None
 
 
 def test_the_area_equals_scikit_learns():
     cosines, same = made_up(300, 0, decimals=1)
-    far, tar, _ = metrics.roc_points(cosines, same)
-    assert metrics.area_under(far, tar) == pytest.approx(roc_auc_score(same, cosines))
+    far, tar, _ = rates.roc_points(cosines, same)
+    assert rates.area_under(far, tar) == pytest.approx(roc_auc_score(same, cosines))

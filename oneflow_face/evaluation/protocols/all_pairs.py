@@ -10,7 +10,6 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import (
     Extractor,
     Health,
@@ -18,11 +17,12 @@ from oneflow_face.evaluation.features import (
     check_left_out,
     gather_rows,
 )
-from oneflow_face.evaluation.groups import Groups
 from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
-from oneflow_face.evaluation.intervals import MIN_PEOPLE, Estimate
+from oneflow_face.evaluation.stats import rates
+from oneflow_face.evaluation.stats.groups import Groups
+from oneflow_face.evaluation.stats.intervals import MIN_PEOPLE, Estimate
+from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.evaluation.tiles import Embedded, score_curve, score_threshold
-from oneflow_face.evaluation.trials import Trials
 from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
@@ -55,10 +55,10 @@ class AllPairsScore:
         return f"the set is too small: {found} people have two images, and it needs {MIN_PEOPLE}"
 
     @cached_property
-    def points(self) -> metrics.Points:
+    def points(self) -> rates.Points:
         different = self.trials.non_matches.count
         return {
-            far: self._too_few or metrics.too_small(far, different) or self.trials.point_at(far)
+            far: self._too_few or rates.too_small(far, different) or self.trials.point_at(far)
             for far in self.fars
         }
 
@@ -79,7 +79,7 @@ class AllPairsScore:
 
     def summary(self) -> dict[str, float]:
         eer = {} if self._too_few else {"eer": self.trials.equal_error_rate()}
-        return {**metrics.summarise_points(self.points), **eer, **self.health.summary()}
+        return {**rates.summarise_points(self.points), **eer, **self.health.summary()}
 
     def details(self) -> dict[str, Any]:
         matches, non_matches = self.trials.matches.count, self.trials.non_matches.count
@@ -96,7 +96,7 @@ class AllPairsScore:
             "pairs": matches + non_matches,
             "matches": matches,
             "non_matches": non_matches,
-            "operating_points": metrics.tabulate_points(self.points),
+            "operating_points": rates.tabulate_points(self.points),
             "left_out": self.left_out,
             "skipped": [f"{where}: {reason}" for where, reason in self.images.skipped],
             **self.groups,
@@ -174,7 +174,7 @@ class AllPairsSet:
         features = np.empty((len(order), 0), np.float32)
         for start in range(0, len(order), _ROUND_IMAGES):
             some = order[start : start + _ROUND_IMAGES]
-            share = model.share(len(some))
+            share = model.own_range(len(some))
             batches = list(extractor.readable(self.images, some[share.start : share.stop].tolist()))
             own = (np.concatenate([batch[k] for batch in batches] or [[]]) for k in (0, 1))
             rows, found = (broadcast_array(group, gather_rows(group, each)) for each in own)

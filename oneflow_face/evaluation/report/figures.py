@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from oneflow_face.evaluation.intervals import show
+from oneflow_face.evaluation.stats.intervals import show
 
 _COUNTS = ("images", "people", "templates", "pairs", "probes", "enrolled")
 _FIRST = ("accuracy", "top1", "top5", "rank1", "rank5")

@@ -25,8 +25,8 @@ from oneflow_face.data.formats.lists.table import (
     tidy_path,
 )
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.intervals import TOO_FEW
-from oneflow_face.evaluation.trials import RATES, Trials
+from oneflow_face.evaluation.stats.intervals import TOO_FEW
+from oneflow_face.evaluation.stats.trials import RATES, Trials
 
 log = logging.getLogger(__name__)
 

@@ -45,7 +45,7 @@ class Sampler:
             self._keep(level, device.fetch(scores[high]), start + device.fetch(places[high]))
             scores = scores[: random.binomial(len(scores), 1 / _THINNING)]
 
-    def gather(self, group: Group) -> None:
+    def merge_on_rank_0(self, group: Group) -> None:
         """Rank 0 gets what one sampler would hold of all ranks' scores."""
         for level in range(len(self._cuts)):
             self._prune(level)

@@ -15,11 +15,11 @@ from oneflow_face.data.datasets.pairs import Pairs
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import Extractor, Health, check_left_out, gather_rows
 from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
-from oneflow_face.evaluation.intervals import Design, Estimate
-from oneflow_face.evaluation.trials import Sides, Trials
+from oneflow_face.evaluation.stats import rates
+from oneflow_face.evaluation.stats.intervals import ClusteredSample, Estimate
+from oneflow_face.evaluation.stats.trials import Sides, Trials
 from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
@@ -57,19 +57,19 @@ class VerificationScore:
     @cached_property
     def accuracies(self) -> np.ndarray:
         """One for each fold."""
-        return metrics.fold_accuracies(self.cosines, self.pairs.same, self.folds)
+        return rates.fold_accuracies(self.cosines, self.pairs.same, self.folds)
 
     @cached_property
     def threshold(self) -> float:
         """A pair with a cosine above this counts as the same person."""
-        return metrics.best_threshold(self.cosines, self.pairs.same)
+        return rates.best_threshold(self.cosines, self.pairs.same)
 
     @cached_property
-    def points(self) -> metrics.Points:
+    def points(self) -> rates.Points:
         same = self.pairs.same
         return {
-            far: metrics.too_small(far, int((~same).sum()))
-            or metrics.fold_operating_point(self.cosines, same, self.folds, far)
+            far: rates.too_small(far, int((~same).sum()))
+            or rates.fold_operating_point(self.cosines, same, self.folds, far)
             or "no fold has both matching and non-matching pairs"
             for far in self.fars
         }
@@ -80,15 +80,15 @@ class VerificationScore:
 
     def roc(self) -> tuple[np.ndarray, np.ndarray]:
         """(FAR, TAR) over all pairs, both rising from 0 to 1."""
-        return metrics.roc_points(self.cosines, self.pairs.same)[:2]
+        return rates.roc_points(self.cosines, self.pairs.same)[:2]
 
     def summary(self) -> dict[str, float]:
         return {
             "accuracy": self.headline,
             "std": float(self.accuracies.std()),
             "threshold": self.threshold,
-            "auc": metrics.area_under(*self.roc()),
-            **metrics.summarise_points(self.points),
+            "auc": rates.area_under(*self.roc()),
+            **rates.summarise_points(self.points),
             **self.health.summary(),
         }
 
@@ -97,16 +97,18 @@ class VerificationScore:
             **self.summary(),
             "pairs": len(self.cosines),
             "fold_accuracies": self.accuracies.tolist(),
-            "operating_points": metrics.tabulate_points(self.points),
+            "operating_points": rates.tabulate_points(self.points),
             **self.missing,
         }
 
     def estimates(self) -> dict[str, Estimate]:
-        hits = np.concatenate(metrics.fold_hits(self.cosines, self.pairs.same, self.folds))
+        hits = np.concatenate(rates.fold_hits(self.cosines, self.pairs.same, self.folds))
         pairs = np.arange(len(hits))
         return {
-            "accuracy": Design(*(self._people or (pairs, pairs))).mean(hits, self.headline),
-            "auc": replace(self.trials.auc(), value=metrics.area_under(*self.roc())),
+            "accuracy": ClusteredSample(*(self._people or (pairs, pairs))).mean(
+                hits, self.headline
+            ),
+            "auc": replace(self.trials.auc(), value=rates.area_under(*self.roc())),
             **self.trials.tars_at(self.points),
         }
 
@@ -134,7 +136,7 @@ class VerificationSet:
         return self.pairs.rows.size
 
     def score(self, model: EvalModel) -> VerificationScore | None:
-        share, rows = model.share(len(self.pairs.same)), self.pairs.originals[self.pairs.rows]
+        share, rows = model.own_range(len(self.pairs.same)), self.pairs.originals[self.pairs.rows]
         own = rows[share.start : share.stop]
         second, health, left_out = self._embed(model, own[:, 1] if model.gallery else own)
         first = second

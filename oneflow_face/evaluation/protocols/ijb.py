@@ -26,17 +26,17 @@ from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
 from oneflow_face.distributed.group import Group
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation import metrics
 from oneflow_face.evaluation.features import Extractor, Health, gather_rows
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
-from oneflow_face.evaluation.intervals import Estimate
 from oneflow_face.evaluation.searches import (
     DEFAULT_FPIRS,
     IdentificationScore,
     Searches,
     search_gallery,
 )
-from oneflow_face.evaluation.trials import Trials
+from oneflow_face.evaluation.stats import rates
+from oneflow_face.evaluation.stats.intervals import Estimate
+from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.inference.embed import unit
 
 DEFAULT_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
@@ -89,21 +89,21 @@ class IjbScore:
         )
 
     @cached_property
-    def points(self) -> metrics.Points:
+    def points(self) -> rates.Points:
         far, tar, thresholds = self._curve
         different = len(self.cosines) - int(self.pairs.same.sum())
-        points: dict[float, metrics.OperatingPoint | str] = {}
+        points: dict[float, rates.OperatingPoint | str] = {}
         for target in self.fars:
             # The nearest point may lie above the target. Of two as near, the last has most TAR.
             nearest = len(far) - 1 - np.abs(far[::-1] - target).argmin()
             point = tar[nearest], far[nearest], min(thresholds[nearest], 1)
-            too_small = metrics.too_small(target, different)
-            points[target] = too_small or metrics.OperatingPoint(*map(float, point))
+            too_small = rates.too_small(target, different)
+            points[target] = too_small or rates.OperatingPoint(*map(float, point))
         return points
 
     @cached_property
     def _curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return metrics.roc_points(self.cosines, self.pairs.same)
+        return rates.roc_points(self.cosines, self.pairs.same)
 
     @property
     def headline(self) -> float:
@@ -116,13 +116,13 @@ class IjbScore:
 
     def summary(self) -> dict[str, float]:
         return {
-            **metrics.summarise_points(self.points),
-            "auc": metrics.area_under(*self.roc()),
+            **rates.summarise_points(self.points),
+            "auc": rates.area_under(*self.roc()),
             **self.health.summary(),
         }
 
     def estimates(self) -> dict[str, Estimate]:
-        auc = replace(self.trials.auc(), value=metrics.area_under(*self.roc()))
+        auc = replace(self.trials.auc(), value=rates.area_under(*self.roc()))
         estimates = {"auc": auc} | self.trials.tars_at(self.points)
         return dict(sorted(estimates.items(), key=lambda item: item[0] != _QUOTED))
 
@@ -131,7 +131,7 @@ class IjbScore:
             **self.summary(),
             "pairs": len(self.cosines),
             "templates": len(self.images),
-            "operating_points": metrics.tabulate_points(self.points),
+            "operating_points": rates.tabulate_points(self.points),
         }
 
     def __str__(self) -> str:
@@ -257,7 +257,7 @@ def _embed(
     order = order[np.isin(faces.templates[order], wanted)]
     # A rank takes the templates that start in its share of the faces.
     starts = np.searchsorted(faces.templates[order], faces.templates[order])
-    share, extractor = model.share(len(order)), Extractor(model)
+    share, extractor = model.own_range(len(order)), Extractor(model)
     own = order[(share.start <= starts) & (starts < share.stop)]
     pooled = pool(faces, own, extractor.features(own.tolist(), partial(_load, faces)))
     health, gathered = extractor.health(name), gather_rows(model.context.group, pooled)

@@ -91,7 +91,7 @@ class Estimate:
         return _sum_by_person(people, self.shares) ** 2 - _sum_by_person(people, twice) / 2
 
 
-class Design:
+class ClusteredSample:
     """Whose each trial is, and how many trials it stands for."""
 
     def __init__(self, first: np.ndarray, second: np.ndarray, weights: np.ndarray | None = None):
@@ -126,7 +126,7 @@ class Design:
 
 def mean(hits: np.ndarray, people: np.ndarray) -> Estimate:
     """The share of hits among trials that each belong to one person."""
-    return Design(people, people).mean(hits, float(np.mean(hits)))
+    return ClusteredSample(people, people).mean(hits, float(np.mean(hits)))
 
 
 def compare(name: str, ours: Estimate, theirs: Estimate) -> dict[str, Any]:

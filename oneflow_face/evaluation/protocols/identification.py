@@ -98,7 +98,9 @@ class IdentificationSet:
     def score(self, model: EvalModel) -> IdentificationScore | None:
         images, context, count = self.images, model.context, len(self.images.probes)
         probing, enrolling = Extractor(model), Extractor(model.enrolling)
-        own = list(self._blocks(probing, model.share(count))) or [(np.empty(0, int), np.empty(0))]
+        own = list(self._blocks(probing, model.own_range(count))) or [
+            (np.empty(0, int), np.empty(0))
+        ]
         rows, features = (
             broadcast_array(context.group, gather_rows(context.group, np.concatenate(pieces)))
             for pieces in zip(*own, strict=True)
@@ -110,7 +112,7 @@ class IdentificationSet:
         check_left_out(self.name, left_out, count, self.reading)
         health = probing.health(self.name)
 
-        share, copies = model.share(len(images.gallery)), _Copies(images)
+        share, copies = model.own_range(len(images.gallery)), _Copies(images)
         gallery = self._blocks(enrolling, range(count + share.start, count + share.stop))
         searches = search_gallery(
             probes=(rows, features),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.evaluation.metrics import area_under
+from oneflow_face.evaluation.stats.rates import area_under
 from oneflow_face.system import atomic
 
 

@@ -19,7 +19,7 @@ from oneflow_face.evaluation.features import (
     gather_rows,
 )
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
-from oneflow_face.evaluation.intervals import Estimate, mean
+from oneflow_face.evaluation.stats.intervals import Estimate, mean
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.search import Search
 
@@ -95,7 +95,7 @@ class LabelledSet:
         places = []
         for start in range(0, self.image_count, _ROUND_IMAGES):
             labels = self.dataset.labels[start : start + _ROUND_IMAGES]
-            indices = [start + index for index in model.share(len(labels))]
+            indices = [start + index for index in model.own_range(len(labels))]
             own = np.array(list(chain.from_iterable(extractor.features(indices, load))))
             features = broadcast_array(group, gather_rows(group, own))
             scores, classes = (

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from oneflow_face.evaluation.trials import Trials
+from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.pages.charts import Axis, Chart, Trace, axis_over, outline, percent, rate_axis
 
 _ROC_POINTS = 200

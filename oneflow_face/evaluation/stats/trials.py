@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from oneflow_face.evaluation import metrics
-from oneflow_face.evaluation.intervals import Design, Estimate
-from oneflow_face.evaluation.sampler import Sampler
+from oneflow_face.evaluation.stats import rates
+from oneflow_face.evaluation.stats.intervals import ClusteredSample, Estimate
+from oneflow_face.evaluation.stats.sampler import Sampler
 
 Sides = tuple[np.ndarray, np.ndarray]
 """Something about the first and the second image of each pair."""
@@ -41,8 +41,8 @@ class Scores:
         return np.append(0, np.cumsum(self.counts))
 
     @cached_property
-    def design(self) -> Design:
-        return Design(*self.people, self.weights)
+    def sample(self) -> ClusteredSample:
+        return ClusteredSample(*self.people, self.weights)
 
     @property
     def count(self) -> int:
@@ -56,7 +56,7 @@ class Scores:
         return float(self.above(threshold) / self.count)
 
     def accepted(self, threshold: float) -> Estimate:
-        return self.design.mean(self.cosines > threshold, self.share_above(threshold))
+        return self.sample.mean(self.cosines > threshold, self.share_above(threshold))
 
     def threshold_at(self, rate: float) -> float:
         """The lowest cosine that at most this share of the pairs lie above."""
@@ -113,11 +113,14 @@ class Trials:
     def frr(self, threshold: float) -> Estimate:
         return self.matches.accepted(threshold).complement()
 
-    def point_at(self, far: float) -> metrics.OperatingPoint:
+    def point_at(self, far: float) -> rates.OperatingPoint:
         """The highest TAR with no more than this FAR."""
         threshold = self.non_matches.threshold_at(far)
-        rates = (kind.share_above(threshold) for kind in (self.matches, self.non_matches))
-        return metrics.OperatingPoint(next(rates), next(rates), threshold)
+        return rates.OperatingPoint(
+            tar=self.matches.share_above(threshold),
+            far=self.non_matches.share_above(threshold),
+            threshold=threshold,
+        )
 
     def tar_at(self, far: float) -> Estimate:
         """Other people would give other matches, and another threshold too."""
@@ -138,12 +141,12 @@ class Trials:
             low, moved = 0, replace(moved, step=high)
         return true + replace(moved, value=0, margins=(true.value - low, high - true.value))
 
-    def tars_at(self, points: metrics.Points) -> dict[str, Estimate]:
+    def tars_at(self, points: rates.Points) -> dict[str, Estimate]:
         """Around the points' own TARs, as protocols differ in how they choose a threshold."""
         return {
             f"tar_at_far_{far:g}": replace(self.tar_at(far), value=point.tar)
             for far, point in points.items()
-            if isinstance(point, metrics.OperatingPoint)
+            if isinstance(point, rates.OperatingPoint)
         }
 
     def errors_at(
@@ -184,10 +187,10 @@ class Trials:
         def outscored(by: Scores, cosines: np.ndarray) -> np.ndarray:
             return (by.above(cosines) + by.above(cosines, or_on=True)) / (2 * by.count)
 
-        value, same, different = metrics.area_under(*self.roc()), self.matches, self.non_matches
+        value, same, different = rates.area_under(*self.roc()), self.matches, self.non_matches
         value = min(value, 1)
-        first = same.design.mean(1 - outscored(different, same.cosines), value)
-        second = different.design.mean(outscored(same, different.cosines), value)
+        first = same.sample.mean(1 - outscored(different, same.cosines), value)
+        second = different.sample.mean(outscored(same, different.cosines), value)
         return replace(first + second, value=value)
 
     def roc(self) -> tuple[np.ndarray, np.ndarray]:
