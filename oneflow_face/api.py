@@ -25,7 +25,13 @@ from oneflow_face.weights.source import PYTHON_KEYWORDS, ModelSource
 
 
 class FaceModel:
-    """A trained backbone, from `load_model`."""
+    """A trained backbone that turns images into embeddings. `load_model` returns one.
+
+    Attributes:
+        image_size: The side, in pixels, of the square that each image is fitted or aligned to.
+        embedding_size: The number of values in an embedding.
+        step: The training step of the weights, or None if the model does not record it.
+    """
 
     def __init__(
         self,
@@ -38,13 +44,12 @@ class FaceModel:
         self._whole_images = whole_images
         self._model, self._folder, self._detector = model, folder, detector
         self.step = step
-        """The training step of the weights, where that is known."""
         self.image_size = model.image_size
         self.embedding_size = model.embedding_size
 
     @cached_property
     def class_names(self) -> dict[int, str]:
-        """The name of each training label, from a `classes.csv` beside the model; else empty."""
+        """The name of each training label. It is empty if the model has no `classes.csv`."""
         path = self._folder / NAME_MAP
         return (path.is_file() and read_name_map(path)) or {}
 
@@ -56,11 +61,24 @@ class FaceModel:
         normalise: bool = False,
         batch_size: int = 64,
     ) -> np.ndarray:
-        """float32 (n, embedding_size) for n images, or (embedding_size,) for one by itself.
+        """Embed one image, or several in their order.
 
-        An image is a path, a file's bytes, a PIL image or a uint8 RGB array (height, width, 3).
-        `mirror` adds the mirror image's embedding, and `normalise` scales each row to length 1.
-        With a detector, a photo that has no face is an error, as its row cannot be left out.
+        Args:
+            images: An image, or an iterable of images. An image is a path, a file's bytes, a PIL
+                image or a uint8 RGB array of shape (height, width, 3). Reverse OpenCV's BGR with
+                `image[:, :, ::-1]`.
+            mirror: Add the embedding of each mirror image, as `eval` does.
+            normalise: Scale each embedding to length 1, so that dot products are cosines.
+            batch_size: How many images the model takes at a time.
+
+        Returns:
+            A float32 array of shape (n, embedding_size) for n images, or (embedding_size,) for
+            one image by itself.
+
+        Raises:
+            UserError: An image cannot be read, or the detector finds no face in it. No image is
+                left out, as the rows must match the input. Whole photos are refused too, unless
+                `load_model` was given `detector` or `whole_images`.
         """
         options = EmbedOptions(mirror, normalise, batch_size, leave_out_faceless=False)
         if isinstance(images, np.ndarray) and images.ndim == 4:
@@ -77,7 +95,23 @@ class FaceModel:
         normalise: bool = False,
         batch_size: int = 64,
     ) -> tuple[np.ndarray, list[str]]:
-        """The embeddings and names of a folder or a dataset, as the `embed` command gives them."""
+        """Embed a folder, a list or a dataset, in the order of the `embed` command.
+
+        With a detector, a photo that shows no face is named in the log and left out.
+
+        Args:
+            source: The path of a folder of images, an image list or a dataset.
+            mirror: Add the embedding of each mirror image, as `eval` does.
+            normalise: Scale each embedding to length 1, so that dot products are cosines.
+            batch_size: How many images the model takes at a time.
+
+        Returns:
+            A float32 array of shape (n, embedding_size), and the name of each row's image.
+
+        Raises:
+            UserError: The source or one of its images cannot be read. Whole photos are refused
+                too, unless `load_model` was given `detector` or `whole_images`.
+        """
         images = open_images(Path(source), labelled=False)
         embeddings, rows = self._embed(images, EmbedOptions(mirror, normalise, batch_size))
         return embeddings, list(map(images.name, rows))
@@ -96,20 +130,48 @@ def load_model(
     detector: str | os.PathLike[str] | None = None,
     whole_images: bool = False,
 ) -> FaceModel:
-    """Open a run folder, `RUN:best`, a checkpoint, an ONNX file, or anyone's weights.
+    """Open a trained model, ready to embed images.
 
-    `bgr` says whether the model takes BGR, where its file does not; images are still given as RGB.
-    `detector` is YuNet's or SCRFD's ONNX file, which then finds and aligns each face. Both files
-    may be `hf://` names. Without a detector, large photos need `whole_images` to be shrunk whole.
+    Args:
+        path: A run folder, `RUN:best`, a checkpoint, a file or folder of weights, an ONNX file, or
+            `hf://OWNER/REPO/FILE`. A run folder stands for its latest weights.
+        network: The network that the weights must fit. Built-in networks are recognised without
+            it. Your own `module:function` is only run if you name it here.
+        device: "cpu", "cuda", or "auto" to take a GPU if there is one.
+        bgr: Whether the network takes BGR, for a file that does not record its colour order.
+            Images are given as RGB either way.
+        detector: The path or `hf://` name of YuNet's or SCRFD's ONNX file, which then finds and
+            aligns the main face of each photo.
+        whole_images: Shrink large photos whole instead of refusing them. A detector takes
+            precedence over this.
+
+    Returns:
+        The model, as a `FaceModel`.
+
+    Raises:
+        UserError: The model or the detector is missing, damaged or of an unknown kind, it
+            contradicts `network` or `bgr`, or the device is not available.
     """
     chosen = choose_model(local_path(os.fspath(path)).absolute())
     model = open_model(ModelSource(chosen.path, network, bgr, PYTHON_KEYWORDS), device)
-    finder = None if detector is None else open_detector(os.fspath(detector), device)
-    return FaceModel(model, run_of(chosen.path), chosen.step, finder, whole_images)
+    opened = None if detector is None else open_detector(os.fspath(detector), device)
+    return FaceModel(model, run_of(chosen.path), chosen.step, opened, whole_images)
 
 
 def train(config: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:
-    """Train from a config file or a preset, and return what `train --json` prints."""
+    """Run a training job, as the `train` command does, and wait for it to end.
+
+    Args:
+        config: The path of a config file, or the name of a preset.
+        **settings: Config keys that override the file's, such as `batch_size=64`.
+
+    Returns:
+        The job's summary, with the fields that `train --json` prints.
+
+    Raises:
+        UserError: A setting, the config file or the data is wrong.
+        JobError: The job was set up correctly but could not go on, as when a rank dies.
+    """
     from oneflow_face.engines.select import check_engine
     from oneflow_face.launch.launcher import run_job
     from oneflow_face.training import job
