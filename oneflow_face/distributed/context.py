@@ -23,7 +23,7 @@ class RankContext:
 
     group: Group = field(default_factory=Group)
     background: Group = field(default_factory=Group)
-    """The same ranks again, for one thread beside the main one."""
+    """A second group of the same ranks, which one background thread may use."""
     local_rank: int = 0
     local_size: int = 1
     master_address: str = "127.0.0.1"
@@ -34,13 +34,13 @@ class RankContext:
     has_progress: bool = False
     """Set by a job once it has work to save. Until then, a request to stop ends it at once."""
     beats: int = 0
-    """Units of work finished. If it stands still on all ranks, the job hangs."""
+    """A count of finished work. If it stands still on all ranks, the watchdog reports a hang."""
     expects_slow_work: bool = True
     """On while slow work of unknown length is expected, such as indexing or compiling."""
     launch_id: str = ""
     """The same on rank 0 for every restart of one launch."""
     warnings: list[str] = field(default_factory=list)
-    """Those that this rank has logged, until the job passes them on. Only rank 0 prints any."""
+    """This rank's warnings that the job has not yet sent to rank 0, which alone prints them."""
     failure_hooks: list[Callable[[str], None]] = field(default_factory=list)
     """Called with the cause, from another thread, just before a failed job's process ends."""
     partial_result: dict[str, Any] = field(default_factory=dict)
@@ -61,7 +61,7 @@ class RankContext:
 
     @contextmanager
     def trying(self, what: str) -> Iterator[None]:
-        """For a framework's first contact with the other ranks, which all enter together.
+        """Guard a framework's first contact with the other ranks. All ranks enter together.
 
         It cannot be interrupted, so the watchdog ends the job if it outlasts `connect_timeout`.
         """

@@ -1,4 +1,4 @@
-"""Bytes between ranks, on the host: for checks, votes, verification and checkpoints.
+"""The control plane: bytes between ranks, for checks, votes, verification and checkpoints.
 
 Every exchange in this project starts or ends at rank 0, so a group is a star of sockets. It works
 before a framework is loaded, is the same for every engine, and knows which rank went missing.
@@ -87,7 +87,7 @@ class Group:
                 self.send(data, rank)
 
     def readable(self, seconds: float = 0) -> list[int]:
-        """The ranks that have sent something, or have gone."""
+        """List the ranks that have sent something, or have gone."""
         ranks, poll = {link.fileno(): rank for rank, link in self.links.items()}, select.poll()
         for descriptor in ranks:
             poll.register(descriptor, select.POLLIN)

@@ -27,7 +27,7 @@ _NAMES = {"SHM": "shared memory", "IB": "InfiniBand", "Socket": _TCP}
 
 
 def nccl_setting(name: str) -> str | None:
-    """The variable, or else its first value in NCCL's files. Their home folder is not $HOME's."""
+    """Read a setting as NCCL does: from the environment, or else from its config files."""
     if name in os.environ:
         return os.environ[name]
     files = [_SYSTEM_CONF]
@@ -83,7 +83,7 @@ def fallback_to_tcp(transports: Collection[str]) -> str | None:
 
 
 def _active_adapters() -> list[str]:
-    """A container shows these even where it lacks their devices."""
+    """List the active RDMA links. A container shows them even where it lacks their devices."""
     adapters = []
     for state in sorted(_ADAPTERS.glob("*/ports/*/state")):
         with suppress(OSError):

@@ -49,7 +49,7 @@ class Rendezvous:
     timeout: float
     token: str = field(repr=False)
     channels: int = 1
-    """Groups to form, each with its own sockets."""
+    """The number of groups to form, each with its own sockets."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """JSON values that tell this job from another with the same token."""
 
@@ -100,7 +100,7 @@ class Rendezvous:
         return [rank for rank in everyone if not all(rank in links for links in channels)]
 
     def _callers(self, strangers: set[str]) -> Generator[_Caller | None, None, None]:
-        """Each as it is ready, and None in between. A thread each, as some may say nothing."""
+        """Yield each caller once it is ready, and None meanwhile. Each gets its own thread."""
         pending: list[Future[_Caller | None]] = []
         with closing(listen(self.address, self.port)) as listener:
             listener.settimeout(_ACCEPT_SECONDS)
@@ -219,7 +219,7 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 def _has_gone(link: socket.socket) -> bool:
-    """A rank that waits for the start sends nothing, so there is only its end to read."""
+    """A waiting rank sends nothing, so a readable socket means that it has gone."""
     return bool(Group(links={0: link}).readable())
 
 

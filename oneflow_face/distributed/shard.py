@@ -1,4 +1,4 @@
-"""Which classes a rank holds, and which of them a step uses."""
+"""The class shard that a rank holds, and Partial FC's sampling of its centres for a step."""
 
 import math
 from collections.abc import Iterator
@@ -22,22 +22,22 @@ class Shard:
         return self.stop - self.start
 
     def pieces(self, rows: int) -> Iterator["Shard"]:
-        """The shard in ranges of at most `rows` classes."""
+        """Cut the shard into ranges of at most `rows` classes."""
         for start in range(self.start, self.stop, rows):
             yield Shard(start, min(start + rows, self.stop))
 
     def split(self, at: int) -> tuple["Shard", "Shard"]:
-        """The classes before id `at`, and the rest. Either may be empty."""
+        """Return the classes before id `at`, and the rest. Either may be empty."""
         at = min(max(at, self.start), self.stop)
         return Shard(self.start, at), Shard(at, self.stop)
 
     def budget(self, sample_rate: float) -> int:
-        """The rows that a step uses, unless its positives alone are more."""
+        """Return how many rows a step uses, unless its positives alone are more."""
         return max(1, int(len(self) * sample_rate))
 
 
 def shard_of(num_classes: int, rank: int, size: int) -> Shard:
-    """Shards differ by at most one class, and the larger ones come first."""
+    """Return a rank's shard. Shards differ by at most one class, and larger ones come first."""
     rows, spare = divmod(num_classes, size)
     start = rank * rows + min(rank, spare)
     return Shard(start, start + rows + (rank < spare))
@@ -46,7 +46,7 @@ def shard_of(num_classes: int, rank: int, size: int) -> Shard:
 def sample_rows(
     shard: Shard, labels: np.ndarray, sample_rate: float, seed: int, step: int
 ) -> tuple[np.ndarray | None, np.ndarray]:
-    """Partial FC: every positive in the shard, then random negatives up to the budget.
+    """Sample as Partial FC does: every positive in the shard, then random negatives.
 
     Returns the rows in ascending order (None for all), and each label's place among them (-1 if
     another shard has it).
@@ -67,7 +67,7 @@ def sample_rows(
 
 
 def _ascending_sample(random: np.random.Generator, total: int, count: int) -> np.ndarray:
-    """`count` numbers below `total`, every such set equally likely, in time linear in `count`.
+    """Draw `count` different numbers below `total`, uniformly, in time linear in `count`.
 
     If a coin is tossed for each number, the gaps between the winners are geometric and can be
     drawn directly. The coin gives a few too many, and these are dropped at random.

@@ -14,9 +14,9 @@ from oneflow_face.errors import UserError
 TOKEN = "ONEFLOW_FACE_TOKEN"
 TOKEN_ADVICE = f"Set {TOKEN} to one value on every node, such as one from `openssl rand -hex 32`."
 _FILE = Path(".oneflow-face", "token")
-"""Below the user's home folder."""
+"""The token file's path below the user's home folder."""
 _BYTES = 32
-"""Of a token that we make, a challenge and a proof."""
+"""The length of a token that we make, of a challenge and of a proof."""
 
 
 def new_token() -> str:
@@ -24,7 +24,7 @@ def new_token() -> str:
 
 
 def shared_token() -> str:
-    """The token of processes that were started one by one: the variable, or else the user's file.
+    """Return the token for processes that are started one by one: the variable, or the file's.
 
     Nodes that share a home folder therefore need no set-up.
     """
@@ -42,7 +42,7 @@ def shared_token() -> str:
 
 
 def _create_token_file(path: Path) -> None:
-    """Many ranks may do this at once. A link replaces nothing, even on NFS, so the first wins."""
+    """Make the token file. If many ranks try at once, the first hard link wins, even on NFS."""
     path.parent.mkdir(mode=0o700, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:  # Its mode is 0600.
         print(new_token(), file=file, flush=True)

@@ -17,13 +17,13 @@ _KEPT_BYTES = {"cpu": 128 << 20, "cuda": 1 << 30}
 @dataclass(frozen=True)
 class Tiling:
     rows: int
-    """Classes in one tile."""
+    """The classes in one tile."""
     kept: int
-    """Tiles whose exponentials are kept between the passes. The others are computed again."""
+    """So many tiles keep their exponentials between the passes. The others recompute them."""
 
 
 def tiling(budget: int, global_batch: int, width: int, device: str, value_bytes: int) -> Tiling:
-    """Equal tiles that cover `budget` rows with little padding."""
+    """Choose equal tiles that cover `budget` rows with little padding."""
     kind = "cuda" if device == "cuda" else "cpu"
     most = min(max(_MOST_VALUES[kind] // max(width, global_batch), 256), _MOST_ROWS)
     count = math.ceil(budget / most)

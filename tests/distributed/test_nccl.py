@@ -9,8 +9,8 @@ import torch
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.distributed import nccl
-from oneflow_face.doctor.on_torch import TorchChecks
 from oneflow_face.engines.torch import collectives
+from oneflow_face.engines.torch.checks import TorchChecks
 from oneflow_face.engines.torch.device import Hardware
 from tests.distributed.threads import on_ranks
 from tests.launch.running import until

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from oneflow_face.data.loader import shard as sampling
+from oneflow_face.distributed import shard as sampling
 from oneflow_face.distributed.shard import Shard, sample_rows, shard_of
 from oneflow_face.engines.centres import initial_centres
 

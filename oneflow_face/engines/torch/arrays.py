@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
-    """A C-ordered copy on the host."""
+    """Return a C-ordered copy on the host."""
     copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return (copy.view(torch.uint16) if copy.dtype == torch.bfloat16 else copy).numpy()
 

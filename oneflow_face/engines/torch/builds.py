@@ -26,7 +26,7 @@ _LEAST_DRIVER = {12: 525, 13: 580}
 class Build:
     cuda: Version
     architectures: Sequence[str]
-    """As `torch.cuda.get_arch_list()` names them."""
+    """The GPU architectures, as `torch.cuda.get_arch_list()` names them."""
     releases: Sequence[str] = ()
     """The releases of torch that are published in this build."""
 
@@ -61,11 +61,11 @@ class Mismatch:
     message: str
     """The cause and the remedy."""
     crashes: bool = False
-    """torch takes the GPU and fails at its first kernel. Otherwise it sees no GPU."""
+    """Whether torch would take the GPU and fail at its first kernel, rather than see none."""
 
 
 def published_builds(machine: str = platform.machine()) -> list[Build]:
-    """PyPI's build first. The source is `PYTORCH_RELEASES_CODE_CC` in torch.cuda."""
+    """List torch's builds, PyPI's first. The source is `PYTORCH_RELEASES_CODE_CC` in torch.cuda."""
     releases = "2.11.0", "2.12.0", "2.12.1", "2.13.0", "2.14.0", "2.14.1"
     table = [  # CUDA, architectures on x86_64 and on aarch64, releases
         ((13, 0), "75 80 86 90 100 120", "80 90 100 110 120", releases),
@@ -79,12 +79,12 @@ def published_builds(machine: str = platform.machine()) -> list[Build]:
 
 
 def best_build(gpus: Sequence[Gpu], driver: Version) -> Build:
-    """The first of those that run on the most of these GPUs."""
+    """Choose the build that runs on the most of these GPUs, and the earliest of equals."""
     return max(published_builds(), key=lambda build: sum(build.runs_on(g, driver) for g in gpus))
 
 
 def find_mismatch(count: int | None = None) -> Mismatch | None:
-    """Why torch cannot use the first `count` visible GPUs, or all. None if it can, or none is."""
+    """Say why torch cannot use the first `count` visible GPUs. None means no obstacle."""
     import torch
 
     if failure := driver_failure():

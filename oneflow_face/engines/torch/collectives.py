@@ -1,4 +1,4 @@
-"""Tensors between ranks: over NCCL on GPUs, and gloo on CPUs."""
+"""The data plane: collectives on tensors, over NCCL on GPUs and gloo on CPUs."""
 
 import logging
 import socket
@@ -18,7 +18,7 @@ from oneflow_face.distributed import nccl
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.group import require_same
 from oneflow_face.distributed.rendezvous import listen
-from oneflow_face.engines.collective_trial import try_collectives
+from oneflow_face.engines.collective_check import check_collectives
 from oneflow_face.engines.phases import Phases
 
 log = logging.getLogger(__name__)
@@ -52,16 +52,16 @@ class Collectives:
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = size if group is None else dist.get_world_size(group)
         self.defer: Callable[[Callable[[], None]], None] | None = None
-        """While a step is recorded, it is handed each collective in place of running it."""
+        """While a step is recorded, each collective is passed to this function and is not run."""
         self.transport = ""
         """NCCL's version and the transports that it chose, for the log."""
         self.slow_transport: str | None = None
         """Set if NCCL has fallen back to TCP. It gives the remedy."""
-        self._sums: list[Any] = []
+        self._all_reduces: list[Any] = []
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Without the group, so that a failure here leaves no other rank waiting."""
+        """Simulate the other ranks inside the block, so that a failure leaves none waiting."""
         group, self._group = self._group, None
         try:
             yield
@@ -69,7 +69,7 @@ class Collectives:
             self._group = group
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's rows, in rank order."""
+        """Concatenate every rank's tensor, in rank order: (n, ...) -> (ranks * n, ...)."""
         if self.size == 1:
             return tensor
         if self._group is None:
@@ -79,15 +79,15 @@ class Collectives:
         return out
 
     def all_gather_stacked(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, stacked in rank order."""
+        """Stack every rank's tensor, in rank order: (...) -> (ranks, ...)."""
         return self.all_gather(tensor[None])
 
     def all_gather_with_gradient(self, tensor: Tensor) -> Tensor:
-        """The same under autograd. Its backward is a reduce-scatter of all the ranks' gradients."""
+        """Do `all_gather_stacked` under autograd. Its backward is a reduce-scatter."""
         return _AllGather.apply(tensor, self)
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
-        """This rank's share of the rows of the sum over ranks."""
+        """Sum over the ranks, and keep this rank's rows: (ranks * n, ...) -> (n, ...)."""
         if self.size == 1:
             return tensor
         if self._group is None:
@@ -97,18 +97,18 @@ class Collectives:
         return out
 
     def all_reduce_async(self, tensor: Tensor) -> None:
-        """Begin to sum in place over the ranks."""
+        """Start to sum in place over the ranks. `wait_for_all_reduces` finishes it."""
 
         def start() -> None:
-            self._sums.append(dist.all_reduce(tensor, group=self._group, async_op=True))
+            self._all_reduces.append(dist.all_reduce(tensor, group=self._group, async_op=True))
 
         if self._group is not None:
             self._run(start)
 
     def wait_for_all_reduces(self) -> None:
         def wait() -> None:
-            while self._sums:
-                self._sums.pop(0).wait()
+            while self._all_reduces:
+                self._all_reduces.pop(0).wait()
 
         if self._group is not None:
             self._run(wait)
@@ -123,10 +123,11 @@ class Collectives:
             self._wait_for_device()
 
     def _run(self, collective: Callable[[], object]) -> None:
-        """NCCL only queues a collective, and the host blocks at some later use of the device.
+        """Run a collective, and let the watchdog see that this rank waits for others.
 
-        While slow work is expected, that would look like compiling, which has no time limit. So a
-        rank then waits here, under the mark, unless its caller has set one.
+        NCCL only queues a collective, and the host blocks at some later use of the device. During
+        start-up the watchdog would take that for compiling, which has no time limit. The rank then
+        waits for the device here instead.
         """
 
         def run() -> None:
@@ -180,9 +181,9 @@ def join(context: RankContext, device: torch.device, phases: Phases) -> Collecti
 
 
 def _connect(context: RankContext, device: torch.device, phases: Phases) -> Collectives:
-    """The ranks meet at a store of their own.
+    """Form the process group at a TCPStore of our own.
 
-    torchrun's would listen on every interface, and keeps the keys of an attempt that failed.
+    torchrun's store would listen on every interface, and keeps the keys of an attempt that failed.
     """
     host, first = context.master_address, context.rank == 0
     listener: socket.socket | None = listen(host, context.engine_port) if first else None
@@ -207,14 +208,14 @@ def _connect(context: RankContext, device: torch.device, phases: Phases) -> Coll
         )
     wait = partial(torch.cuda.synchronize, device) if cuda else lambda: None
     collectives = Collectives(dist.group.WORLD, phases, context=context, wait_for_device=wait)
-    try_collectives(context, partial(exchange, collectives, device))
+    check_collectives(context, partial(exchange, collectives, device))
     return collectives
 
 
 def exchange(
     collectives: Collectives, device: torch.device, name: str, own: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """One collective, as `collective_trial` asks for it."""
+    """Run the named collective for `collective_check`. Returns its result and its seconds."""
     tensor = torch.from_numpy(own).to(device)
     collectives.wait()
     started = time.perf_counter()

@@ -35,10 +35,10 @@ IN_PLACE = {"triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
 class Hardware:
     device: torch.device
     dtype: torch.dtype = torch.float32
-    """Of activations and matrix products. Weights and sums stay in float32."""
+    """The precision of activations and matrix products. Weights and sums stay in float32."""
     graph: bool = False
     eager: frozenset[Part] = frozenset()
-    """The parts that run as written in graph mode. It may change at any time."""
+    """The parts that are not compiled even in graph mode. The self-check may add to them."""
     _copies: Any = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -61,14 +61,14 @@ class Hardware:
         return self.device.type == "cuda"
 
     def compile(self, part: Part, function: Function, **options: Any) -> Function:
-        """`options` are Inductor's."""
+        """Compile a function of `part` with Inductor's `options`, unless that part is eager."""
         if not self.graph:
             return function
         torch._dynamo.config.recompile_limit = _MOST_SHAPES
         compiled = torch.compile(function, dynamic=False, options=options)
 
-        def region(*arguments: Any) -> Any:
-            return (function if part in self.eager else compiled)(*arguments)
+        def region(*arguments: Any, **keywords: Any) -> Any:
+            return (function if part in self.eager else compiled)(*arguments, **keywords)
 
         return region  # type: ignore[return-value]
 
@@ -81,11 +81,11 @@ class Hardware:
         return self.send(torch.from_numpy(array))
 
     def staging(self, size: int) -> Tensor:
-        """Bytes on the host that `send` need not copy first."""
+        """Allocate bytes on the host. For a GPU they are pinned, so `send` need not copy them."""
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._copies is not None)
 
     def send(self, tensor: Tensor) -> Tensor:
-        """On a GPU the copy is from pinned memory, beside the work that is already queued."""
+        """Copy a tensor to the device. On a GPU the copy overlaps the work that is queued."""
         if self._copies is None:
             return tensor.to(self.device)
         with torch.cuda.stream(self._copies):
@@ -130,7 +130,7 @@ def choose_device(wanted: str, local_rank: int = 0, local_size: int = 1) -> torc
 
 
 def generation(device: torch.device) -> int | None:
-    """A GPU's major compute capability."""
+    """Return a GPU's major compute capability, or None for a CPU."""
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
 
 

@@ -15,7 +15,7 @@ from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.seeds import Purpose, generator
 
 PROJECTION = "torch.teacher_projection"
-"""Its name in a checkpoint's optimiser state."""
+"""The name, in a checkpoint's optimiser state, of the projection to the teacher's width."""
 
 
 class Distillation:
@@ -32,7 +32,7 @@ class Distillation:
             self.backbone.load_weights(teacher.model[1])
             self.backbone.module.requires_grad_(False)
         self.parameters: dict[str, nn.Parameter] = {}
-        """They learn with the backbone's, and are no part of the model."""
+        """These are trained with the backbone, but are no part of the model."""
         if teacher.embedding_size != settings.embedding_size:
             shape = teacher.embedding_size, settings.embedding_size
             first = generator(settings.seed, Purpose.PROJECTION).normal(0, shape[1] ** -0.5, shape)
@@ -40,21 +40,21 @@ class Distillation:
         self._distance = hardware.compile("head", _mean_distance)
 
     def host_targets(self, images: np.ndarray) -> np.ndarray:
-        """(passes, batch, width) from a teacher that cannot be part of the device's work."""
+        """Embed with a teacher that the host runs, such as an ONNX file: (passes, batch, width)."""
         if self._on_host is None:
             return np.empty(0, np.float32)
         sized = (_resized(each, self._size).numpy() for each in torch.from_numpy(images))
         return np.stack([self._on_host(each) for each in sized])
 
     def targets(self, images: Tensor, **options: Any) -> Tensor:
-        """(batch, width) from a teacher on the device. `options` are `Backbone.eval_forward`'s."""
+        """Embed with a teacher on the device. `options` go to `Backbone.eval_forward`."""
         assert self.backbone
         return self.backbone.eval_forward(_resized(images, self._size), **options)
 
     def distance(
         self, embeddings: Tensor, targets: Tensor, weights: Tensor, total_weight: Tensor
     ) -> Tensor:
-        """These images' part of the mean over the whole step, on all ranks."""
+        """Return these images' term of the mean cosine distance over the global batch."""
         projection = self.parameters.get(PROJECTION)
         return self._distance(embeddings, projection, targets, weights, total_weight)
 
@@ -71,7 +71,7 @@ def _mean_distance(
 
 
 def _resized(images: Tensor, size: int) -> Tensor:
-    """uint8 (n, side, side, 3), by the filter that `data.images.decode.fit` uses."""
+    """Resize uint8 (n, side, side, 3) with the filter that `data.images.decode.fit` uses."""
     if images.shape[1] == size:
         return images
     planes = images.permute(0, 3, 1, 2).float()

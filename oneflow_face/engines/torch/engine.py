@@ -18,7 +18,7 @@ from oneflow_face.engines.data_wait import DataWait
 from oneflow_face.engines.interface import Arrays, Rates, StepStats, Teacher
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.saved_teacher import CHECKSUM, check_teacher
-from oneflow_face.engines.torch import trial
+from oneflow_face.engines.torch import self_check
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
 from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.data_wait import GpuDataWait
@@ -47,7 +47,7 @@ class TorchEngine:
         self._hardware, self._collectives = hardware, collectives
         self._step = step = Step(settings, spec, shard, hardware, collectives, phases, teacher)
         self._backbone, self._head = step.backbone, step.head
-        trial.choose_path(step, group)
+        self_check.choose_path(step, group)
         graphs = "CUDA graphs" if step.replay.on else ""
         facts = f"torch {torch.__version__}", str(hardware), graphs, collectives.transport
         self.description = ", ".join(filter(None, facts))
@@ -72,7 +72,7 @@ class TorchEngine:
     def step(self, batch: Batch, rates: Rates) -> None:
         self._step(batch, rates)
         if failure := self._step.replay.take_failure():
-            log.warning(trial.WITHOUT_REPLAY, failure)
+            log.warning(self_check.WITHOUT_REPLAY, failure)
 
     def read_stats(self) -> StepStats:
         self._collectives.wait()
@@ -106,7 +106,7 @@ class TorchEngine:
             tensor.copy_(to_tensor(state[name]))
 
     def _trained(self) -> dict[str, Tensor]:
-        """What the backbone's optimiser changes, but for the model itself."""
+        """Return the optimiser's state, and the parameters that are no part of the model."""
         parameters = self._step.distillation.parameters if self._step.distillation else {}
         return self._step.flat.named_state() | {name: p.detach() for name, p in parameters.items()}
 
@@ -127,7 +127,7 @@ class TorchEngine:
 
     @contextmanager
     def trace(self, path: Path) -> Iterator[None]:
-        """The phases become named ranges, which Nsight also sees."""
+        """Profile the block. The step's phases become named ranges, which Nsight also sees."""
         cuda = self._hardware.device.type == "cuda"
 
         @contextmanager

@@ -1,6 +1,6 @@
-"""All that changes from step to step, at fixed addresses on the device, sent in one upload."""
+"""A step's inputs. They reach the device in one upload, and lie at fixed addresses there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -34,27 +34,27 @@ class InputBuffer:
         self._hardware = hardware
         self._shapes: list[tuple[int, ...]] = []
 
-    def fill(self, *arrays: np.ndarray) -> Inputs:
-        """The same object each time, for as long as the shapes stay."""
-        if self._shapes != [array.shape for array in arrays]:
+    def fill(self, **arrays: np.ndarray) -> Inputs:
+        """Upload an array for each field. The tensors stay the same while the shapes do."""
+        if self._shapes != [array.shape for array in arrays.values()]:
             self._allocate(arrays)
         staged = self._hardware.staging(len(self._bytes))
         on_host = staged.numpy()
-        for array, span in zip(arrays, self._spans, strict=True):
-            on_host[span] = array.reshape(-1).view(np.uint8)
+        for name, array in arrays.items():
+            on_host[self._spans[name]] = array.reshape(-1).view(np.uint8)
         self._bytes.copy_(self._hardware.send(staged))
         return self._inputs
 
-    def _allocate(self, arrays: Sequence[np.ndarray]) -> None:
-        self._shapes = [array.shape for array in arrays]
-        self._spans: list[slice] = []
+    def _allocate(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._shapes = [array.shape for array in arrays.values()]
+        self._spans: dict[str, slice] = {}
         size = 0
-        for array in arrays:
-            self._spans.append(slice(size, size + array.nbytes))
+        for name, array in arrays.items():
+            self._spans[name] = slice(size, size + array.nbytes)
             size += array.nbytes + -array.nbytes % _ALIGNMENT
         self._bytes = torch.empty(size, dtype=torch.uint8, device=self._hardware.device)
-        views = (
-            self._bytes[span].view(getattr(torch, array.dtype.name)).view(array.shape).detach()
-            for array, span in zip(arrays, self._spans, strict=True)
-        )
-        self._inputs = Inputs(*views)
+        views = {
+            name: self._bytes[self._spans[name]].view(getattr(torch, a.dtype.name)).view(a.shape)
+            for name, a in arrays.items()
+        }
+        self._inputs = Inputs(**{name: view.detach() for name, view in views.items()})

@@ -11,17 +11,17 @@ State = dict[str, Tensor]
 
 
 class Optimiser:
-    """A rule in two halves, between which the head stores the state. By default it has none."""
+    """An update rule in two halves, so that the head can store the new state between them."""
 
     def new_state(self, weights: Tensor) -> State:
         return {}
 
     def advance(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> State:
-        """The next state."""
+        """Return the next state."""
         return {}
 
     def move(self, weights: Tensor, state: State, gradient: Tensor, lr: Tensor) -> Tensor:
-        """The next weights, given the next state."""
+        """Return the next weights, given the next state."""
         raise NotImplementedError
 
     def update(
@@ -115,15 +115,19 @@ class RowWise(Optimiser):
         return cosine * weights - along * gradient
 
     def _squared(self, weights: Tensor, gradient: Tensor) -> Tensor:
-        """|g|^2. `gradient` is at a right angle to the weights, and shrinks as they grow."""
+        """Return |g|^2. `gradient` is at a right angle to the weights, and shrinks as they grow."""
         first, second = (each.square().sum(1, keepdim=True) for each in (weights, gradient))
         return first * second / self.image_gradient**2
 
 
 def optimiser_for(settings: OptimiserSettings) -> Optimiser:
     if settings.optimizer == "adamw":
-        betas = settings.momentum, settings.adam_beta2
-        return AdamW(*betas, settings.adam_eps, settings.weight_decay)
+        return AdamW(
+            beta1=settings.momentum,
+            beta2=settings.adam_beta2,
+            eps=settings.adam_eps,
+            weight_decay=settings.weight_decay,
+        )
     return SGD(settings.momentum, settings.weight_decay, settings.weight_decay_mode == "decoupled")
 
 

@@ -27,9 +27,9 @@ class Replay:
         self._pieces: list[Work] = []
 
     def run(self, work: Work, key: object) -> None:
-        """`work` must launch the same kernels on the same tensors while `key` stays equal.
+        """Run `work`, or replay it. While `key` stays equal, it must launch the same kernels.
 
-        It runs once as it is before it is recorded, as compiling and tuning cannot be.
+        It runs once plainly before it is recorded, as compiling and tuning cannot be recorded.
         """
         if not self.on or key != self._key:
             self.release()
@@ -43,12 +43,12 @@ class Replay:
             piece()
 
     def take_failure(self) -> str | None:
-        """Why a recording turned the replay off, once."""
+        """Return why recording failed, if it has since the last call."""
         failure, self._failure = self._failure, None
         return failure
 
     def release(self) -> None:
-        """The graphs keep their activations' memory to themselves, so other work needs this."""
+        """Drop the graphs, which hold on to their activations' memory, so that other work fits."""
         self._key = None
         if self._pieces:
             torch.cuda.synchronize()
@@ -57,7 +57,7 @@ class Replay:
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        """One for all recordings, as cuBLAS keeps a workspace for each stream for good."""
+        """All recordings share one stream, as cuBLAS never frees a stream's workspace."""
         return torch.cuda.Stream()
 
 
@@ -68,7 +68,7 @@ class _Recording:
         self._pieces: list[Work] = []
 
     def of(self, work: Work, stream: torch.cuda.Stream) -> list[Work]:
-        """Nothing runs on the device, and nothing reaches another rank."""
+        """Record `work` as graphs and collectives in turn. None of them runs yet."""
         torch.cuda.synchronize()
         gc.collect()
         torch.cuda.empty_cache()

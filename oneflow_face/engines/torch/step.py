@@ -1,7 +1,17 @@
-"""One training step. Nothing in it reads a value back from the device.
+"""One training step of one rank: a data-parallel backbone and a class-sharded head.
 
-Its device work is compiled regions and collectives, with a few operators between them. All that
-changes comes in through `Inputs`, so that work can be recorded once and replayed.
+    1. The backbone embeds this rank's images.
+    2. The head takes the loss of the global batch, with two all-gathers and a reduce-scatter.
+    3. The backbone runs backward. Each bucket of its gradient is all-reduced as soon as it is full.
+    4. The ranks all-gather whether their results are finite.
+    5. If all are, each rank updates its copy of the backbone, and then its own shard of the head.
+
+With `gradient_acc`, 1 to 3 repeat, and only the last pass all-reduces. That, or a teacher, adds an
+all-gather of the images' total weight. A teacher's loss is all-gathered too, and `sync_bn` adds
+collectives in every BatchNorm.
+
+Nothing here reads a value back from the device, and all that changes between steps comes in through
+`Inputs`. The step can therefore be recorded once and replayed as CUDA graphs.
 """
 
 from functools import partial
@@ -24,7 +34,7 @@ from oneflow_face.engines.torch.backbone.sync_bn import synchronise
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import DTYPES, IN_PLACE, Hardware
 from oneflow_face.engines.torch.distillation import Distillation
-from oneflow_face.engines.torch.head.head import Head, Pending
+from oneflow_face.engines.torch.head.head import Head, SavedForUpdate
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.inputs import InputBuffer, Inputs
@@ -40,13 +50,18 @@ from oneflow_face.seeds import Purpose, key
 def build_head(
     settings: Settings, shard: Shard, hardware: Hardware, collectives: Collectives
 ) -> Head:
-    sizes = collectives.size, hardware.device.type, hardware.dtype.itemsize
     return Head(
         shard,
         settings.embedding_size,
         margin=Margin.from_settings(settings),
         optimiser=head_optimiser_for(settings),
-        tiling=tiling_for(settings, shard, *sizes),
+        tiling=tiling_for(
+            settings,
+            shard,
+            ranks=collectives.size,
+            device=hardware.device.type,
+            value_bytes=hardware.dtype.itemsize,
+        ),
         hardware=hardware,
         collectives=collectives,
         split=settings.model_parallel,
@@ -68,12 +83,8 @@ class Step:
     ) -> None:
         if settings.teacher and not teacher:
             raise ValueError("the settings name a teacher, and the engine was given none")
-        self.settings, self.hardware, self.collectives, self.phases = (
-            settings,
-            hardware,
-            collectives,
-            phases,
-        )
+        self.settings, self.hardware = settings, hardware
+        self.collectives, self.phases = collectives, phases
         self.backbone = Backbone(
             spec,
             hardware,
@@ -95,17 +106,19 @@ class Step:
         self.buckets = Buckets(
             self.flat,
             collectives,
-            settings.nccl_fusion_threshold_mb,
-            settings.nccl_fusion_max_ops,
-            DTYPES[settings.allreduce_precision],
+            threshold_mb=settings.nccl_fusion_threshold_mb,
+            max_ops=settings.nccl_fusion_max_ops,
+            wire=DTYPES[settings.allreduce_precision],
             reentrant=isinstance(module, OwnBackbone),
         )
         self.head = build_head(settings, shard, hardware, collectives)
-        self.scaler = LossScaler(hardware.device, hardware.dtype == torch.float16, bool(teacher))
+        self.scaler = LossScaler(
+            hardware.device, scaled=hardware.dtype == torch.float16, has_teacher=bool(teacher)
+        )
         self.replay = Replay(collectives)
         self._buffer, self._tiles = InputBuffer(hardware), 0
-        self._assess = hardware.compile("optimiser", self._assessed)
-        self._commit = hardware.compile("optimiser", self._committed, **IN_PLACE)
+        self._compiled_check = hardware.compile("optimiser", self._check_finite)
+        self._compiled_update = hardware.compile("optimiser", self._update_backbone, **IN_PLACE)
 
     def __call__(self, batch: Batch, rates: Rates) -> None:
         self.hardware.seed(
@@ -115,12 +128,13 @@ class Step:
         work = partial(self._launch, inputs, frozen)
         if self.phases.timed:  # A replay has no phases.
             self.replay.release()
-        self.replay.run(work, ([each.shape for each in inputs], frozen))
+        self.replay.run(work, key=([each.shape for each in inputs], frozen))
 
     def _upload(self, batch: Batch, rates: Rates) -> Inputs:
         passes, rows = self.settings.gradient_acc, np.empty(0, np.int32)
         if batch.rows is not None:
-            # Many positives can need one more tile. It then stays, so that shapes settle.
+            # A step with many positives can need one more tile. Later steps keep that tile, so
+            # that the shapes settle.
             rows = self.head.tiled(batch.rows, at_least=self._tiles)
             self._tiles = len(rows)
         labels = batch.labels.reshape(self.collectives.size, passes, -1).swapaxes(0, 1)
@@ -130,49 +144,67 @@ class Step:
             with self.phases("backbone"):
                 targets = self.distillation.host_targets(images)
         return self._buffer.fill(
-            images,
-            batch.weights.reshape(passes, -1),
-            labels.reshape(passes, -1),
-            rows,
-            *(np.array(value, np.float32) for value in (rates.lr, rates.head_lr, rates.margin)),
-            rounding_seed(self.settings.seed, batch.step, self.head.shard),
-            targets,
+            images=images,
+            weights=batch.weights.reshape(passes, -1),
+            labels=labels.reshape(passes, -1),
+            rows=rows,
+            lr=np.array(rates.lr, np.float32),
+            head_lr=np.array(rates.head_lr, np.float32),
+            margin=np.array(rates.margin, np.float32),
+            rounding_seed=rounding_seed(self.settings.seed, batch.step, self.head.shard),
+            targets=targets,
         )
 
     def _launch(self, inputs: Inputs, frozen: bool) -> None:
-        before = self.statistics.keep()
-        losses, gradient, pending = self._gradients(inputs, frozen)
+        """Queue all the device's work for the step. With `frozen`, only the head learns."""
+        old_statistics = self.statistics.keep()
+        losses, gradient, saved = self._forward_backward(inputs, frozen)
         with self.phases("backbone"):
             if not frozen:
                 self.buckets.finish()
-            now = self.statistics.copy()
-            norm, finite = self._assess(losses, gradient, now)
-            votes, lr = self.collectives.all_gather(finite), None if frozen else inputs.lr
-            finite = self._commit(votes, losses, norm, lr, before, now)
+            new_statistics = self.statistics.copy()
+            norm, finite_here = self._compiled_check(losses, gradient, new_statistics)
+            finite = self._compiled_update(
+                finite_by_rank=self.collectives.all_gather(finite_here),
+                losses=losses,
+                norm=norm,
+                lr=None if frozen else inputs.lr,
+                kept_statistics=old_statistics,
+                new_statistics=new_statistics,
+            )
             self.statistics.load_kept()
         with self.phases("head"):
-            self.head.update(pending, inputs.head_lr, finite, inputs.rounding_seed)
+            self.head.update(saved, lr=inputs.head_lr, finite=finite, seed=inputs.rounding_seed)
 
-    def _gradients(self, inputs: Inputs, frozen: bool) -> tuple[list[Tensor], Tensor, Pending]:
-        """Every forward and backward pass of a step. They share one draw of rows.
+    def _forward_backward(
+        self, inputs: Inputs, frozen: bool
+    ) -> tuple[list[Tensor], Tensor, SavedForUpdate]:
+        """Run every pass of the step. They all use the same sampled centres.
 
-        The losses are the head's and then any teacher's, and are equal on all ranks.
+        Returns the losses (the head's, and then any teacher's), which are equal on all ranks, the
+        embeddings' gradient, and what the head needs for its update.
         """
         passes, distillation = self.settings.gradient_acc, self.distillation
         rows = inputs.rows if len(inputs.rows) else self.head.all_rows
-        total = self._over_ranks(inputs.weights) if passes > 1 or distillation else None
+        total = self._sum_over_ranks(inputs.weights) if passes > 1 or distillation else None
         forward = self.backbone.embed if frozen else self.backbone.train_forward
         results, distances = [], []
         for index in range(passes):
             images, weights = inputs.images[index], inputs.weights[index]
             with self.phases("backbone"):
-                if distillation:  # First, so that its activations are gone before ours pile up.
+                if distillation:  # It runs first, so that its activations are freed before ours.
                     on_host = len(inputs.targets)
                     targets = inputs.targets[index] if on_host else distillation.targets(images)
                 embeddings = forward(images)
             with self.phases("head"):
-                samples = embeddings.detach(), weights, inputs.labels[index]
-                loss, gradient, pending = self.head.forward(*samples, rows, inputs.margin, total)
+                loss, gradient, saved = self.head.forward(
+                    embeddings.detach(),
+                    weights=weights,
+                    labels=inputs.labels[index],
+                    rows=rows,
+                    margin_share=inputs.margin,
+                    total_weight=total,
+                )
                 outputs, gradients = [embeddings], [gradient]
                 if distillation and total is not None:
                     outputs.append(distillation.distance(embeddings, targets, weights, total))
@@ -180,45 +212,47 @@ class Step:
                     distances.append(outputs[-1].detach())
             if not frozen:
                 self._backward(outputs, gradients, last=index == passes - 1)
-            results.append((loss, gradient, pending))
+            results.append((loss, gradient, saved))
         if passes > 1:
-            losses, of_passes, pendings = zip(*results, strict=True)
-            loss, gradient = torch.stack(losses).sum(), torch.cat(of_passes)
-            pending = Pending.joined(pendings)
-        teacher_loss = [self._over_ranks(torch.stack(distances))] if distances else []
-        return [loss, *teacher_loss], gradient, pending
+            losses, embedding_gradients, all_saved = zip(*results, strict=True)
+            loss, gradient = torch.stack(losses).sum(), torch.cat(embedding_gradients)
+            saved = SavedForUpdate.joined(all_saved)
+        teacher_loss = [self._sum_over_ranks(torch.stack(distances))] if distances else []
+        return [loss, *teacher_loss], gradient, saved
 
-    def _over_ranks(self, values: Tensor) -> Tensor:
+    def _sum_over_ranks(self, values: Tensor) -> Tensor:
         return self.collectives.all_gather_stacked(values.sum()).sum()
 
     def _backward(self, outputs: list[Tensor], gradients: list[Tensor], last: bool) -> None:
         with self.phases("backbone"):
             # Computing a block again would count its batch twice in BatchNorm's statistics.
             counted = self.statistics.copy() if self.settings.activation_checkpointing else None
-            self.buckets.backward(outputs, list(map(self.scaler.scaled, gradients)), reduce=last)
+            scaled = [self.scaler.scaled(gradient) for gradient in gradients]
+            self.buckets.backward(outputs, scaled, all_reduce=last)
             if counted is not None:
                 self.statistics.load(counted)
 
-    def _assessed(
-        self, losses: list[Tensor], gradient: Tensor, now: list[Tensor]
+    def _check_finite(
+        self, losses: list[Tensor], gradient: Tensor, statistics: list[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        """The norm of the backbone's gradient, and (1,) whether this rank's step is finite."""
+        """Return the backbone's gradient norm, and (1,) whether this rank's step is finite."""
         norm = self.flat.gradient_norm(self.scaler.scale)
-        finite = torch.stack([each.isfinite().all() for each in (*losses, gradient, norm, *now)])
-        return norm, finite.all().float()[None]
+        finite = [each.isfinite().all() for each in (*losses, gradient, norm, *statistics)]
+        return norm, torch.stack(finite).all().float()[None]
 
-    def _committed(
+    def _update_backbone(
         self,
-        votes: Tensor,
+        *,
+        finite_by_rank: Tensor,
         losses: list[Tensor],
         norm: Tensor,
         lr: Tensor | None,
-        kept: list[Tensor],
-        now: list[Tensor],
+        kept_statistics: list[Tensor],
+        new_statistics: list[Tensor],
     ) -> Tensor:
         """If every rank's step is finite, update the weights and keep the new statistics."""
-        finite = votes.all()
-        for old, new in zip(kept, now, strict=True):
+        finite = finite_by_rank.all()
+        for old, new in zip(kept_statistics, new_statistics, strict=True):
             old.copy_(torch.where(finite, new, old))
         if lr is not None:
             self.flat.step(lr, norm, self.scaler.scale, finite)

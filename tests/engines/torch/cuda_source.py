@@ -141,9 +141,12 @@ def head(classes, **changes):
     made.tiling = type(made.tiling)(rows=min(classes, 32768), kept=0)
     with torch.device("meta"):
         labels, one = torch.zeros(8 * 128, dtype=torch.int64), torch.ones(())
-        samples = torch.ones(128, 512), torch.ones(128), labels
-    loss, _, pending = made.forward(*samples, made.upload_rows(np.arange(9)), one)
-    made.update(pending, one, loss.isfinite(), one.int())
+        embeddings, weights = torch.ones(128, 512), torch.ones(128)
+    rows = made.upload_rows(np.arange(9))
+    loss, _, saved = made.forward(
+        embeddings, weights=weights, labels=labels, rows=rows, margin_share=one
+    )
+    made.update(saved, lr=one, finite=loss.isfinite(), seed=one.int())
 
 
 def block(network):
@@ -163,8 +166,15 @@ def optimiser():
     hardware = Hardware(torch.device("cpu"), torch.float16, graph=True)
     step = Step(settings, ModelSpec(network="y1"), Shard(0, 9), hardware, Collectives(), Phases())
     one, now = torch.ones(()), step.statistics.copy()
-    norm, votes = step._assess([one], torch.ones(128, 512), now)
-    step._commit(votes, [one], norm, one.clone(), step.statistics.keep(), now)
+    norm, votes = step._compiled_check([one], torch.ones(128, 512), now)
+    step._compiled_update(
+        finite_by_rank=votes,
+        losses=[one],
+        norm=norm,
+        lr=one.clone(),
+        kept_statistics=step.statistics.keep(),
+        new_statistics=now,
+    )
 
 
 def describe(kernel):

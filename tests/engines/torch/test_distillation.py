@@ -14,7 +14,7 @@ from oneflow_face.engines.torch.distillation import PROJECTION, _resized
 from oneflow_face.models.build import build_backbone
 from tests.engines.torch import cuda_graphs, teachers
 from tests.engines.torch.engines import CLASSES, RATES, Rig, differing, gap
-from tests.engines.torch.test_trial import THREE_LAYERS, miscompile
+from tests.engines.torch.test_self_check import THREE_LAYERS, miscompile
 
 teacher = cache(teachers.teacher)
 

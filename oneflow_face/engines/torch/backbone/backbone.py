@@ -66,13 +66,13 @@ class Backbone:
 
     @torch.no_grad()
     def eval_forward(self, images: Tensor, apply: Callable[..., Any] = _apply) -> Tensor:
-        """`embed` with the compiled stages, for batches of one size."""
+        """Embed in eval mode with the compiled stages, which suit batches of one size."""
         self._set_training(False)
         return self._run(self._compiled, images, apply)
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
-        """Eagerly, as batches come in any size."""
+        """Embed in eval mode. The stages run eagerly, as batches come in any size."""
         self._set_training(False)
         return self._run(self._stages, images, _apply)
 

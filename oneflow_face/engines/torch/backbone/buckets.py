@@ -17,7 +17,7 @@ from oneflow_face.errors import UserError
 
 
 def group_slots(slots: Sequence[Slot], most_values: float, most_tensors: int) -> list[list[Slot]]:
-    """Runs of neighbouring slots within both bounds. An oversized tensor travels alone."""
+    """Group neighbouring slots within both bounds. An oversized tensor gets its own bucket."""
     buckets: list[list[Slot]] = []
     for slot in slots:
         last = buckets[-1] if buckets else []
@@ -29,9 +29,10 @@ def group_slots(slots: Sequence[Slot], most_values: float, most_tensors: int) ->
 
 
 class Buckets:
-    """With `reentrant`, the backbone may call backward itself, which `autograd.grad` forbids.
+    """Runs the backbone's backward pass, and all-reduces its gradient as DDP would.
 
-    Its gradients then pass through `.grad`, at the cost of one more call for each.
+    With `reentrant`, the backbone may call backward itself, which `autograd.grad` forbids. Its
+    gradients then pass through `.grad`, at the cost of one more call for each.
     """
 
     def __init__(
@@ -51,24 +52,25 @@ class Buckets:
         self._sizes = [len(group) for group in groups]
         # For each bucket, during backward: its gradients so far, each with its place in the sum.
         self._arrived: list[list[tuple[Tensor, Tensor]]] = []
-        self._added, self._reduce = 0, False
+        self._added, self._all_reduce = 0, False
         self._sent: list[Tensor] = []
         for bucket, group in enumerate(groups):
             for slot in group:
-                place = bucket, slot.view(flat.gradient)
+                place = slot.view(flat.gradient)
                 if reentrant:
-                    slot.parameter.register_post_accumulate_grad_hook(partial(self._take, *place))
+                    take = partial(self._take, bucket, place)
+                    slot.parameter.register_post_accumulate_grad_hook(take)
                 else:
-                    slot.parameter.register_hook(partial(self._receive, *place))
+                    slot.parameter.register_hook(partial(self._receive, bucket, place))
 
-    def backward(self, outputs: list[Tensor], gradients: list[Tensor], reduce: bool) -> None:
-        """Add to the flat gradient. With `reduce`, also start to sum it over the ranks.
+    def backward(self, outputs: list[Tensor], gradients: list[Tensor], all_reduce: bool) -> None:
+        """Add to the flat gradient. With `all_reduce`, also start each bucket's all-reduce.
 
-        It stays on the calling thread. A CUDA graph's capture must end where it began, and cuDNN
-        keeps its tuning for each thread, so it would otherwise tune again inside a capture.
+        Backward stays on the calling thread. A CUDA graph's capture must end where it began, and
+        cuDNN keeps its tuning for each thread, so it would otherwise tune again inside a capture.
         """
         self._arrived, self._sent = [[] for _ in self._slices], []
-        self._added, self._reduce = 0, reduce
+        self._added, self._all_reduce = 0, all_reduce
         try:
             with torch.autograd.set_multithreading_enabled(False):
                 if self._reentrant:
@@ -92,14 +94,14 @@ class Buckets:
         if not self._arrived or gradient is None:
             return None
         if bucket < self._added:  # Only a reentrant backward brings a parameter twice.
-            if self._reduce and self._collectives.size > 1:
+            if self._all_reduce and self._collectives.size > 1:
                 raise UserError(
                     "the network uses a parameter both inside and outside a reentrant checkpoint, "
                     "so its gradient cannot be summed over the ranks. Pass use_reentrant=False."
                 )
             return place.add_(gradient)
         self._arrived[bucket].append((place, gradient))
-        # Strictly in order, as every rank must start the same collectives in the same order.
+        # Buckets leave strictly in order, as all ranks must start the same collectives alike.
         while (i := self._added) < len(self._sizes) and len(self._arrived[i]) >= self._sizes[i]:
             self._add_next()
         return place  # Autograd holds what is returned to the end, and so frees the gradient.
@@ -115,6 +117,6 @@ class Buckets:
         if arrived:
             torch._foreach_add_([place for place, _ in arrived], [new for _, new in arrived])
             arrived.clear()
-        if self._reduce:
+        if self._all_reduce:
             self._sent.append(total if self._wire == total.dtype else total.to(self._wire))
             self._collectives.all_reduce_async(self._sent[-1])

@@ -18,6 +18,6 @@ class Embedder:
         self._backbone.load_weights(weights)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        """uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
+        """Turn uint8 RGB (n, size, size, 3) into raw float32 embeddings (n, width)."""
         images = np.require(images, requirements=["C", "W"])
         return to_array(self._backbone.embed(self._hardware.upload(images)))

@@ -23,7 +23,7 @@ class Slot:
     stop: int
 
     def view(self, flat: Tensor) -> Tensor:
-        """This parameter's part of a flat tensor, with its shape and memory layout."""
+        """Return this parameter's part of a flat tensor, with its shape and memory layout."""
         return flat.as_strided(self.parameter.shape, self.parameter.stride(), self.start)
 
 
@@ -32,7 +32,7 @@ class FlatParameters:
         self, parameters: Mapping[str, nn.Parameter], optimiser: Optimiser, clip: float | None
     ) -> None:
         self.slots: list[Slot] = []
-        """Last layer first, which is the order in which backward finishes them."""
+        """The last layer comes first, as backward finishes the parameters in that order."""
         size = 0
         for name, parameter in reversed(list(parameters.items())):
             if parameter.requires_grad:
@@ -47,7 +47,7 @@ class FlatParameters:
         self._optimiser, self._clip = optimiser, clip
 
     def named_state(self) -> State:
-        """Views of the optimiser's state, as `velocity.<parameter>` and the like."""
+        """Return views of the optimiser's state, as `velocity.<parameter>` and the like."""
         named: State = {}
         for kind, flat in self.state.items():
             if flat.shape == self.weights.shape:
@@ -74,7 +74,7 @@ class FlatParameters:
             gradient.zero_()
 
     def _states(self) -> list[State]:
-        """One for each chunk. They share one count of updates, and only the last advances it."""
+        """Split the state into chunks. Only the last chunk advances the count of updates."""
         count = len(_chunks(self.weights))
         pieces = {
             kind: _chunks(flat)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _BATCH = 2  # BatchNorm needs more than one image.
 
 Sizes = dict[int, int]
-"""Values by owner of the memory, so that a view counts once."""
+"""Counts of values, keyed by the tensor that owns the memory, so that views count once."""
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,22 @@ class Footprint:
 
     parameters: int = 0
     saved: int = 0
-    """Kept for backward in eager mode."""
+    """The activations that eager mode keeps for backward."""
     saved_compiled: int = 0
-    """Kept in graph mode, which computes again what lies between two matrix layers."""
+    """The same in graph mode, which recomputes what lies between two matrix layers."""
     saved_checkpointed: int = 0
-    """Kept when each stage is computed again: the stages' inputs, and the inside of one."""
+    """The same with activation checkpointing: the stages' inputs, and the inside of one stage."""
     widest: int = 0
     """The largest activation."""
     flops: int = 0
-    """In convolutions and linear layers, forward and backward, multiplied the plain way."""
+    """The arithmetic of plain convolutions and linear layers, forward and backward."""
     winograd_scratch: int = 0
     """The most that one Winograd convolution needs, for any number of images."""
 
 
 @cache
 def footprint(spec: ModelSpec) -> Footprint | None:
-    """None for a backbone that needs its tensors' values, as a user's own may."""
+    """Trace a backbone. Returns None if it needs its tensors' values, as a user's own may."""
     with torch.device("meta"):
         backbone = build_backbone(spec)
         try:

@@ -24,7 +24,7 @@ class NormInputs(Embedder):
             norm.register_forward_pre_hook(partial(self._note, name))
 
     def statistics(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each channel's mean and variance over all the images so far."""
+        """Return each channel's mean and variance over all the images so far."""
         found = {}
         for name, moments in self._moments.items():
             variances, means = np.stack(moments, axis=1).astype(np.float64)

@@ -16,14 +16,14 @@ class Statistics:
         self._kept_pieces = self._pieces(self._kept)
 
     def copy(self) -> list[Tensor]:
-        """All of them, as one tensor of each type."""
+        """Return a copy of all the statistics, as one tensor for each dtype."""
         return [torch.cat(group) for group in self._groups]
 
     def load(self, copies: list[Tensor]) -> None:
         self._load(self._pieces(copies))
 
     def keep(self) -> list[Tensor]:
-        """`copy`, into the tensors that `load_kept` reads."""
+        """Copy the statistics into the fixed tensors that `load_kept` reads, and return those."""
         for group, kept in zip(self._groups, self._kept, strict=True):
             torch.cat(group, out=kept)
         return self._kept
@@ -32,7 +32,7 @@ class Statistics:
         self._load(self._kept_pieces)
 
     def broadcast(self, collectives: Collectives) -> None:
-        """Take rank 0's."""
+        """Give every rank the statistics of rank 0."""
         for kept in self.keep():
             collectives.broadcast(kept)
         self.load_kept()

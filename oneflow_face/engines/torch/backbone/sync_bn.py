@@ -13,18 +13,18 @@ BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d
 
 
 def synchronise(backbone: nn.Module, collectives: Collectives) -> None:
-    gather = torch.compiler.disable(collectives.all_gather_with_gradient)
+    all_gather = torch.compiler.disable(collectives.all_gather_with_gradient)
     for module in backbone.modules():
         if isinstance(module, BatchNorm):
-            module.forward = partial(_forward, module, gather)  # type: ignore[method-assign]
+            module.forward = partial(_forward, module, all_gather)  # type: ignore[method-assign]
 
 
-def _forward(norm: BatchNorm, gather: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def _forward(norm: BatchNorm, all_gather: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if not norm.training:
         return type(norm).forward(norm, x)
     wide, shape = x.float(), (1, -1, *[1] * (x.dim() - 2))
     own = torch.var_mean(wide, (0, *range(2, x.dim())), correction=0)
-    variances, means = gather(torch.stack(own)).unbind(1)
+    variances, means = all_gather(torch.stack(own)).unbind(1)
     # Every rank has as many values, so the variance is the mean within plus that between.
     mean, variance = means.mean(0), variances.mean(0) + means.var(0, correction=0)
     _track(norm, mean.detach(), variance.detach(), x.numel() // len(mean) * len(means))

@@ -1,7 +1,31 @@
-"""One rank's shard of the margin softmax. It never holds a gradient for the whole shard.
+"""One rank's shard of the margin softmax, with Partial FC sampling (An and others, 2022).
 
-`forward` walks the step's rows in tiles, and gives the loss and the embeddings' gradient.
-`update` walks them again, once the step is known to be finite, and changes only those rows.
+Shapes: N ranks each bring b images, so the global batch is B = N * b. D is the embedding's width.
+
+    x  (B, D)  the embeddings, as unit vectors       y  (B,)  their labels
+    W  (R, D)  the unit centres that this rank uses in the step: those of the labels in its shard,
+               and random negatives (`distributed/shard.py`)
+
+With the scale s and the margin function f (`margin.py`), and j running over all ranks' centres:
+
+    z[i, j]       = s * x[i] . W[j], but for the target: z[i, y[i]] = s * f(x[i] . W[y[i]])
+    loss          = mean over i of (logsumexp over j of z[i, j]) - z[i, y[i]]
+    G[i, j]       = d loss / d cosine = s * softmax(z[i])[j] / B, but for the target:
+                    s * (softmax(z[i])[y[i]] - 1) * f' / B
+    d loss / d x  = the sum over the ranks of G W       (B, D)
+    d loss / d W  = G' x                                (R, D), which never leaves the rank
+
+`Head.forward` has three collectives:
+
+    1. all-gather      the embeddings                                    (b, D + 2) -> (B, D + 2)
+    2. all-gather      each shard's log-sum-exp, and its target cosines  (2, B) -> (2 * N, B)
+    3. reduce-scatter  G W                                               (B, D) -> (b, D)
+
+Labels are not sent, as every rank works out the whole batch's.
+
+Neither z nor a gradient of the whole shard is ever built. The forward pass is an online softmax
+over tiles of centres. It accumulates G W as it goes, as FlashAttention does its output. Once the
+step is known to be finite, `Head.update` makes G' x tile by tile and steps those rows in place.
 """
 
 from collections.abc import Sequence
@@ -19,7 +43,7 @@ from oneflow_face.engines.torch.device import IN_PLACE, Hardware
 from oneflow_face.engines.torch.head import softmax, tiles
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.head.quality import Quality
-from oneflow_face.engines.torch.head.tiles import Slopes, Sums
+from oneflow_face.engines.torch.head.tiles import LogitGrads, Samples, StepScalars, Storage, Tile
 from oneflow_face.engines.torch.optimisers import Optimiser, State
 
 # Rows come from the sampler, so the innermost loops need not check them.
@@ -27,49 +51,53 @@ _TRUSTED_ROWS = {"assert_indirect_indexing": False}
 
 
 @dataclass(frozen=True)
-class Pending:
-    """What `update` needs from `forward`."""
+class SavedForUpdate:
+    """What `Head.update` needs from `Head.forward`."""
 
-    tiles: Sequence[Tensor]
-    """The rows of each."""
-    batch: Tensor
-    embeddings: Tensor
-    targets: Tensor
-    slopes: Slopes
+    tiles: list[Tile]
+    samples: Samples
+    norms: Tensor
+    """(B,) the embeddings' lengths."""
+    logit_grads: LogitGrads
     grad_scale: Tensor
-    max_logits: list[Tensor]
-    kept: list[Tensor]
-    inv_norms: list[Tensor]
 
-    def scaled(self, factor: Tensor) -> "Pending":
-        """As if the loss had been multiplied by `factor`."""
-        log_total, others, target = self.slopes
-        slopes = Slopes(log_total, others * factor, target * factor)
+    def scaled(self, factor: Tensor) -> "SavedForUpdate":
+        """Return what would have been saved if the loss had been multiplied by `factor`."""
+        log_total, others, target = self.logit_grads
         return replace(
-            self, slopes=slopes, grad_scale=self.grad_scale / factor.abs().clamp_min(1e-9)
+            self,
+            logit_grads=LogitGrads(log_total, others * factor, target * factor),
+            grad_scale=self.grad_scale / factor.abs().clamp_min(1e-9),
         )
 
     @classmethod
-    def joined(cls, passes: Sequence["Pending"]) -> "Pending":
-        """Forward passes as one batch. A later one may have rows where earlier ones are padded."""
+    def joined(cls, passes: Sequence["SavedForUpdate"]) -> "SavedForUpdate":
+        """Join the forward passes of one step into one batch."""
 
-        def join(lists: list[Sequence[Tensor]]) -> list[Tensor]:
-            return [torch.cat(pieces) for pieces in zip(*lists, strict=True)]
+        def join(records: list[Sequence[Tensor]]) -> list[Tensor]:
+            return [torch.cat(field) for field in zip(*records, strict=True)]
 
-        batch, embeddings, targets = join([(p.batch, p.embeddings, p.targets) for p in passes])
-        slopes = Slopes(*join([p.slopes for p in passes]))
-        scale = 1 / torch.stack([1 / p.grad_scale for p in passes]).sum()
-        max_logits, kept = join([p.max_logits for p in passes]), join([p.kept for p in passes])
-        last = passes[-1]
+        def join_tile(of_passes: Sequence[Tile]) -> Tile:
+            # The rows are the last pass's, which may have filled places that were padding before.
+            return of_passes[-1]._replace(
+                max_logit=torch.cat([tile.max_logit for tile in of_passes]),
+                exponentials=torch.cat([tile.exponentials for tile in of_passes]),
+            )
+
         return cls(
-            last.tiles, batch, embeddings, targets, slopes, scale, max_logits, kept, last.inv_norms
+            tiles=list(map(join_tile, zip(*(each.tiles for each in passes), strict=True))),
+            samples=Samples._make(join([each.samples for each in passes])),
+            norms=torch.cat([each.norms for each in passes]),
+            logit_grads=LogitGrads._make(join([each.logit_grads for each in passes])),
+            grad_scale=1 / torch.stack([1 / each.grad_scale for each in passes]).sum(),
         )
 
 
 class Head:
-    """With `split` off, every rank holds every class and repeats the same work on the global batch.
+    """The centres of one shard, with their optimiser.
 
-    That moves a few embeddings between ranks where a gradient of the whole head would otherwise go.
+    With `split` off, every rank holds every class and repeats the same work on the global batch.
+    Only the first all-gather is then left, and no gradient of the head crosses the network.
     """
 
     def __init__(
@@ -93,31 +121,111 @@ class Head:
         rows = (len(shard) + 1) * margin.sub_centres
         self.centres = torch.zeros(rows, width, dtype=storage, device=hardware.device)
         self.state = optimiser.new_state(self.centres)
-        self._stored = {"centres": self.centres, **self.state}
-        self._aliases = {name: _alias(rows) for name, rows in self._stored.items()}
-        self._frozen = torch.zeros(rows, dtype=torch.bool, device=hardware.device)
+        tensors = {"centres": self.centres, **self.state}
+        self._storage = Storage(
+            tensors=tensors,
+            aliases={name: _alias(tensor) for name, tensor in tensors.items()},
+            frozen=torch.zeros(rows, dtype=torch.bool, device=hardware.device),
+        )
+        self._not_kept = torch.empty(0, device=hardware.device)
         self.quality = Quality(adaface_h, hardware.device)
         region = partial(hardware.compile, "head")
-        self._pack, self._unpack_gradient = region(softmax.pack), region(softmax.unpack_gradient)
+        self._pack, self._pack_backward = region(softmax.pack), region(softmax.pack_backward)
         self._begin, self._combine = region(softmax.begin), region(softmax.combine)
         self._accumulate = region(tiles.accumulate, **_TRUSTED_ROWS)
-        self._exponentials = region(tiles.exponentials, **_TRUSTED_ROWS)
+        self._recompute = region(tiles.recompute, **_TRUSTED_ROWS)
         self._update = region(tiles.update, **_TRUSTED_ROWS, **IN_PLACE)
         self._update_quality = region(self.quality.update)
 
+    def forward(
+        self,
+        embeddings: Tensor,
+        *,
+        weights: Tensor,
+        labels: Tensor,
+        rows: Tensor,
+        margin_share: Tensor,
+        total_weight: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, SavedForUpdate]:
+        """Return the global batch's mean loss, and its gradient for this rank's embeddings.
+
+        Args:
+            embeddings: (b, D), from this rank's backbone.
+            weights: (b,). An unreadable image has 0, and the others 1.
+            labels: (B,), of all the ranks.
+            rows: (tiles, rows of a tile), the centres that this step uses.
+            margin_share: How much of the margin applies, from 0 to 1.
+            total_weight: The weights' sum over the whole step, if it has several passes.
+        """
+        margin, collectives = self._margin, self._collectives
+        packed = collectives.all_gather(self._pack(embeddings, weights, margin))
+        samples, targets, sums = self._begin(
+            packed, labels, self.centres, self.shard, margin, self._hardware.dtype
+        )
+        saved: list[Tile] = []
+        for tile_rows in rows.unbind():
+            sums, tile = self._accumulate(sums, samples, self.centres, tile_rows, margin)
+            has_room = len(saved) < self.tiling.kept
+            saved.append(tile if has_room else tile._replace(exponentials=self._not_kept))
+
+        own_sums = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
+        loss, logit_grads, grad_scale, unit_grad, norm_grad = self._combine(
+            collectives.all_gather(own_sums) if self._split else own_sums,
+            packed=packed,
+            sums=sums,
+            targets=targets,
+            margin=margin,
+            margin_share=margin_share,
+            quality=self.quality,
+            total_weight=total_weight,
+        )
+        own = slice(collectives.rank * len(embeddings), (collectives.rank + 1) * len(embeddings))
+        gradient = self._pack_backward(
+            unit_grad=collectives.reduce_scatter(unit_grad) if self._split else unit_grad[own],
+            norm_grad=None if norm_grad is None else norm_grad[own],
+            embeddings=embeddings,
+            margin=margin,
+        )
+        norms = packed[:, -2]
+        return loss, gradient, SavedForUpdate(saved, samples, norms, logit_grads, grad_scale)
+
+    def update(self, saved: SavedForUpdate, *, lr: Tensor, finite: Tensor, seed: Tensor) -> None:
+        """Step the rows that `forward` used, if `finite`. `seed` decides the rounding to bf16."""
+        scalars = StepScalars(
+            lr=lr,
+            finite=finite,
+            rounding_seed=seed,
+            grad_scale=saved.grad_scale,
+            unscale=1 / saved.grad_scale,
+        )
+        for tile in saved.tiles:
+            if not len(tile.exponentials):
+                tile = self._recompute(tile, saved.samples, self.centres, self._margin)
+            self._update(
+                storage=self._storage,
+                tile=tile,
+                samples=saved.samples,
+                grads=saved.logit_grads,
+                step=scalars,
+                margin=self._margin,
+                optimiser=self._optimiser,
+            )
+        if self._margin.adaptive:
+            self._update_quality(saved.norms, finite)
+
     def classes(self, start: int, stop: int) -> State:
-        """Views of the centres and the optimiser's state, with one row for each class id."""
+        """Return views of the centres and the optimiser's state, with one row for each class id."""
         chosen = slice(start - self.shard.start, stop - self.shard.start)
-        stored = self._stored.items()
+        stored = self._storage.tensors.items()
         return {name: rows.view(len(self.shard) + 1, -1)[chosen] for name, rows in stored}
 
     def freeze(self, start: int, frozen: np.ndarray) -> None:
         """Say for each class id from `start` on whether its centres are held still."""
-        classes = self._frozen.view(len(self.shard) + 1, -1)[start - self.shard.start :]
+        classes = self._storage.frozen.view(len(self.shard) + 1, -1)[start - self.shard.start :]
         classes[: len(frozen)] = torch.tensor(frozen)[:, None]
 
     def tiled(self, classes: np.ndarray, at_least: int = 0) -> np.ndarray:
-        """The rows of `centres` for some classes of the shard: (tiles, rows of a tile)."""
+        """Lay the rows of some of the shard's classes out as (tiles, rows of a tile)."""
         size, each = self.tiling.rows, self._margin.sub_centres
         padding = max(-len(classes) % size, at_least * size - len(classes))
         padded = np.concatenate([classes, np.full(padding, len(self.shard))])
@@ -129,74 +237,12 @@ class Head:
         return self.upload_rows(np.arange(len(self.shard)))
 
     def upload_rows(self, classes: np.ndarray | None) -> Tensor:
-        """`tiled`, on the device. None means all."""
+        """Put `tiled(classes)` on the device. None stands for the whole shard."""
         return self.all_rows if classes is None else self._hardware.upload(self.tiled(classes))
-
-    def forward(
-        self,
-        embeddings: Tensor,
-        weights: Tensor,
-        labels: Tensor,
-        rows: Tensor,
-        margin_share: Tensor,
-        total_weight: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Pending]:
-        """The global batch's mean loss, and its gradient for this rank's embeddings.
-
-        `embeddings` and `weights` are this rank's; `labels` are every rank's. `total_weight` is
-        that of the whole step, if this is one pass of several.
-        """
-        margin, collectives, dtype = self._margin, self._collectives, self._hardware.dtype
-        batch = collectives.all_gather(self._pack(embeddings, weights, margin))
-        unit, targets, sums = self._begin(batch, labels, self.centres, self.shard, margin, dtype)
-        row_tiles = rows.unbind()
-        sums, *of_tiles = self._first_pass(sums, unit, targets.rows, row_tiles)
-
-        shards = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
-        shards = collectives.all_gather(shards) if self._split else shards
-        loss, slopes, scale, at_unit, at_norm = self._combine(
-            shards, batch, sums, targets.unit, margin_share, total_weight, margin, self.quality
-        )
-        own = slice(collectives.rank * len(embeddings), (collectives.rank + 1) * len(embeddings))
-        at_unit = collectives.reduce_scatter(at_unit) if self._split else at_unit[own]
-        at_norm = None if at_norm is None else at_norm[own]
-        pending = Pending(row_tiles, batch, unit, targets.rows, slopes, scale, *of_tiles)
-        return loss, self._unpack_gradient(at_unit, at_norm, embeddings, margin), pending
-
-    def update(self, pending: Pending, lr: Tensor, finite: Tensor, seed: Tensor) -> None:
-        """`seed` decides the rounding of bf16 storage."""
-        batch = pending.embeddings, pending.targets
-        step = *batch, pending.slopes, pending.grad_scale, 1 / pending.grad_scale, lr, finite, seed
-        stored = self._stored, self._aliases, self._frozen
-        for index, (rows, top) in enumerate(zip(pending.tiles, pending.max_logits, strict=True)):
-            if index < len(pending.kept):
-                kept = pending.kept[index]
-            else:
-                kept = self._exponentials(top, *batch, self.centres, rows, self._margin)
-            arguments = *stored, rows, kept, pending.inv_norms[index], top, *step
-            self._update(*arguments, self._margin, self._optimiser)
-        if self._margin.adaptive:
-            self._update_quality(pending.batch[:, -2], finite)
-
-    def _first_pass(
-        self, sums: Sums, embeddings: Tensor, targets: Tensor, row_tiles: Sequence[Tensor]
-    ) -> tuple[Sums, list[Tensor], list[Tensor], list[Tensor]]:
-        max_logits: list[Tensor] = []
-        kept: list[Tensor] = []
-        inv_norms: list[Tensor] = []
-        for rows in row_tiles:
-            sums, tile, inv_norm = self._accumulate(
-                sums, embeddings, targets, self.centres, rows, self._margin
-            )
-            max_logits.append(sums.max_logit)
-            inv_norms.append(inv_norm)
-            if len(kept) < self.tiling.kept:
-                kept.append(tile)
-        return sums, max_logits, kept, inv_norms
 
 
 def _alias(rows: Tensor) -> Tensor:
-    """The same memory, as a tensor that the compiler takes for another. See `tiles.update`."""
+    """Return the same memory as a tensor that the compiler takes for another one."""
     if rows.shape[1] == 1:
         return rows
     # The meta device has no memory to share, but must be traced as a real one is.

@@ -13,13 +13,13 @@ from oneflow_face.config.settings import HeadSettings
 from oneflow_face.errors import UserError
 from oneflow_face.system.user_code import blamed, import_function
 
-# The slope has sin(theta) below the line, so the angle is kept away from 0 and pi.
+# The derivative divides by sin(theta), so the angle is kept away from 0 and pi.
 COSINE_LIMIT = 1 - 1e-6
 
 MarginFunction = Callable[[Tensor, Tensor], Tensor]
-"""From each image's cosine to its target and its embedding's norm, to the cosine with a margin."""
+"""Takes each image's target cosine and embedding norm, and returns the cosine with a margin."""
 Backward = Callable[[Tensor], tuple[Tensor, Tensor | None]]
-"""From the gradient of that result to those of the cosines and, if it has one, the norms."""
+"""Takes the gradient of that result, and returns those of the cosines and, if used, the norms."""
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Margin:
     adaptive: float = 0.0
     """AdaFace's m: an image of quality q gets -m * q more of m2, and m * (1 + q) more of m3."""
     straight: bool = False
-    """Take the slope to be 1 everywhere, as arcface_torch does."""
+    """Take the derivative to be 1 everywhere, as arcface_torch does."""
     normalise: bool = True
-    """Off, logits are plain dot products."""
+    """If this is off, logits are plain dot products."""
     sub_centres: int = 1
     """A class's cosine is that of the nearest of its centres."""
     filter_above: float = 0.0
@@ -58,7 +58,7 @@ class Margin:
         )
 
     def apply(self, cosine: Tensor, quality: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """The target's cosine with `share` of the margins applied, and the slope of that."""
+        """Return the target's cosine with `share` of the margins applied, and its derivative."""
         m1 = 1 + share * (self.m1 - 1)
         m2 = share * (self.m2 - self.adaptive * quality)
         m3 = share * (self.m3 + self.adaptive * (1 + quality))
@@ -69,23 +69,24 @@ class Margin:
         # Past pi the cosine would rise again, so a line of slope 1 carries on from -1.
         past_pi = angle > math.pi
         value = torch.where(past_pi, cosine - 1 - ((math.pi - m2) / m1).cos(), angle.cos())
-        slope = torch.where(past_pi | self.straight, 1, m1 * angle.sin() / theta.sin())
-        return value - m3, slope
+        derivative = torch.where(past_pi | self.straight, 1, m1 * angle.sin() / theta.sin())
+        return value - m3, derivative
 
-    def linearised(
+    def vjp(
         self, cosine: Tensor, norms: Tensor, quality: Tensor, share: Tensor
     ) -> tuple[Tensor, Backward]:
-        value, slope = self.apply(cosine, quality, share)
-        return value, lambda gradient: (gradient * slope, None)
+        """Apply the margin, and return its backward function too, as `torch.func.vjp` does."""
+        value, derivative = self.apply(cosine, quality, share)
+        return value, lambda gradient: (gradient * derivative, None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OwnMargin(Margin):
-    """A user's function, with its slopes from autograd."""
+    """A user's function, which autograd differentiates."""
 
     function: MarginFunction
 
-    def linearised(
+    def vjp(
         self, cosine: Tensor, norms: Tensor, quality: Tensor, share: Tensor
     ) -> tuple[Tensor, Backward]:
         def moved(inside: Tensor, norms: Tensor) -> Tensor:
@@ -106,14 +107,14 @@ class OwnMargin(Margin):
         if found != cosines.shape:
             raise UserError(f"loss {name} turns 65 cosines into {found}. Return one for each.")
         with blamed("loss", name, "cannot be differentiated"):
-            value, backward = self.linearised(cosines, norms, norms, torch.ones(()))
-            slope, _ = backward(torch.ones_like(value))
-        if len(bad := cosines[~(value + slope).isfinite()]):
+            value, backward = self.vjp(cosines, norms, norms, torch.ones(()))
+            derivative, _ = backward(torch.ones_like(value))
+        if len(bad := cosines[~(value + derivative).isfinite()]):
             raise UserError(
                 f"loss {name} has no finite value or slope at cosine {bad[0]:.2f}. "
                 "Make it finite from -1 to 1, also in the branch that torch.where leaves out."
             )
-        if not slope.any():
+        if not derivative.any():
             raise UserError(
                 f"loss {name} has a slope of 0 everywhere. Do not detach the cosines, "
                 "or set margin_gradient=straight."
@@ -136,4 +137,4 @@ def _own(name: str, **options: Any) -> Margin:
 
 
 MARGINS: dict[str, Callable[..., Margin]] = {"combined": Margin, "adaface": _adaface, "own": _own}
-"""By `Loss.margin`. A new one is a subclass with its own `apply`, and its loss's keys as fields."""
+"""The keys are `Loss.margin`. A new margin is a subclass with its own `apply` and fields."""

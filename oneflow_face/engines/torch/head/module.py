@@ -14,7 +14,7 @@ from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.tiling import tiling
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import Hardware
-from oneflow_face.engines.torch.head.head import Head, Pending
+from oneflow_face.engines.torch.head.head import Head, SavedForUpdate
 from oneflow_face.engines.torch.head.margin import Margin, MarginFunction, OwnMargin
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.optimisers import SGD, AdamW, Optimiser, PlainSGD, RowWise
@@ -32,6 +32,30 @@ class PartialFC(nn.Module):
     DDP's averaging of the backbone. `state_dict()` holds this rank's shard. Every rank gives
     `batch_size` embeddings in each call, and makes up to `gradient_acc` calls before it calls
     `step`, or `discard` to drop them.
+
+    Args:
+        num_classes: The number of identities, over all ranks.
+        embedding_size: The width of an embedding.
+        batch_size: The embeddings that each rank gives in one call.
+        sample_rate: The share of its centres that a rank uses in a step, positives included.
+        scale: The factor from cosines to logits.
+        margins: (m1, m2, m3) for cos(m1 * theta + m2) - m3, "adaface", or a function that takes the
+            targets' cosines and the embeddings' norms, and returns the cosines with a margin.
+        adaface_m: AdaFace's margin.
+        adaface_h: How strongly AdaFace's measure of quality follows the norm.
+        sub_centres: The centres of each class, of which the nearest counts.
+        optimizer: The centres' update rule.
+        momentum: SGD's momentum, or AdamW's first beta.
+        weight_decay: The decay of the centres that a step uses. "rowwise" has none.
+        gradient_acc: The most forward passes in one step.
+        device: Where the shard lies. The module cannot be moved later.
+        dtype: The precision of the matrix products.
+        storage: The precision of the centres and their state: float32 or bfloat16.
+        graph: Whether to compile the head.
+        seed: It decides the first centres, the sampling and the rounding.
+
+    Raises:
+        ValueError: An argument is out of range, or there are fewer classes than ranks.
     """
 
     def __init__(
@@ -70,9 +94,13 @@ class PartialFC(nn.Module):
         self._passes, batch = gradient_acc, batch_size * self._collectives.size
         # A step's later passes can bring positives that were not drawn, so places are left free.
         self._places = min((gradient_acc - 1) * batch, len(shard)) if sample_rate < 1 else 0
-        sizes = batch * gradient_acc * sub_centres, embedding_size * sub_centres
-        budget = shard.budget(sample_rate) + self._places
-        tiles = tiling(budget, *sizes, self._hardware.device.type, dtype.itemsize)
+        tiles = tiling(
+            budget=shard.budget(sample_rate) + self._places,
+            global_batch=batch * gradient_acc * sub_centres,
+            width=embedding_size * sub_centres,
+            device=self._hardware.device.type,
+            value_bytes=dtype.itemsize,
+        )
         optimisers: dict[str, Optimiser] = {
             "sgd": SGD(momentum, weight_decay),
             "adamw": AdamW(momentum, weight_decay=weight_decay),
@@ -107,7 +135,20 @@ class PartialFC(nn.Module):
         self._pending: list[_Pass] = []
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """The mean loss over all ranks' samples."""
+        """Compute the loss of the global batch. All ranks call this together.
+
+        Args:
+            embeddings: This rank's, of shape (batch_size, embedding_size). They need not be unit
+                vectors.
+            labels: Their class ids.
+
+        Returns:
+            The mean loss over all ranks' samples.
+
+        Raises:
+            ValueError: A label is out of range, or the ranks' batches differ in size.
+            RuntimeError: `step` is overdue, or the module was moved or wrapped in DDP.
+        """
         if self.centres.data_ptr() != self._head.centres.data_ptr():
             raise RuntimeError("a PartialFC cannot be moved or cast; give device= when making it")
         earlier = self._pending if torch.is_grad_enabled() else []
@@ -126,13 +167,18 @@ class PartialFC(nn.Module):
         rows = self._rows(on_host, earlier[-1].rows if earlier else None)
         ones = torch.ones(len(embeddings), device=embeddings.device)
         with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
-            samples = embeddings.detach(), ones, labels, self._head.upload_rows(rows)
-            loss, gradient, pending = self._head.forward(*samples, ones[0])
+            loss, gradient, saved = self._head.forward(
+                embeddings.detach(),
+                weights=ones,
+                labels=labels,
+                rows=self._head.upload_rows(rows),
+                margin_share=ones[0],
+            )
         loss = _KnownGradient.apply(embeddings, loss, gradient * self._collectives.size)
         if torch.is_grad_enabled():
             factors: list[Tensor] = []
             frozen = not loss.requires_grad
-            self._pending.append(_Pass(pending, rows, loss.isfinite(), frozen, factors))
+            self._pending.append(_Pass(saved, rows, loss.isfinite(), frozen, factors))
             loss.requires_grad_().register_hook(factors.append)
         return loss
 
@@ -153,7 +199,7 @@ class PartialFC(nn.Module):
             )
 
     def _rows(self, labels: np.ndarray, earlier: np.ndarray | None) -> np.ndarray | None:
-        """A step's passes share one draw. Each puts its new positives into free places."""
+        """Sample the centres on a step's first pass. Later passes add only their own positives."""
         shard = self._head.shard
         if earlier is None:
             rows, _ = sample_rows(shard, labels, self._sample_rate, self._seed, int(self.steps) + 1)
@@ -173,15 +219,21 @@ class PartialFC(nn.Module):
     def step(self, lr: float, loss_scale: float | None = None) -> None:
         """Update the rows that the passes since the last step used, unless a loss was not finite.
 
-        With `loss_scale`, their gradient is that of what went backward, divided by `loss_scale`.
-        Without it, the passes' mean loss must have gone backward, and any other factor raises
-        `ValueError`. The passes then remain, for another `step` or for `discard`.
+        Args:
+            lr: The centres' learning rate.
+            loss_scale: If given, the centres follow whatever went backward, divided by this.
+                Otherwise the mean of the passes' losses must have gone backward.
+
+        Raises:
+            ValueError: Another multiple of a loss went backward, and there is no `loss_scale`. The
+                passes then remain, for another `step` or for `discard`.
+            RuntimeError: There has been no forward pass since the last step.
         """
         if not (passes := self._pending):
             raise RuntimeError("step(lr) needs a forward pass before it")
         factors = self._factors(loss_scale)
-        pending = Pending.joined(
-            [p.pending.scaled(f) for p, f in zip(passes, factors, strict=True)]
+        saved = SavedForUpdate.joined(
+            [p.saved.scaled(f) for p, f in zip(passes, factors, strict=True)]
         )
         finite = (torch.stack([each.finite for each in passes]) & factors.isfinite()).all()
         self._pending = []
@@ -189,7 +241,9 @@ class PartialFC(nn.Module):
         seed = rounding_seed(self._seed, int(self.steps), self._head.shard)
         upload = self._hardware.upload
         with torch.autocast(self._hardware.device.type, enabled=False):
-            self._head.update(pending, upload(np.array(lr, np.float32)), finite, upload(seed))
+            self._head.update(
+                saved, lr=upload(np.array(lr, np.float32)), finite=finite, seed=upload(seed)
+            )
 
     def discard(self) -> None:
         """Forget the passes since the last step, as when a `GradScaler` skips the backbone's."""
@@ -223,7 +277,7 @@ class PartialFC(nn.Module):
 
 
 class _Pass(NamedTuple):
-    pending: Pending
+    saved: SavedForUpdate
     rows: np.ndarray | None
     finite: Tensor
     frozen: bool

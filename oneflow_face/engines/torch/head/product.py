@@ -11,7 +11,7 @@ _PREFERS_ONEDNN = (
 
 
 def product(left: Tensor, right: Tensor, transposed: bool = False) -> Tensor:
-    """`left @ right`, or `left @ right.T`, for which Inductor would write a copy of `right`."""
+    """Return `left @ right`, or `left @ right.T` without the copy that Inductor would make."""
     if not (_PREFERS_ONEDNN and left.device.type == "cpu" and left.dtype == torch.float32):
         return left @ (right.T if transposed else right)
     return (_opaque if torch.compiler.is_compiling() else _by_onednn)(left, right, transposed)

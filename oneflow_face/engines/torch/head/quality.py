@@ -15,7 +15,7 @@ class Quality:
         """The mean and standard deviation of the norms. Both are 0 until the first step ends."""
 
     def of(self, norms: Tensor) -> Tensor:
-        """From -1 to 1."""
+        """Return each image's quality, from -1 to 1."""
         mean, deviation = self.statistics
         return ((norms - mean) / (deviation + 1e-3) * self._h).clamp(-1, 1) * (mean > 0)
 

@@ -13,7 +13,7 @@ def rounding_seed(seed: int, step: int, shard: Shard) -> np.ndarray:
 
 
 def noise(rows: Tensor, width: int, seed: Tensor) -> Tensor:
-    """32 well-mixed bits for each value of some rows: int32 (rows, width). Products wrap."""
+    """Hash 32 bits for each value of some rows: int32 (rows, width). The products wrap."""
     starts = (rows.to(torch.int32) * 0x2C1B3C6D + seed) * 0x297A2D39
     # Inductor would fold a factor on the columns into C++ index arithmetic, which must not wrap.
     # On a GPU, torch before 2.13 gives an arange the type of the kernel's indices, which is int64

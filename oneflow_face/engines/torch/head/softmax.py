@@ -1,7 +1,6 @@
 """The head's maths between its tiles and its collectives. Each function is one compiled region.
 
-B is the global batch and D the width. What ranks exchange is one row for each image:
-its unit embedding, the embedding's norm and the image's weight.
+`head.py` has the formulas. B is the global batch and D the embedding's width.
 """
 
 from typing import NamedTuple
@@ -12,84 +11,108 @@ from torch import Tensor
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.head.quality import Quality
-from oneflow_face.engines.torch.head.tiles import Slopes, Sums, directions, undo_directions
+from oneflow_face.engines.torch.head.tiles import LogitGrads, OnlineSoftmax, Samples, normalise
 
 _FP16_ROOM = 2.0**15
-_NO_LOGIT = -1e30  # Finite, so that a tile with nothing in it gives exp(-inf) and not exp(nan).
+_NO_LOGIT = -1e30  # It is finite, so that an empty tile gives exp(-inf) and not exp(nan).
 
 
 class Targets(NamedTuple):
-    """Each label's nearest centre. A label of another shard has the spare class's: all zeros."""
+    """Each label's nearest centre, in fp32. Both are zero for a label of another shard."""
 
-    rows: Tensor
-    """(B,) int32, and negative in another shard."""
-    unit: Tensor
+    unit_centre: Tensor
     """(B, D)."""
     cosine: Tensor
     """(B,)."""
 
 
+class Combined(NamedTuple):
+    """The softmax over all shards."""
+
+    loss: Tensor
+    logit_grads: LogitGrads
+    grad_scale: Tensor
+    """The largest scale at which no centre's gradient can overflow fp16."""
+    unit_grad: Tensor
+    """(B, D) this shard's term of the unit embeddings' gradient."""
+    norm_grad: Tensor | None
+    """(B,) the whole gradient of the embeddings' norms, if the margin depends on them."""
+
+
 def pack(embeddings: Tensor, weights: Tensor, margin: Margin) -> Tensor:
-    unit, inv_norm = directions(embeddings.float(), margin)
+    """Make the rows that the ranks all-gather: an image's unit embedding, norm and weight."""
+    unit, inv_norm = normalise(embeddings.float(), margin)
     return torch.cat([unit, 1 / inv_norm, weights[:, None]], 1)
 
 
 def begin(
-    batch: Tensor, labels: Tensor, centres: Tensor, shard: Shard, margin: Margin, dtype: torch.dtype
-) -> tuple[Tensor, Targets, Sums]:
-    """The embeddings as the tiles multiply them, the targets, and sums over no tiles."""
-    unit, each = batch[:, :-2], margin.sub_centres
+    packed: Tensor,
+    labels: Tensor,
+    centres: Tensor,
+    shard: Shard,
+    margin: Margin,
+    dtype: torch.dtype,
+) -> tuple[Samples, Targets, OnlineSoftmax]:
+    """Find the targets that this shard holds, and start an empty online softmax."""
+    unit, each = packed[:, :-2], margin.sub_centres
     here = (labels >= shard.start) & (labels < shard.stop)
-    rows = torch.where(here, labels - shard.start, -1) * each
+    rows = torch.where(here, labels - shard.start, -1) * each  # -1 is the spare class of zeros.
     if each > 1:
         choices = centres[rows[:, None] + torch.arange(each, device=rows.device)]
-        choices, _ = directions(choices.float().flatten(0, 1), margin)
+        choices, _ = normalise(choices.float().flatten(0, 1), margin)
         rows = rows + (choices.unflatten(0, (-1, each)) * unit[:, None]).sum(2).argmax(1)
-    centre, _ = directions(centres[rows].float(), margin)
-    count = len(unit)
-    sums = Sums(
-        unit.new_full([count], _NO_LOGIT), unit.new_zeros(count), unit.new_zeros(unit.shape)
+    centre, _ = normalise(centres[rows].float(), margin)
+    sums = OnlineSoftmax(
+        max_logit=unit.new_full([len(unit)], _NO_LOGIT),
+        sum_exp=unit.new_zeros(len(unit)),
+        weighted_centres=unit.new_zeros(unit.shape),
     )
-    return unit.to(dtype).contiguous(), Targets(rows.int(), centre, (unit * centre).sum(1)), sums
+    samples = Samples(embeddings=unit.to(dtype).contiguous(), target_rows=rows.int())
+    return samples, Targets(unit_centre=centre, cosine=(unit * centre).sum(1)), sums
 
 
 def combine(
     shards: Tensor,
-    batch: Tensor,
-    sums: Sums,
-    target_unit: Tensor,
-    margin_share: Tensor,
-    total_weight: Tensor | None,
+    *,
+    packed: Tensor,
+    sums: OnlineSoftmax,
+    targets: Targets,
     margin: Margin,
+    margin_share: Tensor,
     quality: Quality,
-) -> tuple[Tensor, Slopes, Tensor, Tensor, Tensor | None]:
-    """The loss, its slopes, their scale, this shard's part of the unit embeddings' gradient, and
-    the norms' whole gradient if the margin gives them one.
+    total_weight: Tensor | None,
+) -> Combined:
+    """Merge all the shards' sums, apply the margin, and compute the loss and its gradients.
 
-    `shards` (2 * shards, B) has each shard's logsumexp of the other classes, then its cosine of the
-    target. At that scale, no sum of slopes times embeddings over the batch can overflow fp16.
+    `shards` is (2 * shards, B). Each shard gave two rows: its log-sum-exp over the classes other
+    than the target, and its cosine of the target.
     """
-    unit, norms, weights = batch[:, :-2], batch[:, -2], batch[:, -1]
+    unit, norms, weights = packed[:, :-2], packed[:, -2], packed[:, -1]
     weights = weights / (weights.sum() if total_weight is None else total_weight).clamp_min(1)
     log_others, cosine = shards[0::2].logsumexp(0), shards[1::2].sum(0)
-    value, backward = margin.linearised(cosine, norms, quality.of(norms), margin_share)
-    log_total = torch.logaddexp(log_others, margin.s * value)
-    loss = (weights * (log_total - margin.s * value)).sum()
+    with_margin, backward = margin.vjp(cosine, norms, quality.of(norms), margin_share)
+    log_total = torch.logaddexp(log_others, margin.s * with_margin)
+    loss = (weights * (log_total - margin.s * with_margin)).sum()
 
     others = margin.s * weights
-    at_target, at_norm = backward(-others * (log_others - log_total).exp())
-    slopes = Slopes(log_total, others, at_target)
+    target_grad, norm_grad = backward(-others * (log_others - log_total).exp())
     largest = unit.abs().amax(1).clamp_min(1)
-    bound = (torch.maximum(slopes.others, slopes.target.abs()) * largest).sum()
-    gradient = sums.grad_acc * (others * (sums.max_logit - log_total).exp())[:, None]
-    gradient = gradient + slopes.target[:, None] * target_unit
-    return loss, slopes, _FP16_ROOM / bound.clamp_min(1), gradient, at_norm
+    bound = (torch.maximum(others, target_grad.abs()) * largest).sum()
+    unit_grad = sums.weighted_centres * (others * (sums.max_logit - log_total).exp())[:, None]
+    return Combined(
+        loss=loss,
+        logit_grads=LogitGrads(log_total=log_total, others=others, target=target_grad),
+        grad_scale=_FP16_ROOM / bound.clamp_min(1),
+        unit_grad=unit_grad + target_grad[:, None] * targets.unit_centre,
+        norm_grad=norm_grad,
+    )
 
 
-def unpack_gradient(
-    at_unit: Tensor, at_norm: Tensor | None, embeddings: Tensor, margin: Margin
+def pack_backward(
+    unit_grad: Tensor, norm_grad: Tensor | None, embeddings: Tensor, margin: Margin
 ) -> Tensor:
-    """From the gradient of what `pack` sent to that of the embeddings."""
-    unit, inv_norm = directions(embeddings.float(), margin)
-    gradient = undo_directions(at_unit, unit, inv_norm, margin)
-    return gradient if at_norm is None else gradient + at_norm[:, None] * unit
+    """Turn the gradients of the unit embeddings and their norms into that of the embeddings."""
+    unit, inv_norm = normalise(embeddings.float(), margin)
+    if margin.normalise:
+        unit_grad = (unit_grad - unit * (unit * unit_grad).sum(1, keepdim=True)) * inv_norm
+    return unit_grad if norm_grad is None else unit_grad + norm_grad[:, None] * unit

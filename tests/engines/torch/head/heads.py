@@ -59,9 +59,15 @@ def take_step(head, embeddings, labels, *, rows=None, weights=None, lr=1.0, shar
     device = head.centres.device
     weights = torch.ones(len(embeddings)) if weights is None else weights
     share, lr = torch.tensor([share, lr], device=device)
-    samples = (tensor.to(device) for tensor in (embeddings, weights, labels))
-    loss, gradient, pending = head.forward(*samples, head.upload_rows(rows), share)
-    head.update(pending, lr, loss.isfinite(), torch.tensor(seed, dtype=torch.int32, device=device))
+    loss, gradient, saved = head.forward(
+        embeddings.to(device),
+        weights=weights.to(device),
+        labels=labels.to(device),
+        rows=head.upload_rows(rows),
+        margin_share=share,
+    )
+    seed = torch.tensor(seed, dtype=torch.int32, device=device)
+    head.update(saved, lr=lr, finite=loss.isfinite(), seed=seed)
     return loss.cpu(), gradient.cpu()
 
 

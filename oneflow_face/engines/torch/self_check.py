@@ -1,4 +1,4 @@
-"""Trial steps at start-up, by which each faster path checks itself against the plainer one.
+"""The self-check at start-up: trial steps compare each faster path with the plainer one.
 
 Compiled code is compared with eager code, and CUDA graphs with the step that they recorded. All
 ranks keep the same paths, and the steps leave no trace in the weights or the statistics.
@@ -46,8 +46,8 @@ _SAMPLE = 1 << 16
 _TIMED_STEPS = 5
 # In training the host also loads, votes and reports, which slows a plain step and not a replay.
 _REPLAY_ALLOWANCE = 1.03
-# Relative, for values. Values that are off by e cross the kink of an activation with a chance of
-# about e, which moves a gradient by sqrt(e).
+# These are relative distances, for values. Values that are off by e cross the kink of an
+# activation with a chance of about e, which moves a gradient by sqrt(e).
 _FP32_TOLERANCE, _HALF_TOLERANCE = 0.005, 0.05
 _VALUES = ("output", "loss", "statistics")
 _SMALL = {"network": "r18", "image_size": 16, "embedding_size": 64, "num_classes": 1000}
@@ -126,7 +126,7 @@ def _on_any_rank(group: Group, problem: str | None) -> str | None:
 
 
 class _Trial:
-    """Its steps use the last classes of the shard, whose addresses are the first to overflow."""
+    """Takes the trial steps, on the shard's last classes, whose addresses overflow first."""
 
     def __init__(self, step: Step) -> None:
         self._step, head = step, step.head
@@ -202,7 +202,7 @@ class _Trial:
         return (time.perf_counter() - start) / _TIMED_STEPS
 
     def _compiled_problem(self, work: Callable[[], Outcome], parts: frozenset[Part]) -> str | None:
-        """How `work` goes wrong, compared with itself when those parts run eagerly."""
+        """Run `work` compiled, and with `parts` eager. Returns how it fails or differs."""
         try:
             with self._step.collectives.alone():
                 found = work()
@@ -232,7 +232,7 @@ class _Trial:
         return None
 
     def _stages(self) -> Outcome:
-        """Each stage forward and backward, on noise of the shapes that it gets in training."""
+        """Run each stage forward and backward, on noise of the shapes that it gets in training."""
         step = self._step
         outcomes: list[Outcome] = []
         self._reset()
@@ -268,7 +268,7 @@ class _Trial:
         return named | {"the statistics": _sample(*step.statistics.copy())} | self._teacher(images)
 
     def _teacher(self, images: Tensor) -> Outcome:
-        """Each of its stages, on the output of the eager stage before it."""
+        """Run each of the teacher's stages on the output of the eager stage before it."""
         distillation, hardware = self._step.distillation, self._step.hardware
         outcome: Outcome = {}
 
@@ -335,7 +335,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _noise_like(tensor: Tensor) -> Tensor:
-    """Its values do not depend on the layout or the precision, which compiling may change."""
+    """Draw values that depend on neither layout nor precision, which compiling may change."""
     if not tensor.is_floating_point():
         return tensor
     noise = torch.empty_like(tensor).copy_(torch.randn(tensor.shape, device=tensor.device))

@@ -1,4 +1,4 @@
-"""The checks that need PyTorch."""
+"""The torch engine's part of `doctor`."""
 
 from functools import partial
 
@@ -6,13 +6,13 @@ import torch
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.distributed.context import RankContext
-from oneflow_face.doctor.host import Finding
-from oneflow_face.engines.collective_trial import Exchange
+from oneflow_face.engines.backend import Finding
+from oneflow_face.engines.collective_check import RunCollective
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.builds import find_mismatch
 from oneflow_face.engines.torch.collectives import exchange, join
 from oneflow_face.engines.torch.device import missing_for_graph_mode, open_hardware
-from oneflow_face.engines.torch.trial import try_small_step
+from oneflow_face.engines.torch.self_check import try_small_step
 
 
 class TorchChecks:
@@ -52,7 +52,7 @@ class TorchChecks:
     def connect(self) -> Finding:
         device = self._hardware.device
         collectives = join(self._context, device, Phases())
-        self.exchange: Exchange = partial(exchange, collectives, device)
+        self.run_collective: RunCollective = partial(exchange, collectives, device)
         found = f"{collectives.transport or 'gloo'}."
         if collectives.slow_transport:
             return False, f"{found} {collectives.slow_transport}"

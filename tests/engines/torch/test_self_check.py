@@ -8,7 +8,7 @@ import torch
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Rates
-from oneflow_face.engines.torch import step, trial
+from oneflow_face.engines.torch import self_check, step
 from oneflow_face.engines.torch.device import Hardware
 from oneflow_face.engines.torch.head.head import Head
 from oneflow_face.errors import UserError
@@ -46,18 +46,19 @@ def miscompile(monkeypatch, **faults):
     monkeypatch.setattr(torch, "compile", compile)
 
 
-def broken(function, *arguments):
-    function(*arguments)
+def broken(function, *arguments, **keywords):
+    function(*arguments, **keywords)
     raise OSError("no space left\nand a long story")
 
 
-def unwritten_centres(update, stored, *rest):
-    update(stored | {"centres": stored["centres"].clone()}, *rest)
+def unwritten_centres(update, storage, **rest):
+    copied = storage.tensors | {"centres": storage.tensors["centres"].clone()}
+    update(storage._replace(tensors=copied), **rest)
 
 
-def unwritten_weights(commit, *arguments):
+def unwritten_weights(commit, **arguments):
     weights = commit.__self__.flat.weights
-    before, finite = weights.clone(), commit(*arguments)
+    before, finite = weights.clone(), commit(**arguments)
     weights.copy_(before)
     return finite
 
@@ -75,10 +76,10 @@ def wrong_backward(block, x):
         ("Tanh", lambda block, x: block(x) * 1.01, "on stage 4's output, by 1%"),
         ("Tanh", wrong_backward, "on stage 4's input's gradient, by 100%"),
         ("Tanh", lambda block, x: block(x) * torch.nan, "on stage 4's output"),
-        ("update", lambda *_: None, "on the change of the head's"),
+        ("update", lambda _, **rest: None, "on the change of the head's"),
         ("update", unwritten_centres, "on the change of the head's centres, by 100%"),
-        ("_committed", unwritten_weights, "on the change of the weights, by 100%"),
-        ("_committed", lambda _, votes, *rest: votes.all(), "on the loss"),
+        ("_update_backbone", unwritten_weights, "on the change of the weights, by 100%"),
+        ("_update_backbone", lambda _, finite_by_rank, **rest: finite_by_rank.all(), "on the loss"),
     ],
 )
 def test_bad_compiled_code_gives_one_line_and_only_its_part_runs_eagerly(
@@ -86,7 +87,7 @@ def test_bad_compiled_code_gives_one_line_and_only_its_part_runs_eagerly(
 ):
     miscompile(monkeypatch, **{name: wrong})
     rig = Rig(**THREE_LAYERS, graph=True).train(2)
-    part = {"Tanh": "backbone", "update": "head", "_committed": "optimiser"}[name]
+    part = {"Tanh": "backbone", "update": "head", "_update_backbone": "optimiser"}[name]
     (line,) = warnings()
     assert said in line
     assert f"Running the {part} eagerly" in line
@@ -98,8 +99,8 @@ def test_bad_compiled_code_gives_one_line_and_only_its_part_runs_eagerly(
     ("faults", "lines", "mode"),
     [
         ({"Tanh": wrong_backward, "update": unwritten_centres}, 2, "eager backbone, eager head"),
-        ({"update": broken, "_committed": broken}, 1, "eager head, eager optimiser"),
-        ({"Tanh": broken, "update": broken, "_committed": broken}, 1, "fp32, eager"),
+        ({"update": broken, "_update_backbone": broken}, 1, "eager head, eager optimiser"),
+        ({"Tanh": broken, "update": broken, "_update_backbone": broken}, 1, "fp32, eager"),
     ],
 )
 def test_one_bad_part_hides_no_other(monkeypatch, warnings, eager, faults, lines, mode):
@@ -111,12 +112,12 @@ def test_one_bad_part_hides_no_other(monkeypatch, warnings, eager, faults, lines
 
 
 def test_a_fault_that_needs_two_compiled_parts_drops_all(monkeypatch, eager):
-    def with_a_compiled_head(commit, *arguments):
+    def with_a_compiled_head(commit, **arguments):
         if "head" in commit.__self__.hardware.eager:
-            return commit(*arguments)
-        return unwritten_weights(commit, *arguments)
+            return commit(**arguments)
+        return unwritten_weights(commit, **arguments)
 
-    miscompile(monkeypatch, _committed=with_a_compiled_head)
+    miscompile(monkeypatch, _update_backbone=with_a_compiled_head)
     rig = Rig(**THREE_LAYERS, graph=True).train(2)
     assert rig.engine.description.endswith("fp32, eager")
     assert not differing(rig.state(), eager)
@@ -166,11 +167,11 @@ def test_a_fault_on_one_rank_sends_every_rank_the_same_way(gpu, monkeypatch):
         if context.rank == 1:
             pack = made.head._pack
             made.head._pack = lambda *all: pack(*all) if "head" in made.hardware.eager else 1 / 0
-        trial.choose_path(made, context.group)
+        self_check.choose_path(made, context.group)
         return str(made.hardware)
 
-    monkeypatch.setattr(trial._Trial, "_stages", lambda _self: {})
-    monkeypatch.setattr(trial._Trial, "_disagreement", lambda *_: None)
+    monkeypatch.setattr(self_check._Trial, "_stages", lambda _self: {})
+    monkeypatch.setattr(self_check._Trial, "_disagreement", lambda *_: None)
     assert on_ranks(2, choose) == ["CPU, fp32, graph mode, eager head"] * 2
 
 
@@ -233,10 +234,10 @@ def test_a_bad_replay_gives_one_line_and_the_plain_result(
 
 @pytest.mark.parametrize("sound", [True, False])
 def test_the_small_step_of_doctor_records_cuda_graphs(gpu, monkeypatch, sound):
-    monkeypatch.setattr(trial, "_SMALL", trial._SMALL | THREE_LAYERS)
+    monkeypatch.setattr(self_check, "_SMALL", self_check._SMALL | THREE_LAYERS)
     if not sound:
         read_back(monkeypatch)
-    ok, said = trial.try_small_step(Settings(), Hardware(torch.device("cpu"), graph=True))
+    ok, said = self_check.try_small_step(Settings(), Hardware(torch.device("cpu"), graph=True))
     assert (ok, cuda_graphs.Graph.replays > 0) == (sound, sound)
     assert ("CUDA graphs)" if sound else "CUDA graphs failed to record") in said
 
@@ -255,14 +256,14 @@ def test_the_small_step_of_doctor_records_cuda_graphs(gpu, monkeypatch, sound):
 def test_auto_keeps_the_replay_unless_it_is_over_3_percent_slower(
     gpu, monkeypatch, changes, replay_seconds, kept
 ):
-    measure = trial._Trial.seconds
+    measure = self_check._Trial.seconds
 
     def seconds(self, replayed):
         assert measure(self, replayed=replayed) > 0
         return replay_seconds if replayed else 1
 
-    monkeypatch.setattr(trial, "_TIMED_STEPS", 1)
-    monkeypatch.setattr(trial._Trial, "seconds", seconds)
+    monkeypatch.setattr(self_check, "_TIMED_STEPS", 1)
+    monkeypatch.setattr(self_check._Trial, "seconds", seconds)
     assert (
         Rig(**THREE_LAYERS, graph=True, **changes).engine.description.endswith("CUDA graphs")
         == kept
