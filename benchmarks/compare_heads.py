@@ -37,19 +37,32 @@ def small_cnn(embedding_size: int, image_size: int) -> nn.Module:
     for before, after, stride in (3, 24, 2), (24, 48, 2), (48, 48, 1), (48, 96, 2):
         convolution = nn.Conv2d(before, after, 3, stride, 1, bias=False)
         layers += convolution, nn.BatchNorm2d(after), nn.ReLU()
-    end = nn.Linear(96 * (image_size // 8) ** 2, embedding_size), nn.BatchNorm1d(embedding_size)
-    return nn.Sequential(*layers, nn.Flatten(), *end).to(memory_format=torch.channels_last)
+    return nn.Sequential(
+        *layers,
+        nn.Flatten(),
+        nn.Linear(96 * (image_size // 8) ** 2, embedding_size),
+        nn.BatchNorm1d(embedding_size),
+    ).to(memory_format=torch.channels_last)
 
 
 def on_faces(data: Path, work: Path, optimiser: str, lr: float, seed: int) -> float:
-    """Accuracy on lfw_dev, by the recipe of small_faces with SGD and a network that is quick."""
+    """Train a small network by the recipe of small_faces with SGD, and return its accuracy."""
     os.chdir(Path(__file__).parent)  # Where the ranks find `small_cnn`.
     result = oneflow_face.train(
         "small_faces",
-        **{"network": "compare_heads:small_cnn", "image_size": 32, "embedding_size": 128},
-        **{"optimizer": "sgd", "lr": 0.1, "weight_decay": 5e-4, "batch_size": 64},
-        **{"device_num_per_node": 1, "graph": False, "checkpoint_every_epochs": 8},
-        **{"ofrecord_path": data, "output": work / "run", "overwrite": True},
+        network="compare_heads:small_cnn",
+        image_size=32,
+        embedding_size=128,
+        optimizer="sgd",
+        lr=0.1,
+        weight_decay=5e-4,
+        batch_size=64,
+        device_num_per_node=1,
+        graph=False,
+        checkpoint_every_epochs=8,
+        ofrecord_path=data,
+        output=work / "run",
+        overwrite=True,
         head_optimizer=optimiser,
         head_lr=lr,
         seed=seed,
@@ -73,15 +86,25 @@ class People:
 
 
 def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1) -> float:
-    """TAR at FAR 1e-4 over all pairs of two images of each unseen identity."""
+    """Train on synthetic identities, and return the TAR at FAR 1e-4 on unseen ones."""
     people = People()
     torch.manual_seed(seed)
-    hidden = nn.Linear(96, 256), nn.BatchNorm1d(256), nn.ReLU()
-    backbone = nn.Sequential(*hidden, nn.Linear(256, 32), nn.BatchNorm1d(32, affine=False))
+    backbone = nn.Sequential(
+        nn.Linear(96, 256),
+        nn.BatchNorm1d(256),
+        nn.ReLU(),
+        nn.Linear(256, 32),
+        nn.BatchNorm1d(32, affine=False),
+    )
     sgd = torch.optim.SGD(backbone.parameters(), 0.1, 0.9, weight_decay=5e-4)
     head = oneflow_face.PartialFC(
-        *(PEOPLE, 32, BATCH),
-        **{"scale": 32, "margins": (1, 0, 0.3), "sample_rate": sample_rate, "seed": seed},
+        num_classes=PEOPLE,
+        embedding_size=32,
+        batch_size=BATCH,
+        scale=32,
+        margins=(1, 0, 0.3),
+        sample_rate=sample_rate,
+        seed=seed,
         optimizer="sgd" if optimiser == "same" else optimiser,
         graph=True,
     )
@@ -106,6 +129,8 @@ def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1)
 
 
 def remembered(run: Run, path: Path) -> Run:
+    """Wrap `run` so that its results are kept in a JSON file, and are not computed twice."""
+
     def recall(*arguments: object) -> float:
         call = inspect.signature(run).bind(*arguments)
         call.apply_defaults()

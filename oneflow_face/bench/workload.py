@@ -50,7 +50,7 @@ def whole_step(
         with engine.data_wait.measuring(), engine.phases("data"):
             batch = next(batches)
         engine.step(batch, rates)
-        meter.sync(batch, data_wait=engine.data_wait.seconds())
+        meter.all_gather_status(batch, data_wait=engine.data_wait.seconds())
 
     return Workload(engine.description, step, engine.read_stats, engine.phases)
 

@@ -18,7 +18,7 @@ _WHITE: Colour = (250, 250, 245)
 
 
 def draw_face(identity: int, shot: int, size: int) -> bytes:
-    """A square JPEG that depends on the arguments alone."""
+    """Return a square JPEG that depends on the arguments alone."""
     person = _person(identity)
     chance = random.Random(f"shot {identity} {shot}")
     # Pillow draws hard edges; drawing at twice the size and reducing smooths them.

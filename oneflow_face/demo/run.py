@@ -1,4 +1,4 @@
-"""The whole path on drawn faces: a .rec set, its conversion, and a verified model."""
+"""The demo: draw faces as a .rec set, convert it, train on it and verify the model."""
 
 import logging
 import tempfile
@@ -27,7 +27,7 @@ _UNSEEN_PEOPLE, _UNSEEN_SHOTS, _PAIRS = 100, 4, 600
 
 
 def run_demo(parent: Path, overrides: Sequence[str]) -> dict[str, Any]:
-    """Each call works in a new numbered folder under `parent`."""
+    """Run the demo in a new numbered folder under `parent`, and return the job's result."""
     folder = next(path for n in count(1) if not (path := parent / str(n)).exists())
     paths = [f"ofrecord_path={folder / 'data'}", f"output={folder / 'run'}"]
     settings = load_settings("demo", [*paths, *overrides])

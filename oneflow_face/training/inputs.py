@@ -25,7 +25,7 @@ from oneflow_face.evaluation.interface import EvaluationSet
 from oneflow_face.evaluation.protocols.classification import LabelledSet
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
-from oneflow_face.training.init.growth import Growth, find_growth, shared, shared_ids
+from oneflow_face.training.init.growth import Growth, broadcast_growth, broadcast_ids, find_growth
 from oneflow_face.training.init.resume import latest_checkpoint
 
 log = logging.getLogger(__name__)
@@ -42,11 +42,12 @@ class Inputs:
     sets: list[EvaluationSet]
     names_file: Path | None
     dataset: OFRecordImages | None = None
-    """Before any staging."""
+    """The training parts where they are stored, and not their copy in `stage_dir`."""
     growth: Growth | None = None
 
 
 def open_inputs(settings: Settings, context: RankContext) -> Inputs:
+    """Open the data on every rank, and check with an all-gather that all ranks have the same."""
     dataset = folder = growth = None
     if source := find_training_set(settings):
         dataset = _training_parts(source, settings.image_size)
@@ -55,7 +56,7 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
     if settings.head_init == "keep":
         if context.rank == 0:
             growth = find_growth(settings, dataset, latest_checkpoint(settings, context.launch_id))
-        growth = shared(growth, context.group)
+        growth = broadcast_growth(growth, context.group)
     training_data = open_training_data(settings, dataset, growth)
     if len(training_data) < settings.global_batch:
         raise UserError(
@@ -83,12 +84,12 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
 def _with_class_ids(each: EvaluationSet, head: HeadClasses, group: Group) -> EvaluationSet:
     if not isinstance(each, LabelledSet):
         return each
-    ids = shared_ids(known_ids(head, each.dataset) if group.rank == 0 else None, group)
+    ids = broadcast_ids(known_ids(head, each.dataset) if group.rank == 0 else None, group)
     return replace(each, dataset=relabelled(each.dataset, ids))
 
 
 def find_training_set(settings: DataSettings) -> Source | None:
-    """None stands for synthetic data."""
+    """Find what `ofrecord_path` names, or return None if the data is synthetic."""
     if settings.use_synthetic_data:
         return None
     if not settings.ofrecord_path:
@@ -104,7 +105,7 @@ def find_training_set(settings: DataSettings) -> Source | None:
 
 
 def open_training_set(settings: Settings) -> OFRecordImages | None:
-    """The parts, before any staging."""
+    """Open the training parts where they are stored, or return None if the data is synthetic."""
     source = find_training_set(settings)
     return _training_parts(source, settings.image_size) if source else None
 

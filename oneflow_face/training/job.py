@@ -14,12 +14,13 @@ from oneflow_face.data.loader.loader import Loader
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.engines.interface import Engine, Teacher
-from oneflow_face.engines.select import check_engine
+from oneflow_face.engines.select import backend_for, check_engine
 from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.inference.tile_device import open_tile_device
-from oneflow_face.training.init.resume import find_checkpoints, tidy
+from oneflow_face.launch.requeue import check_requeue
+from oneflow_face.training.init.resume import find_checkpoints
 from oneflow_face.training.init.start import begin_job
 from oneflow_face.training.init.teacher import open_teacher
 from oneflow_face.training.inputs import Inputs, open_inputs
@@ -42,15 +43,19 @@ _CENTRES_AT_ONCE = 16384
 
 
 def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Among the `arguments`, `notes` are earlier messages for the run's log, and `baseline` asks
-    for validation before the first step, which fine-tuning always gets.
+    """Run one rank of a training job, and return its result. All ranks call this together.
+
+    `arguments` may hold `notes`, which are earlier messages for the run's log, and `baseline`,
+    which asks for a validation before the first step. Fine-tuning always gets that validation.
     """
     with ExitStack() as stack:
         log_file = TrainLog(arguments.get("notes", ()))
         if context.rank == 0:
             stack.enter_context(log_file.attached())
-        # Refuse what can be refused before the run folder is touched or the head allocated.
+        # Refuse what can be refused before the run's files are touched or the head allocated.
         check_engine(settings)
+        if context.rank == 0:
+            check_requeue(Path(settings.output or ".").expanduser())
         inputs = open_inputs(settings, context)
         teacher, images = open_teacher(settings, context), inputs.training_data
         check_memory(settings, images.num_classes, len(images), context, teacher)
@@ -61,8 +66,15 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
         if loop.start.step == 0 and (settings.model_load_dir or arguments.get("baseline")):
             loop.validate(0)
         baseline = _summaries(loop.scores)
-        place = context.rank, loop.start.step, loop.start.position
-        with closing(Loader(settings, inputs.training_data, inputs.shard, *place)) as batches:
+        loader = Loader(
+            settings,
+            images,
+            inputs.shard,
+            rank=context.rank,
+            step=loop.start.step,
+            position=loop.start.position,
+        )
+        with closing(loader) as batches:
             step = loop.run(batches)
         return _finish(loop, step) | {"baseline": baseline}
 
@@ -75,6 +87,7 @@ def _set_up(
     log_file: TrainLog,
     stack: ExitStack,
 ) -> Loop:
+    """Lock the run folder on rank 0, open the engine with its first state, and build the loop."""
     folder, run = Path(settings.output or ".").expanduser(), None
     if context.rank == 0:
         run = stack.enter_context(
@@ -89,14 +102,21 @@ def _set_up(
     start = begin_job(settings, inputs, context, checkpoints, teacher)
     schedule = Schedule(settings, len(inputs.training_data), start.state.step, start.state.position)
     reporter = Reporter()
-    if run:  # The first changes to the run folder, now that nothing is left to refuse.
+    if run:  # Nothing is left to refuse, so rank 0 may now change the run folder.
         step = start.state.step
         run.begin(settings, start.names_file, start.resumed_from, inputs.growth)
         log_file.open(folder)
-        tidy(folder, step)
+        run.tidy(step)
         log_job(settings, inputs, schedule, start.engine.description, teacher)
-        steps = step, max(schedule.last_step, step), schedule.steps_per_epoch
-        reporter = open_reporters(Run(settings, folder, *steps))
+        reporter = open_reporters(
+            Run(
+                settings,
+                folder,
+                start_step=step,
+                last_step=max(schedule.last_step, step),
+                steps_per_epoch=schedule.steps_per_epoch,
+            )
+        )
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
     return Loop(
         settings=settings,
@@ -112,6 +132,7 @@ def _set_up(
 
 
 def _finish(loop: Loop, step: int) -> dict[str, Any]:
+    """Wait for the last checkpoint, write the model on rank 0, and return the job's result."""
     folder, failure = loop.saver.folder, loop.saver.wait()
     if loop.meter.failure:
         raise JobError(loop.meter.failure)
@@ -123,18 +144,19 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
                 f"{folder / MODEL} could not be written: {error}. Put that right, and add "
                 "resume=True to go on from the last whole checkpoint."
             ) from None
-    loop.context.group.barrier()
+    loop.context.group.barrier()  # No rank leaves before the model is written.
     if failure:
         raise JobError(f"the model is saved, but not the last checkpoint. {failure}")
     loop.meter.log_totals()
     loop.context.expects_slow_work = True
-    unfinished = loop.owes_validation or step < loop.schedule.total_steps
-    loop.reporter.close("stopped" if unfinished else "finished")
+    # Reaching `max_steps` finishes this job, but reporters describe the whole run.
+    interrupted = loop.owes_validation or step < loop.schedule.last_step
+    loop.reporter.close(
+        "stopped" if interrupted or step < loop.schedule.total_steps else "finished"
+    )
     loop.engine.close()
     return {
-        "outcome": "stopped"
-        if loop.owes_validation or step < loop.schedule.last_step
-        else "finished",
+        "outcome": "stopped" if interrupted else "finished",
         "step": step,
         "total_steps": loop.schedule.total_steps,
         "output": str(folder),
@@ -147,13 +169,15 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
 def _scorer(
     inputs: Inputs, engine: Engine, context: RankContext, settings: Settings
 ) -> Callable[[], dict[str, Score]]:
+    """Return a function that scores the validation sets with the engine's current weights."""
+
     def centres() -> Iterator[tuple[int, np.ndarray]]:
-        share = shard_of(inputs.training_data.num_classes, context.rank, context.size)
-        for piece in share.pieces(_CENTRES_AT_ONCE):
+        shard = shard_of(inputs.training_data.num_classes, context.rank, context.size)
+        for piece in shard.pieces(_CENTRES_AT_ONCE):
             yield piece.start, to_float32(engine.rows(piece.start, piece.stop)["centres"])
 
     # OneFlow's ranks load no torch, so they compare embeddings on the host.
-    wanted = settings.device if settings.engine == "torch" else "cpu"
+    wanted = settings.device if backend_for(settings).loads_torch else "cpu"
     model = EvalModel(
         engine.embed,
         context,

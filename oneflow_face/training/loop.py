@@ -1,7 +1,15 @@
-"""The training loop: load, step, report, save, validate."""
+"""The training loop: load a batch, take a step, and at intervals report, save and validate.
+
+Every rank runs the same loop and takes the same branches. Tensors cross the data plane (NCCL or
+gloo) only inside the engine. The loop's own collectives use the control plane (`context.group`):
+
+- Every step ends in one all-gather of each rank's status: `Meter.all_gather_status`.
+- A save is a barrier, a gather of checksums and a broadcast of the outcome: `Saver._write`.
+- A validation collects embeddings on rank 0, and broadcasts the mean score: `Loop.validate`.
+"""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,11 +45,11 @@ class Loop:
     reporter: Reporter
     score_sets: Callable[[], Mapping[str, Score]] | None
     start: Manifest
-    """Where the run stands before its next step."""
+    """The run's state before this job's first step."""
     scores: Mapping[str, Score] = field(default_factory=dict)
-    """The latest, on rank 0."""
+    """The scores of the latest validation. Only rank 0 has them."""
     owes_validation: bool = False
-    """Whether a stop came before the last step taken was scored. A resumed job makes that up."""
+    """True while the latest step is due to be validated. After a stop, the resumed job does it."""
 
     def __post_init__(self) -> None:
         self._stats = StatsReader(self.engine, self.start.step)
@@ -49,9 +57,9 @@ class Loop:
         self._profiler = Profiler(self.engine, steps, self.saver.folder, self.context.rank)
 
     def run(self, batches: Iterator[Batch]) -> int:
-        """Train to the last step, or until asked to stop. Returns the step that was saved last."""
+        """Train until the last step or a request to stop, and return the step reached."""
         schedule, step, stopping = self.schedule, self.start.step, False
-        if step and self._validates_at(step):  # The earlier job may have ended before it could.
+        if step and self._validates_at(step):  # The earlier job may not have scored this step.
             self._validate_and_keep_best(step, saved=True)
         self.meter.restart()
         with closing(self._profiler):
@@ -61,10 +69,10 @@ class Loop:
                 saving = stopping or schedule.falls_on(step, schedule.checkpoint_every)
                 self.owes_validation = self._validates_at(step)
                 validating = self.owes_validation and not stopping
-                logging = step % self.settings.log_every == 0 or self._stats.diverged(step)
-                if logging or saving or validating:
+                reporting = step % self.settings.log_every == 0 or self._stats.diverged(step)
+                if reporting or saving or validating:
                     self._report(step)
-                    if saving:  # First, so that nothing that ends a long validation loses work.
+                    if saving:  # Save first, so that a crash in a long validation loses no work.
                         self._save(step)
                     if validating:
                         self._validate_and_keep_best(step, saved=saving)
@@ -73,7 +81,10 @@ class Loop:
         return step
 
     def validate(self, step: int) -> float | None:
-        """The mean of the sets' headline figures, on every rank. None if it was cut short."""
+        """Score the validation sets, and broadcast the mean of their headline figures.
+
+        The result is None if there are no sets, or if the validation was cut short.
+        """
         if self.score_sets is None:
             return None
         self.engine.broadcast_statistics()
@@ -95,23 +106,33 @@ class Loop:
         return self.context.group.broadcast_object(fmean(headlines) if headlines else None)
 
     def _take_step(self, step: int, batches: Iterator[Batch]) -> bool:
-        """True if the job has been asked to stop."""
+        """Take one step, and return whether the job must save and stop."""
         first = step == self.start.step + 1
         self.context.expects_slow_work = first or self.schedule.changes_graph(step)
         with self._profiler.around(step):
             with self.engine.data_wait.measuring(), self.engine.phases("data"):
                 batch = next(batches)
+            # Data plane: the engine issues all of the step's tensor collectives.
             self.engine.step(batch, self.schedule.rates(step))
-        stopping = self.meter.sync(batch, data_wait=self.engine.data_wait.seconds())
+        # Control plane: one all-gather, so that all ranks stop after the same step.
+        stopping = self.meter.all_gather_status(batch, data_wait=self.engine.data_wait.seconds())
         self.context.has_progress = True
         return stopping
 
     def _report(self, step: int) -> None:
         stats, (speed, wait) = self._stats.take(step), self.meter.speed()
-        epoch, lr = self.schedule.epoch(step), self.schedule.rates(step).lr
-        figures = stats.loss, lr, speed, wait, stats.skipped, stats.teacher_loss
-        self.reporter.progress(Progress(step, epoch, *figures))
-        self._stats.check(step)
+        progress = Progress(
+            step=step,
+            epoch=self.schedule.epoch(step),
+            loss=stats.loss,
+            lr=self.schedule.rates(step).lr,
+            images_per_s=speed,
+            data_wait=wait,
+            skipped=stats.skipped,
+            teacher_loss=stats.teacher_loss,
+        )
+        self.reporter.progress(progress)
+        self._stats.raise_if_diverged(step)
 
     def _save(self, step: int) -> None:
         position = self.start.position + (step - self.start.step) * self.settings.global_batch
@@ -125,51 +146,42 @@ class Loop:
         score = self.validate(step)
         if not saved and (self.owes_validation or self.saver.is_best(score)):
             self._save(step)
-        self.saver.rate(step, score)
-
-
-@dataclass
-class _Mean:
-    total: float = 0.0
-    count: int = 0
-
-    def add(self, mean: float | None, count: int) -> None:
-        if mean is not None:
-            self.total += mean * count
-            self.count += count
-
-    def take(self) -> float | None:
-        mean = self.total / self.count if self.count else None
-        self.total, self.count = 0.0, 0
-        return mean
+        self.saver.record_score(step, score)
 
 
 class StatsReader:
     """Reads the engine's statistics often enough to catch divergence, whatever `log_every` is.
 
-    A reading waits for the device, so one is due only at the first step that could hit the limit.
+    A reading waits for the device. So between reports, it reads only at the first step at which
+    `MOST_SKIPPED_IN_A_ROW` steps in a row could have been skipped.
     """
 
     def __init__(self, engine: Engine, step: int) -> None:
         self._engine = engine
         self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW
-        self._loss, self._teacher_loss = _Mean(), _Mean()
-        self._skipped, self._in_a_row = 0, 0
+        self._in_a_row = 0
+        self._readings: list[tuple[StepStats, int]] = []
+        """The readings since the last `take`, each with its number of applied steps."""
 
     def diverged(self, step: int) -> bool:
-        """All ranks call this after each step."""
+        """Return whether too many steps in a row were skipped. All ranks call this together."""
         if step >= self._due and step > self._read_at:
             self._read(step)
         return self._in_a_row >= MOST_SKIPPED_IN_A_ROW
 
     def take(self, step: int) -> StepStats:
-        """What happened since the last one that was taken."""
+        """Return the statistics of the steps since the last call."""
         if step > self._read_at:
             self._read(step)
-        skipped, self._skipped = self._skipped, 0
-        return StepStats(self._loss.take(), skipped, self._in_a_row, self._teacher_loss.take())
+        readings, self._readings = self._readings, []
+        return StepStats(
+            loss=_weighted_mean((stats.loss, steps) for stats, steps in readings),
+            skipped=sum(stats.skipped for stats, _ in readings),
+            skipped_in_a_row=self._in_a_row,
+            teacher_loss=_weighted_mean((stats.teacher_loss, steps) for stats, steps in readings),
+        )
 
-    def check(self, step: int) -> None:
+    def raise_if_diverged(self, step: int) -> None:
         if self.diverged(step):
             raise JobError(
                 f"{self._in_a_row} steps in a row were not finite, from step "
@@ -180,16 +192,18 @@ class StatsReader:
 
     def _read(self, step: int) -> None:
         stats = self._engine.read_stats()
-        applied = step - self._read_at - stats.skipped
-        self._loss.add(stats.loss, applied)
-        self._teacher_loss.add(stats.teacher_loss, applied)
-        self._skipped += stats.skipped
+        self._readings.append((stats, step - self._read_at - stats.skipped))
         self._in_a_row = stats.skipped_in_a_row
         self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW - self._in_a_row
 
 
+def _weighted_mean(means: Iterable[tuple[float | None, int]]) -> float | None:
+    known = [(mean, count) for mean, count in means if mean is not None and count]
+    return sum(mean * n for mean, n in known) / sum(n for _, n in known) if known else None
+
+
 class Profiler:
-    """A run that resumes or stops inside the window traces the part that it takes."""
+    """Traces a range of steps. A job that resumes or stops inside it traces only its own steps."""
 
     def __init__(self, engine: Engine, steps: range, run_folder: Path, rank: int) -> None:
         self._engine, self._steps = engine, steps

@@ -1,7 +1,8 @@
-"""The run folder: one job at a time, and nothing removed but what a run wrote."""
+"""The run folder. One job uses it at a time, and a job removes only what a run wrote."""
 
 import fcntl
 import filecmp
+import logging
 import os
 import re
 import shutil
@@ -19,14 +20,16 @@ from oneflow_face.system.destination import check_output_folder, create_file
 from oneflow_face.training.init.growth import Growth
 from oneflow_face.weights import run_files
 
-PROBE = ".probe-"
+log = logging.getLogger(__name__)
+
+_PROBE = ".probe-"
 _FILES = (run_files.CONFIG, run_files.LOG, run_files.REPORT, run_files.METRICS, run_files.MODEL)
 _FOLDERS = (run_files.CHECKPOINTS, run_files.TENSORBOARD, run_files.PROFILE)
 _MARK = re.compile(r"begun|[0-9a-f]{16}")
 
 
 class RunFolder:
-    """Only rank 0 makes one. It holds the folder's lock until `close`."""
+    """Rank 0's hold on the run folder, which stays locked until `close`."""
 
     def __init__(self, path: Path, launch_id: str, *, lock: bool = True) -> None:
         self.path, self._launch_id = path, launch_id
@@ -50,12 +53,12 @@ class RunFolder:
         self._lock.seek(0)
         self._mark = self._lock.read(100)
         self.restarted = bool(launch_id) and self._mark == launch_id
-        """Whether an earlier attempt of this very launch has begun the run here."""
+        """True if an earlier attempt of the same launch began the run here."""
         self.was_begun = self.restarted or bool(_MARK.fullmatch(self._mark)) or _is_copy(path)
-        """Whether any job has begun a run here, so that the files are not the user's own."""
+        """True if any job has begun a run here, so that the files are not the user's own."""
 
     def holds_run(self) -> bool:
-        """A run that failed before it had anything to show is not in the way of the next."""
+        """Return whether a run has left results here. One that failed before that leaves none."""
         files = (self.path / name for name in (run_files.METRICS, run_files.MODEL))
         has_results = any(path.exists() and path.stat().st_size for path in files)
         return self.was_begun and (has_results or bool(run_files.list_checkpoints(self.path)))
@@ -88,7 +91,10 @@ class RunFolder:
         resumed_from: Path | None,
         growth: Growth | None = None,
     ) -> None:
-        """Make the folder this job's. Until now nothing in it has changed."""
+        """Mark the folder as this job's, and write its config and class names.
+
+        This is the first method that changes a run's files.
+        """
         if growth and growth.names:
             with atomic.scratch(self.path / NAME_MAP) as grown:
                 growth.write_names(grown)
@@ -112,8 +118,22 @@ class RunFolder:
                 create_file(temporary, like=[names_file])
                 shutil.copyfile(names_file, temporary)
 
+    def tidy(self, step: int) -> None:
+        """Remove half-written checkpoints, and set aside the damaged ones past `step`."""
+        for path in run_files.written_inside(self.path, run_files.CHECKPOINTS):
+            if path.suffix == ".partial":
+                log.warning("Passing over %s, which is half-written, and removing it.", path.name)
+            if path.suffix in (".partial", ".pruned"):
+                run_files.remove_checkpoint(path)
+        for path in self.path.glob(_PROBE + "[0-9a-f]" * 16):
+            atomic.remove(path)
+        for path in run_files.list_checkpoints(self.path):
+            if run_files.step_of(path) > step:
+                aside = path.rename(path.with_name(f"{path.name}.damaged-{os.urandom(2).hex()}"))
+                log.info("%s is kept as %s.", path.name, aside.name)
+
     def _owns_names(self, names_file: Path | None) -> bool:
-        """Whether `classes.csv` is the run's to write. Another that would mislead is refused."""
+        """Return whether the run may write `classes.csv`. Refuse a foreign one that misleads."""
         names = self.path / NAME_MAP
         if not names.exists():
             return True
@@ -128,7 +148,7 @@ class RunFolder:
         return False
 
     def _written(self) -> list[Path]:
-        """All that is here under a name that a job writes."""
+        """List the files and checkpoints here that have a name which a job writes."""
         found = [path for name in _FILES if os.path.lexists(path := self.path / name)]
         for name in _FOLDERS:
             found += run_files.written_inside(self.path, name)
@@ -171,8 +191,12 @@ def _in_the_way(path: Path) -> UserError:
 
 
 def ranks_that_see(folder: Path, context: RankContext) -> list[bool]:
-    """Which ranks find rank 0's run folder at their own `folder`, as on a shared disk."""
-    probe = folder / context.group.broadcast_object(PROBE + os.urandom(8).hex())
+    """Return for each rank whether its `folder` is rank 0's run folder, as on a shared disk.
+
+    Rank 0 broadcasts the name of a probe file and creates it. The ranks all-gather whether they see
+    it.
+    """
+    probe = folder / context.group.broadcast_object(_PROBE + os.urandom(8).hex())
     try:
         if context.rank == 0:
             with atomic.writing_to(folder):

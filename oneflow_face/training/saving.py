@@ -1,7 +1,7 @@
-"""Writing checkpoints, in the background while a copy of the state fits its memory budget.
+"""Writing checkpoints, in the background if a copy of the state fits its memory budget.
 
-Each rank makes its class range into files. A rank that sees the run folder writes them; any other
-streams them to rank 0, one at a time. The folder gets its name only once its manifest is written.
+Each rank packs its shard into files. A rank that sees the run folder writes them, and any other
+rank streams them to rank 0. The folder gets its final name only once its manifest is written.
 """
 
 import json
@@ -40,7 +40,7 @@ FILE_BYTES = 32 << 20
 
 
 def row_bytes(settings: Settings) -> int:
-    """Of a class's centres and their optimiser state."""
+    """Return the bytes of one class's centres and their optimiser state."""
     centre = settings.embedding_size * (2 if settings.head_storage == "bf16" else 4)
     same = 2 * centre + 4 if settings.optimizer == "adamw" else centre
     state = {"same": same, "rowwise": 4, "plain": 0}[settings.head_optimizer]
@@ -48,7 +48,7 @@ def row_bytes(settings: Settings) -> int:
 
 
 class Saver:
-    """All ranks make one, and call its methods together."""
+    """Writes a job's checkpoints. Each rank makes one, and all call its methods together."""
 
     def __init__(
         self, settings: Settings, engine: Engine, context: RankContext, folder: Path
@@ -83,10 +83,10 @@ class Saver:
             self._writing = Future()
             self._writing.set_result(failure)
 
-    def rate(self, step: int, score: float | None) -> None:
-        """Add its validation score to the checkpoint of `step`, if there is one."""
+    def record_score(self, step: int, score: float | None) -> None:
+        """Add `score` to the checkpoint of `step`, if any, and broadcast whether that worked."""
         self.wait()
-        folder, rated = checkpoint_folder(self.folder, step), False
+        folder, recorded = checkpoint_folder(self.folder, step), False
         if self.context.rank == 0 and score is not None and folder.is_dir():
             try:
                 manifest = checkpoint.read_manifest(folder)
@@ -95,18 +95,18 @@ class Saver:
                 if manifest.score is None:
                     checkpoint.write_manifest(folder, manifest.model_copy(update=now))
                 _prune(self.folder, self.settings.keep_checkpoints)
-                rated = True
+                recorded = True
             except OSError as error:
                 log.warning("The score could not be added to %s: %s.", folder, error)
-        if self.context.group.broadcast_object(rated) and self.is_best(score):
+        if self.context.group.broadcast_object(recorded) and self.is_best(score):
             self._best = score
 
     def wait(self) -> str | None:
-        """Wait for the latest save. Returns why it failed, if it did."""
+        """Wait for the latest save, and return the reason if it failed."""
         return self._writing.result() if self._writing else None
 
     def close(self) -> None:
-        """A job that fails still finishes the save that it has begun, if it can."""
+        """Wait for a save that has begun, without raising, so that a failing job keeps it."""
         wait([self._writing] if self._writing else [])
 
     def _backbone_files(self, manifest: Manifest) -> list[File]:
@@ -117,6 +117,12 @@ class Saver:
         ]
 
     def _write(self, manifest: Manifest, files: Iterable[File]) -> str | None:
+        """Write one checkpoint, and return the reason if that failed.
+
+        After a barrier the ranks write or stream their files. Rank 0 gathers their checksums,
+        writes the manifest and broadcasts the outcome. All of this uses the background group, so it
+        can overlap with steps.
+        """
         group = self.context.background
         final = checkpoint_folder(self.folder, manifest.step)
         partial = _PartialFolder(final.with_name(f"{final.name}.partial"), self.context.beat)
@@ -170,12 +176,12 @@ def _prune(run: Path, keep: int) -> None:
     best = {path for path, _ in best_checkpoints(run).values()}
     for path in list(readable_manifests(run))[keep:]:
         if path not in best:
-            # Renamed first, so that an interrupted removal leaves nothing that looks whole.
+            # It is renamed first, so that an interrupted removal leaves nothing that looks whole.
             remove_checkpoint(path.rename(path.with_name(f"{path.name}.pruned")))
 
 
 class _PartialFolder:
-    """The files that one rank writes. After a failure it drops the rest, so that nobody waits."""
+    """Writes one rank's files. After a failure it discards the rest, so that no sender waits."""
 
     def __init__(self, path: Path, beat: Callable[[], None]) -> None:
         self.path, self._beat = path, beat
@@ -190,7 +196,7 @@ class _PartialFolder:
             self._error = str(error)
 
     def add(self, files: Iterable[File]) -> None:
-        for _ in checkpoint.side_by_side(self._add, files):
+        for _ in checkpoint.map_in_threads(self._add, files):
             self._beat()
 
     def _add(self, file: File) -> None:

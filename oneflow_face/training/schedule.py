@@ -15,13 +15,13 @@ _ROWWISE_LR = 1.0
 
 
 class Schedule:
-    """`step` and `position` say where the run stands as it starts or resumes."""
+    """The schedule of a job that starts or resumes at `step`, having seen `position` images."""
 
     def __init__(self, settings: Settings, images: int, step: int = 0, position: int = 0) -> None:
         self._settings = settings
         self.steps_per_epoch = math.ceil(images / settings.global_batch)
         # After a resume with another global batch, epochs go by the images seen and not by steps.
-        self._shift = round(position / settings.global_batch) - step
+        self._step_offset = round(position / settings.global_batch) - step
         self.total_steps = settings.total_steps or max(self._step_at(settings.num_epoch), 1)
         self.last_step = min(settings.max_steps or self.total_steps, self.total_steps)
         self._batch_factor = settings.global_batch / (
@@ -40,25 +40,25 @@ class Schedule:
         self._check()
 
     def epoch(self, step: int) -> float:
-        return (step + self._shift) / self.steps_per_epoch
+        return (step + self._step_offset) / self.steps_per_epoch
 
     def rates(self, step: int) -> Rates:
-        """For step number `step`, from 1."""
+        """Return the learning rates and margin share of a step. Steps count from 1."""
         settings, factor = self._settings, self._factor(step)
         margin_steps = self._steps_in(settings.margin_warmup_epoch)
         return Rates(
             lr=settings.lr * (factor * self._batch_factor),
             head_lr=self.peak_head_lr * factor,
-            margin=min((step - 1 + self._shift) / margin_steps, 1) if margin_steps else 1,
+            margin=min((step - 1 + self._step_offset) / margin_steps, 1) if margin_steps else 1,
             backbone_frozen=step <= settings.freeze_backbone_steps,
         )
 
     def falls_on(self, step: int, interval: int) -> bool:
-        """What is done at intervals is also done at the last step."""
+        """Return whether `step` is a multiple of `interval`, or the last step."""
         return step % interval == 0 or step == self.last_step
 
     def changes_graph(self, step: int) -> bool:
-        """Whether an engine may compile here, as the backbone or the full margin sets in."""
+        """Return whether the backbone thaws or the margin's warm-up ends, which may recompile."""
         before, now = self.rates(max(step - 1, 1)), self.rates(step)
         return before.backbone_frozen != now.backbone_frozen or before.margin < now.margin == 1
 
@@ -90,7 +90,7 @@ class Schedule:
             )
 
     def _factor(self, step: int) -> float:
-        clock, length = step + self._shift, self.total_steps + self._shift
+        clock, length = step + self._step_offset, self.total_steps + self._step_offset
         rise = min(clock / self._warmup, 1) if self._warmup else 1
         done = max(clock - 1 - self._warmup, 0) / max(length - self._warmup, 1)
         if self._settings.lr_schedule == "polynomial":
@@ -104,10 +104,10 @@ class Schedule:
         return round(epochs * self.steps_per_epoch)
 
     def _step_at(self, epochs: float) -> int:
-        return self._steps_in(epochs) - self._shift
+        return self._steps_in(epochs) - self._step_offset
 
     def _checkpoint_interval(self) -> int:
-        """An interval that the run never reaches becomes one epoch, so a crash loses no more."""
+        """Return the steps between saves. An interval longer than the run becomes one epoch."""
         steps, epochs = self._settings.checkpoint_every, self._settings.checkpoint_every_epochs
         interval = steps or max(self._steps_in(epochs), 1)
         if interval <= self.total_steps:

@@ -18,7 +18,10 @@ def test_what_only_other_ranks_warn_of_is_logged_once_by_name(monkeypatch):
     def step(context):
         context.warnings += ["everywhere", *["no cache here"] * context.rank]
         own = Meter(Settings(), context)
-        return [own.sync(SimpleNamespace(failure=None, resized=0, problems=())) for _ in range(2)]
+        return [
+            own.all_gather_status(SimpleNamespace(failure=None, resized=0, problems=()))
+            for _ in range(2)
+        ]
 
     assert on_ranks(3, step) == [[False, False]] * 3
     assert said == ["rank 1: no cache here"]
@@ -44,5 +47,5 @@ def test_readings_between_log_lines_add_up_to_the_mean():
 def test_only_a_small_share_of_a_dataset_may_be_unreadable(changes, images, allowed):
     own = Meter(Settings(**changes), RankContext(), dataset_size=images)
     batches = (SimpleNamespace(failure=None, resized=0, problems=[str(n)]) for n in range(images))
-    assert next(n for n, batch in enumerate(batches) if own.sync(batch)) == allowed
+    assert next(n for n, batch in enumerate(batches) if own.all_gather_status(batch)) == allowed
     assert f"over max_bad_images={allowed}." in own.failure

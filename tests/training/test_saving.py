@@ -167,7 +167,7 @@ def test_the_latest_are_kept_and_the_best_of_each_choice_of_sets(tmp_path):
         saver = saver_for(tmp_path, RankContext(), keep_checkpoints=2, val_targets=targets)
         for step, score in scores.items():
             saver.save(STATE.model_copy(update={"step": step}))
-            saver.rate(step, score)
+            saver.record_score(step, score)
         return saver
 
     run({1: 0.5, 2: 0.9, 3: 0.9, 4: None, 5: 0.7, 6: 0.6}, ["easy"])

@@ -12,7 +12,7 @@ from oneflow_face.inference.embed import Embed, EmbeddedBatch, embed_batches
 def embed_rows(
     embed: Embed, training_data: TrainingData, rows: np.ndarray, image_size: int, batch_size: int
 ) -> Iterator[EmbeddedBatch]:
-    """Unreadable images are left out in silence, as training names them when it meets them."""
+    """Embed those images, and skip the unreadable ones, which training will report later."""
 
     def load(row: int, out: np.ndarray) -> None:
         problems, _ = training_data.read([row], out[None])

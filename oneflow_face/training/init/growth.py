@@ -1,7 +1,7 @@
 """`head_init=keep`: an earlier run's classes keep their ids, and new people follow them.
 
-The kept rows are therefore read as a resumed job reads its own, and one count tells them from the
-new. It is the dataset's labels that are translated.
+The kept rows are therefore read just as a resumed job reads its own, and one count separates them
+from the new rows. The dataset's labels are translated into these class ids.
 """
 
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import FineTuneSettings, Settings
 from oneflow_face.data.datasets.class_names import (
     HeadClasses,
     Names,
@@ -37,21 +37,21 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Growth:
     checkpoint: Path
-    """The one that the head grows from or, on resuming, the one that has grown."""
+    """The checkpoint that the head grows from or, on resuming, the one with the grown head."""
     manifest: Manifest
     num_classes: int
     ids: np.ndarray | None
     """int32: the class id of each label of the dataset. None if they are the same."""
     names: Names = field(default_factory=dict)
-    """By class id. Only rank 0 has these and the rest."""
+    """The name of each class id. Only rank 0 has this field and those after it."""
     images: np.ndarray | None = None
-    """How many each class has. None with synthetic data."""
+    """The number of images of each class, or None with synthetic data."""
     source: str = ""
     tables: list[Path] = field(default_factory=list)
     """The files that the names come from."""
 
     def classes(self, fingerprint: str) -> HeadClasses:
-        """Return those of the grown head, which trains on the dataset with this fingerprint."""
+        """Describe the grown head's classes. `fingerprint` is that of the training set."""
         return HeadClasses(
             names=self.names,
             count=self.num_classes,
@@ -80,7 +80,10 @@ class Growth:
 def find_growth(
     settings: Settings, dataset: Images | None, resumed: tuple[Path, Manifest] | None = None
 ) -> Growth:
-    """No dataset stands for synthetic data. `resumed` is the checkpoint to go on from, if any."""
+    """Match the dataset's people to the classes of an earlier head.
+
+    `dataset` is None with synthetic data. `resumed` is the checkpoint that the job resumes, if any.
+    """
     checkpoint, manifest = resumed or _earlier_head(settings)
     if resumed:
         check_resumable(settings, checkpoint, manifest)
@@ -93,7 +96,7 @@ def find_growth(
 
     labels, counts = count_labels(dataset.labels)
     same = decide_labels(settings.same_labels, head, dataset, labels, resuming=bool(resumed))
-    ids, names = _matched(head, dataset, labels, same)
+    ids, names = _match_classes(head, dataset, labels, same)
     used = labels if ids is None else ids[labels]
     if resumed and used.max() >= head.count:
         raise UserError(
@@ -115,14 +118,14 @@ def find_growth(
     )
 
 
-def _matched(
+def _match_classes(
     head: HeadClasses, dataset: Images, labels: np.ndarray, same_labels: bool | None
 ) -> tuple[np.ndarray | None, Names]:
     """Return the class id of each label, as `Growth.ids` has it, and the grown head's names."""
     if head.was_trained_on(dataset) and head.labels_are_ids and not dataset.names:
         return None, head.names
     if same_labels is False and any(is_number(name_of(dataset.names, k)) for k in labels.tolist()):
-        head = _without_numbers(head)
+        head = _rename_numbered_classes(head)
     ids = class_ids(head, dataset, labels, same_labels=bool(same_labels))
     if ids is not None:
         joining = labels[ids[labels] < 0]
@@ -140,7 +143,7 @@ def _matched(
     return None, names
 
 
-def _without_numbers(head: HeadClasses) -> HeadClasses:
+def _rename_numbered_classes(head: HeadClasses) -> HeadClasses:
     """Name the numbered classes after their run, as the numbers now belong to new people."""
     run = run_of(head.origin).name
     names = (name_of(head.names, class_id) for class_id in range(head.count))
@@ -148,22 +151,22 @@ def _without_numbers(head: HeadClasses) -> HeadClasses:
     return replace(head, names=dict(enumerate(renamed)))
 
 
-def shared(growth: Growth | None, group: Group) -> Growth:
-    """Rank 0's, on every rank, so that no other needs the earlier run or reads any names."""
+def broadcast_growth(growth: Growth | None, group: Group) -> Growth:
+    """Broadcast rank 0's growth, so that no other rank needs the earlier run or any names."""
     path, fields, num_classes = group.broadcast_object(
         growth and (str(growth.checkpoint), growth.manifest.model_dump(), growth.num_classes)
     )
-    ids = shared_ids(growth.ids if growth else None, group)
+    ids = broadcast_ids(growth.ids if growth else None, group)
     return growth or Growth(Path(path), Manifest.model_validate(fields), num_classes, ids)
 
 
-def shared_ids(ids: np.ndarray | None, group: Group) -> np.ndarray | None:
+def broadcast_ids(ids: np.ndarray | None, group: Group) -> np.ndarray | None:
     data = group.broadcast(b"" if ids is None else ids.tobytes())
     return np.frombuffer(data, np.int32) if data else None
 
 
-def check_resumable(settings: Settings, checkpoint: Path, manifest: Manifest) -> None:
-    """Only a head that grew has class ids apart from its dataset's labels."""
+def check_resumable(settings: FineTuneSettings, checkpoint: Path, manifest: Manifest) -> None:
+    """Require `head_init=keep` exactly if the head grew, as its labels then need translating."""
     if manifest.kept_classes and settings.head_init != "keep":
         raise UserError(
             f"the head of {checkpoint} grew from an earlier run's. Resume it with head_init=keep, "

@@ -1,10 +1,10 @@
-"""Which checkpoint a job goes on from, whether it can, and loading it on any number of ranks."""
+"""Finding the checkpoint that a job resumes from, checking it, and loading it on any rank count."""
 
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,58 +12,63 @@ import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.section import Mark
-from oneflow_face.config.settings import Settings, head_lr_problem
+from oneflow_face.config.settings import RunSettings, Settings, head_lr_problem
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Arrays, Engine
 from oneflow_face.errors import UserError
-from oneflow_face.system import atomic
-from oneflow_face.training.run_folder import PROBE, RunFolder
+from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.checkpoint import Buffer, DamagedCheckpointError, Manifest
 from oneflow_face.weights.hub import is_hub_name
-from oneflow_face.weights.run_files import CHECKPOINTS, MODEL, list_checkpoints, step_of
+from oneflow_face.weights.run_files import MODEL, list_checkpoints
 
 log = logging.getLogger(__name__)
 
 ACCUMULATOR = "accumulator"
-"""The state of `head_optimizer=rowwise`."""
+"""The name of the AdaGrad state that `head_optimizer=rowwise` keeps for each centre."""
 _FEWEST_IMAGES_SEEN = 8
 
 Candidates = list[tuple[Path, Manifest]]
-"""The checkpoints to try, latest first. None at all means a fresh start."""
+"""The checkpoints to try, latest first. An empty list means a fresh start."""
 
 
 def find_checkpoints(settings: Settings, run: RunFolder | None, context: RankContext) -> Candidates:
-    """Those that rank 0 finds, on every rank."""
-    found = _with_manifests(_candidate_paths(settings, run)) if run else []
-    told = context.group.broadcast_object(
+    """List the resumable checkpoints on rank 0, which alone has `run`, and broadcast them."""
+    found = _with_manifests(_candidate_paths(settings, settings.model_load_dir, run)) if run else []
+    listed = context.group.broadcast_object(
         [(str(path), manifest.model_dump()) for path, manifest in found]
     )
-    return [(Path(path), Manifest.model_validate(fields)) for path, fields in told]
+    return [(Path(path), Manifest.model_validate(fields)) for path, fields in listed]
 
 
 def latest_checkpoint(settings: Settings, launch_id: str) -> tuple[Path, Manifest] | None:
-    """The first that `find_checkpoints` will give, for rank 0 before it takes the run folder."""
+    """Return the checkpoint that `find_checkpoints` will list first.
+
+    Rank 0 calls this alone, before it has locked the run folder for the job.
+    """
     folder = Path(settings.output or ".").expanduser()
     if folder.exists():
         with closing(RunFolder(folder, launch_id, lock=settings.lock_output)) as run:
-            paths = _candidate_paths(settings, run)
+            paths = _candidate_paths(settings, settings.model_load_dir, run)
     else:
-        paths = _named_checkpoints(settings, folder)
+        paths = _named_checkpoints(settings.resume, settings.model_load_dir, folder)
     return next(iter(_with_manifests(paths, logging.DEBUG)), None)
 
 
-def _candidate_paths(settings: Settings, run: RunFolder) -> list[Path]:
+def _candidate_paths(
+    settings: RunSettings, model_load_dir: str | None, run: RunFolder
+) -> list[Path]:
+    """Return the checkpoints to try, and refuse a start that would lose the folder's run."""
     run.check_free()
     own, resume = list_checkpoints(run.path), settings.resume
     if own and (run.restarted or resume in (True, "auto")):
         return own
     if resume == "auto" and run.was_begun and not (run.path / MODEL).exists():
         return []
-    if settings.model_load_dir and resume in (False, "auto"):
-        run.check_source(settings.model_load_dir)
-    found = _named_checkpoints(settings, run.path)
+    if model_load_dir and resume in (False, "auto"):
+        run.check_source(model_load_dir)
+    found = _named_checkpoints(resume, model_load_dir, run.path)
     if found and own and found[0].samefile(own[0]):
         return found
     if found and found[0].resolve().is_relative_to(run.path.resolve()):
@@ -80,9 +85,10 @@ def _candidate_paths(settings: Settings, run: RunFolder) -> list[Path]:
     return found
 
 
-def _named_checkpoints(settings: Settings, output: Path) -> list[Path]:
-    source = settings.model_load_dir if settings.resume is True else settings.resume
-    if settings.resume is True and not source:
+def _named_checkpoints(resume: bool | str, model_load_dir: str | None, output: Path) -> list[Path]:
+    """Return the checkpoints that `resume=PATH` names, or `resume=True` with `model_load_dir`."""
+    source = model_load_dir if resume is True else resume
+    if resume is True and not source:
         raise UserError(
             f"{output} has no checkpoint to resume from. Check output, or use resume=auto to "
             "start afresh when there is none."
@@ -94,10 +100,7 @@ def _named_checkpoints(settings: Settings, output: Path) -> list[Path]:
             f"cannot resume from {source}: it is one file, and a checkpoint is a folder. To start "
             "from weights alone, give model_load_dir without resume."
         )
-    return _checkpoints_at(run_files.expand(source))
-
-
-def _checkpoints_at(path: Path) -> list[Path]:
+    path = run_files.expand(source)
     if (path / checkpoint.MANIFEST).exists():
         return [path]
     if found := list_checkpoints(path):
@@ -110,7 +113,7 @@ def _checkpoints_at(path: Path) -> list[Path]:
 
 
 def _with_manifests(paths: list[Path], level: int = logging.WARNING) -> Candidates:
-    """Those of the checkpoints that have a sound manifest. Loading checks their other files."""
+    """Keep the checkpoints whose manifest is sound. Their other files are checked on loading."""
     found, problem = [], None
     for path in paths:
         try:
@@ -142,7 +145,7 @@ def load_latest(
 def load(
     folder: Path, manifest: Manifest, engine: Engine, shard: Shard, context: RankContext
 ) -> None:
-    """All ranks call this together, and all raise if any file is damaged."""
+    """Load a checkpoint on all ranks together. If any file is damaged, all ranks raise."""
     reader = CheckpointReader(folder, manifest, context)
     weights, optimiser = map(reader.broadcast, (checkpoint.BACKBONE, checkpoint.OPTIMISER))
     if weights and optimiser:
@@ -159,10 +162,10 @@ def load(
 
 
 def with_state(rows: Arrays, like: Arrays, manifest: Manifest) -> Arrays:
-    """Trained rows with just the arrays that `like` has. What they lack starts afresh.
+    """Give a checkpoint's rows exactly the arrays that `like` has, filling in those they lack.
 
-    That is at zero, but for the accumulator, which counts images: at zero, a centre's first
-    step would undo its training.
+    Missing momentum starts at zero. A missing accumulator starts at the mean number of images that
+    a class has seen, because at zero a centre's first step would undo its training.
     """
     fills = {ACCUMULATOR: max(manifest.position / manifest.num_classes, _FEWEST_IMAGES_SEEN)}
     return {
@@ -174,9 +177,10 @@ def with_state(rows: Arrays, like: Arrays, manifest: Manifest) -> Arrays:
 
 
 class CheckpointReader:
-    """All ranks make one, and call its methods together.
+    """Reads one checkpoint for all ranks. Each rank makes one, and all call it together.
 
-    A rank that finds the same checkpoint at `folder` reads it. Rank 0 sends the others their files.
+    A rank that finds the same checkpoint at `folder` reads its own files. Rank 0 sends the other
+    ranks theirs.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, context: RankContext) -> None:
@@ -184,18 +188,23 @@ class CheckpointReader:
         self._problems: list[str] = []
 
     def broadcast(self, name: str) -> bytes:
-        """Empty if anything is damaged, which `rows` then raises."""
+        """Broadcast a file from rank 0. After any damage it is empty, and `rows` will raise."""
         group = self._context.group
         return group.broadcast(b"".join(self._read([name] if group.rank == 0 else [])))
 
     def rows(self, shard: Shard) -> Iterator[tuple[int, Arrays]]:
-        """The shard's, by first class id. After the last, all ranks raise if any met damage."""
+        """Yield the shard's rows file by file, each with its first class id.
+
+        At the end, all ranks raise if any rank has found a damaged file.
+        """
         group, files = self._context.group, self._manifest.head_files(shard.start, shard.stop)
         names = [name for _, _, name in files]
         sees = group.rank == 0 or self._sees(names)
-        for rank, (sees_own, span) in enumerate(group.all_gather_object((sees, astuple(shard)))):
+        requests = group.all_gather_object((sees, shard.start, shard.stop))
+        for rank, (sees_own, start, stop) in enumerate(requests):
             if group.rank == 0 and not sees_own:
-                for data in self._read([name for _, _, name in self._manifest.head_files(*span)]):
+                wanted = [name for _, _, name in self._manifest.head_files(start, stop)]
+                for data in self._read(wanted):
                     group.send(cast(bytes, data), rank)
         contents = self._read(names) if sees else (group.receive(0) for _ in names)
         for (first, _, _), data in zip(files, contents, strict=True):
@@ -213,7 +222,7 @@ class CheckpointReader:
         return same and all(os.access(self._folder / name, os.R_OK) for name in names)
 
     def _read(self, names: list[str]) -> Iterator[Buffer]:
-        """Empty ones once anything is damaged, so that the exchange still runs to its end."""
+        """Yield the files' contents. After damage, yield empty ones, so that no rank waits."""
         contents = checkpoint.read_files(self._folder, self._manifest, names)
         for _ in names:
             self._context.beat()
@@ -224,8 +233,8 @@ class CheckpointReader:
                 yield b""
 
 
-def check_fit(saved: Manifest, now: Manifest) -> None:
-    """Refuse a change that cannot work."""
+def check_compatible(saved: Manifest, now: Manifest) -> None:
+    """Refuse a setting that has changed since the checkpoint, and that cannot change."""
     before, asked = _values_in_effect(saved), _values_in_effect(now)
     for key in Settings.marked(Mark.FIXED):
         if before.get(key, asked[key]) != asked[key]:
@@ -241,7 +250,7 @@ def check_fit(saved: Manifest, now: Manifest) -> None:
 
 
 def _values_in_effect(manifest: Manifest) -> dict[str, Any]:
-    """The settings, with what the network and the data made of those that were unset."""
+    """Return the settings, with unset ones replaced by the model's and the data's values."""
     return manifest.settings | asdict(manifest.model) | {"num_classes": manifest.num_classes}
 
 
@@ -257,18 +266,3 @@ def log_changes(saved: Manifest, now: Manifest) -> None:
         log.info("The schedule is worked out from the new settings.")
     if saved.fingerprint != now.fingerprint:
         log.info("The dataset has changed since the checkpoint, and so has the epoch's order.")
-
-
-def tidy(run_folder: Path, step: int) -> None:
-    """Remove half-written checkpoints, and set aside the damaged ones past `step`."""
-    for path in run_files.written_inside(run_folder, CHECKPOINTS):
-        if path.suffix == ".partial":
-            log.warning("Passing over %s, which is half-written, and removing it.", path.name)
-        if path.suffix in (".partial", ".pruned"):
-            run_files.remove_checkpoint(path)
-    for path in run_folder.glob(PROBE + "[0-9a-f]" * 16):
-        atomic.remove(path)
-    for path in list_checkpoints(run_folder):
-        if step_of(path) > step:
-            aside = path.rename(path.with_name(f"{path.name}.damaged-{os.urandom(2).hex()}"))
-            log.info("%s is kept as %s.", path.name, aside.name)

@@ -60,7 +60,7 @@ def decide_labels(
 def resumed_names(
     same_labels: bool | None, checkpoint: Path, manifest: Manifest, dataset: OFRecordImages
 ) -> Names:
-    """Return the names of a head that never grew, if it can go on with this dataset."""
+    """Return the class names of a head that never grew, or refuse to resume it on `dataset`."""
     if same_labels is False:
         raise UserError(
             f"same_labels=False adds classes, which resuming {checkpoint} cannot do. To take in "

@@ -1,4 +1,4 @@
-"""The teacher that the settings name: opened on every rank, and sized for `plan`."""
+"""Opening the teacher on every rank, and estimating its memory."""
 
 import hashlib
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 import safetensors.numpy
 
 from oneflow_face.config.model_spec import spec_from_settings
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import EngineSettings, ModelSettings, Settings
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.group import require_same
 from oneflow_face.engines.interface import Teacher
@@ -27,10 +27,10 @@ from oneflow_face.weights.source import TEACHER_SETTINGS, ModelSource
 
 log = logging.getLogger(__name__)
 
-_LIVE_ACTIVATIONS = 4  # Of the widest, as nothing is kept for a backward pass.
+_LIVE_ACTIVATIONS = 4  # Without a backward pass, only a few activations are alive at once.
 _ONNX_COPIES = 2  # onnxruntime packs the weights again for its kernels.
-_MOST_ONNX_BYTES = 2**31  # Of one protobuf message.
-_MAKE_WEIGHTS = ("Constant", "DequantizeLinear")
+_MOST_ONNX_BYTES = 2**31  # A protobuf message can be no larger.
+_WEIGHT_OPERATORS = ("Constant", "DequantizeLinear")
 
 
 def open_teacher(settings: Settings, context: RankContext | None = None) -> Teacher | None:
@@ -41,88 +41,103 @@ def open_teacher(settings: Settings, context: RankContext | None = None) -> Teac
     if not settings.teacher:
         return None
     try:
-        return _from_rank_0(settings.teacher, settings, context)
+        return _broadcast_teacher(settings.teacher, settings, context)
     except UserError as error:
         raise UserError(f"teacher: {error}") from None
 
 
-def _from_rank_0(name: str, settings: Settings, context: RankContext) -> Teacher:
-    fields, data, path = None, b"", None
+def _broadcast_teacher(name: str, settings: Settings, context: RankContext) -> Teacher:
+    """Broadcast a backbone's spec and weights, or else the bytes of an ONNX file."""
+    source = ModelSource(Path(name), bgr=settings.teacher_bgr or None, options=TEACHER_SETTINGS)
+    fields, data = None, b""
     if context.rank == 0:
         chosen = find_model(name)
-        path = chosen.path
+        source = source.at(chosen.path)
         if chosen.step is not None:
-            log.info("The teacher has the weights of step %d, from %s.", chosen.step, path)
-        if backbone := _read_backbone(path, settings):
-            fields, data = asdict(backbone[0]), model_bytes(*backbone)
+            log.info("The teacher has the weights of step %d, from %s.", chosen.step, chosen.path)
+        if backbone := _read_backbone(source, settings):
+            spec, weights = backbone
+            fields, data = asdict(spec), model_bytes(spec, weights)
         else:
-            teacher, data = _open_onnx(path, settings, context.local_rank)
+            teacher, data = _open_onnx(source, settings, context.local_rank)
     fields, data = context.group.broadcast_object(fields), context.group.broadcast(data)
     if fields:
-        spec, checksum = ModelSpec(**fields), hashlib.sha256(data).hexdigest()
-        model = spec, safetensors.numpy.load(data)
-        return Teacher(spec.image_size, spec.embedding_size, checksum, model)
-    if path is None:
+        spec = ModelSpec(**fields)
+        return Teacher(
+            image_size=spec.image_size,
+            embedding_size=spec.embedding_size,
+            checksum=hashlib.sha256(data).hexdigest(),
+            model=(spec, safetensors.numpy.load(data)),
+        )
+    if context.rank != 0:
         with tempfile.NamedTemporaryFile(prefix="teacher-", suffix=".onnx") as copy:
             copy.write(data)
             copy.flush()
-            teacher, _ = _open_onnx(Path(copy.name), settings, context.local_rank)
+            teacher, _ = _open_onnx(source.at(Path(copy.name)), settings, context.local_rank)
     return teacher
 
 
-def _source(path: Path, settings: Settings) -> ModelSource:
-    return ModelSource(path, bgr=settings.teacher_bgr or None, options=TEACHER_SETTINGS)
-
-
-def _read_backbone(path: Path, settings: Settings) -> tuple[ModelSpec, Weights] | None:
-    """None for an ONNX file that can only be run as it is."""
+def _read_backbone(
+    source: ModelSource, settings: ModelSettings
+) -> tuple[ModelSpec, Weights] | None:
+    """Read a teacher that the engine can build. Return None if only onnxruntime can run it."""
     try:
-        spec, weights = open_weights(_source(path, settings), to_build=False)
+        spec, weights = open_weights(source, to_build=False)
         if network_named(spec.network).family != OWN or spec.network == settings.network:
-            check_shapes(spec, weights, path)
+            check_shapes(spec, weights, source.path)
     except UserError:
-        if is_onnx(path):
+        if is_onnx(source.path):
             return None
         if network_named(settings.network).family != OWN:
             raise
-        spec, weights = _read_as_own(path, settings)
+        spec, weights = _read_as_own(source, settings)
     if network_named(spec.network).family == OWN and spec.network != settings.network:
         raise UserError(
-            f"{path} is built by the Python function {spec.network}, which is not run unasked. "
-            f"If you trust that code, `export` it to ONNX with --network {spec.network}."
+            f"{source.path} is built by the Python function {spec.network}, which is not run "
+            f"unasked. If you trust that code, `export` it to ONNX with --network {spec.network}."
         )
-    check_finite(weights, path)
+    check_finite(weights, source.path)
     return spec, weights
 
 
-def _read_as_own(path: Path, settings: Settings) -> tuple[ModelSpec, Weights]:
-    """A bare state dict says neither what builds it nor its sizes, so the job's are tried first."""
-    read = partial(open_weights, replace(_source(path, settings), network=settings.network))
+def _read_as_own(source: ModelSource, settings: ModelSettings) -> tuple[ModelSpec, Weights]:
+    """Read a bare state dict as the job's own `module:function`, trying the job's sizes first."""
+    read = partial(open_weights, replace(source, network=settings.network))
     try:
         spec, weights = read(like=spec_from_settings(settings))
     except UserError:
         spec, weights = read()
-    check_shapes(spec, weights, path)
+    check_shapes(spec, weights, source.path)
     return spec, weights
 
 
-def _open_onnx(path: Path, settings: Settings, local_rank: int) -> tuple[Teacher, bytes]:
-    """With the model as one file, even if its weights lie beside it."""
+def _open_onnx(
+    source: ModelSource, settings: EngineSettings, local_rank: int
+) -> tuple[Teacher, bytes]:
+    """Open an ONNX teacher, and return it with its bytes, which include any external weights."""
     device = "cpu" if settings.device == "cpu" else "auto"
-    embedder = OnnxEmbedder(_source(path, settings), device, local_rank)
+    embedder = OnnxEmbedder(source, device, local_rank)
     import onnx
 
-    model = onnx.load(path)
+    model = onnx.load(source.path)
     if model.ByteSize() >= _MOST_ONNX_BYTES:
-        raise UserError(f"{path} has 2 GiB of weights or more. Use a smaller model, or fp16.")
+        raise UserError(
+            f"{source.path} has 2 GiB of weights or more. Use a smaller model, or fp16."
+        )
     data = model.SerializeToString()
-    sizes = _ONNX_COPIES * len(data) // 4, _widest_activation(model)
-    checksum = hashlib.sha256(data).hexdigest()
-    return Teacher(embedder.image_size, embedder.embedding_size, checksum, embedder, *sizes), data
+    teacher = Teacher(
+        image_size=embedder.image_size,
+        embedding_size=embedder.embedding_size,
+        checksum=hashlib.sha256(data).hexdigest(),
+        model=embedder,
+        parameters=_ONNX_COPIES * len(data) // 4,
+        widest=_widest_activation(model),
+    )
+    return teacher, data
 
 
 def _widest_activation(model: Any) -> int:
-    """Of one image, among the tensors whose shapes ONNX can work out."""
+    """Count the values of one image's largest activation, among the shapes that ONNX infers."""
     import onnx
 
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -131,18 +146,19 @@ def _widest_activation(model: Any) -> int:
     batch.dim_value = images = max(batch.dim_value, 1)
     del model.graph.value_info[:]
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    weights |= {node.output[0] for node in graph.node if node.op_type in _MAKE_WEIGHTS}
+    weights |= {node.output[0] for node in graph.node if node.op_type in _WEIGHT_OPERATORS}
     shapes = (x.type.tensor_type.shape for x in graph.value_info if x.name not in weights)
     return max((math.prod(d.dim_value for d in s.dim) for s in shapes), default=0) // images
 
 
-def projection_values(teacher: Teacher, settings: Settings) -> int:
+def projection_values(teacher: Teacher, settings: ModelSettings) -> int:
+    """Count the weights that project the student's embeddings to the teacher's width."""
     widths = {teacher.embedding_size, settings.embedding_size}
     return math.prod(widths) if len(widths) > 1 else 0
 
 
 def teacher_bytes(teacher: Teacher, settings: Settings, value_bytes: int) -> int:
-    """Its weights and activations, and the projection with its gradient and optimiser state."""
+    """Estimate the teacher's weights and activations, and the projection with its state."""
     parameters, widest = teacher.parameters, teacher.widest
     if callable(teacher.model):
         value_bytes = 4

@@ -1,4 +1,4 @@
-"""Every reporter that a run asks for, behind one that never raises."""
+"""One reporter that passes each event to all of a run's reporters, and never raises."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -16,21 +16,21 @@ log = logging.getLogger(__name__)
 
 def open_reporters(run: Run) -> Reporter:
     """Open the reporters of a run whose folder exists."""
-    metrics_file = MetricsFile(run)  # First, because the report reads it.
+    metrics_file = MetricsFile(run)  # It comes first, because the report reads it.
     return Fanout(
         {
             run_files.METRICS: metrics_file,
             run_files.REPORT: ReportWriter(run),
             "the progress display": Terminal(run),
             "the loader's advice": LoaderAdvice(run),
-            # Last, because closing them may take a while.
+            # The trackers come last, because closing them may take a while.
             "the trackers": Trackers(run, metrics_file.scored),
         }
     )
 
 
 class Fanout(Reporter):
-    """Tells each reporter in turn. One that fails is named once, and tried again next time."""
+    """Calls each reporter in turn. One that fails gets one warning, and is still called later."""
 
     def __init__(self, reporters: Mapping[str, Reporter]) -> None:
         self._reporters = reporters
@@ -43,7 +43,7 @@ class Fanout(Reporter):
         self._tell(lambda reporter: reporter.validation(step, scores))
 
     def close(self, outcome: Outcome) -> None:
-        """The first outcome stands, and whatever is reported after it is dropped."""
+        """Close every reporter, and ignore all later calls."""
         self._tell(lambda reporter: reporter.close(outcome))
         self._reporters = {}
 

@@ -24,7 +24,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Progress:
-    """The steps since the last report."""
+    """The figures of the steps since the last report."""
 
     step: int
     epoch: float
@@ -40,7 +40,7 @@ class Progress:
 
 
 class Reporter:
-    """Reports nothing. A reporter overrides what it has a use for."""
+    """This base class ignores every event. A subclass overrides the events that it reports."""
 
     def progress(self, progress: Progress) -> None: ...
 

@@ -30,7 +30,10 @@ def progress_line(progress: Progress) -> Line:
 def validation_lines(
     step: int, scores: Mapping[str, Score], scored: Collection[tuple[int, str]] = ()
 ) -> list[Line]:
-    """Without the steps and sets in `scored`, as a resumed run may score its first step again."""
+    """Return a line for each set, but none for a (step, set) that is already in `scored`.
+
+    A resumed job may validate its first step again, which must not be recorded twice.
+    """
     new = {name: score for name, score in scores.items() if (step, name) not in scored}
     return [_finite({"step": step, "set": name, **s.summary()}) for name, s in new.items()]
 
@@ -49,7 +52,7 @@ def series_of(lines: Iterable[Line]) -> Series:
 
 
 def _finite(line: Line) -> Line:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity with None, because JSON has neither."""
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value
         for key, value in line.items()
@@ -57,7 +60,7 @@ def _finite(line: Line) -> Line:
 
 
 def read_lines(folder: Path) -> Iterator[Line]:
-    """The whole lines of a run's file, if it has one."""
+    """Yield the valid lines of a run's `metrics.jsonl`, if that file exists."""
     path = folder / METRICS
     if not path.exists():
         return
@@ -100,7 +103,7 @@ class MetricsFile(Reporter):
         atomic.sync(self._path)
 
     def _append(self, lines: list[Line]) -> None:
-        """Lines that cannot be written, as on a full disk, wait for the next call."""
+        """Append the lines. If that fails, as on a full disk, keep them for the next call."""
         self._unwritten += lines
         with atomic.writing_to(self._path), self._path.open("ab", buffering=0) as file:
             end = file.tell()

@@ -11,7 +11,7 @@ HIDDEN = "(hidden)"
 
 
 def public_settings(settings: Settings) -> dict[str, Any]:
-    """The settings as JSON values, without those that can hold a password."""
+    """Return the settings as JSON values, hiding those that can hold a password."""
     values = settings.model_dump(mode="json")
     values |= {key: HIDDEN for key in settings.marked(Mark.SECRET) if values[key]}
     if settings.sacred_mongo_host:
@@ -20,5 +20,5 @@ def public_settings(settings: Settings) -> dict[str, Any]:
 
 
 def bare_host(address: str) -> str:
-    """`host:port` from `mongodb://user:password@host:port/database?options`, or from less."""
+    """Return the `host:port` of an address such as `mongodb://user:password@host:port/db`."""
     return re.split(r"[/?]", split_address(address)[2])[0]

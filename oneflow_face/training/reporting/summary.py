@@ -3,7 +3,7 @@
 import logging
 
 from oneflow_face.config.losses import loss_named
-from oneflow_face.config.settings import HeadSettings, Settings
+from oneflow_face.config.settings import HeadSettings, OptimiserSettings, Settings
 from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
 from oneflow_face.distributed.shard import Shard
@@ -23,7 +23,7 @@ def log_job(
     for line in (
         f"Data: {len(training_data):,} images of {_classes(training_data)} ({source}).",
         f"Model: {settings.network}, width {settings.embedding_size}, {_loss(settings)}.",
-        f"Head: {_head(settings, shard)}{_head_rule(settings, schedule)}.",
+        f"Head: {_head(settings, shard, settings.global_batch)}{_head_rate(settings, schedule)}.",
         *([f"Teacher: {_teacher(settings, teacher)}."] if teacher else []),
         f"Engine: {engine}, on {settings.world_size} rank(s).",
         f"Run: {steps:,} steps, {schedule.epoch(steps):.4g} epochs, global batch "
@@ -56,15 +56,15 @@ def _teacher(settings: Settings, teacher: Teacher) -> str:
     return text
 
 
-def _head_rule(settings: Settings, schedule: Schedule) -> str:
-    """Empty where the head learns as the backbone does."""
+def _head_rate(settings: OptimiserSettings, schedule: Schedule) -> str:
+    """Describe the head's optimiser and rate, unless they are the backbone's."""
     if settings.head_optimizer == "same" and not settings.head_lr:
         return ""
     rule = settings.optimizer if settings.head_optimizer == "same" else settings.head_optimizer
     return f"; peak learning rate {schedule.peak_head_lr:g} ({rule})"
 
 
-def _head(settings: Settings, shard: Shard) -> str:
+def _head(settings: HeadSettings, shard: Shard, global_batch: int) -> str:
     if not settings.model_parallel:
         return "replicated on every rank"
     split = f"split by class, up to {len(shard):,} on a rank"
@@ -72,7 +72,7 @@ def _head(settings: Settings, shard: Shard) -> str:
         return split
     budget = shard.budget(settings.sample_rate)
     text = f"{split}, sampling {budget:,} a step (rate {budget / len(shard):.3g})"
-    most = min(settings.global_batch, len(shard))
+    most = min(global_batch, len(shard))
     if most > budget:
         text += f", or every positive if there are more (up to rate {most / len(shard):.3g})"
     return text

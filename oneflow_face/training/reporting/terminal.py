@@ -18,7 +18,7 @@ from oneflow_face.training.reporting.interface import Outcome, Progress, Reporte
 
 log = logging.getLogger(__name__)
 
-# Waiting counts once it has lasted this many reports and steps; a cold start does not.
+# The loader is blamed only after this many slow reports and steps, and so not for a cold start.
 HIGH_WAIT = 0.2
 LASTING_REPORTS = 3
 LASTING_STEPS = 30
@@ -32,7 +32,7 @@ def clock(seconds: float) -> str:
 
 
 class Terminal(Reporter):
-    """A progress bar on a terminal, plain lines anywhere else, and the same lines in the log."""
+    """Shows a progress bar on a terminal and plain lines elsewhere. The log gets the lines."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -40,7 +40,7 @@ class Terminal(Reporter):
         self._last_line: str | None = None
         self._live: Live | None = None
         if console.is_interactive:
-            # Drawn on reports only, so that no thread competes with the step.
+            # The bar is drawn on reports only, so that no thread competes with the step.
             self._live = Live(
                 self._bar(run.start_step, "", "taking the first steps"),
                 console=console,
@@ -110,6 +110,8 @@ def _figures(progress: Progress) -> str:
 
 
 class LoaderAdvice(Reporter):
+    """Warns once if the devices keep waiting for data, and names the settings that help."""
+
     def __init__(self, run: Run) -> None:
         self._settings = run.settings
         self._calm_step = run.start_step

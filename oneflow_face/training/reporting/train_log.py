@@ -10,7 +10,7 @@ from oneflow_face.weights.run_files import LOG
 
 class TrainLog(logging.Handler):
     def __init__(self, notes: Iterable[str] = ()) -> None:
-        """`notes` are messages from before this process."""
+        """Start the log with `notes`, the messages that the launcher logged before this rank."""
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._path: Path | None = None
@@ -40,7 +40,7 @@ class TrainLog(logging.Handler):
         self._waiting.append(self.format(record) + "\n")
         if self._path is None:
             return
-        # On a full disk the lines wait for room. The next checkpoint is what reports it.
+        # On a full disk the lines are kept for later. The next save reports the full disk.
         with suppress(OSError):
             with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(self._waiting)

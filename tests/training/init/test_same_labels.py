@@ -14,7 +14,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.training import job
 from oneflow_face.training.inputs import open_inputs
 from oneflow_face.weights.checkpoint import read_manifest
-from tests.training.test_growth import centres, faces, names_of, run, settings_for
+from tests.training.init.test_growth import centres, faces, names_of, run, settings_for
 from tests.training.tiny import assert_same_state
 
 ASKS = r"same_labels=True.*same_labels=False"

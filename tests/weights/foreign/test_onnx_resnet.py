@@ -11,7 +11,7 @@ from oneflow_face.inference.embed import unit
 from oneflow_face.inference.model import model_from_weights, open_model
 from oneflow_face.models.folded import folded_norms
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.training.init import start
+from oneflow_face.training.init import pretrained
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.open import open_weights
 from oneflow_face.weights.source import ModelSource
@@ -132,7 +132,7 @@ def test_an_imported_resnet_survives_its_first_step(tmp_path, folded):
 def test_without_measured_statistics_it_drifts_away(tmp_path, folded, monkeypatch):
     """Running statistics follow the batch's by a tenth in each step, so the harm takes a few."""
     assert cosine_after_training(tmp_path / "a", folded, run(r18()), steps=12) > 0.97
-    monkeypatch.setattr(start, "measure_folded_norms", lambda _spec, weights, *_: weights)
+    monkeypatch.setattr(pretrained, "measure_folded_norms", lambda _spec, weights, *_: weights)
     assert cosine_after_training(tmp_path / "b", folded, run(r18()), steps=12) < 0.9
 
 

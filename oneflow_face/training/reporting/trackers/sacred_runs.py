@@ -1,6 +1,7 @@
-"""Sacred's file and MongoDB observers, told of a run as a Sacred experiment would tell them.
+"""Recording a run with Sacred's file and MongoDB observers, as a Sacred experiment would.
 
-A trainer that is killed cannot say so. The next run in its folder marks its record as failed.
+A trainer that is killed cannot update its record, so the next run in its folder marks that record
+as failed.
 """
 
 import json
@@ -54,7 +55,7 @@ class _SacredRun:
             self._observer.failed_event(_now(), self._failure["fail_trace"])
 
     def _mark_killed_runs(self) -> None:
-        """This job holds the folder's lock, so no other is still running in it."""
+        """Mark this folder's running records as failed. This job holds the lock, so none runs."""
         raise NotImplementedError
 
     def _store(self, series: Series, names: list[str]) -> None:
@@ -105,7 +106,7 @@ class MongoRun(_SacredRun):
         import pymongo
 
         port = run.settings.sacred_mongo_port
-        # No limit on a reply: a write that timed out and was sent again could be stored twice.
+        # Replies have no timeout, as a write that timed out and was repeated could be stored twice.
         self._client: Any = pymongo.MongoClient(
             port=port, serverSelectionTimeoutMS=1000 * CONNECT_SECONDS, **login
         )

@@ -29,7 +29,7 @@ LEAST_SECONDS_BETWEEN = 1.0
 # Sacred rewrites its whole file each time, and holds the interpreter's lock meanwhile.
 _MOST_SHARE_OF_TIME = 0.01
 _MOST_LINES_AT_ONCE = 20_000
-# Setting: the extra that it needs, and that extra's modules.
+# Each tracker's setting maps to the extra that it needs, and to that extra's modules.
 _NEEDS = {
     "tensorboard": ("tensorboard", ["tensorboard"]),
     "sacred_dir": ("sacred", ["sacred", "pkg_resources"]),
@@ -39,7 +39,7 @@ _NEEDS = {
 
 class Tracker(Protocol):
     def write(self, series: metrics.Series) -> None:
-        """Store the points, and take from `series` what is stored. It is retried if it raises."""
+        """Store the points, and remove those stored from `series`. A failed call is repeated."""
 
     def finish(self, outcome: Outcome, result: float | None) -> None: ...
 
@@ -59,22 +59,22 @@ def check_trackers(settings: TrackerSettings) -> None:
 
 class Trackers(Reporter):
     def __init__(self, run: Run, scored: Collection[tuple[int, str]]) -> None:
-        """`scored` are the steps and sets that the trackers have from before a resume."""
+        """Start the threads. The trackers already have each (step, set) that is in `scored`."""
         self._scored = scored
         self._result: float | None = None
         self._threads: list[_TrackerThread] = []
         if run.settings.tensorboard:
-            with self._adding("TensorBoard") as add:
+            with self._importing("TensorBoard") as add:
                 from oneflow_face.training.reporting.trackers.event_file import EventFile
 
                 add(partial(EventFile, run))
         if folder := run.settings.sacred_dir:
-            with self._adding(f"Sacred's folder {folder}") as add:
+            with self._importing(f"Sacred's folder {folder}") as add:
                 from oneflow_face.training.reporting.trackers.sacred_runs import FileRun
 
                 add(partial(FileRun, run))
         if host := run.settings.sacred_mongo_host:
-            with self._adding(f"Sacred's MongoDB on {bare_host(host)}") as add:
+            with self._importing(f"Sacred's MongoDB on {bare_host(host)}") as add:
                 from oneflow_face.training.reporting.trackers.sacred_runs import MongoRun
 
                 add(partial(MongoRun, run, mongo_login(host, run.settings.secrets())))
@@ -96,7 +96,8 @@ class Trackers(Reporter):
             if not thread.finished:
                 log.warning(
                     "%s did not get the end of this run. All its figures are in %s.",
-                    *(thread.name, METRICS),
+                    thread.name,
+                    METRICS,
                 )
 
     def _send(self, lines: list[metrics.Line]) -> None:
@@ -104,8 +105,12 @@ class Trackers(Reporter):
             thread.lines.extend(lines)
 
     @contextmanager
-    def _adding(self, name: str) -> Iterator[Callable[[Callable[[], Tracker]], None]]:
-        """Around a tracker's import, which in its thread could race with the framework's own."""
+    def _importing(self, name: str) -> Iterator[Callable[[Callable[[], Tracker]], None]]:
+        """Yield a function that starts a tracker's thread, and only warn if the block fails.
+
+        The block imports the tracker on the main thread, where it cannot race with the framework's
+        imports.
+        """
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "pkg_resources is deprecated")
