@@ -27,11 +27,11 @@ from oneflow_face.prepare.audit.audit import Request, audit
 from oneflow_face.prepare.audit.examine import examine
 from oneflow_face.prepare.audit.people import nearest
 from oneflow_face.prepare.audit.quality import junk_scores
-from oneflow_face.prepare.audit.store import RECORD, SIGNATURE_SIDE, SOUND, Store
+from oneflow_face.prepare.audit.store import RECORD, SIGNATURE_SIDE, USABLE, Store
 
 SHARE, SIZE = 0.02, 112
-STRANGERS = 0.1
-"""Of the people. They leave the dataset, to be the test set and to supply half the outliers."""
+HELD_OUT = 0.1
+"""This share of the people leaves the dataset, to be the test set and to give half the outliers."""
 
 Face = tuple[str, Image.Image]
 
@@ -57,7 +57,7 @@ def jpeg(face: Image.Image, quality: int = 95) -> bytes:
 
 
 def copied(face: Image.Image, random: np.random.Generator) -> Image.Image:
-    """As it is, resized, re-encoded, or both."""
+    """Return the face as it is, resized, re-encoded, or both."""
     if random.random() < 0.6:
         side = int(random.integers(56, 225))
         face = face.resize((side, side), Image.Resampling(random.choice([1, 2, 3])))
@@ -66,7 +66,7 @@ def copied(face: Image.Image, random: np.random.Generator) -> Image.Image:
     return face
 
 
-def spoilt(face: Image.Image, way: int, random: np.random.Generator) -> Image.Image:
+def degrade(face: Image.Image, way: int, random: np.random.Generator) -> Image.Image:
     pixels, corner = np.asarray(face), int(random.integers(20, 36))
     ways = [
         lambda: np.asarray(face.filter(ImageFilter.GaussianBlur(random.uniform(5, 10)))),
@@ -85,8 +85,8 @@ def plant(people: dict[str, list[Face]], folder: Path, seed: int) -> dict[str, l
     """Write `faces/` and `test.bin`. Each fault is the set of names that a finding may give."""
     random, truth = np.random.default_rng(seed), defaultdict(list)
     names = random.permutation([name for name in people if len(people[name]) > 1]).tolist()
-    tested = [people.pop(names.pop()) for _ in range(round(STRANGERS * len(people)))]
-    strangers = [faces[0] for faces in tested]
+    tested = [people.pop(names.pop()) for _ in range(round(HELD_OUT * len(people)))]
+    impostors = [faces[0] for faces in tested]
     each = round(SHARE * sum(map(len, people.values())))
     for _ in range(round(SHARE * len(people))):
         for kind in ("alias", "overlap"):
@@ -110,11 +110,11 @@ def plant(people: dict[str, list[Face]], folder: Path, seed: int) -> dict[str, l
 
         name, (file, face) = places.pop()
         people[name].remove((file, face))
-        people[name].append((file, spoilt(face, number, random)))
+        people[name].append((file, degrade(face, number, random)))
         truth["quality"].append({f"{name}/{file}"})
 
-        if number % 2 and strangers:
-            name, (file, face) = "", strangers.pop()
+        if number % 2 and impostors:
+            name, (file, face) = "", impostors.pop()
         else:
             name, (file, face) = places.pop()
             people[name].remove((file, face))
@@ -139,7 +139,7 @@ def write_people(people: dict[str, list[Face]], folder: Path) -> None:
 
 
 def tally(findings: Path, truth: dict[str, list[set[str]]]) -> dict[str, dict[str, float]]:
-    """A finding counts only under the kind that was planted, and a real fault counts as false."""
+    """Compute recall and precision. A finding of another kind, or a real fault, is false."""
     with findings.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     result = {}
@@ -168,12 +168,12 @@ def planted(options: argparse.Namespace, folder: Path) -> None:
 
 
 def synthetic(folder: Path, images: int, each: int, width: int) -> Store:
-    """Cosines of 0.6 within a person, with `SHARE` of the images misfiled and as many copied."""
+    """Make a store with genuine cosines of 0.6, and `SHARE` each of misfiled and copied images."""
     random = np.random.default_rng(0)
     store = Store(folder, np.arange(images, dtype=np.int32) // each, width)
     store.prepare({}, np.zeros((1, width)))
-    for run in store.runs():
-        people, count = store.people[run] - store.people[run.start], run.stop - run.start
+    for chunk in store.chunks():
+        people, count = store.people[chunk] - store.people[chunk.start], chunk.stop - chunk.start
         people = np.where(random.random(count) < SHARE, random.permutation(people), people)
         centres = random.standard_normal((people.max() + 1, width), np.float32)
         embeddings = centres[people] + 0.82 * random.standard_normal((count, width), np.float32)
@@ -181,15 +181,15 @@ def synthetic(folder: Path, images: int, each: int, width: int) -> Store:
         copies, originals = random.integers(count, size=(2, round(SHARE * count)))
         embeddings[copies], signatures[copies] = embeddings[originals], signatures[originals] + 1
         records = np.zeros(count, RECORD)
-        records["pixels"], records["state"] = range(run.start, run.stop), SOUND
+        records["pixels"], records["state"] = range(chunk.start, chunk.stop), USABLE
         embeddings = unit(embeddings, np.float32).astype(np.float16)
-        store.write(run.start, signatures=signatures, embeddings=embeddings, records=records)
+        store.write(chunk.start, signatures=signatures, embeddings=embeddings, records=records)
     return store
 
 
 def growth(options: argparse.Namespace, folder: Path) -> None:
-    """CPU seconds of all that follows the scan, and the memory that it allocates."""
-    ruins = unit(np.random.default_rng(1).normal(size=(72, options.width)), np.float32)
+    """Print the CPU seconds and the memory that the work after the scan takes."""
+    degraded = unit(np.random.default_rng(1).normal(size=(72, options.width)), np.float32)
     for images in options.images:
         store = synthetic(folder / str(images), images, options.per_person, options.width)
         searches = {}
@@ -204,7 +204,7 @@ def growth(options: argparse.Namespace, folder: Path) -> None:
             tracemalloc.start()
         started = time.process_time()
         with mock.patch("oneflow_face.prepare.audit.examine.nearest", timed_search):
-            found = examine(store, junk_scores(store, ruins, np.full(len(ruins), -1)))
+            found = examine(store, junk_scores(store, degraded, np.full(len(degraded), -1)))
         rest = time.process_time() - started - sum(one["seconds"] for one in searches.values())
         result = {"images": images, "people": len(store.labels), "other_seconds": round(rest, 2)}
         if options.memory:

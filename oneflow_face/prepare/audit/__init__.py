@@ -1,1 +1,1 @@
-"""Finding a dataset's faults, and reading back what the user chose to do about them."""
+"""Find a dataset's faults, and read back what the user chose to do about them."""

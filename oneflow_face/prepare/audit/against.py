@@ -16,8 +16,8 @@ from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
 from oneflow_face.data.formats.tinyface import testing_set
 from oneflow_face.data.images.file import read_image_file
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.audit.chains import chains
 from oneflow_face.prepare.audit.checksums import file_hash
+from oneflow_face.prepare.audit.components import component_labels
 
 
 def open_against(path: Path, options: SourceOptions) -> Images:
@@ -119,7 +119,6 @@ def _people_of(pairs: Pairs) -> Images:
     if images.knows_people:
         return images
     kept = np.unique(pairs.originals).tolist()
-    ends = chains(pairs.originals[pairs.rows[pairs.same]].tolist())
-    people = np.array([ends.get(row, row) for row in kept])
+    people = component_labels(pairs.originals[pairs.rows[pairs.same]], len(images))[kept]
     names = list(map(images.name, kept))
     return _Grouped(images.path, names, people, lambda row: images.image(kept[row]))

@@ -1,4 +1,4 @@
-"""An audit from end to end: open, scan, examine, write."""
+"""Run an audit: open the sets, scan their images, examine the embeddings, and write the results."""
 
 import hashlib
 import logging
@@ -26,7 +26,7 @@ from oneflow_face.inference.tile_device import open_tile_device
 from oneflow_face.prepare.audit.against import open_against, options_taken
 from oneflow_face.prepare.audit.examine import exact_copies, examine
 from oneflow_face.prepare.audit.findings import KINDS, Finding, Found, write_findings
-from oneflow_face.prepare.audit.quality import junk_scores, ruins
+from oneflow_face.prepare.audit.quality import embed_degraded, junk_scores
 from oneflow_face.prepare.audit.review import write_review
 from oneflow_face.prepare.audit.scan import NO_MODEL, probes, scan, scanned_hash
 from oneflow_face.prepare.audit.store import NO_FACE, SEVERAL_FACES, Store
@@ -47,13 +47,13 @@ log = logging.getLogger(__name__)
 
 FINDINGS, REVIEW, CACHE = "findings.csv", "review.html", "audit-cache"
 
-Spread = Callable[[dict[str, Any]], dict[str, Any]]
+RunOnRanks = Callable[[dict[str, Any]], dict[str, Any]]
 """Runs `scan_job` with these arguments on several ranks."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """docs/audit.md explains each. All are JSON values, as they travel to the ranks."""
+    """The options of docs/audit.md. All are JSON values, as they are sent to the ranks."""
 
     source: str
     out: str
@@ -101,53 +101,53 @@ class Request:
         return SourceOptions(**self.reading)
 
 
-def audit(request: Request, spread: Spread | None = None) -> dict[str, Any]:
+def audit(request: Request, run_on_ranks: RunOnRanks | None = None) -> dict[str, Any]:
     """Write the findings and their page, and return their counts and thresholds."""
     out = request.folder
     _check_out(request)
     if request.model:
-        # Once, as a run that is still training may save between two ranks' looks.
+        # The file is chosen once, or a run that is still training could give the ranks two models.
         request = replace(request, model=str(choose_model(request.model).path))
-    work = _Work(request)
+    auditor = _Auditor(request)
     create_folder(out / CACHE)  # It is private, as embeddings and signatures show faces.
 
     def busy() -> None:
         raise UserError(f"another audit is writing to {out}. Wait for it, or choose another OUT.")
 
     with locked(out / CACHE, busy):
-        work.prepare()
+        auditor.prepare()
         restrict(out / CACHE)
-        if spread:
-            checksums = [store.checksum for store in work.stores]
-            scanned = spread({"request": asdict(request), "checksums": checksums})["scanned"]
+        if run_on_ranks:
+            checksums = [store.checksum for store in auditor.stores]
+            scanned = run_on_ranks({"request": asdict(request), "checksums": checksums})["scanned"]
         else:
-            scanned = work.scan(RankContext())
-        found = work.examine()
-        _write_results(request, work, found)
+            scanned = auditor.scan(RankContext())
+        found = auditor.examine()
+        _write_results(request, auditor, found)
     return {
         "findings": str(out / FINDINGS),
         "review": str(out / REVIEW),
-        "convert": _convert_command(request, work.source),
-        "images": len(work.stores[0]),
-        "people": len(work.stores[0].labels),
+        "convert": _convert_command(request, auditor.source),
+        "images": len(auditor.stores[0]),
+        "people": len(auditor.stores[0].labels),
         "scanned": scanned,
         "counts": {each.kind: len(each.findings) for each in found},
         "thresholds": {each.kind: each.threshold for each in found if each.threshold is not None},
         "for_review": {each.kind: sum(one.for_review for one in each.findings) for each in found},
         "doubts": {each.kind: each.doubt for each in found if each.doubt},
-        **(_count_faces(work.stores[0]) if request.detector else {}),
+        **(_count_faces(auditor.stores[0]) if request.detector else {}),
     }
 
 
 def scan_job(_settings: object, context: RankContext, arguments: dict[str, Any]) -> dict[str, Any]:
-    work = _Work(Request(**arguments["request"]), context.local_rank)
-    if [store.checksum for store in work.stores] != arguments["checksums"]:
+    auditor = _Auditor(Request(**arguments["request"]), context.local_rank)
+    if [store.checksum for store in auditor.stores] != arguments["checksums"]:
         raise UserError("images were added or removed while the audit started. Run it again.")
-    return {"scanned": sum(context.group.all_gather_object(work.scan(context)))}
+    return {"scanned": sum(context.group.all_gather_object(auditor.scan(context)))}
 
 
-class _Work:
-    """The model, and a store for the source and for each set that it is held against."""
+class _Auditor:
+    """Holds the model, and the images and the store of the source and of each `--against` set."""
 
     def __init__(self, request: Request, local_rank: int = 0) -> None:
         self._request, place = request, (request.device, local_rank)
@@ -184,8 +184,8 @@ class _Work:
 
     def examine(self) -> list[Found]:
         for images, store in zip(self.sets, self.stores, strict=True):
-            if not store.sound.any():
-                example = f"{images.locate(int(store.rows[0]))}: {_why_not(images, store, 0)}"
+            if not store.usable.any():
+                example = f"{images.locate(int(store.rows[0]))}: {_why_unusable(images, store, 0)}"
                 raise UserError(f"no image of {images.path} can be used ({example}). Check it.")
             if store is not self.stores[0]:
                 _check_compared(images, store, self._request.options.max_missing)
@@ -194,17 +194,18 @@ class _Work:
             found = [exact_copies(store)]
         else:
             request, device = self._request, open_tile_device(self._request.device)
+            degraded, owners = embed_degraded(images, store, self._model)
             found = examine(
                 store,
-                junk_scores(store, *ruins(images, store, self._model), device=device),
+                junk_scores(store, degraded, owners, device=device),
                 against=self.stores[1:],
                 chosen=request.thresholds,
                 merge_aliases=request.merge_aliases,
                 device=device,
             )
         unusable = [
-            Finding(1, store.label(at), int(store.rows[at]), note=_why_not(images, store, at))
-            for at in np.flatnonzero(~store.sound).tolist()
+            Finding(1, store.label(at), int(store.rows[at]), note=_why_unusable(images, store, at))
+            for at in np.flatnonzero(~store.usable).tolist()
         ]
         if unusable:
             quality = found.pop() if found[-1].kind == KINDS[-1] else Found(KINDS[-1], [])
@@ -213,17 +214,17 @@ class _Work:
 
 
 def _check_compared(images: Images, store: Store, max_missing: float) -> None:
-    """A test person of whom no image can be used would stay in the training set unnoticed."""
-    lost = np.flatnonzero(~np.logical_or.reduceat(store.sound, store.starts[:-1]))
+    """Refuse a test set with too many people who have no usable image, and so cannot be found."""
+    lost = np.flatnonzero(~np.logical_or.reduceat(store.usable, store.starts[:-1]))
     if len(lost) > max_missing * len(store.labels):
         place = int(store.starts[lost[0]])
         raise UserError(
             f"{len(lost):,} of the {len(store.labels):,} people in {images.path} have no image "
             f"that can be compared ({images.locate(int(store.rows[place]))}: "
-            f"{_why_not(images, store, place)}). Repair the set, or raise --max-missing from "
+            f"{_why_unusable(images, store, place)}). Repair the set, or raise --max-missing from "
             f"{max_missing:g}."
         )
-    if unusable := np.count_nonzero(~store.sound):
+    if unusable := np.count_nonzero(~store.usable):
         log.info(
             f"{unusable:,} images of {images.path} are unreadable or show no face, which leaves "
             f"{len(lost):,} of its people out of the comparison."
@@ -235,7 +236,7 @@ def _count_faces(store: Store) -> dict[str, int]:
     return report_faces(int((states == NO_FACE).sum()), int((states == SEVERAL_FACES).sum()))
 
 
-def _why_not(images: Images, store: Store, place: int) -> str:
+def _why_unusable(images: Images, store: Store, place: int) -> str:
     if store.records["state"][place] == NO_FACE:
         return "no face was found, or it is too small"
     try:
@@ -246,7 +247,7 @@ def _why_not(images: Images, store: Store, place: int) -> str:
 
 
 def _open_sets(request: Request, source: Source) -> list[Images]:
-    """Open the source, and then the sets that it is held against."""
+    """Open the source, and then the `--against` sets."""
     options, against = request.options, [Path(path).expanduser() for path in request.against]
     if source.reader is FolderImages:
         check_output_folder(request.out, outside=[source.path])
@@ -260,7 +261,7 @@ def _open_sets(request: Request, source: Source) -> list[Images]:
 
 
 def _convert_command(request: Request, source: Source) -> str:
-    """The command that applies the findings, and reads the source just as the audit did."""
+    """Build the command that applies the findings, and reads the source just as the audit did."""
     words = ["oneflow-face", "convert", request.source, "DEST"]
     words += ["--fixes", str(request.folder / FINDINGS)]
     if request.detector:
@@ -282,18 +283,18 @@ def _check_out(request: Request) -> None:
     _unedited_results(request)
 
 
-def _write_results(request: Request, work: _Work, found: Sequence[Found]) -> None:
+def _write_results(request: Request, auditor: _Auditor, found: Sequence[Found]) -> None:
     """Record both files' digests before either appears, so that an interruption harms nothing."""
-    out, hash_of = request.folder, partial(scanned_hash, work.sets[0], work.stores[0])
+    out, hash_of = request.folder, partial(scanned_hash, auditor.sets[0], auditor.stores[0])
     with atomic.replacing(out / REVIEW) as review, atomic.replacing(out / FINDINGS) as findings:
-        write_findings(findings, found, work.sets, hash_of)
+        write_findings(findings, found, auditor.sets, hash_of)
         write_review(
             review,
             found,
-            work.sets,
-            work.stores,
+            auditor.sets,
+            auditor.stores,
             model=request.model or "",
-            command=_convert_command(request, work.source),
+            command=_convert_command(request, auditor.source),
         )
         # Hours may have passed, with the last findings open in an editor.
         digests = [*_unedited_results(request), _digest(findings), _digest(review)]
@@ -301,7 +302,7 @@ def _write_results(request: Request, work: _Work, found: Sequence[Found]) -> Non
 
 
 def _unedited_results(request: Request) -> list[str]:
-    """Return the digests of the results that are as an audit left them, and refuse any other."""
+    """Return the digests of the results that are as an audit left them, and refuse edited ones."""
     ours: list[str] = []
     with suppress(OSError):
         ours = (request.folder / CACHE / "written").read_text(encoding="utf-8").split()

@@ -1,7 +1,8 @@
-"""The column `checksums` of `findings.csv`, by which `--fixes` notices that the source has changed.
+"""The column `checksums` of `findings.csv`, by which `--fixes` notices a changed source.
 
-A cell has a word for each image or person that its row names: a hash of the name, and one of the
-content. So a row that the user has pointed at something else is not mistaken for a changed source.
+A cell has one word for each image or person that its row names. The word joins a hash of the name
+to a hash of the content, so a row that the user has pointed at another image is not mistaken for a
+changed source.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.images.file import ImageError
-from oneflow_face.prepare.audit.cells import People, folded, spelt
+from oneflow_face.prepare.audit.csv_names import PersonNames, portable, printable
 
 
 def short_hash(data: bytes) -> int:
@@ -29,17 +30,20 @@ def file_hash(images: Images, row: int) -> int:
 
 
 class Checksums:
-    """`hash_of` gives a row's `file_hash`, for a caller that has read the files already."""
+    """Computes the checksum of an image or a person.
+
+    A caller that has read the files already passes `hash_of`, which returns a row's `file_hash`.
+    """
 
     def __init__(
-        self, images: Images, people: People, hash_of: Callable[[int], int] | None = None
+        self, images: Images, people: PersonNames, hash_of: Callable[[int], int] | None = None
     ) -> None:
         self._images, self._people = images, people
         self._hash_of = cache(hash_of or (lambda row: file_hash(images, row)))
         self.of_person = cache(self._of_person)
 
     def of_image(self, row: int) -> str:
-        return _word(f"image {spelt(self._images.name(row))}", self._hash_of(row))
+        return _word(f"image {printable(self._images.name(row))}", self._hash_of(row))
 
     def _of_person(self, label: int) -> str:
         order, labels = self._by_label
@@ -54,7 +58,7 @@ class Checksums:
 
 
 def has_changed(cell: str, checksum: str) -> bool:
-    """Whether the cell holds checksums of the same name, and this one is not among them."""
+    """Say whether `cell` has a checksum for the same name, but none with the same content."""
     words = re.findall(r"h[0-9a-f]{6}-[0-9a-f]{8}", cell.lower())
     name = checksum.partition("-")[0]
     return checksum not in words and any(word.startswith(f"{name}-") for word in words)
@@ -62,4 +66,4 @@ def has_changed(cell: str, checksum: str) -> bool:
 
 def _word(name: str, content: int) -> str:
     # The letter keeps a spreadsheet from taking the word for a number or a date.
-    return f"h{short_hash(folded(name).encode()) % 2**24:06x}-{content % 2**32:08x}"
+    return f"h{short_hash(portable(name).encode()) % 2**24:06x}-{content % 2**32:08x}"

@@ -1,6 +1,7 @@
-"""From the stored embeddings to the findings. An image is listed once, under its plainest fault.
+"""Turn the stored embeddings into findings. An image is listed once, under its plainest fault.
 
-A finding starts with an action only where the scores show what is right. The others are for review.
+A finding starts with an action only where the scores show what is right. The others are left for
+review.
 """
 
 import logging
@@ -12,11 +13,16 @@ import numpy as np
 from oneflow_face.errors import UserError
 from oneflow_face.inference.search import Nearest
 from oneflow_face.inference.tile_device import HOST, TileDevice
-from oneflow_face.prepare.audit import levels
 from oneflow_face.prepare.audit.duplicates import Copies
 from oneflow_face.prepare.audit.findings import Finding, Found
-from oneflow_face.prepare.audit.levels import Level, thinned
 from oneflow_face.prepare.audit.people import fits, means, nearest, undecided
+from oneflow_face.prepare.audit.robust_stats import (
+    USUAL_GENUINE,
+    USUAL_IMPOSTORS,
+    RobustStats,
+    impostor_stats,
+    subsample,
+)
 from oneflow_face.prepare.audit.store import Store
 
 log = logging.getLogger(__name__)
@@ -26,19 +32,19 @@ TOO_ALIKE = "the model hardly tells these people apart"
 
 _ALIASES = 4
 _ENOUGH_PEOPLE = 50
-_USUAL_JUNK = Level(0.15, 0.05)
+_USUAL_JUNK = RobustStats(0.15, 0.05)
 
 
 class _Threshold(NamedTuple):
     score: float
     doubt: str
-    """Why the data cannot place it, if it cannot. One that the user chose is never doubted."""
+    """Why the data cannot place this threshold. Empty if it can, or if the user chose the score."""
 
 
 def exact_copies(store: Store) -> Found:
-    """All that can be told without a model."""
-    nothing_to_fit = np.full(len(store), np.nan, np.float32)
-    return Copies(store, store.sound, None, None).found(nothing_to_fit, 0)[0]
+    """Find the images with equal pixels, which needs no model."""
+    no_fits = np.full(len(store), np.nan, np.float32)
+    return Copies(store, store.usable, impostors=None, threshold=None).found(no_fits, 0)[0]
 
 
 def examine(
@@ -50,45 +56,51 @@ def examine(
     merge_aliases: bool = False,
     device: TileDevice = HOST,
 ) -> list[Found]:
-    """`junk` are the `junk_scores`, and `chosen` the thresholds that the user gave, by kind."""
-    measured = levels.strangers(store)
-    strangers = measured or next(filter(None, map(levels.strangers, against)), None)
-    has_strangers, strangers = bool(strangers), strangers or levels.USUAL_STRANGERS
-    usual_junk = Level.of(junk, _USUAL_JUNK)
+    """Return the findings of each kind.
+
+    `junk` holds each place's score from `junk_scores`. `chosen` holds the thresholds that the user
+    gave, by kind.
+    """
+    measured = impostor_stats(store)
+    impostors = measured or next(filter(None, map(impostor_stats, against)), None)
+    has_impostors, impostors = bool(impostors), impostors or USUAL_IMPOSTORS
+    usual_junk = RobustStats.estimate(junk, _USUAL_JUNK)
     # The second term holds where the images are so alike that their scores hardly spread.
-    hardly_a_face = min(max(usual_junk.above(6), usual_junk.towards(1, 0.25)), 1)
-    poor = junk >= chosen.get("quality", hardly_a_face)
-    copies = Copies(store, store.sound & ~poor, strangers, chosen.get("duplicate"))
-    counted = store.sound & ~poor & ~copies.within_people()
+    junk_threshold = min(max(usual_junk.above(6), usual_junk.towards(1, share=0.25)), 1)
+    poor = junk >= chosen.get("quality", junk_threshold)
+    copies = Copies(store, store.usable & ~poor, impostors, chosen.get("duplicate"))
+    counted = store.usable & ~poor & ~copies.within_people()
     fit = fits(store, counted)
-    matches = Level.of(fit, levels.USUAL_MATCHES)
-    weak = has_strangers and _is_weak(strangers, matches)
+    genuine = RobustStats.estimate(fit, USUAL_GENUINE)
+    weak = has_impostors and _is_weak(impostors, genuine)
 
     def threshold(kind: str, placed: float, doubt: str) -> _Threshold:
         return _Threshold(chosen[kind], "") if kind in chosen else _Threshold(placed, doubt)
 
     doubt = TOO_FEW if not measured else TOO_ALIKE if weak else ""
-    quality = threshold("quality", hardly_a_face, doubt)
-    outlier = threshold("outlier", 1 - _least_fit(strangers, matches), doubt)
+    quality = threshold("quality", junk_threshold, doubt)
+    outlier = threshold("outlier", 1 - _least_fit(impostors, genuine), doubt)
     least_fit = 1 - outlier.score
     duplicates, copied = copies.found(
         np.full_like(fit, np.nan) if outlier.doubt else fit, least_fit
     )
-    misfit, trusted = _sort_out(store, counted, fit <= least_fit, copied)
+    misfit, trusted = _misfit_and_trusted(store, counted, fit <= least_fit, copied)
     split = np.isin(store.people, undecided(store, trusted, misfit, least_fit))
     misfit, trusted = misfit | (trusted & split), trusted & ~split
 
-    centres, suspects = means(store, trusted), np.flatnonzero(misfit)
-    own, everyone = store.people[suspects], np.arange(len(centres))
+    person_means, suspects = means(store, trusted), np.flatnonzero(misfit)
+    own, everyone = store.people[suspects], np.arange(len(person_means))
     likely = nearest(
-        "Placing outliers", store.embeddings[suspects], centres, own=own, device=device
+        "Placing outliers", store.embeddings[suspects], person_means, own=own, device=device
     )
-    near = nearest("Comparing people", centres, centres, k=_ALIASES, own=everyone, device=device)
-    one_person = _one_person(strangers, matches, near)
+    near = nearest(
+        "Comparing people", person_means, person_means, k=_ALIASES, own=everyone, device=device
+    )
+    same_person = _same_person_threshold(impostors, genuine, near)
 
     outliers = []
     for at, place in enumerate(suspects.tolist()):
-        named = likely.scores[at, 0] >= one_person
+        named = likely.scores[at, 0] >= same_person
         # A lower score is enough for an image that looks like nobody, not even its person.
         if not (named or split[place]) and junk[place] >= usual_junk.towards(quality.score, 0.4):
             poor[place] = True
@@ -103,38 +115,42 @@ def examine(
                 for_review=bool(split[place] or outlier.doubt),
             )
         )
-    doubt = TOO_FEW if not has_strangers else TOO_ALIKE if weak or one_person >= 1 else ""
+    doubt = TOO_FEW if not has_impostors else TOO_ALIKE if weak or same_person >= 1 else ""
     found = [
         duplicates,
-        Found("outlier", outliers, outlier.score, 1 - thinned(fit), outlier.doubt),
-        _aliases(store, near, threshold("alias", one_person, doubt), merge=merge_aliases),
-        _hardly_faces(store, junk, poor, quality),
+        Found("outlier", outliers, outlier.score, 1 - subsample(fit), outlier.doubt),
+        _aliases(store, near, threshold("alias", same_person, doubt), merge=merge_aliases),
+        _non_faces(store, junk, poor, quality),
     ]
     if against:
-        overlap = threshold("overlap", one_person, doubt)
+        overlap = threshold("overlap", same_person, doubt)
         unsure = np.flatnonzero(misfit & split)
-        found.insert(3, _overlaps(store, centres, unsure, against, overlap, device))
+        found.insert(3, _overlaps(store, person_means, unsure, against, overlap, device))
     return found
 
 
-def _is_weak(strangers: Level, matches: Level) -> bool:
-    if weak := matches.middle < strangers.above(3):
+def _is_weak(impostors: RobustStats, genuine: RobustStats) -> bool:
+    if weak := genuine.median < impostors.above(3):
         log.warning(
-            f"The model hardly tells these people apart: the usual cosine is {matches.middle:.2f} "
-            f"for one person and {strangers.middle:.2f} for two, so what it finds is left for "
+            f"The model hardly tells these people apart: the usual cosine is {genuine.median:.2f} "
+            f"for one person and {impostors.median:.2f} for two, so what it finds is left for "
             "review. If the faces are not aligned, add --detector; or else use a better model."
         )
     return weak
 
 
-def _least_fit(strangers: Level, matches: Level) -> float:
-    """Close to the strangers if the poses are hard, and further up if matches are all alike."""
-    low, high = (strangers.towards(matches.middle, share) for share in (0.2, 0.4))
+def _least_fit(impostors: RobustStats, genuine: RobustStats) -> float:
+    """Return the fit at or below which an image is an outlier.
+
+    It lies near the impostor scores if genuine scores spread widely, as with hard poses, and higher
+    if they hardly spread.
+    """
+    low, high = (impostors.towards(genuine.median, share) for share in (0.2, 0.4))
     # The last term keeps a weak model from doubting a fixed share of everyone's images.
-    return min(max(matches.above(-6), low), high, matches.above(-2.5))
+    return min(max(genuine.above(-6), low), high, genuine.above(-2.5))
 
 
-def _sort_out(
+def _misfit_and_trusted(
     store: Store, counted: np.ndarray, misfit: np.ndarray, copied: list[int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Mask the images that do not fit, and those that stand for their person."""
@@ -145,27 +161,30 @@ def _sort_out(
     return left & misfit & ~alone, (counted & ~misfit) | alone
 
 
-def _one_person(strangers: Level, matches: Level, near: Nearest) -> float:
-    """The mean cosine from which two sets of images show one person."""
-    least = max(strangers.towards(matches.middle, 0.55), strangers.above(4))
+def _same_person_threshold(impostors: RobustStats, genuine: RobustStats, near: Nearest) -> float:
+    """Return the lowest mean cosine at which two sets of images count as one person."""
+    least = max(impostors.towards(genuine.median, 0.55), impostors.above(4))
     if len(near.scores) < _ENOUGH_PEOPLE:
         return least
-    # Look-alikes get closer as people get more. The second nearest is seldom an alias.
-    return max(least, Level.of(near.scores[:, 1], strangers).above(4.5))
+    # Look-alikes score higher in a larger set. Second-nearest people, seldom aliases, measure that.
+    return max(least, RobustStats.estimate(near.scores[:, 1], impostors).above(4.5))
 
 
-def _hardly_faces(store: Store, junk: np.ndarray, poor: np.ndarray, threshold: _Threshold) -> Found:
+def _non_faces(store: Store, junk: np.ndarray, poor: np.ndarray, threshold: _Threshold) -> Found:
     findings = []
     for place in np.flatnonzero(poor).tolist():
         # A picture of one colour scores 1, and is no face whatever the model makes of it.
         doubt = threshold.doubt if junk[place] < 1 else ""
         score, row = float(junk[place]), int(store.rows[place])
         findings.append(Finding(score, store.label(place), row, note=doubt, for_review=bool(doubt)))
-    return Found("quality", findings, threshold.score, thinned(junk), threshold.doubt)
+    return Found("quality", findings, threshold.score, subsample(junk), threshold.doubt)
 
 
 def _aliases(store: Store, near: Nearest, threshold: _Threshold, *, merge: bool) -> Found:
-    """The name with fewer images is to join the one with more. Look-alikes score as high."""
+    """List the pairs of names that may be one person. The name with fewer images joins the other.
+
+    Look-alikes score as high as aliases, so a finding gets an action only with `merge`.
+    """
     sizes, findings = np.diff(store.starts), {}
     for_review = bool(threshold.doubt) or not merge
     for person, nth in np.argwhere(near.scores >= threshold.score).tolist():
@@ -175,29 +194,36 @@ def _aliases(store: Store, near: Nearest, threshold: _Threshold, *, merge: bool)
         findings[small, large] = Finding(
             score, small, other=large, note=threshold.doubt, for_review=for_review
         )
-    sample = thinned(near.scores[:, 0])
+    sample = subsample(near.scores[:, 0])
     return Found("alias", list(findings.values()), threshold.score, sample, threshold.doubt)
 
 
 def _overlaps(
     store: Store,
-    centres: np.ndarray,
+    person_means: np.ndarray,
     unsure: np.ndarray,
     against: Sequence[Store],
     threshold: _Threshold,
     device: TileDevice,
 ) -> Found:
-    """A person whose images disagree has no centre, so the places `unsure` are compared singly."""
+    """List the people who are also in a set of `against`.
+
+    A person whose images disagree has no useful mean, so the places `unsure` are compared one by
+    one.
+    """
     if threshold.doubt:
         raise UserError(
             f"--against cannot say who is in both sets ({threshold.doubt}), so test people could "
             "stay in. Use more people, aligned faces or a better model, or set the lowest cosine "
             "yourself, as in --threshold overlap=0.4."
         )
-    best, findings = np.full(len(centres), -np.inf, np.float32), {}
-    searches = (centres, np.arange(len(centres))), (store.embeddings[unsure], store.people[unsure])
+    best, findings = np.full(len(person_means), -np.inf, np.float32), {}
+    searches = (
+        (person_means, np.arange(len(person_means))),
+        (store.embeddings[unsure], store.people[unsure]),
+    )
     for number, other in enumerate(against, start=1):
-        theirs = means(other, other.sound)
+        theirs = means(other, other.usable)
         for queries, people in searches:
             near = nearest("Comparing sets", queries, theirs, device=device)
             scores, labels = near.scores[:, 0], other.labels[near.rows[:, 0]]
@@ -207,4 +233,4 @@ def _overlaps(
                 findings[label] = Finding(
                     float(scores[at]), label, other=int(labels[at]), other_set=number
                 )
-    return Found("overlap", list(findings.values()), threshold.score, thinned(best))
+    return Found("overlap", list(findings.values()), threshold.score, subsample(best))

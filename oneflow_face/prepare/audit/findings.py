@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.prepare.audit.cells import People, as_cell, spelt
 from oneflow_face.prepare.audit.checksums import Checksums
+from oneflow_face.prepare.audit.csv_names import PersonNames, escape_cell, printable
 
 KINDS = ("duplicate", "outlier", "alias", "overlap", "quality")
 COLUMNS = ("kind", "action", "person", "image", "other", "score", "note", "row", "checksums")
 HAS_END_ROW, END = "has_end_row", "end"
-"""A heading, and the kind of a last row. They show whether a long file has been cut short."""
+"""A file too long for a spreadsheet gets this heading and last row, which show if it was cut."""
 
 _SPREADSHEET_ROWS = 1 << 20
 
@@ -23,13 +23,13 @@ _SPREADSHEET_ROWS = 1 << 20
 class Finding(NamedTuple):
     score: float
     person: int
-    """A label."""
+    """The label that the image is filed under, or that the finding is about."""
     row: int | None = None
     """None if the finding is about the whole person."""
     other: int | None = None
-    """A duplicate's original row, or else a label."""
+    """For a duplicate, the row of its original. For other kinds, the other person's label."""
     other_set: int = 0
-    """Whose label that is: 0 for the source, and from 1 for the sets that it is held against."""
+    """The set that `other` belongs to: 0 is the source, and the `--against` sets count from 1."""
     note: str = ""
     for_review: bool = False
     """Whether the row starts without an action, as only the user can say what is right."""
@@ -43,7 +43,7 @@ class Found:
     findings: list[Finding]
     threshold: float | None = None
     sample: np.ndarray | None = None
-    """Of the scores that the threshold was applied to."""
+    """A sample of the scores that the threshold was applied to, for the page's histogram."""
     doubt: str = ""
     """Why the threshold cannot be trusted, if it cannot."""
 
@@ -57,14 +57,15 @@ def write_findings(
     sets: Sequence[Images],
     hash_of: Callable[[int], int] | None = None,
 ) -> None:
-    """`sets` are the source, and then those that it was held against.
+    """Write `findings.csv`.
 
-    `hash_of` is for the source's `Checksums`.
+    `sets` holds the source and then the `--against` sets. `hash_of` is passed to the source's
+    `Checksums`.
     """
     rows = [COLUMNS, *_rows(found, sets, hash_of)]
     if len(rows) > _SPREADSHEET_ROWS:
         rows = [(*COLUMNS, HAS_END_ROW), *rows[1:], (END,)]
-    # Excel takes a file for UTF-8 only if it has the mark, which other readers may trip over.
+    # Excel takes a file for UTF-8 only with a byte order mark, which can trip other readers.
     plain = all(cell.isascii() for row in rows for cell in row)
     with path.open("w", encoding="utf-8" if plain else "utf-8-sig", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows(rows)
@@ -73,13 +74,13 @@ def write_findings(
 def _rows(
     found: Sequence[Found], sets: Sequence[Images], hash_of: Callable[[int], int] | None
 ) -> Iterator[tuple[str, ...]]:
-    people = [People(images) for images in sets]
+    people = [PersonNames(images) for images in sets]
     checksums = Checksums(sets[0], people[0], hash_of)
     wanted = {each.row for one in found for each in one.findings}
     wanted |= {each.other for one in found if one.kind == "duplicate" for each in one.findings}
-    # In order, as a packed dataset reads its paths by the block.
+    # A packed dataset reads its paths by the block, so the rows are looked up in order.
     rows = sorted(row for row in wanted if row is not None)
-    images = {row: as_cell(spelt(sets[0].name(row))) for row in rows}
+    images = {row: escape_cell(printable(sets[0].name(row))) for row in rows}
     image_sums = {row: checksums.of_image(row) for row in rows}
 
     def other(kind: str, finding: Finding) -> str:
@@ -109,7 +110,7 @@ def _rows(
                 "" if each.row is None else images[each.row],
                 other(one.kind, each),
                 f"{each.score:.4f}",
-                as_cell(spelt(note)),
+                escape_cell(printable(note)),
                 "" if each.row is None else str(each.row),
                 " ".join(sums(one.kind, each)),
             )

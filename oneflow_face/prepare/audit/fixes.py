@@ -1,10 +1,10 @@
-"""The actions that a user left in `findings.csv`, as rows to drop and labels to change."""
+"""Read the actions that a user left in `findings.csv`, as rows to drop and labels to change."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,8 @@ from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number, plain_heading
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.audit.cells import People, folded, readings, spelt
-from oneflow_face.prepare.audit.chains import chains
 from oneflow_face.prepare.audit.checksums import Checksums, has_changed
+from oneflow_face.prepare.audit.csv_names import PersonNames, portable, printable, unescape_cell
 from oneflow_face.prepare.audit.findings import END, HAS_END_ROW
 
 log = logging.getLogger(__name__)
@@ -27,18 +26,18 @@ _NO_ACTION = ("", "keep")
 _ABOUT_IMAGES = ("duplicate", "outlier", "quality")
 _TITLE_ROWS = 20
 _LEAST_LIKENESS = 0.9
-"""Just under the lowest threshold that an audit chooses for duplicates."""
+"""This lies just under the lowest threshold that an audit chooses for duplicates."""
 
 
 @dataclass(frozen=True)
 class Fixes:
     dropped: dict[int, str]
-    """Rows, each with its reason."""
+    """The reason for each row that is dropped."""
     merged: dict[int, int]
-    """Labels, each with the one that it becomes."""
+    """The label that each merged label becomes."""
     moved: int
     labels: np.ndarray
-    """Each row's, after merges and moves."""
+    """The label of each row, after merges and moves."""
 
 
 class _Line(NamedTuple):
@@ -55,8 +54,11 @@ class _Line(NamedTuple):
 
 
 def read_fixes(path: Path, images: Images) -> Fixes:
-    """Every action must fit `images`. People and images are meant as the source has them."""
-    people = People(images)
+    """Read the actions, and refuse any that does not fit `images`.
+
+    A name always means the person or image as the source has it, before any other action.
+    """
+    people = PersonNames(images)
     lines = list(_lines(path, people))
     source = _Source(path, images, people, lines)
     dropped: dict[int, str] = {}
@@ -87,7 +89,7 @@ def read_fixes(path: Path, images: Images) -> Fixes:
 
     labels = np.array(images.labels, np.int32)
     labels[list(moves)] = [label for label, _ in moves.values()]
-    merged = chains(merges)
+    merged = _follow_merges(merges)
     rows = np.flatnonzero(np.isin(labels, list(merged)))
     labels[rows] = [merged[label] for label in labels[rows].tolist()]
     _check_survivors(path, people, dropped_people, merged, [to for to, _ in moves.values()])
@@ -96,10 +98,26 @@ def read_fixes(path: Path, images: Images) -> Fixes:
     return Fixes(dropped, merged, len(moves), labels)
 
 
+def _follow_merges(merges: Sequence[tuple[int, int]]) -> dict[int, int]:
+    """Apply (label, into) merges in order, and map each label that goes to the one that stays."""
+    from scipy.cluster.hierarchy import DisjointSet  # Slow to load.
+
+    groups, kept = DisjointSet(chain.from_iterable(merges)), dict[int, int]()
+    for label, into in merges:
+        survivor = kept.get(groups[into], into)
+        groups.merge(label, into)
+        kept[groups[into]] = survivor
+    return {label: kept[groups[label]] for label in groups if kept[groups[label]] != label}
+
+
 def _check_survivors(
-    path: Path, people: People, dropped: dict[int, str], merged: dict[int, int], moved_to: list[int]
+    path: Path,
+    people: PersonNames,
+    dropped: dict[int, str],
+    merged: dict[int, int],
+    moved_to: list[int],
 ) -> None:
-    """A test person who is dropped under one name must not stay in under another."""
+    """Refuse to drop a person under one name while a merge or move keeps them under another."""
     kept = {merged.get(each, each) for each in {*merged, *merged.values()} - dropped.keys()}
     kept |= {merged.get(each, each) for each in moved_to}
     for label in dropped:
@@ -111,8 +129,8 @@ def _check_survivors(
             )
 
 
-def _lines(path: Path, people: People) -> Iterator[_Line]:
-    """The rows that have an action. A row that starts with # is a comment."""
+def _lines(path: Path, people: PersonNames) -> Iterator[_Line]:
+    """Yield the rows that have an action. A row that starts with # is a comment."""
     table = Table(path)
     headings = _headings(table)
     is_whole = plain_heading(HAS_END_ROW) not in headings
@@ -185,7 +203,7 @@ def _fault(path: Path, line: _Line, problem: str) -> UserError:
 
 
 def _likeness(images: Images, first: int, second: int) -> float:
-    """The correlation of two whole pictures, as an audit scores copies."""
+    """Return the correlation of two whole pictures, by which an audit scores copies."""
     from oneflow_face.data.images.decode import decode_into
     from oneflow_face.inference.embed import unit
     from oneflow_face.prepare.audit.scan import signature  # Slow to load.
@@ -197,21 +215,23 @@ def _likeness(images: Images, first: int, second: int) -> float:
     except ImageError:
         return 0
     one, other = unit(np.stack([signature(each) for each in pixels]), np.float32)
-    return 1 if np.array_equal(*pixels) else float(one @ other)
+    return 1 if np.array_equal(pixels[0], pixels[1]) else float(one @ other)
 
 
 class _Source:
     """Finds the people and images that lines name, and refuses those that have changed."""
 
-    def __init__(self, path: Path, images: Images, people: People, lines: Sequence[_Line]) -> None:
+    def __init__(
+        self, path: Path, images: Images, people: PersonNames, lines: Sequence[_Line]
+    ) -> None:
         self._path, self._images, self.people = path, images, people
         self._checksums = Checksums(images, people)
         cells = [line.image for line in lines if line.image]
         cells += [line.other for line in lines if line.kind == "duplicate" and line.other]
-        wanted = {folded(text) for cell in cells for text in readings(cell)}
+        wanted = {portable(text) for cell in cells for text in unescape_cell(cell)}
         self._rows: dict[str, list[tuple[int, str]]] = defaultdict(list)
         for row in range(len(images) if wanted else 0):
-            if (key := folded(name := spelt(images.name(row)))) in wanted:
+            if (key := portable(name := printable(images.name(row)))) in wanted:
                 self._rows[key].append((row, name))
 
     def person(self, line: _Line, cell: str) -> int:
@@ -243,7 +263,7 @@ class _Source:
         return rows[0]
 
     def check_copy(self, line: _Line, row: int) -> None:
-        """A copy may go only while the picture that it repeats is still there."""
+        """Refuse to drop a copy if the picture that it repeats is gone or has changed."""
         if not (kept := self._named(line.other)):
             raise self._changed(line, f"{line.other!r}, which was to stay, is not in the source")
         if line.checksums is not None:
@@ -258,8 +278,8 @@ class _Source:
                 raise self._changed(line, problem)
 
     def _named(self, cell: str) -> list[int]:
-        for text in readings(cell):
-            if alike := self._rows.get(folded(text)):
+        for text in unescape_cell(cell):
+            if alike := self._rows.get(portable(text)):
                 return [row for row, name in alike if name == text] or [row for row, _ in alike]
         return []
 

@@ -15,33 +15,38 @@ _ROUNDS = 2
 
 
 def means(store: Store, counted: np.ndarray) -> np.ndarray:
-    """float32 (people, width), over the `counted` places. Zeros for a person with none."""
+    """Average each person's `counted` embeddings, as float32 (people, width).
+
+    A person with no counted image gets zeros.
+    """
     result = np.empty((len(store.labels), store.width), np.float32)
-    for run in store.runs():
-        people = store.people[run]
-        sums, counts = _sums(store.embeddings[run].astype(np.float32), people, counted[run])
+    for chunk in store.chunks():
+        people = store.people[chunk]
+        sums, counts = _sums(store.embeddings[chunk].astype(np.float32), people, counted[chunk])
         result[people[0] : people[-1] + 1] = sums / np.maximum(counts, 1)[:, None]
     return result
 
 
 def fits(store: Store, counted: np.ndarray) -> np.ndarray:
-    """Each counted image's mean cosine to the others in its person's core; NaN if there are none.
+    """Return each counted image's mean cosine to the other images in its person's core.
 
-    The core is the half that agrees best, so that wrong images cannot pull the right ones down.
+    The core is the half of a person's images that agree best, so that wrong images cannot pull the
+    right ones down. An image with no others gets NaN.
     """
     result = np.empty(len(store), np.float32)
-    for run in store.runs():
-        people = store.people[run] - store.people[run.start]
-        result[run] = _fits(store.embeddings[run].astype(np.float32), people, counted[run])
+    for chunk in store.chunks():
+        people = store.people[chunk] - store.people[chunk.start]
+        result[chunk] = _fits(store.embeddings[chunk].astype(np.float32), people, counted[chunk])
     return result
 
 
 def undecided(
     store: Store, trusted: np.ndarray, misfit: np.ndarray, least_fit: float
 ) -> np.ndarray:
-    """The people for whom no more `trusted` images agree with each other than `misfit` ones do.
+    """List the people whose images have no majority that shows whom the name belongs to.
 
-    Two photos of two people are the plainest case. Nothing shows which of them the name belongs to.
+    Their `trusted` images agree with each other no more often than their `misfit` ones do. Two
+    photos of two people are the plainest case.
     """
 
     def agreeing(places: np.ndarray) -> int:
@@ -71,14 +76,14 @@ def nearest(
     k: int = 1,
     own: np.ndarray | None = None,
 ) -> Nearest:
-    """An exact search, in which each query may not match its `own` row."""
+    """Search `gallery` exactly, with a progress bar. A query never matches its `own` row."""
     people = None if own is None else (own, np.arange(len(gallery)))
     with progress(title, len(queries) * len(gallery)) as advance:
         return search(queries, gallery, k, device=device, people=people, advance=advance)
 
 
 def _fits(embeddings: np.ndarray, people: np.ndarray, usable: np.ndarray) -> np.ndarray:
-    """`people` rise from 0 without gaps."""
+    """Compute `fits` for one chunk, whose `people` count up from 0 without gaps."""
     ranks = np.arange(len(people)) - np.searchsorted(people, people)
     among_best = ranks < np.maximum((np.bincount(people, usable) + 1) // 2, 2)[people]
     core = usable.copy()
@@ -97,6 +102,6 @@ def _sums(
 ) -> tuple[np.ndarray, np.ndarray]:
     starts = np.flatnonzero(np.diff(people, prepend=-1)).tolist()
     weights, spans = counted.astype(np.float32), map(slice, starts, [*starts[1:], None])
-    # Several times as fast as np.add.reduceat, which goes down the columns.
+    # These products are several times as fast as np.add.reduceat, which goes down the columns.
     sums = np.stack([weights[span] @ embeddings[span] for span in spans])
     return sums, np.add.reduceat(weights, starts)

@@ -1,8 +1,8 @@
-"""Images that are hardly faces.
+"""Score how little an image looks like a face.
 
-A model gives much the same few embeddings to all that it cannot recognise, while their lengths say
-little and differ from loss to loss. So some of the dataset's pictures are ruined on purpose, and
-each image is scored by its highest cosines to those.
+A model gives much the same few embeddings to everything that it cannot recognise. So some of the
+dataset's pictures are degraded on purpose, and each image is scored by its highest cosines to them.
+Embedding norms would not do: they say little, and differ from loss to loss.
 """
 
 from collections.abc import Iterator
@@ -22,13 +22,14 @@ _NEAREST = 4
 _UNDER_ONE = 0.9999
 
 
-def ruins(images: Images, store: Store, model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """The ruined pictures' embeddings, and whose picture each was."""
-    random, pixels = np.random.default_rng(0), np.empty((*(model.image_size,) * 2, 3), np.uint8)
+def embed_degraded(images: Images, store: Store, model: Model) -> tuple[np.ndarray, np.ndarray]:
+    """Embed degraded copies of a few pictures. Return the embeddings, and the person of each."""
+    random = np.random.default_rng(0)
+    pixels = np.empty((model.image_size, model.image_size, 3), np.uint8)
     embeddings, people = [], []
     for place in store.sample_by_person(_PICTURES, random):
         images.load(int(store.rows[place]), pixels)
-        embeddings.append(unit(finite(model.embed(np.stack(list(_ruined(pixels, random)))))))
+        embeddings.append(unit(finite(model.embed(np.stack(list(_degraded(pixels, random)))))))
         people += [store.people[place]] * len(embeddings[-1])
     return np.concatenate(embeddings).astype(np.float32), np.array(people)
 
@@ -36,21 +37,26 @@ def ruins(images: Images, store: Store, model: Model) -> tuple[np.ndarray, np.nd
 def junk_scores(
     store: Store, embeddings: np.ndarray, people: np.ndarray, device: TileDevice = HOST
 ) -> np.ndarray:
-    """By place, given the `ruins`. 1 for a picture of one colour, and NaN for one not loaded."""
+    """Score each place by its highest cosines to the result of `embed_degraded`.
+
+    A picture of one colour scores 1, and an image that could not be loaded NaN.
+    """
     scores = np.empty(len(store), np.float32)
-    # Something of the person may be left in a ruin, so their own count only if there are no others.
+    # A degraded picture may still resemble its person, so only other people's pictures count.
     has_others = len(np.unique(people)) > 1
-    for run in store.runs():
-        labels = (store.people[run], people) if has_others else None
-        nearest = search(store.embeddings[run], embeddings, _NEAREST, device=device, people=labels)
+    for chunk in store.chunks():
+        labels = (store.people[chunk], people) if has_others else None
+        nearest = search(
+            store.embeddings[chunk], embeddings, _NEAREST, device=device, people=labels
+        )
         highest = np.minimum(nearest.scores.mean(axis=1), _UNDER_ONE)
-        scores[run] = np.where(store.signatures[run].any(axis=1), highest, 1)
-    scores[~store.sound] = np.nan
+        scores[chunk] = np.where(store.signatures[chunk].any(axis=1), highest, 1)
+    scores[~store.usable] = np.nan
     return scores
 
 
-def _ruined(pixels: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
-    """Blurred, as noise, and in one colour."""
+def _degraded(pixels: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """Yield the picture blurred, with its pixels shuffled, and in one colour."""
     image, side = Image.fromarray(pixels), int(random.integers(3, 7))
     yield np.asarray(image.resize((side, side)).resize(image.size))
     yield random.permutation(pixels.reshape(-1, 3)).reshape(pixels.shape)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from oneflow_face.prepare.audit.findings import Finding, Found
 from oneflow_face.prepare.audit.store import Store
 
 MOST_SHOWN = 150
-"""Of each kind. With four pictures of 3 KB to a finding, a page stays under 10 MB."""
+"""The most findings of one kind. At four pictures of 3 KB each, a page stays under 10 MB."""
 
 _MOST_WEIGHED = 1000
 
@@ -30,7 +29,7 @@ class _Card:
     score: float
     note: str
     sides: list[tuple[str, list[Picture]]]
-    """Each has a heading."""
+    """The groups of pictures, each with its heading."""
 
 
 def write_review(
@@ -42,8 +41,7 @@ def write_review(
     model: str,
     command: str,
 ) -> None:
-    """`sets` are the source, and then those that it was held against."""
-    source = sets[0]
+    """Write the page. `sets` and `stores` hold the source and then the `--against` sets."""
 
     @cache
     def picture(number: int, row: int) -> Picture:
@@ -53,9 +51,8 @@ def write_review(
         return sets[number].names.get(label, str(label))
 
     def person(number: int, label: int, most: int, but: int | None = None) -> list[Picture]:
-        return [picture(number, row) for row in _typical(stores[number], label) if row != but][
-            :most
-        ]
+        rows = [row for row in _typical(stores[number], label) if row != but]
+        return [picture(number, row) for row in rows[:most]]
 
     def sides(kind: str, one: Finding) -> list[tuple[str, list[Picture]]]:
         own, other = name(0, one.person), one.other or 0
@@ -85,7 +82,7 @@ def write_review(
     sections, line = [], 2
     for each in found:
         count = len(each.findings)
-        # Evenly down the list, so that one can see where the findings stop being right.
+        # Findings are taken evenly down the list, to show where they stop being right.
         chosen = np.linspace(0, count - 1, min(count, MOST_SHOWN)).round().astype(int).tolist()
         cards = [
             _Card(line + at, one.score, one.note, sides(each.kind, one))
@@ -93,18 +90,21 @@ def write_review(
         ]
         sections.append((each, cards, _chart(each)))
         line += count
-    facts: dict[str, Any] = {
-        "source": source.path,
-        "images": len(source),
-        "people": len(stores[0].labels),
-    }
     write_page(
-        path, __package__, "review.html", sections=sections, model=model, command=command, **facts
+        path,
+        __package__,
+        "review.html",
+        sections=sections,
+        model=model,
+        command=command,
+        source=sets[0].path,
+        images=len(sets[0]),
+        people=len(stores[0].labels),
     )
 
 
 def _typical(store: Store, label: int) -> list[int]:
-    """The rows of the three images that are most like the person's others."""
+    """Return the rows of the three images that are most like the person's other images."""
     person = int(np.searchsorted(store.labels, label))
     places = store.places_of(person)[:_MOST_WEIGHED]
     embeddings = store.embeddings[places].astype(np.float32)
@@ -113,7 +113,7 @@ def _typical(store: Store, label: int) -> list[int]:
 
 
 def _thumbnail(images: Images, row: int) -> str | None:
-    """What the model saw; or the whole photo, if no face was found in it."""
+    """Show what the model saw, or the whole photo if no face was found in it."""
     pixels = np.empty((THUMBNAIL, THUMBNAIL, 3), np.uint8)
     try:
         images.load(row, pixels)

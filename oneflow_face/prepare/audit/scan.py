@@ -1,4 +1,4 @@
-"""The one pass over the images. An image whose file is as it was at the last audit is skipped."""
+"""Embed every image into the store, except those whose files are unchanged since the last audit."""
 
 import math
 
@@ -12,21 +12,30 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.inference.detector import DetectedImages, NoFaceError
 from oneflow_face.inference.embed import embed_batches, finite, unit
 from oneflow_face.inference.model import Model
-from oneflow_face.prepare.audit import store as states
 from oneflow_face.prepare.audit.checksums import file_hash, short_hash
-from oneflow_face.prepare.audit.store import RECORD, SIGNATURE_SIDE, Store
+from oneflow_face.prepare.audit.store import (
+    FREQUENCIES,
+    NO_FACE,
+    RECORD,
+    SEVERAL_FACES,
+    SIGNATURE_SIDE,
+    UNREADABLE,
+    USABLE,
+    Store,
+)
 from oneflow_face.system.console import progress
 
 NO_MODEL = Model(112, 0, lambda images: np.empty((len(images), 0), np.float32))
 
 _BLOCK_ROWS = 1024
 _GREY_SIDE = 28
-_FREQUENCIES = np.arange(SIGNATURE_SIDE)
-_COSINES = np.cos(np.pi * _FREQUENCIES[:, None] * (np.arange(_GREY_SIDE) + 0.5) / _GREY_SIDE)
+_DCT = np.cos(
+    np.pi * np.arange(SIGNATURE_SIDE)[:, None] * (np.arange(_GREY_SIDE) + 0.5) / _GREY_SIDE
+)
 
 
 def scan(images: Images, store: Store, model: Model, batch_size: int, context: RankContext) -> int:
-    """Bring this rank's blocks up to date, and return how many images that took."""
+    """Bring this rank's blocks up to date, and return how many images were embedded."""
     scanned = 0
     with progress(f"Scanning {images.path}", len(store)) as advance:
         for start in range(context.rank * _BLOCK_ROWS, len(store), context.size * _BLOCK_ROWS):
@@ -38,18 +47,18 @@ def scan(images: Images, store: Store, model: Model, batch_size: int, context: R
 
 
 def signature(pixels: np.ndarray) -> np.ndarray:
-    """The picture's coarse cosine transform, as int8. Resizing and re-encoding hardly move it.
+    """Return the picture's low DCT coefficients as int8. Resizing and re-encoding hardly move them.
 
     Each coefficient is scaled by its frequency, or else the shading that all faces share would
     drown what tells pictures apart. A picture of one colour gives zeros.
     """
     grey = Image.fromarray(pixels).convert("L").resize((_GREY_SIDE,) * 2, Image.Resampling.BOX)
-    waves = _COSINES @ np.asarray(grey) @ _COSINES.T * np.hypot(_FREQUENCIES[:, None], _FREQUENCIES)
+    waves = _DCT @ np.asarray(grey) @ _DCT.T * FREQUENCIES
     return np.rint(waves.ravel() * (127 / max(abs(waves).max(), 1))).astype(np.int8)
 
 
 def probes(model: Model) -> np.ndarray:
-    """The model's embeddings of two fixed, colourful pictures."""
+    """Embed two fixed, colourful pictures, by which the cache recognises the model."""
     y, x = np.mgrid[: model.image_size, : model.image_size] / model.image_size
     waves = [np.sin(k * x * 3 + (7 - k) * y * y * 4) for k in range(1, 7)]
     pictures = np.stack([np.dstack(waves[:3]), np.dstack(waves[3:])])
@@ -57,7 +66,7 @@ def probes(model: Model) -> np.ndarray:
 
 
 def scanned_hash(images: Images, store: Store, row: int) -> int:
-    """The `file_hash` that a row had when it was scanned, which may be hours ago."""
+    """Return the `file_hash` that a row had when it was scanned, which may be hours ago."""
     if images.landmarks_of(row) is not None:  # Its stamp covers the landmarks too.
         return file_hash(images, row)
     return int(store.records["stamp"][store.places[row]])
@@ -70,7 +79,7 @@ def _scan_block(
     stamps, lengths = np.array([_stamp(images, row) for row in rows], np.uint64).T
     # What could not be read is tried again, as a codec may have been installed since.
     stale = (records["stamp"] != stamps) | ~np.isin(
-        records["state"], (states.SOUND, states.NO_FACE, states.SEVERAL_FACES)
+        records["state"], (USABLE, NO_FACE, SEVERAL_FACES)
     )
     if not stale.any():
         return 0
@@ -86,16 +95,22 @@ def _scan_block(
         signatures[at] = signature(out)
         area = math.prod(image_shape(images.image(rows[at])))
         several = isinstance(images, DetectedImages) and rows[at] in images.several_faces
-        state = states.SEVERAL_FACES if several else states.SOUND
+        state = SEVERAL_FACES if several else USABLE
         records[at] = stamps[at], short_hash(out.tobytes()), area, lengths[at], state
 
     def leave_out(at: int, error: Exception) -> None:
-        state = states.NO_FACE if isinstance(error, NoFaceError) else states.UNREADABLE
+        state = NO_FACE if isinstance(error, NoFaceError) else UNREADABLE
         records[at] = stamps[at], 0, 0, lengths[at], state
 
-    wanted, sizes = np.flatnonzero(stale).tolist(), (model.image_size, batch_size)
+    wanted = np.flatnonzero(stale).tolist()
     for batch in embed_batches(
-        model.embed, load, wanted, *sizes, leave_out=leave_out, threads=images.load_threads
+        model.embed,
+        load,
+        wanted,
+        model.image_size,
+        batch_size,
+        leave_out=leave_out,
+        threads=images.load_threads,
     ):
         embeddings[batch.rows] = unit(finite(batch.views[0]))
         context.beat()
@@ -104,6 +119,7 @@ def _scan_block(
 
 
 def _stamp(images: Images, row: int) -> tuple[int, int]:
+    """Return a hash of the image's file and landmarks, and the file's length."""
     try:
         encoded = images.image(row)
     except ImageError:

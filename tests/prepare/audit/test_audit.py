@@ -17,9 +17,10 @@ from oneflow_face.data.images.decode import decode
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import NoFaceError
 from oneflow_face.inference.tile_device import NumpyDevice
-from oneflow_face.prepare.audit import audit, examine, levels, review, scan
+from oneflow_face.prepare.audit import audit, examine, review, scan
 from oneflow_face.prepare.audit.duplicates import Copies
-from oneflow_face.prepare.audit.store import RECORD, SOUND, Store
+from oneflow_face.prepare.audit.robust_stats import RobustStats
+from oneflow_face.prepare.audit.store import RECORD, USABLE, Store
 from oneflow_face.prepare.convert.convert import convert
 
 PLANTED = {
@@ -263,7 +264,7 @@ def test_photos_with_several_faces_are_counted_also_from_the_cache(
 def test_a_weak_model_drops_nobody_and_clears_no_test_set(
     faces, hue_model, save, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(levels, "strangers", lambda _: levels.Level(0.3, 0.3))
+    monkeypatch.setattr(examine, "impostor_stats", lambda _: RobustStats(0.3, 0.3))
     result = run(faces, tmp_path, "--model", hue_model, "--merge-aliases")
     assert result["doubts"] == dict.fromkeys(["outlier", "alias", "quality"], examine.TOO_ALIKE)
     dropped = {row[3] for row in findings(tmp_path) if row[1]}
@@ -344,7 +345,7 @@ def test_a_picture_that_fits_neither_name_better_is_left_for_review(hue_model, s
 def test_one_picture_under_many_names_takes_few_comparisons(tmp_path, monkeypatch):
     store = Store(tmp_path, np.arange(2000), 0)
     store.prepare({}, np.zeros((1, 0)))
-    store.write(0, records=np.full(2000, np.array((1, 1, 1, 1, SOUND), RECORD)))
+    store.write(0, records=np.full(2000, np.array((1, 1, 1, 1, USABLE), RECORD)))
     compared, scores = [], Copies._scores
     monkeypatch.setattr(
         Copies, "_scores", lambda self, a, b: (compared.append(len(a)), scores(self, a, b))[1]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.audit import findings
-from oneflow_face.prepare.audit.cells import as_cell
+from oneflow_face.prepare.audit.csv_names import escape_cell
 from oneflow_face.prepare.audit.findings import Finding, Found, write_findings
 from oneflow_face.prepare.audit.fixes import read_fixes
 
@@ -144,12 +144,12 @@ def test_a_lost_column_is_named(apply):
     ["=1+1", "@x", "-a", "007", "1e5", "1,5", "3/12", "1-2", "MARCH1", "TRUE", "9" * 16, "5%"],
 )
 def test_what_a_spreadsheet_would_change_is_marked_as_text(name):
-    assert as_cell(name) == "'" + name
+    assert escape_cell(name) == "'" + name
 
 
 @pytest.mark.parametrize("name", ["17", "Ann", "May", "s12", "007/1.jpg", "n000012", "Mark_Webber"])
 def test_other_names_are_written_as_they_are(name):
-    assert as_cell(name) == name
+    assert escape_cell(name) == name
 
 
 def test_a_bare_number_is_taken_only_if_one_person_fits(apply):
