@@ -40,7 +40,7 @@ def machine(monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: state.built)
-    monkeypatch.setattr(onnxruntime, "preload_dlls", preload, raising=False)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", preload)
     monkeypatch.setattr(onnx_session, "visible_gpus", lambda: ["first", "second"])
     monkeypatch.setattr(
         onnx_session.log, "warning", lambda text, *a: state.warnings.append(text % a)
