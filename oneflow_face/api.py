@@ -19,7 +19,7 @@ from oneflow_face.inference.embeddings import EmbedOptions, embed_images
 from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.system.console import recorded_messages
-from oneflow_face.weights.open import choose_model, local_path
+from oneflow_face.weights.open import choose_model, resolve_path
 from oneflow_face.weights.run_files import run_of
 from oneflow_face.weights.source import PYTHON_KEYWORDS, ModelSource
 
@@ -152,7 +152,7 @@ def load_model(
         UserError: The model or the detector is missing, damaged or of an unknown kind, it
             contradicts `network` or `bgr`, or the device is not available.
     """
-    chosen = choose_model(local_path(os.fspath(path)).absolute())
+    chosen = choose_model(resolve_path(os.fspath(path)).absolute())
     model = open_model(ModelSource(chosen.path, network, bgr, PYTHON_KEYWORDS), device)
     opened = None if detector is None else open_detector(os.fspath(detector), device)
     return FaceModel(model, run_of(chosen.path), chosen.step, opened, whole_images)

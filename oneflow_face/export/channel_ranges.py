@@ -1,7 +1,7 @@
-"""A range for each channel, within int8's one range for each tensor.
+"""Cross-layer equalisation (Nagel et al., 2019), since int8 has one range for a whole tensor.
 
-ReLU and PReLU commute with a positive factor. So between two convolutions a channel can be widened
-in the first and narrowed again in the second, and the function stays the same (Nagel et al., 2019).
+ReLU and PReLU commute with a positive factor. So between two convolutions a narrow channel can be
+scaled up in the first and down again in the second, and the function stays the same.
 """
 
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _MOST_GAIN = 1000.0
 
 
 def equalise_channels(model: Any, feeds: Iterable[dict[str, np.ndarray]]) -> None:
-    """Change the ModelProto in place."""
+    """Equalise the ModelProto in place, by the channels' ranges on `feeds`."""
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     pairs = _convolution_pairs(model.graph, stored)
     if not pairs:
@@ -43,20 +43,22 @@ def equalise_channels(model: Any, feeds: Iterable[dict[str, np.ndarray]]) -> Non
 
 
 def _convolution_pairs(graph: Any, stored: dict[str, Any]) -> list[tuple[Any, Any]]:
-    """Those where only the second reads the first, and neither shares its weights."""
-    users: dict[str, list[Any]] = {output.name: [None] for output in graph.output}
+    """Find the convolutions that feed only one other, where neither shares its weights."""
+    consumers: dict[str, list[Any]] = {output.name: [None] for output in graph.output}
     for node in graph.node:
         for name in node.input:
-            users.setdefault(name, []).append(node)
+            consumers.setdefault(name, []).append(node)
 
     def after(node: Any) -> Any:
-        found = users.get(node.output[0], [])
+        found = consumers.get(node.output[0], [])
         return found[0] if len(found) == 1 else None
 
     def is_convolution(node: Any) -> bool:
         if node is None or node.op_type != "Conv":
             return False
-        own = all(name in stored and len(users[name]) == 1 for name in filter(None, node.input[1:]))
+        own = all(
+            name in stored and len(consumers[name]) == 1 for name in filter(None, node.input[1:])
+        )
         return own and len(stored[node.input[1]].dims) == 4
 
     pairs = []
@@ -70,7 +72,7 @@ def _convolution_pairs(graph: Any, stored: dict[str, Any]) -> list[tuple[Any, An
 
 
 def _ranges(model: Any, values: list[str], feeds: Iterable[dict[str, np.ndarray]]) -> list[Any]:
-    """The largest magnitude in each channel of each value."""
+    """Measure the largest magnitude in each channel of each of the named `values`."""
     probe = onnx.ModelProto()
     probe.CopyFrom(model)
     probe.graph.output.extend(map(helper.make_empty_tensor_value_info, values))

@@ -33,7 +33,7 @@ _TIMED_RUNS = 15
 
 
 def read_calibration(source: Source, size: int) -> np.ndarray:
-    """Different images, in even steps through the source, as uint8 (n, size, size, 3)."""
+    """Read distinct images, evenly spread through the source, as uint8 (n, size, size, 3)."""
     path, images = source.path, source.open()
     try:
         check_cropped(images, size, source.options)
@@ -58,8 +58,8 @@ def read_calibration(source: Source, size: int) -> np.ndarray:
 
 
 def write_int8(source: ModelSource, out: Path, images: np.ndarray) -> dict[str, Any]:
-    """Two images of three set the ranges, and the third judges the result."""
-    with quietly():  # Whoever found the image size has logged its scaling.
+    """Quantise an ONNX file. Two images of three set the ranges, and the third is held out."""
+    with quietly():  # The caller has opened the file, and logged its scaling.
         fp32 = OnnxEmbedder(source, "cpu")
     held_out, calibration = images[::3], np.delete(images, np.s_[::3], axis=0)
     model = onnx.load(source.path, format="protobuf")
@@ -119,7 +119,7 @@ def _quantise(model: Any, fp32: OnnxEmbedder, images: np.ndarray, out: Path) -> 
                 out,
                 _Reader(fp32.feeds(images, _BATCH)),
                 op_types_to_quantize=["Conv", "Gemm", "MatMul"],
-                nodes_to_exclude=_thin_convolutions(model.graph),
+                nodes_to_exclude=_float_convolutions(model.graph),
                 activation_type=quantization.QuantType.QUInt8,
                 per_channel=True,
                 # x86 CPUs without VNNI overflow on weights of all 8 bits.
@@ -137,7 +137,7 @@ def _quantise(model: Any, fp32: OnnxEmbedder, images: np.ndarray, out: Path) -> 
 
 
 def _prepared(model: Any) -> Any:
-    """With an opset that has a scale for each channel, and a name to exclude each node by."""
+    """Raise the opset to one with per-channel scales, and name each node, so it can be excluded."""
     opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     if opset < _PER_CHANNEL_OPSET:
         model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
@@ -151,15 +151,15 @@ def _prepared(model: Any) -> Any:
     return model
 
 
-def _thin_convolutions(graph: Any) -> list[str]:
-    """The depthwise ones and the first stay in float: they have few weights and lose the most."""
+def _float_convolutions(graph: Any) -> list[str]:
+    """Name the first and the depthwise convolutions, which gain least from int8 and lose most."""
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
     convolutions = (node for node in graph.node if node.op_type == "Conv")
     return [node.name for node in convolutions if shapes.get(node.input[1], (0, 0))[1] in (1, 3)]
 
 
 def _latencies(paths: list[Path], feed: dict[str, np.ndarray]) -> list[float]:
-    """The median milliseconds of a run on one thread. Taking turns shares any other load."""
+    """Time each file's median run on one thread, in ms. They take turns, to share other load."""
     sessions = [open_session(path, "cpu", 0, threads=1) for path in paths]
     times: list[list[float]] = [[] for _ in paths]
     for _ in range(_TIMED_RUNS):

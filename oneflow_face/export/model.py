@@ -53,7 +53,7 @@ def export_model(
     overwrite: bool = False,
     calibration: Source | None = None,
 ) -> dict[str, Any]:
-    """With `calibration` images, the result is an ONNX file in int8."""
+    """Write the model to `out`, and return the command's result. `calibration` asks for int8."""
     out = local_path(out)
     file_format = _choose_format(out, file_format)
     if calibration and file_format != "onnx":
@@ -89,14 +89,14 @@ def export_model(
 def _write_checked(
     spec: ModelSpec,
     weights: Weights,
-    source: Embed,
+    embed: Embed,
     model: Path,
     file_format: str,
     step: int | None,
     path: Path,
 ) -> dict[str, Any]:
     images = _test_images(spec.image_size)
-    expected = source(images).astype(np.float64)
+    expected = embed(images).astype(np.float64)
     check_finite({"the embedding": expected}, model)
     if np.linalg.norm(expected - expected[0]) <= _ROUNDING * np.linalg.norm(expected):
         raise UserError(
@@ -118,7 +118,7 @@ def _write_checked(
 
 
 def _quantise_onnx(source: ModelSource, out: Path, calibration: Source) -> dict[str, Any]:
-    """Its graph is quantised as it is, so it may hold any network."""
+    """Quantise an ONNX file's graph as it is, so that it may hold any network."""
     from oneflow_face.export.int8 import read_calibration, write_int8
 
     model = open_model(source, "cpu")
@@ -146,7 +146,7 @@ def _choose_format(out: Path, asked: str | None) -> str:
 
 
 def _remove_old_folder(out: Path) -> None:
-    """A rename cannot replace a full folder. Moving it first leaves no half of it under `out`."""
+    """Move an old folder away whole, since a rename cannot replace one that has files."""
     if out.is_dir():
         with atomic.scratch(out) as old:
             out.rename(old)
@@ -156,7 +156,7 @@ def _write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]
     from oneflow_face.export.onnx_file import write_onnx
 
     # The insightface package reads no metadata and always divides by 127.5.
-    return write_onnx(path, *_with_usual_input(spec, weights))
+    return write_onnx(path, replace(spec, input_std=INPUT_MEAN), _with_usual_input(spec, weights))
 
 
 def _write_arcface_torch(path: Path, spec: ModelSpec, weights: Weights) -> None:
@@ -170,19 +170,18 @@ def _write_arcface_torch(path: Path, spec: ModelSpec, weights: Weights) -> None:
             "Export to ONNX instead."
         )
     _refuse_other_mean(spec, "arcface_torch")
-    _, weights = _with_prelu(*_with_usual_eps(*_with_usual_input(spec, weights)))
-    write_torch_weights(path, weights)
+    weights = _with_usual_eps(spec, _with_usual_input(spec, weights))
+    write_torch_weights(path, _with_prelu(spec, weights))
 
 
 def _write_oneflow(path: Path, spec: ModelSpec, weights: Weights) -> None:
-    if not network_named(spec.network).on_oneflow or spec.image_size % 16:
+    if not network_named(spec.network).family.on_oneflow or spec.image_size % 16:
         raise UserError(
             f"{spec.network} at {spec.image_size} pixels cannot be told from a OneFlow folder, "
             "which holds a ResNet or MobileFaceNet at a multiple of 16. Export to ONNX instead."
         )
     _refuse_other_mean(spec, "a OneFlow folder")
-    _, weights = _with_usual_eps(*_with_usual_input(spec, weights))
-    write_oneflow_folder(path, weights)
+    write_oneflow_folder(path, _with_usual_eps(spec, _with_usual_input(spec, weights)))
 
 
 def _refuse_other_mean(spec: ModelSpec, reader: str) -> None:
@@ -200,23 +199,24 @@ _WRITERS: dict[str, Callable[[Path, ModelSpec, Weights], dict[str, int] | None]]
     "oneflow": _write_oneflow,
     "safetensors": save_model,
 }
-"""Each may return counts for the result."""
+"""The writer of each format. A writer may return counts for the result."""
 
 
-# Other programs assume a network's usual constants. These restate the same function in those.
+# Other programs assume a network's usual constants. The functions below change the weights so that
+# they give the same embeddings with those constants.
 
 
-def _with_usual_input(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:
-    """For input `(x - 127.5) / 127.5`. The first convolution absorbs the difference."""
+def _with_usual_input(spec: ModelSpec, weights: Weights) -> Weights:
+    """Rescale the first convolution, so that the model takes `(x - 127.5) / 127.5`."""
     if spec.input_std == INPUT_MEAN:
-        return spec, weights
+        return weights
     key = network_named(spec.network).family.first_conv
     scaled = weights[key] * np.float32(INPUT_MEAN / spec.input_std)
-    return replace(spec, input_std=INPUT_MEAN), weights | {key: scaled}
+    return weights | {key: scaled}
 
 
-def _with_usual_eps(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:
-    """For the network's own BatchNorm epsilons. The running variances absorb the difference."""
+def _with_usual_eps(spec: ModelSpec, weights: Weights) -> Weights:
+    """Return the weights for the network's usual epsilons. The running variances absorb them."""
     usual = replace(spec, bn_eps=0.0, embedding_bn_eps=0.0)
     shifted = dict(weights)
     for key, variance in weights.items():
@@ -224,17 +224,14 @@ def _with_usual_eps(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weigh
             shifted[key] = variance + np.float32(spec.embedding_bn_eps - usual.embedding_bn_eps)
         elif key.endswith(".running_var"):
             shifted[key] = variance + np.float32(spec.bn_eps - usual.bn_eps)
-    return usual, shifted
+    return shifted
 
 
-def _with_prelu(spec: ModelSpec, weights: Weights) -> tuple[ModelSpec, Weights]:
-    """For PReLU, which is ReLU when its slopes are zero."""
-    if spec.activation == "prelu":
-        return spec, weights
-    spec = replace(spec, activation="prelu")
-    return spec, {
+def _with_prelu(spec: ModelSpec, weights: Weights) -> Weights:
+    """Return the weights with each ReLU as a PReLU whose slopes are zero."""
+    return {
         key: weights[key] if key in weights else np.zeros(shape, np.float32)
-        for key, shape in weight_shapes(spec).items()
+        for key, shape in weight_shapes(replace(spec, activation="prelu")).items()
     }
 
 
@@ -245,7 +242,7 @@ def _reopen(path: Path, file_format: str, spec: ModelSpec) -> Embed:
 
 
 def _test_images(size: int) -> np.ndarray:
-    """Pure red, which would show swapped colours, and five random patchworks."""
+    """Draw pure red, which would show swapped colours, and five random patchworks."""
     side = -(-size // 4)
     coarse = np.random.default_rng(0).integers(0, 256, (6, side, side, 3), np.uint8)
     coarse[0] = (255, 0, 0)
@@ -253,7 +250,7 @@ def _test_images(size: int) -> np.ndarray:
 
 
 def _difference(embed: Embed, images: np.ndarray, expected: np.ndarray) -> float:
-    """The worst relative distance, over a batch of one and a batch of the rest."""
+    """Measure the worst relative distance, over a batch of one and a batch of the rest."""
     found = np.concatenate([embed(images[:1]), embed(images[1:])])
     lengths = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
     return float(np.max(np.linalg.norm(found - expected, axis=1) / lengths))

@@ -1,4 +1,4 @@
-"""The ONNX file: a free batch, BatchNorm folded where that is exact, and the input described."""
+"""Write an ONNX file with a dynamic batch, exactly folded BatchNorms and its input's metadata."""
 
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ def write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
 
 
 def _trace(spec: ModelSpec, weights: Weights) -> ir.Model:
-    """Every node's name starts with `node_`, so insightface never takes one for input scaling."""
+    """Export the graph. Its nodes' names start with `node_`, so insightface sees no scaling."""
     backbone = build_backbone(spec).eval()
     backbone.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
     try:

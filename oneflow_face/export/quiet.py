@@ -1,4 +1,4 @@
-"""Exporters remark on their own internals, and print whole graphs when they fail."""
+"""Silence the exporters, which remark on their internals and print whole graphs on failure."""
 
 import contextlib
 import io

@@ -1,8 +1,8 @@
-"""Finding the face in a photo, and aligning it.
+"""Find the main face in a photo, and align it.
 
-A photo is searched from coarse to fine, until a face is large enough to be sure of the choice.
-The best faces are then looked at again, upright and at the size that detectors are best at.
-That gives the landmarks, and dismisses what only looked like a face.
+The photo is searched as an image pyramid, from coarse to fine, until a face is large enough to be
+sure of the choice. The detector then runs again on an upright close-up of each candidate, at the
+size that it is best at. That pass gives the landmarks, and dismisses false detections.
 """
 
 import cmath
@@ -10,7 +10,7 @@ import hashlib
 import logging
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import product
@@ -19,43 +19,44 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.view import ImagesView
 from oneflow_face.data.images.align import TEMPLATE, similarity
 from oneflow_face.data.images.file import ImageError
 from oneflow_face.data.images.photo import Photo
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector_network import DetectorNetwork, Face
 from oneflow_face.system.resources import rank_cpus
-from oneflow_face.weights.open import local_path
+from oneflow_face.weights.open import resolve_path
 
 log = logging.getLogger(__name__)
 
 MIN_FACE = 24
-"""In the photo's pixels, as the geometric mean of a box's sides."""
+"""The smallest usable face, as the geometric mean of its box's sides in the photo's pixels."""
 
 _CENTRED_TEMPLATE = (TEMPLATE - TEMPLATE.mean(0)) @ (1, 1j)
 _OVERVIEW, _OVERVIEW_MARGIN = 160, 16
 _TILE, _TILE_OVERLAP = 640, 96
 _SETTLED = 24
-"""Detectors see faces of 12 pixels, so a search that finds this size has seen all its rivals."""
-_CLOSE_UP, _GLANCE = 160, 96
+"""A search that finds a face of this size ends the pyramid, as it sees all down to half of it."""
+_CLOSE_UP, _SMALL_CLOSE_UP = 160, 96
 _MOST_CLOSE_UPS = 8
-_RIVAL = 0.6
+_CONTENDER = 0.6
 """A face with less than this share of the main one's prominence is only counted."""
-_SAME_FACE = 0.5
+_NMS_OVERLAP = 0.5
 _SMALL_PHOTO, _UPRIGHT = 256, math.radians(7)
-"""In such a photo, close-ups would be most of the work. A clear, upright face is spared them."""
+"""In a photo this small, a clear face within this tilt needs no close-up, which saves most work."""
 _TURN, _MOST_TURNS = math.radians(22), 6
 _PIXELS_AT_ONCE = 100_000_000
 _WORKSPACE_PIXELS = 6_000_000
-"""What a run of the network counts as."""
+"""The memory of one run of the network, counted in pixels."""
 
 
 class NoFaceError(ImageError):
-    """A sound photo that has no face, or only one that is too small."""
+    """A readable photo has no face, or only one that is too small."""
 
 
 class Detector:
-    """Any number of threads may share it. They wait while too many pixels are at work."""
+    """Threads may share a detector. They wait while too many pixels are decoded at once."""
 
     def __init__(self, path: Path, device: str = "auto", local_rank: int = 0) -> None:
         self.path, self._network = path, DetectorNetwork(path, device, local_rank)
@@ -66,25 +67,27 @@ class Detector:
         return hashlib.sha256(self.path.read_bytes()).hexdigest()
 
     def aligned(self, image: bytes | np.ndarray, size: int) -> tuple[np.ndarray, int]:
-        """The main face of a file or of uint8 RGB, on the template; and how many were seen."""
+        """Return the main face of a file or uint8 RGB, aligned, and the number of faces seen."""
         photo = Photo(image)
         with self._room_for(photo.width * photo.height + _WORKSPACE_PIXELS):
             face, count = self.find(photo)
-            return photo.view(*_onto(face, TEMPLATE * (size / 112)), size), count
+            points = np.column_stack([face.landmarks.real, face.landmarks.imag])
+            scale, shift = similarity(points, TEMPLATE * (size / 112))
+            return photo.view(scale, shift, size), count
 
     def find(self, photo: Photo) -> tuple[Face, int]:
-        """The large, central face, and how many were seen."""
+        """Return the large, central face, and the number of faces seen."""
         prominence = partial(_prominence, photo)
         faces: list[Face] = []
         main = None
-        for scale, margin in _searches(photo):
-            likely = _distinct(self._search(photo, scale, margin), known=faces)
+        for scale, margin in _pyramid(photo):
+            likely = _suppress(self._search(photo, scale, margin), known=faces)
             for rank, face in enumerate(sorted(likely, key=prominence, reverse=True)):
-                outdone = main and prominence(face) < _RIVAL * prominence(main)
+                outdone = main and prominence(face) < _CONTENDER * prominence(main)
                 if outdone or rank >= _MOST_CLOSE_UPS:
                     faces += [face] if face.score >= self._network.family.sure else []
                 elif seen := self._confirmed(photo, face, scale):
-                    faces += _distinct([seen], known=faces)
+                    faces += _suppress([seen], known=faces)
                     main = max(main or seen, seen, key=prominence)
             if main and main.size * scale >= _SETTLED:
                 break
@@ -95,44 +98,47 @@ class Detector:
         return main, len(faces)
 
     def _search(self, photo: Photo, scale: float, margin: int) -> Iterator[Face]:
-        """In tiles, so that the network's memory does not grow with the photo."""
+        """Detect faces at one scale, in tiles, so that memory does not grow with the photo."""
         pixels = photo.scaled(scale)
         if margin:
-            height, width = pixels.shape[:2]
-            inner, pixels = pixels, np.zeros((height + 2 * margin, width + 2 * margin, 3), np.uint8)
-            pixels[margin:-margin, margin:-margin] = inner
-        spans = map(_tiles, pixels.shape[1::-1], self._network.fixed_size or (_TILE, _TILE))
-        for across, down in product(*spans):
-            # Places count from the middle of a pixel, so the corner that stays is at -0.5.
+            pixels = np.pad(pixels, ((margin, margin), (margin, margin), (0, 0)))
+        width, height = self._network.fixed_size or (_TILE, _TILE)
+        for across, down in product(
+            _tiles(pixels.shape[1], width), _tiles(pixels.shape[0], height)
+        ):
+            # Coordinates count from the middle of a pixel, so the corner that stays is at -0.5.
             shift = complex(margin - across.start, margin - down.start) + (scale - 1) * (0.5 + 0.5j)
-            for face in _distinct(self._network(pixels[down, across])):
-                yield face.before(scale, shift)
+            for face in _suppress(self._network(pixels[down, across])):
+                yield face.in_photo(scale, shift)
 
     def _confirmed(self, photo: Photo, face: Face, scale: float) -> Face | None:
-        """`face`, which a search at `scale` found, as an upright close-up shows it."""
+        """Detect a candidate again in an upright close-up, or return None if it is no face."""
         family, small = self._network.family, max(photo.width, photo.height) <= _SMALL_PHOTO
         well_seen = _CLOSE_UP / 4 < face.size * scale < _CLOSE_UP * 3 / 4
         if small and well_seen and face.score >= family.clear and abs(_tilt(face)) < _UPRIGHT:
             return face
-        if (swept := self._sweep(photo, face)) is None:
+        if (rotated := self._best_rotation(photo, face)) is None:
             return None
-        seen = self._look(photo, *swept, _CLOSE_UP)
+        best, tilt = rotated
+        seen = self._close_up(photo, best, tilt, _CLOSE_UP)
         return seen if seen and seen.score >= family.sure else None
 
-    def _sweep(self, photo: Photo, face: Face) -> tuple[Face, float] | None:
-        """The face at its surest, and its tilt.
+    def _best_rotation(self, photo: Photo, face: Face) -> tuple[Face, float] | None:
+        """Return the face's best detection among rotated views, and its tilt.
 
-        YuNet's landmarks show under a third of a tilt, and none beyond 50 degrees. Its score falls
-        alike on both sides, though. So the view is turned each way until the face is lost, and
-        the tilts that were seen are averaged by their scores.
+        YuNet's landmarks show under a third of a tilt, and none beyond 50 degrees, but its score
+        falls alike on both sides. So the view is rotated each way until the face is lost, and the
+        tilts that were seen are averaged by their scores.
         """
         sure, clear = self._network.family.sure, self._network.family.clear
-        fading, first = (sure + clear) / 2, self._look(photo, face, 0, _GLANCE)
+        fading, first = (sure + clear) / 2, self._close_up(photo, face, 0, _SMALL_CLOSE_UP)
         seen = [first] if first else []
         for direction in (1, -1):
             before = first.score if first else 0
             for step in range(1, _MOST_TURNS + 1):
-                turned = self._look(photo, first or face, direction * step * _TURN, _GLANCE)
+                turned = self._close_up(
+                    photo, first or face, direction * step * _TURN, _SMALL_CLOSE_UP
+                )
                 seen += [turned] if turned else []
                 if turned is None or turned.score < min(fading, before):
                     break
@@ -142,13 +148,13 @@ class Detector:
         mean = sum(cmath.rect(each.score - sure, _tilt(each)) for each in seen)
         return max(seen, key=lambda each: each.score), cmath.phase(mean)
 
-    def _look(self, photo: Photo, face: Face, tilt: float, side: int) -> Face | None:
-        """What is found in a square that undoes `tilt`, and is half filled by `face`."""
+    def _close_up(self, photo: Photo, face: Face, tilt: float, side: int) -> Face | None:
+        """Detect `face` again in a square view that undoes `tilt`, and that it half fills."""
         scale, middle = cmath.rect(side / 2 / face.size, -tilt), side * (0.5 + 0.5j)
         shift = middle - scale * face.centre
         found = self._network(photo.view(scale, shift, side))
         near = [each for each in found if abs(each.centre - middle) < side / 5]
-        return max(near, key=lambda each: each.score).before(scale, shift) if near else None
+        return max(near, key=lambda each: each.score).in_photo(scale, shift) if near else None
 
     @contextmanager
     def _room_for(self, pixels: int) -> Iterator[None]:
@@ -165,14 +171,14 @@ class Detector:
 
 def open_detector(path: str | Path, device: str = "auto", local_rank: int = 0) -> Detector:
     """Open YuNet or SCRFD, from an ONNX file or an `hf://` name."""
-    path = local_path(path)
+    path = resolve_path(path)
     if not path.is_file():
         raise UserError(f"{path} is not a file. Give the detector's .onnx file, or its hf:// name.")
     return Detector(path, device, local_rank)
 
 
-def _searches(photo: Photo) -> Iterator[tuple[float, int]]:
-    """Each search's scale and margin. Powers of two are what a JPEG decodes to."""
+def _pyramid(photo: Photo) -> Iterator[tuple[float, int]]:
+    """Yield each search's scale and margin. A JPEG decodes cheaply to powers of two."""
     longer = max(photo.width, photo.height)
     # The margin shows a face that fills the picture as a whole one.
     scale = (_OVERVIEW - 2 * _OVERVIEW_MARGIN) / longer
@@ -183,24 +189,24 @@ def _searches(photo: Photo) -> Iterator[tuple[float, int]]:
 
 
 def _tiles(length: int, most: int) -> list[slice]:
-    """Equal spans that overlap by more than any face that a coarser search would have missed."""
+    """Cut a side into equal spans, which overlap by any face that a coarser search would miss."""
     count = max(1, math.ceil((length - _TILE_OVERLAP) / (most - _TILE_OVERLAP)))
     step = math.ceil((length - _TILE_OVERLAP) / count)
     return [slice(n * step, (n + 1) * step + _TILE_OVERLAP) for n in range(count)]
 
 
-def _distinct(faces: Iterable[Face], known: Iterable[Face] = ()) -> list[Face]:
-    """The surest of those that overlap, without any that is `known`."""
+def _suppress(faces: Iterable[Face], known: Iterable[Face] = ()) -> list[Face]:
+    """Apply non-maximum suppression, and also drop the faces that overlap a `known` one."""
     kept = list(known)
     start = len(kept)
     for face in sorted(faces, key=lambda face: -face.score):
-        if all(_overlap(face, other) < _SAME_FACE for other in kept):
+        if all(_overlap(face, other) < _NMS_OVERLAP for other in kept):
             kept.append(face)
     return kept[start:]
 
 
 def _overlap(a: Face, b: Face) -> float:
-    """As a share of the smaller box, since a tile's edge may show only part of a face."""
+    """Divide the intersection by the smaller box, since a tile may show only part of a face."""
     apart = a.centre - b.centre
     width = min((a.width + b.width) / 2 - abs(apart.real), a.width, b.width)
     height = min((a.height + b.height) / 2 - abs(apart.imag), a.height, b.height)
@@ -208,38 +214,31 @@ def _overlap(a: Face, b: Face) -> float:
 
 
 def _prominence(photo: Photo, face: Face) -> float:
-    """A face at the middle of an edge must be twice as wide as a central one to be taken."""
+    """Rank faces so that one at the middle of an edge must be twice as wide as a central one."""
     across = 2 * face.centre.real / photo.width - 1
     down = 2 * face.centre.imag / photo.height - 1
     return face.size * face.score / (1 + across**2 + down**2)
 
 
 def _tilt(face: Face) -> float:
-    """Clockwise, of the template as it fits the landmarks best."""
+    """Return the clockwise angle at which the template fits the landmarks best."""
     return cmath.phase(np.vdot(_CENTRED_TEMPLATE, face.landmarks))
 
 
-def _onto(face: Face, template: np.ndarray) -> tuple[complex, complex]:
-    return similarity(np.column_stack([face.landmarks.real, face.landmarks.imag]), template)
-
-
-class DetectedImages(Images):
-    """The same rows, which `load` as aligned faces. Landmarks that came with an image are used."""
+class DetectedImages(ImagesView):
+    """A view whose `load` gives aligned faces. An image's own landmarks spare it the detector."""
 
     def __init__(self, images: Images, detector: Detector) -> None:
-        self._images, self.detector = images, detector
+        super().__init__(images)
+        self.detector, self.load_threads = detector, min(16, rank_cpus())
         self.no_face: set[int] = set()
         self.several_faces: set[int] = set()
-        self.load_threads, self.knows_people = min(16, rank_cpus()), images.knows_people
-        for name in ("kind", "path", "labels", "numbered", "lengths", "skipped", "packed"):
-            if hasattr(images, name):  # Images that a caller hands over have only labels.
-                setattr(self, name, getattr(images, name))
 
     def load(self, row: int, out: np.ndarray) -> bool:
-        if self._images.landmarks_of(row) is not None:
-            return self._images.load(row, out)
+        if self.landmarks_of(row) is not None:
+            return super().load(row, out)
         try:
-            out[...], count = self.detector.aligned(self._images.photo(row), len(out))
+            out[...], count = self.detector.aligned(self.photo(row), len(out))
         except NoFaceError:
             self.no_face.add(row)
             raise
@@ -247,48 +246,16 @@ class DetectedImages(Images):
             self.several_faces.add(row)
         return False
 
-    def report(self) -> dict[str, int]:
-        """Of the rows that were loaded so far."""
-        return report_faces(len(self.no_face), len(self.several_faces))
-
-    def __len__(self) -> int:
-        return len(self._images)
-
-    def image(self, row: int) -> bytes:
-        return self._images.image(row)
-
-    def locate(self, row: int) -> str:
-        return self._images.locate(row)
-
-    def name(self, row: int) -> str:
-        return self._images.name(row)
-
-    def source_path(self, row: int) -> str:
-        return self._images.source_path(row)
-
-    @property
-    def has_paths(self) -> bool:
-        return self._images.has_paths
-
-    @cached_property
-    def names(self) -> Mapping[int, str]:
-        return self._images.names
-
-    @property
-    def root(self) -> Path:
-        return self._images.root
-
-    @property
-    def pair_sets(self) -> list[Path]:
-        return self._images.pair_sets
-
 
 def with_detector(images: Images, detector: Detector | None) -> Images:
     return DetectedImages(images, detector) if detector else images
 
 
 def detection_counts(images: Images) -> dict[str, int]:
-    return images.report() if isinstance(images, DetectedImages) else {}
+    """Report the faces of the rows that were loaded so far, if a detector loaded them."""
+    if not isinstance(images, DetectedImages):
+        return {}
+    return report_faces(len(images.no_face), len(images.several_faces))
 
 
 def report_faces(no_face: int, several_faces: int) -> dict[str, int]:

@@ -10,7 +10,7 @@ from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
 
 Embed = Callable[[np.ndarray], np.ndarray]
-"""uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
+"""Maps uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width)."""
 Load = Callable[[int, np.ndarray], bool | None]
 """Fills a uint8 square with the image of that row. True says that it had to be resized."""
 
@@ -34,9 +34,9 @@ def embed_batches(
     leave_out: Callable[[int, Exception], None] | None = None,
     threads: int = 1,
 ) -> Iterator[EmbeddedBatch]:
-    """The images of `rows` in order. Meanwhile, `threads` load the next batch.
+    """Embed the images of `rows` in order, while `threads` load the next batch.
 
-    An unreadable image raises its error, unless there is a `leave_out` to tell of it.
+    An unreadable image is passed to `leave_out` with its error. Without that, the error is raised.
     """
 
     def attempt(row: int, out: np.ndarray) -> bool | Exception:
@@ -60,8 +60,8 @@ def embed_batches(
                 raise result
             else:
                 leave_out(wanted[at], result)
-        sound = pixels if len(loaded) == len(wanted) else pixels[loaded]
-        return [wanted[at] for at in loaded], sound, resized
+        readable = pixels if len(loaded) == len(wanted) else pixels[loaded]
+        return [wanted[at] for at in loaded], readable, resized
 
     with ThreadPoolExecutor(threads) as workers, ThreadPoolExecutor(1) as loader:
         coming = loader.submit(load_batch, 0)
@@ -82,7 +82,7 @@ def finite(embeddings: np.ndarray) -> np.ndarray:
 
 
 def unit(vectors: np.ndarray, dtype: type = np.float64) -> np.ndarray:
-    """Rows scaled to length 1. A row of zeros stays as it is."""
+    """Scale each row to length 1. A row of zeros stays as it is."""
     vectors = vectors.astype(dtype)
     vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-20)
     return vectors

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,7 +32,7 @@ class EmbedOptions:
     normalise: bool = False
     batch_size: int = 64
     max_bad_images: int = 0
-    """Unreadable images that are named and left out before the work stops."""
+    """How many unreadable images may be named and left out before the work stops."""
     leave_out_faceless: bool = True
     """Name and leave out any number of photos in which a detector finds no face."""
     whole_images: bool = False
@@ -46,7 +46,7 @@ class EmbedOptions:
 def embed_images(
     model: Model, images: Images, options: EmbedOptions
 ) -> tuple[np.ndarray, list[int]]:
-    """float32 (rows, width), and those rows: all that `options` do not leave out."""
+    """Return float32 embeddings (rows, width), and the rows that were not left out."""
     embeddings = np.empty((len(images), model.embedding_size), np.float32)
     rows: list[int] = []
     for batch in _batches(model, images, options):
@@ -98,32 +98,28 @@ def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Em
     if not isinstance(images, DetectedImages):
         check_cropped(images, model.image_size, SourceOptions(whole_images=options.whole_images))
     _name_skipped(images)
-    left_out, limit = 0, options.max_bad_images
+    unreadable, limit = count(1), options.max_bad_images
 
     def leave_out(row: int, error: Exception) -> None:
-        nonlocal left_out
         fault = f"{images.describe(row)}: {error}"
         if isinstance(error, NoFaceError):
             if not options.leave_out_faceless:
                 raise UserError(f"{fault}. Leave it out, or give a photo that shows the face.")
-            log.warning("%s. It is left out.", fault)
-            return
-        left_out += 1
-        if not limit:
+        elif not limit:
             raise UserError(f"{fault}. Mend it, or leave it out.")
-        if left_out > limit:
+        elif next(unreadable) > limit:
             raise UserError(
                 f"{fault}. That makes more than {limit} unreadable images. "
                 "Mend them, or raise --max-bad-images."
             )
         log.warning("%s. It is left out.", fault)
 
-    rows, sizes = range(len(images)), (model.image_size, options.batch_size)
     return embed_batches(
         model.embed,
         images.load,
-        rows,
-        *sizes,
+        rows=range(len(images)),
+        image_size=model.image_size,
+        batch_size=options.batch_size,
         mirror=options.mirror,
         leave_out=leave_out,
         threads=images.load_threads,
@@ -131,7 +127,7 @@ def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Em
 
 
 def _name_skipped(images: Images) -> None:
-    """What the source holds but has no row for. It does not count against `max_bad_images`."""
+    """Log the files that the source gave no row. They do not count against `max_bad_images`."""
     for where, reason in islice(images.skipped, _MOST_NAMED):
         log.warning("%s: %s. It is left out.", where, reason)
     if (more := len(images.skipped) - _MOST_NAMED) > 0:
@@ -165,12 +161,12 @@ def _write(
 
 
 def _write_header(file: BinaryIO, rows: int, width: int) -> None:
-    """Its padding makes it 128 bytes for any count of rows, so it can be written again."""
+    """Write the .npy header. It is 128 bytes for any count of rows, so it can be rewritten."""
     file.seek(0)
     header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
     np.lib.format.write_array_header_1_0(file, header)
 
 
 def _line(name: str) -> bytes:
-    """A line break in a name must not shift the rows after it."""
+    """Encode a name as one line, since a line break in it would shift the rows after it."""
     return "\\n".join(name.splitlines()).encode("utf-8", "backslashreplace") + b"\n"

@@ -15,7 +15,7 @@ AnyImage = str | os.PathLike[str] | bytes | np.ndarray | Image.Image
 
 
 class GivenImages(Images):
-    """Some have no file, so they can only be loaded."""
+    """Images that need not have a file, and so have `photo` and `load` but no `image`."""
 
     def __init__(self, images: Sequence[AnyImage] | np.ndarray) -> None:
         self._images, self.labels = images, np.zeros(len(images), np.int32)

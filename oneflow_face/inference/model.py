@@ -51,7 +51,7 @@ def check_shapes(spec: ModelSpec, weights: Weights, origin: Path | str) -> None:
 
 
 def weight_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """Found without allocating them, as a damaged file may describe a network of any size."""
+    """List the weights' shapes without allocating them, as a damaged file may claim any size."""
     import torch
 
     from oneflow_face.models.build import build_backbone

@@ -11,23 +11,28 @@ import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import unit
-from oneflow_face.inference.onnx_session import open_session, warn_of_idle_gpu
+from oneflow_face.inference.onnx_session import (
+    INPUT_TYPES,
+    open_session,
+    run_session,
+    warn_of_idle_gpu,
+)
 from oneflow_face.weights.foreign.onnx_graph import Graph, require_onnx, takes_bgr
 from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 CHECKSUM_KEY = "weights_sha256"
-_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _NAMED_AS_EMBEDDING = re.compile("emb|feat", re.IGNORECASE)
 _MOST_CROSSTALK = 0.01
 """How far one image may move another's embedding, as a share of how far it moves its own."""
 
 
 def weights_checksum(model: Any, folder: Path | None = None) -> str:
-    """Of a ModelProto's initializers, whether they lie in it or as external data in `folder`.
+    """Hash a ModelProto's initializers, whether they lie in it or as external data in `folder`.
 
-    Only `inspect` asks, as optimisers keep a file's metadata.
+    Only `inspect --verify` compares the hash, since graph optimisers change a file's weights and
+    keep its metadata.
     """
     from onnx import external_data_helper
 
@@ -40,7 +45,7 @@ def weights_checksum(model: Any, folder: Path | None = None) -> str:
 
 
 class OnnxEmbedder:
-    """Callable like `Engine.embed`. The file's metadata or graph says how to scale the input."""
+    """An `Embed` function. The file's metadata or graph says how to scale the input."""
 
     def __init__(self, source: ModelSource, device: str = "auto", local_rank: int = 0) -> None:
         require_onnx()
@@ -79,7 +84,7 @@ class OnnxEmbedder:
         return embeddings
 
     def feeds(self, images: np.ndarray, batch: int) -> Iterator[dict[str, np.ndarray]]:
-        """The graph's inputs for these images, `batch` at a time if it has no size of its own."""
+        """Yield the graph's inputs for these images, `batch` at a time unless its own is fixed."""
         batch = self._fixed_batch or batch
         return (self._feed(images[start : start + batch]) for start in range(0, len(images), batch))
 
@@ -89,7 +94,7 @@ class OnnxEmbedder:
         planes[: len(images)] = (images[..., ::-1] if self.bgr else images).transpose(0, 3, 1, 2)
         planes -= self.mean
         planes /= self.std
-        return {self._input.name: planes.astype(_TYPES[self._input.type], copy=False)}
+        return {self._input.name: planes.astype(INPUT_TYPES[self._input.type], copy=False)}
 
     def _rows(self, output: np.ndarray) -> np.ndarray:
         width = self.embedding_size
@@ -105,7 +110,7 @@ class OnnxEmbedder:
                 "Give a recognition model, whose first output is the embedding."
             )
         for name, other in zip(names[1:], others, strict=True):
-            another = _is_vectors(other, batch) and not _point_alike(first, other, batch)
+            another = _is_vectors(other, batch) and not _same_direction(first, other, batch)
             if another and not _NAMED_AS_EMBEDDING.search(names[0]):
                 raise UserError(
                     f"the outputs {names[0]!r} and {name!r} of {self._path} could each be the "
@@ -120,7 +125,7 @@ class OnnxEmbedder:
             return False
 
     def _find_layout(self) -> None:
-        """Change one image of a batch, and see which values follow. Shapes may not show it."""
+        """Find whether embeddings are rows or columns, by changing one image of a batch."""
         images = _probe_images((self._fixed_batch or 2) + 1, self.image_size)
         (before,), (after,) = self._run(images[1:]), self._run(np.delete(images, 1, axis=0))
         if not (np.isfinite(before).all() and np.isfinite(after).all()):
@@ -143,20 +148,12 @@ class OnnxEmbedder:
         )
 
     def _run(self, images: np.ndarray, outputs: list[str] | None = None) -> list[np.ndarray]:
-        import onnxruntime
-
-        options = onnxruntime.RunOptions()
-        options.log_severity_level = 4  # It would print the error that it also raises.
-        try:
-            return self._session.run(outputs or [self._output], self._feed(images), options)
-        except Exception as error:  # onnxruntime's errors share no narrower base.
-            raise UserError(
-                f"{self._path} fails on a batch of {len(images)} ({error}). Export it again."
-            ) from error
+        failure = f"{self._path} fails on a batch of {len(images)}"
+        return run_session(self._session, outputs or [self._output], self._feed(images), failure)
 
 
 def _probe_images(count: int, size: int) -> np.ndarray:
-    """Patchworks that differ in their mean colour too."""
+    """Draw seeded patchworks, which differ in their mean colour too."""
     random, side = np.random.default_rng(0), -(-size // 8)
     colours = random.integers(32, 128, (count, 1, 1, 3), np.uint8)
     patches = colours + random.integers(96, size=(count, side, side, 3), dtype=np.uint8)
@@ -164,15 +161,15 @@ def _probe_images(count: int, size: int) -> np.ndarray:
 
 
 def _is_vectors(output: Any, batch: int) -> bool:
-    """Whether it has a vector for each image. A detector's outputs, or a length, have not."""
+    """Tell whether an output has a vector for each image, unlike a detector's or a norm."""
     if not isinstance(output, np.ndarray) or output.size <= batch:
         return False
     width = output.size // batch
     return output.shape in ((batch, width), (width, batch), (batch, width, 1, 1))
 
 
-def _point_alike(first: np.ndarray, second: np.ndarray, batch: int) -> bool:
-    """As an embedding does before and after it is normalised."""
+def _same_direction(first: np.ndarray, second: np.ndarray, batch: int) -> bool:
+    """Tell whether two outputs differ only in length, as an embedding and its unit vector do."""
     one, other = (unit(each.reshape(batch, -1)) for each in (first, second))
     return one.shape == other.shape and np.allclose(one, other, atol=1e-2 / one.shape[1] ** 0.5)
 
@@ -180,7 +177,7 @@ def _point_alike(first: np.ndarray, second: np.ndarray, batch: int) -> bool:
 def _takes_square_images(declared: Any) -> bool:
     shape = declared.shape
     return (
-        declared.type in _TYPES
+        declared.type in INPUT_TYPES
         and len(shape) == 4
         and shape[1] == 3
         and isinstance(shape[2], int)

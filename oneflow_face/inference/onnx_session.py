@@ -8,11 +8,14 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from oneflow_face.errors import UserError
 from oneflow_face.system.gpus import visible_gpus
 
 log = logging.getLogger(__name__)
 
+INPUT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -24,8 +27,9 @@ def open_session(
     *,
     sizes_vary: bool = False,
 ) -> Any:
-    """`threads` is how many one run may use. Unset, it has this process's share of the cores.
+    """Open a file or its bytes on `device`, which is auto, cpu or cuda.
 
+    `threads` is how many one run may use, and defaults to this process's share of the cores.
     `sizes_vary` says that the input's size may change from one run to the next.
     """
     import onnxruntime
@@ -42,9 +46,8 @@ def open_session(
     # onnxruntime prints its troubles with CUDA on stdout, which is for results.
     with redirect_stdout(sys.stderr):
         if gpus and _CUDA in onnxruntime.get_available_providers():
-            # The CUDA libraries that pip installed are on no search path. 1.20 cannot load them.
-            if hasattr(onnxruntime, "preload_dlls"):
-                onnxruntime.preload_dlls()
+            # The CUDA libraries that pip installed are on no search path.
+            onnxruntime.preload_dlls()
             # cuDNN's algorithms are chosen again at every change of size.
             search = "HEURISTIC" if sizes_vary else "EXHAUSTIVE"
             cuda = {"device_id": local_rank % len(gpus), "cudnn_conv_algo_search": search}
@@ -61,8 +64,22 @@ def open_session(
     return session
 
 
+def run_session(
+    session: Any, outputs: list[str], feed: dict[str, np.ndarray], failure: str
+) -> list[np.ndarray]:
+    """Return the named outputs. If the file cannot be run, the message starts with `failure`."""
+    import onnxruntime
+
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = 4  # It would print the error that it also raises.
+    try:
+        return session.run(outputs, feed, options)
+    except Exception as error:  # onnxruntime's errors share no narrower base.
+        raise UserError(f"{failure} ({error}). Export it again.") from error
+
+
 def warn_of_idle_gpu(session: Any, path: Path, device: str) -> None:
-    """For a large network, whose speed on the CPU would hold up everything else."""
+    """Warn if a large network stays on the CPU beside a GPU, and so holds up everything else."""
     if device != "cpu" and _CUDA not in session.get_providers() and visible_gpus():
         log.warning("%s runs on the CPU, which is far slower, because %s", path, _why_no_gpu())
 

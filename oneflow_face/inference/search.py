@@ -1,4 +1,4 @@
-"""Exact nearest neighbours by dot product, in tiles, so that either side may be a file's map."""
+"""Exact top-k search by dot product. It works in tiles, so either side may be memory-mapped."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _CROWDED = 4
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
-    """Single entries of a product."""
+    """Single entries of the score matrix, each with its query and its gallery row."""
 
     queries: np.ndarray
     rows: np.ndarray
@@ -25,9 +25,9 @@ class Pairs:
 
 
 class Nearest:
-    """For each query, the `k` best rows so far, best first. Of equal scores the lower row wins.
+    """The `k` best rows so far for each query, best first. Of equal scores the lower row wins.
 
-    Places that are not filled have the score -inf and the row -1.
+    A place that is not filled has the score -inf and the row -1.
     """
 
     def __init__(self, queries: int, k: int) -> None:
@@ -88,7 +88,7 @@ class Search:
                 self._advance(len(queries) * len(entries))
 
     def _candidates(self, tile: DeviceArray, down: slice) -> DeviceArray:
-        """A mask of few scores, among which are all that enter the result."""
+        """Mask a small superset of the tile's scores that can enter the top k."""
         device, k = self._device, self._k
         # After the first few tiles, few scores beat those that are held.
         better = tile > device.put(self.nearest.scores[down, -1:])
@@ -120,7 +120,7 @@ def search(
     people: tuple[np.ndarray, np.ndarray] | None = None,
     advance: Callable[[int], object] = lambda pairs: None,
 ) -> Nearest:
-    """The `k` rows of `gallery` nearest each query.
+    """Find the `k` rows of `gallery` that are nearest to each query.
 
     `people` has a label for each query and for each row, and equal labels are never matched.
     """

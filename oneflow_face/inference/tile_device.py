@@ -25,22 +25,22 @@ class TileDevice(Protocol):
         """The side of a tile that suits the device."""
 
     def put(self, array: np.ndarray) -> DeviceArray:
-        """The result may share the array's memory."""
+        """Move an array to the device. The result may share its memory."""
 
     def fetch(self, array: DeviceArray) -> np.ndarray: ...
 
     def product(self, first: DeviceArray, second: DeviceArray) -> DeviceArray:
-        """`first @ second.T` in full float32, whatever type the rows have."""
+        """Compute `first @ second.T` in full float32, whatever type the rows have."""
 
     def maximum(self, first: DeviceArray, second: DeviceArray) -> DeviceArray: ...
 
     def flatnonzero(self, mask: DeviceArray) -> DeviceArray: ...
 
     def kth_highest(self, tile: DeviceArray, k: int) -> DeviceArray:
-        """Of each row, as a column."""
+        """Return the k-th highest value of each row, as a column."""
 
     def draw(self, random: np.random.Generator, below: int, count: int) -> DeviceArray:
-        """Uniform integers from 0, with replacement."""
+        """Draw `count` uniform integers in [0, below), with replacement."""
 
     def tally(self, counts: DeviceArray, values: DeviceArray, zero: int) -> None:
         """Add 1 to `counts[zero + ceil(value)]` for each value."""
@@ -79,7 +79,7 @@ HOST: TileDevice = NumpyDevice()
 
 
 def open_tile_device(wanted: str, local_rank: int = 0) -> TileDevice:
-    """This rank's GPU, unless `wanted` is cpu or there is none. Only a GPU makes torch load."""
+    """Take this rank's GPU, unless `wanted` is cpu or there is none. Only a GPU imports torch."""
     gpus = [] if wanted == "cpu" else visible_gpus()
     if not gpus:
         return HOST

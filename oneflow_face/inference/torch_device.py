@@ -43,7 +43,7 @@ class TorchDevice:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """Training allows TF32, whose 10-bit mantissas would move cosines and thresholds by 1e-4."""
+    """Turn off training's TF32, whose 10-bit mantissas would move cosines by 1e-4."""
     matmul = torch.backends.cuda.matmul
     # torch has two switches. Only the new one can always be read, and only the old one sets both.
     if matmul.fp32_precision != "tf32":

@@ -1,0 +1,1 @@
+"""The backbones, and the registry that names them."""

@@ -13,11 +13,11 @@ from oneflow_face.models.spec import ModelSpec, Weights
 
 
 def build_backbone(spec: ModelSpec) -> Any:
-    """An `nn.Module` from scaled float images (n, 3, size, size) to embeddings (n, width).
+    """Build an `nn.Module` from scaled float images (n, 3, size, size) to embeddings (n, width).
 
-    Its `stages()` are callables of about one block each, which chain to `forward`. The last is
-    only the embedding layer, so that an engine can keep it in fp32. It takes a tensor; between
-    the others there may be a tuple.
+    Its `stages()` are callables of about one block each, which chain to `forward`. The last stage
+    is only the embedding layer, so that an engine can keep it in fp32. That stage takes a tensor,
+    while the others may pass on tuples.
 
     A network named `module:function` is imported, so that name must come from the user.
     """
@@ -30,7 +30,7 @@ def _module_class(family: Family) -> Any:
 
 
 def initial_weights(backbone: nn.Module, spec: ModelSpec, seed: int) -> Weights:
-    """A whole state dict, drawn with NumPy so that every engine and rank starts alike.
+    """Draw a whole state dict with NumPy, so that every engine and rank starts alike.
 
     Each tensor depends only on the seed, its key and its shape. A user's own backbone initialises
     itself, from the seed.

@@ -1,7 +1,7 @@
-"""A ResNet's BatchNorms that an import had to put back, and so have no statistics.
+"""Restore a ResNet's BatchNorms that an exporter folded into the layers before them.
 
-Such a layer only scales and shifts. Training would normalise by the batch instead and so change
-the function, unless the layer first gets the statistics of its real input.
+A restored BatchNorm only scales and shifts. Training would normalise by the batch instead and so
+change the function, unless the layer first gets the statistics of its real input.
 """
 
 from collections.abc import Mapping
@@ -16,13 +16,13 @@ _LAYER_BEFORE = {"bn1": "conv1", "bn2": "conv1", "bn3": "conv2", "1": "0", "feat
 
 
 def folded_norm(name: str, shift: np.ndarray, eps: float) -> Weights:
-    """A BatchNorm that only adds `shift`."""
+    """Return the weights of a BatchNorm that only adds `shift`."""
     ones = np.ones_like(shift, np.float32)
     return _norm(name, ones, shift, 0 * ones, ones - np.float32(eps))
 
 
 def folded_norms(spec: ModelSpec, weights: Weights) -> list[str]:
-    """They are known by a variance of 1 - eps, which every file format keeps. A new one has 1."""
+    """List the restored BatchNorms. Their variance is 1 - eps, while an untrained one has 1."""
     if network_named(spec.network).family != IRESNET:
         return []
     names = (key.removesuffix(".running_var") for key in weights if key.endswith(".running_var"))
@@ -37,10 +37,10 @@ def folded_norms(spec: ModelSpec, weights: Weights) -> list[str]:
 def with_statistics(
     spec: ModelSpec, weights: Weights, statistics: Mapping[str, tuple[np.ndarray, np.ndarray]]
 ) -> Weights:
-    """The same function, in which those norms have the mean and variance of their inputs.
+    """Give the restored BatchNorms their inputs' mean and variance, and keep the function.
 
-    Folding leaves filters of any length, and a step turns a filter by 1 / length^2. So each is
-    brought to length 1, near where weight decay leaves it.
+    Folding leaves filters of any norm, and an SGD step rotates a filter in proportion to
+    1 / norm^2. So each filter is rescaled to norm 1, near where weight decay leaves it.
     """
     weights = dict(weights)
     for name in sorted(statistics, key=lambda name: name == "features"):

@@ -90,10 +90,14 @@ def _factorised_block(unit: Unit, inner: int) -> Branches:
 
 
 def _second_reduction(unit: Unit) -> Branches:
-    crossed = unit(768, 192), unit(192, 192, _ROW), unit(192, 192, _COLUMN)
     return Branches(
         nn.Sequential(unit(768, 192), unit(192, 320, 3, stride=2)),
-        nn.Sequential(*crossed, unit(192, 192, 3, stride=2)),
+        nn.Sequential(
+            unit(768, 192),
+            unit(192, 192, _ROW),
+            unit(192, 192, _COLUMN),
+            unit(192, 192, 3, stride=2),
+        ),
         nn.MaxPool2d(3, 2),
     )
 

@@ -6,12 +6,12 @@ from oneflow_face.models.spec import ModelSpec
 
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Conv2d:
-    """A convolution that keeps the size, apart from its stride."""
+    """Build a convolution that is padded so that only its stride changes the size."""
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
 
 
 def global_depthwise(spec: ModelSpec, channels: int) -> nn.Conv2d:
-    """One filter per channel, as large as the last map."""
+    """Build a depthwise convolution whose filters cover the whole last feature map."""
     return nn.Conv2d(channels, channels, last_side(spec), groups=channels, bias=False)
 
 
@@ -39,5 +39,5 @@ def embedding_norm(spec: ModelSpec, *, learn_scale: bool = False) -> nn.BatchNor
 
 
 def last_side(spec: ModelSpec) -> int:
-    """After four halvings, each of which rounds up."""
+    """Return the side of the last feature map, after four halvings that each round up."""
     return -(-spec.image_size // 16)

@@ -47,7 +47,7 @@ def _stack(spec: ModelSpec, channels: int, inner: int, count: int) -> Chain:
 
 def _features(spec: ModelSpec) -> Chain:
     gdc = spec.fc_type == "GDC"
-    # arcface_torch's GDC learns the last scale and has no bias. Every other end is the reverse.
+    # arcface_torch's GDC learns the last scale and has no bias. The other ends do the reverse.
     learn_scale = gdc and spec.network != "y1"
     return Chain(
         _unit(spec, layers.global_depthwise(spec, 512), activated=False)

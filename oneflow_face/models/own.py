@@ -19,7 +19,7 @@ _TRIAL_BATCH = 3
 
 
 class OwnBackbone(nn.Module):
-    """Its state dict has the keys of the user's module, and first values that follow `seed`."""
+    """Wraps the user's module. The state dict keeps its keys, and `seed` initialises it."""
 
     def __init__(self, spec: ModelSpec, seed: int = 0) -> None:
         super().__init__()
@@ -45,11 +45,11 @@ class OwnBackbone(nn.Module):
         return self.own.load_state_dict(*args, **kwargs)
 
     def to(self, *args: Any, memory_format: Any = None, **kwargs: Any) -> Any:
-        """The memory layout stays the user's, as code that calls `view` depends on it."""
+        """Move the module but keep its memory format, as code that calls `view` depends on it."""
         return super().to(*args, **kwargs)
 
     def check_single_image(self, spec: ModelSpec) -> None:
-        """Refuse batches of one if training cannot take them. The trial is on another instance."""
+        """Refuse batches of one if a fresh copy of the module cannot train on them."""
         with torch.device("cpu"):
             trial = OwnBackbone(spec).train()
         try:
@@ -90,7 +90,7 @@ class OwnBackbone(nn.Module):
 
 
 def trial_state(spec: ModelSpec) -> tuple[Weights, int | UserError]:
-    """The module's state dict, and the width of its embeddings or why it gives none."""
+    """Build the module, and return its state dict and its embeddings' width or its error."""
     with working_folder_importable(), torch.device("cpu"), _seeded(0), torch.no_grad():
         module, size = _call(spec).eval(), spec.image_size
         width: int | UserError
@@ -121,7 +121,7 @@ def _call(spec: ModelSpec) -> nn.Module:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators of Python, NumPy and torch, and puts them back afterwards."""
+    """Seed the global generators of Python, NumPy and torch, and restore them afterwards."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -24,13 +24,13 @@ class UnknownNetworkError(UserError):
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults promise nothing: the torch engine, and export to ONNX and safetensors."""
+    """What a family's networks share. By default it has only the torch engine and plain exports."""
 
     module_class: str
     """The class that is built from a ModelSpec, as `file:Class` for a file of this folder."""
     smallest_image: int = 16
     std: float = 0.1
-    """Of the first weights."""
+    """The standard deviation of the initial weights."""
     uniform_keys: tuple[str, ...] = ()
     """The tensors that start uniform instead, as PyTorch's layers do."""
     on_oneflow: bool = False
@@ -41,7 +41,7 @@ class Family:
     marker_key: str = ""
     """A key that only this family has, by which foreign weights are recognised."""
     describe: Callable[[Shapes, str | None], dict[str, Any]] | None = None
-    """ModelSpec's fields from such weights' shapes, and the network to assume if none fits."""
+    """Gives ModelSpec's fields from such weights' shapes, and a network to assume if none fits."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,8 @@ class Network:
     """Training hides a tenth of the patches."""
 
     @property
-    def on_oneflow(self) -> bool:
-        return self.family.on_oneflow
-
-    @property
     def in_arcface_torch(self) -> bool:
-        """Its networks all have fixed blocks."""
+        """Whether arcface_torch has this network. None of its own lets the blocks be chosen."""
         return self.family.in_arcface_torch and not self.takes_blocks
 
 
@@ -79,7 +75,7 @@ def _describe_iresnet(shapes: Shapes, network: str | None) -> dict[str, Any]:
     return {
         "network": _name(IRESNET, shapes[IRESNET.first_conv][0], blocks, network),
         "activation": "prelu" if "prelu.weight" in shapes else "relu",
-        **_describe_end(shapes["fc.weight"], shapes.get("gdc.weight")),
+        **_describe_embedding(shapes["fc.weight"], shapes.get("gdc.weight")),
     }
 
 
@@ -103,7 +99,7 @@ def _describe_mobilefacenet(shapes: Shapes, network: str | None) -> dict[str, An
         "network": "y1" if is_y1 else _name(MOBILEFACENET, width, blocks, network),
         "net_blocks": blocks if is_y1 else (),
         "activation": "prelu" if "conv_sep.layers.2.weight" in shapes else "relu",
-        **_describe_end(
+        **_describe_embedding(
             shapes["features.layers.2.weight"], shapes.get("features.layers.0.layers.0.weight")
         ),
     }
@@ -176,7 +172,7 @@ RECOGNISED = {
 
 
 def network_named(name: str) -> Network:
-    """A built-in network, or a user's own. Nothing is imported."""
+    """Look up a built-in network, or describe a user's own without importing it."""
     if FUNCTION_NAME.fullmatch(name):
         return Network(OWN)
     if name not in NETWORKS:
@@ -194,8 +190,10 @@ def same_layers(first: str, second: str) -> bool:
     return one == other
 
 
-def _describe_end(linear: tuple[int, ...], depthwise: tuple[int, ...] | None) -> dict[str, Any]:
-    """E differs from FC only by its dropout, which leaves no trace in the weights."""
+def _describe_embedding(
+    linear: tuple[int, ...], depthwise: tuple[int, ...] | None
+) -> dict[str, Any]:
+    """Describe the embedding layer. E is read as FC, as its dropout leaves no weights."""
     side = math.isqrt(linear[1] // 512) if depthwise is None else depthwise[-1]
     fc_type = "FC" if depthwise is None else "GDC"
     return {"embedding_size": linear[0], "fc_type": fc_type, "image_size": 16 * side}

@@ -43,7 +43,7 @@ class ModelSpec:
         self._check_layers(network)
 
     def inheriting(self, trained: "ModelSpec") -> "ModelSpec":
-        """With the details of `trained` that no setting chooses, such as BatchNorm's epsilon."""
+        """Copy from `trained` the details that no setting chooses, such as BatchNorm's epsilon."""
         details = ("bn_eps", "embedding_bn_eps", "input_mean", "input_std", "activation")
         return replace(self, **{name: getattr(trained, name) for name in details})
 

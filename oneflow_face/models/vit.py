@@ -1,6 +1,6 @@
 """The Vision Transformer of Partial FC (An et al., 2022). Attribute names are arcface_torch's keys.
 
-Chance comes only from torch's default generator, and no shape depends on it.
+Randomness comes only from torch's default generator, and no shape depends on it.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from oneflow_face.models.registry import NETWORKS, VIT_PATCH
 from oneflow_face.models.spec import ModelSpec
 
 Tokens = tuple[Tensor, Tensor | None]
-"""The tokens (n, kept, width) and, when some are masked, the patch of each (n, kept, 1)."""
+"""The tokens (n, kept, width) and, when some are masked, their patch indices (n, kept, 1)."""
 
 _HEADS = 8
 _KEPT_SHARE = 0.9
@@ -34,7 +34,7 @@ class Attention(nn.Module):
         return self.proj(mixed.transpose(1, 2).flatten(2))
 
 
-class Perceptron(nn.Module):
+class MLP(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.fc1 = nn.Linear(width, 4 * width)
@@ -52,14 +52,14 @@ class Block(nn.Module):
         self.norm1 = nn.LayerNorm(width)
         self.attn = Attention(width)
         self.norm2 = nn.LayerNorm(width)
-        self.mlp = Perceptron(width)
+        self.mlp = MLP(width)
         # A float would be a constant of the compiled code, which blocks then could not share.
         self.register_buffer("survival", torch.tensor(1 - drop_path), persistent=False)
 
     def forward(self, tokens: Tokens) -> Tokens:
-        x, places = tokens
+        x, kept_patches = tokens
         x = x + self._drop_path(self.attn(self.norm1(x)))
-        return x + self._drop_path(self.mlp(self.norm2(x))), places
+        return x + self._drop_path(self.mlp(self.norm2(x))), kept_patches
 
     def _drop_path(self, branch: Tensor) -> Tensor:
         if not self.training:
@@ -95,14 +95,14 @@ class VisionTransformer(nn.Module):
         if not (self.training and self.masked):
             return x, None
         order = torch.rand(x.shape[0], self.patches, 1, device=x.device).argsort(dim=1)
-        places = order[:, : int(self.patches * _KEPT_SHARE)]
-        return x.gather(1, places.expand(-1, -1, x.shape[2])), places
+        kept_patches = order[:, : int(self.patches * _KEPT_SHARE)]
+        return x.gather(1, kept_patches.expand(-1, -1, x.shape[2])), kept_patches
 
     def neck(self, tokens: Tokens) -> Tensor:
-        x, places = self.norm(tokens[0]), tokens[1]
-        if places is not None:
+        x, kept_patches = self.norm(tokens[0]), tokens[1]
+        if kept_patches is not None:
             blank = self.mask_token.expand(x.shape[0], self.patches, -1)
-            x = blank.scatter(1, places.expand_as(x), x)
+            x = blank.scatter(1, kept_patches.expand_as(x), x)
         return self.dropout(x.flatten(1))
 
     def embedding(self, x: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ def _write(destination: Path, encoded: Sequence[bytes], same: np.ndarray, paths:
 
 class _StoredPairs(Images):
     def __init__(self, path: Path, encoded: Sequence[bytes]) -> None:
-        self.path, self._encoded = path, encoded
+        self.path, self._encoded, self.labels = path, encoded, np.arange(len(encoded))
         self.packed, self.lengths = path.absolute(), np.array([len(each) for each in encoded])
 
     def image(self, row: int) -> bytes:
@@ -158,9 +158,7 @@ class _ListedPairs(Images):
         self.path, (self._root, self._pairs) = path, find_listed(path, root)
         self.files = [file for pair in self._pairs for file in (pair.first, pair.second)]
         self.same = np.array([pair.same for pair in self._pairs])
-
-    def __len__(self) -> int:
-        return len(self.files)
+        self.labels = np.arange(len(self.files))
 
     def image(self, row: int) -> bytes:
         return read_image_file(self.files[row])

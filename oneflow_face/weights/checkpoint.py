@@ -26,7 +26,7 @@ MANIFEST = "manifest.json"
 BACKBONE = "backbone.safetensors"
 OPTIMISER = "optimiser.safetensors"
 FILES_AT_ONCE = 3
-"""Read or written side by side, so that copying, checksums and the disk overlap."""
+"""How many files are read or written in parallel, so that copies, checksums and I/O overlap."""
 
 _HEAD_FILE = re.compile(r"head-(\d+)-(\d+)\.safetensors")
 _ROW_TYPES = {"float32": "F32", "uint16": "U16"}
@@ -60,7 +60,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     num_classes: int
     model: ModelSpec
     fingerprint: str
-    """The dataset's."""
+    """The fingerprint of the training set."""
     names: str | None = None
     """A checksum of the class names, if there are any."""
     kept_classes: int = 0
@@ -78,7 +78,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
         return self.model.embedding_size
 
     def head_files(self, start: int, stop: int) -> list[tuple[int, int, str]]:
-        """The class range and name of each file that holds classes of [start, stop), in order."""
+        """List the class range and name of each file that overlaps [start, stop), in order."""
         matches = filter(None, map(_HEAD_FILE.fullmatch, self.files))
         ranges = sorted((int(match[1]), int(match[2]), match[0]) for match in matches)
         return [
@@ -98,10 +98,10 @@ def is_own_file(name: str) -> bool:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = manifest.model_dump(mode="json")
-    # The lowest version that reads it rightly: 1 takes labels for class ids, the backbone's
-    # optimiser for the head's, and only the first version of a model.
-    own_rule = manifest.settings.get("head_optimizer", "same") != "same"
-    if manifest.kept_classes or own_rule or manifest.model.format_version > 1:
+    # Write the lowest version that is read rightly. A reader of version 1 takes labels for class
+    # ids, gives the head the backbone's optimiser, and knows only version 1 of a model.
+    own_optimiser = manifest.settings.get("head_optimizer", "same") != "same"
+    if manifest.kept_classes or own_optimiser or manifest.model.format_version > 1:
         fields["format_version"] = 2
     fields["sha256"] = _checksum(fields)
     atomic.write_text(folder / MANIFEST, json.dumps(fields, indent=1) + "\n")
@@ -113,7 +113,7 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Without any password that its settings hold, so that none reaches a log or a new file."""
+    """Read and check a manifest. Passwords in its settings are dropped, so that none is logged."""
     path = folder / MANIFEST
     try:
         fields = json.loads(path.read_bytes())
@@ -138,12 +138,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_file(folder: Path, manifest: Manifest, name: str) -> memoryview:
-    """A file's bytes, checked against the manifest."""
+    """Read a file's bytes, and check them against the manifest."""
     return next(read_files(folder, manifest, [name]))
 
 
 def read_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> Iterator[memoryview]:
-    """Each as `read_file` gives it, with the next ones read meanwhile."""
+    """Yield each file's checked bytes, while the next files are read in the background."""
 
     def fill(wanted: tuple[str, memoryview]) -> memoryview:
         name, data = wanted
@@ -156,14 +156,14 @@ def read_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> Iterat
             raise DamagedCheckpointError(f"{folder / name} does not match its checksum")
         return data
 
-    # Allocated by the caller's thread, as malloc would keep a pool for each of the others, and by
-    # NumPy, whose huge pages spare most page faults.
+    # The caller's thread allocates the buffers, as malloc would keep a pool for each other thread.
+    # NumPy allocates them in huge pages, which spares most page faults.
     buffers = ((name, np.empty(manifest.files[name].size, np.uint8).data) for name in names)
-    return side_by_side(fill, buffers)
+    return map_in_threads(fill, buffers)
 
 
-def side_by_side(work: Callable[[Item], Result], files: Iterable[Item]) -> Iterator[Result]:
-    """`map` in threads, which takes the next of `files` only when there is room for it."""
+def map_in_threads(work: Callable[[Item], Result], files: Iterable[Item]) -> Iterator[Result]:
+    """Map `work` over `files` in order, taking the next only when one of the threads is free."""
     running: deque[Future[Result]] = deque()
     try:
         for file in files:
@@ -177,7 +177,7 @@ def side_by_side(work: Callable[[Item], Result], files: Iterable[Item]) -> Itera
 
 
 def pack_rows(rows: Mapping[str, np.ndarray]) -> list[Buffer]:
-    """A head file in pieces, which are views of `rows`. The safetensors package would copy them."""
+    """Serialise a head file as a header and views of `rows`, which safetensors would copy."""
     header, pieces, size = {}, [], 0
     for name in sorted(rows, key=lambda name: -rows[name].itemsize):  # This aligns them all.
         array = rows[name]
@@ -193,8 +193,9 @@ def pack_rows(rows: Mapping[str, np.ndarray]) -> list[Buffer]:
 
 
 def cut_rows(data: Buffer, first: int, start: int, stop: int) -> tuple[int, dict[str, np.ndarray]]:
-    """Views of what a head file that begins at class `first` holds of [start, stop), and their
-    first class.
+    """Return the first class and views of the rows that a head file holds of [start, stop).
+
+    `first` is the class that the file begins with.
     """
     skip, body = max(start - first, 0), 8 + int.from_bytes(data[:8], "little")
     types, rows = {code: name for name, code in _ROW_TYPES.items()}, {}
@@ -209,6 +210,6 @@ def cut_rows(data: Buffer, first: int, start: int, stop: int) -> tuple[int, dict
 def read_rows(
     folder: Path, manifest: Manifest, start: int, stop: int
 ) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
-    """`centres` and their state for classes [start, stop), a file at a time, by first class id."""
+    """Yield each file's first class, centres and optimiser state, within [start, stop)."""
     for first, _, name in manifest.head_files(start, stop):
         yield cut_rows(read_file(folder, manifest, name), first, start, stop)

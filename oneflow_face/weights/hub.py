@@ -15,7 +15,7 @@ def is_hub_name(name: str | Path) -> bool:
 
 
 def fetch(name: str | Path) -> Path:
-    """The file in huggingface_hub's cache. Nothing else of its repository is fetched."""
+    """Download one file into huggingface_hub's cache, and return its path there."""
     place = _SCHEME.sub("", str(name), count=1)
     name, found = f"hf://{place}", _NAME.fullmatch(place)
     if not found or ".." in place.split("/"):
@@ -27,7 +27,7 @@ def fetch(name: str | Path) -> Path:
             f"{name} needs huggingface_hub, which this Python does not have. "
             "Run: pip install huggingface_hub"
         ) from error
-    # Each is a special case of one that follows it.
+    # Subclasses come before their bases, as the first match wins.
     causes = {
         errors.GatedRepoError: "the repository is gated. Accept its terms, and set HF_TOKEN",
         errors.RepositoryNotFoundError: "no such repository is visible. Check the name, and set "

@@ -19,9 +19,9 @@ from oneflow_face.weights.bfloat16 import to_float32
 
 METADATA_KEY = "oneflow_face.model"
 SAVED_KEY = "oneflow_face.saved"
-"""The step and the checksum. A file need not have them."""
+"""The metadata key of the step and the checksum, which a file need not have."""
 VERSION = 2
-"""The latest that is read. A file gets the lowest that can describe its network."""
+"""The latest format that is read. A file is written in the lowest that can describe it."""
 _SAVED_VERSION = 1
 _TYPES = {"BOOL": "?", "U8": "u1", "I8": "i1"} | {
     f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "FI" for bits in (16, 32, 64)
@@ -29,7 +29,7 @@ _TYPES = {"BOOL": "?", "U8": "u1", "I8": "i1"} | {
 
 
 def model_bytes(spec: ModelSpec, weights: Weights, step: int | None = None) -> bytes:
-    """Equal models give equal bytes."""
+    """Serialise a model, so that equal models give equal bytes."""
     fields = {"version": spec.format_version, **asdict(spec)}
     if spec.format_version == 1:
         del fields["input_mean"]
@@ -43,7 +43,7 @@ def model_bytes(spec: ModelSpec, weights: Weights, step: int | None = None) -> b
 
 
 def _with_metadata(data: bytes, metadata: dict[str, str]) -> bytes:
-    """safetensors itself would write the entries in a random order."""
+    """Add the metadata to the header in a fixed order, where safetensors would use a random one."""
     end = 8 + int.from_bytes(data[:8], "little")
     fields = {"__metadata__": metadata, **json.loads(data[8:end])}
     header = json.dumps(fields, separators=(",", ":")).encode()
@@ -66,7 +66,7 @@ def save_model(path: Path, spec: ModelSpec, weights: Weights, step: int | None =
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, str], Weights]:
-    """The metadata and the arrays, checked against the file's checksum if it has one."""
+    """Return the metadata and the arrays, checked against the file's checksum if it has one."""
     with _opened(path) as file:
         metadata, names = file.metadata() or {}, file.keys()
         types = {file.get_slice(name).get_dtype() for name in names}
@@ -89,7 +89,7 @@ def read_safetensors(path: Path) -> tuple[dict[str, str], Weights]:
 
 
 def _with_bfloat16(path: Path) -> Weights:
-    """safetensors gives NumPy no such tensor, but it does give the bytes."""
+    """Read the tensors from their raw bytes, since safetensors cannot give NumPy bfloat16."""
     types = {"BF16": "<u2", **_TYPES}
     return {
         name: to_float32(np.frombuffer(each["data"], types[each["dtype"]])).reshape(each["shape"])
@@ -98,7 +98,7 @@ def _with_bfloat16(path: Path) -> Weights:
 
 
 def read_step(path: Path) -> int | None:
-    """The training step that the file's header records."""
+    """Read the training step from the file's header, if it records one."""
     with _opened(path) as file:
         return _parse_saved(file.metadata() or {}, path)[0]
 

@@ -48,12 +48,12 @@ _KINDS = (
 @dataclass(frozen=True)
 class Chosen:
     path: Path
-    """One set of weights: never a run folder."""
+    """A checkpoint, a file or a folder of weights. It is never a run folder."""
     step: int | None
 
 
 def kind_of(path: Path) -> Literal["checkpoint", "run", "model"] | None:
-    """None means that `path` does not look like weights."""
+    """Tell what kind of weights `path` looks like, or return None if it looks like none."""
     if (path / MANIFEST).is_file() and (path / BACKBONE).is_file():
         return "checkpoint"
     if (path / CHECKPOINTS).is_dir() or (path / MODEL).is_file():
@@ -74,13 +74,13 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx" and path.is_file()
 
 
-def local_path(name: str | Path) -> Path:
-    """What a user means by a model's name, with `~`, `RUN:best` or `hf://`. It may not exist."""
+def resolve_path(name: str | Path) -> Path:
+    """Resolve `~`, `RUN:best` and `hf://` in a model's name. The result need not exist."""
     return fetch(name) if is_hub_name(name) else expand(name)
 
 
 def require_model(path: str | Path) -> Path:
-    path = local_path(path)
+    path = resolve_path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. {_KINDS}")
     if path.is_file():
@@ -89,7 +89,7 @@ def require_model(path: str | Path) -> Path:
 
 
 def choose_model(path: str | Path) -> Chosen:
-    """The weights that `path` stands for, and a line in the log that says their step."""
+    """Find the weights that `path` stands for, and log their step."""
     chosen = find_model(path)
     if chosen.step is not None:
         log.info("Using the weights of step %d, from %s.", chosen.step, chosen.path)
@@ -97,7 +97,7 @@ def choose_model(path: str | Path) -> Chosen:
 
 
 def find_model(path: str | Path) -> Chosen:
-    """A run stands for its latest weights, in its model or in a checkpoint."""
+    """Find the weights that `path` stands for. A run stands for its latest."""
     path = require_model(path)
     if path.is_file():
         return Chosen(path, _step_of_file(path) if _is_safetensors(path) else None)
@@ -116,7 +116,7 @@ def find_model(path: str | Path) -> Chosen:
 
 
 def _step_of_file(path: Path) -> int | None:
-    """The step that it records, or else that of the checkpoint of its run that it equals."""
+    """Read a model file's step, or else take that of the run's checkpoint that it equals."""
     step = read_step(path)
     if step is None and (manifests := readable_manifests(run_of(path)).values()):
         record = FileRecord.of(path.read_bytes())
@@ -165,7 +165,7 @@ def open_weights(
 
 
 def model_files(model: Path) -> list[Path]:
-    """What is read to open the path of a `Chosen`, and so must not be written over."""
+    """List the files that opening a `Chosen` path reads, which no output may replace."""
     if model.is_dir():
         return [model, *model.rglob("*")]
     if is_onnx(model):
@@ -174,14 +174,14 @@ def model_files(model: Path) -> list[Path]:
 
 
 def records_colours(model: Path) -> bool:
-    """Whether the path of a `Chosen` is of a kind that states its colour order."""
+    """Tell whether the weights at a `Chosen` path state their own colour order."""
     if is_onnx(model):
         return "colour_order" in Graph(model).metadata
     return model.is_dir() or (_is_safetensors(model) and METADATA_KEY in read_safetensors(model)[0])
 
 
 def checkpoint_of(model: Path) -> Path | None:
-    """The checkpoint whose head was saved together with the backbone that `model` stands for."""
+    """Find the checkpoint whose head was saved with the backbone that `model` stands for."""
     model = find_model(model).path
     folder = model.parent if model.name in (MODEL, BACKBONE) else model
     checkpoint = _checkpoint_in(folder)
@@ -199,14 +199,14 @@ def checkpoint_of(model: Path) -> Path | None:
 
 
 def _checkpoint_in(folder: Path) -> Path | None:
-    """The folder itself if it is a checkpoint, or else its latest."""
+    """Return the folder if it is a checkpoint, or else its latest checkpoint."""
     if (folder / BACKBONE).is_file():
         return folder
     return next(iter(finished_checkpoints(folder)), None)
 
 
 def _locate(path: Path) -> Path:
-    """The file, or OneFlow's folder, that `path` stands for."""
+    """Return the file, or OneFlow's folder, that holds the weights of `path`."""
     if path.is_file():
         return path
     if checkpoint := _checkpoint_in(path):
@@ -257,7 +257,7 @@ def _refuse_bgr(source: ModelSource) -> None:
 
 
 def _refuse_placeholder(path: Path) -> None:
-    """What a failed download leaves under a model's name."""
+    """Refuse a Git LFS pointer or a web page, which a failed download leaves in a model's place."""
     with path.open("rb") as file:
         start = file.read(64).lstrip().lower()
     if start.startswith(b"version https://git-lfs.github.com"):

@@ -20,7 +20,7 @@ TENSORBOARD = "tensorboard"
 PROFILE = "profile"
 LOCK = ".lock"
 BEST = ":best"
-"""After a run's path, it stands for the checkpoint with the best validation score."""
+"""This suffix to a run's path names its checkpoint with the best validation score."""
 
 _STEP = re.compile(r"step-(\d+)")
 _WRITTEN_INSIDE = {
@@ -31,13 +31,13 @@ _WRITTEN_INSIDE = {
 
 
 def written_inside(run: Path, folder: str) -> list[Path]:
-    """What is named as a job names it, in one of the run's folders, which users may share."""
+    """List what a job wrote in one of the run's folders, where users may keep other files too."""
     pattern = _WRITTEN_INSIDE[folder]
     return sorted(path for path in run.glob(f"{folder}/*") if re.fullmatch(pattern, path.name))
 
 
 def run_of(path: Path) -> Path:
-    """The folder that is the run of `path`, if that is a run, a checkpoint or a file in either."""
+    """Return the run folder of a run, of a checkpoint, or of a file in either."""
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     return folder.parents[1] if folder.parent.name == CHECKPOINTS else folder
 
@@ -51,18 +51,18 @@ def step_of(checkpoint: Path) -> int:
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Whole or not, latest first."""
+    """List the run's checkpoints, finished or not, latest first."""
     found = (path for path in run.glob(f"{CHECKPOINTS}/*") if _STEP.fullmatch(path.name))
     return sorted(found, key=step_of, reverse=True)
 
 
 def finished_checkpoints(run: Path) -> list[Path]:
-    """Those that have a manifest, latest first."""
+    """List the checkpoints that have a manifest, latest first."""
     return [path for path in list_checkpoints(run) if (path / MANIFEST).exists()]
 
 
 def readable_manifests(run: Path) -> dict[Path, Manifest]:
-    """By checkpoint, latest first."""
+    """Read each checkpoint's manifest, latest first, and skip any that is damaged."""
     found = {}
     for path in list_checkpoints(run):
         with suppress(UserError, OSError):
@@ -83,7 +83,7 @@ def remove_checkpoint(folder: Path) -> None:
 
 
 def best_checkpoint(run: Path) -> Path | None:
-    """On the validation sets that the run was last scored on."""
+    """Find the checkpoint that scores best on the sets that the run was last validated on."""
     for manifest in readable_manifests(run).values():
         if manifest.score is not None:
             return best_checkpoints(run)[tuple(manifest.settings.get("val_targets", ()))][0]
@@ -91,7 +91,7 @@ def best_checkpoint(run: Path) -> Path | None:
 
 
 def expand(path: str | Path) -> Path:
-    """The path that a user means by `~` and by `RUN:best`."""
+    """Expand `~` and `RUN:best` in a path."""
     path = Path(path).expanduser()
     if not path.name.endswith(BEST) or path.exists():
         return path
@@ -107,7 +107,7 @@ def expand(path: str | Path) -> Path:
 
 
 def best_checkpoints(run: Path) -> dict[tuple[str, ...], tuple[Path, float]]:
-    """By the `val_targets` that scored them, as no others compare. Of equals, the earliest."""
+    """Find the best checkpoint and its score for each `val_targets`. The earliest wins a tie."""
     best: dict[tuple[str, ...], tuple[Path, float]] = {}
     for path, manifest in readable_manifests(run).items():
         targets, score = tuple(manifest.settings.get("val_targets", ())), manifest.score

@@ -49,7 +49,7 @@ def test_y1_trains_as_many_parameters_as_the_original():
     assert sum(p.numel() for p in backbone.parameters() if p.requires_grad) == 1_003_136
 
 
-@pytest.mark.parametrize("network", [name for name in NETWORKS if NETWORKS[name].on_oneflow])
+@pytest.mark.parametrize("network", [name for name in NETWORKS if NETWORKS[name].family.on_oneflow])
 def test_every_network_is_a_few_shapes_of_stage_from_image_to_embedding(network):
     x, shapes = torch.empty(2, 3, 112, 112, device="meta"), set()
     for stage in empty_backbone(ModelSpec(network, 24)).eval().stages():

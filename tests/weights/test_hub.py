@@ -6,7 +6,7 @@ import pytest
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.weights.model_file import read_safetensors, save_model
-from oneflow_face.weights.open import local_path, open_weights
+from oneflow_face.weights.open import open_weights, resolve_path
 from oneflow_face.weights.source import ModelSource
 from tests.models.trained import trained_weights
 
@@ -31,20 +31,20 @@ def test_only_the_named_file_is_asked_for(tmp_path, monkeypatch, spell):
 def test_a_name_without_a_file_fetches_nothing(monkeypatch, name):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UserError, match="Write hf://OWNER/REPO/FILE"):
-        local_path(name)
+        resolve_path(name)
 
 
 def test_a_missing_client_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UserError, match="pip install huggingface_hub"):
-        local_path("hf://owner/repo/model.pt")
+        resolve_path("hf://owner/repo/model.pt")
 
 
 @pytest.mark.slow
 def test_a_real_file_is_fetched_alone(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     try:
-        path = local_path("hf://timm/resnet18.a1_in1k/model.safetensors")
+        path = resolve_path("hf://timm/resnet18.a1_in1k/model.safetensors")
     except UserError as error:
         pytest.skip(str(error))
     assert [each.name for each in path.parent.iterdir()] == ["model.safetensors"]

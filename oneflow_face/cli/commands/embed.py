@@ -50,7 +50,7 @@ def command(
         save_embeddings,
     )
     from oneflow_face.inference.model import open_model
-    from oneflow_face.weights.open import choose_model, local_path, model_files
+    from oneflow_face.weights.open import choose_model, model_files, resolve_path
     from oneflow_face.weights.source import ModelSource
 
     if detector and reading.whole_images:
@@ -59,7 +59,7 @@ def command(
     check_options([found], reading)
     chosen = choose_model(model)
     inputs = [found.path, *found.sidecars, *model_files(chosen.path)]
-    inputs += [local_path(name) for name in (detector, reading.landmarks) if name]
+    inputs += [resolve_path(name) for name in (detector, reading.landmarks) if name]
     out = check_embeddings_path(out, inputs=inputs, overwrite=overwrite)
     finder = None if detector is None else open_detector(detector, device.value)
     images = with_detector(found.open(), finder)

@@ -29,7 +29,7 @@ _BLOCK = {
 
 
 def from_ir_keys(weights: Weights, source: ModelSource) -> Weights:
-    """A key that is unknown stays as it is, and is listed when the weights are checked."""
+    """Rename IR keys to ours. An unknown key stays, and is listed when the weights are checked."""
     _refuse_variants(weights, source)
     names, stage, index, number = dict(_ENDS), 1, 0, 0
     while f"body.{number}.res_layer.1.weight" in weights:
@@ -48,7 +48,7 @@ def from_ir_keys(weights: Weights, source: ModelSource) -> Weights:
 
 
 def subsampling_shortcut(name: str, channels: int, eps: float) -> Weights:
-    """The convolution and BatchNorm of a shortcut that only takes every other pixel."""
+    """Express a shortcut that takes every other pixel as our 1x1 convolution and BatchNorm."""
     identity = np.eye(channels, dtype=np.float32)[:, :, None, None]
     return {f"{name}.0.weight": identity} | folded_norm(f"{name}.1", np.zeros(channels), eps)
 

@@ -1,4 +1,4 @@
-"""Whose state dict this is. Its keys show the maker, and the maker implies the input."""
+"""Recognise a state dict's maker from its keys. The maker implies the colours and the scaling."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -31,7 +31,7 @@ _MOST_YAML_BYTES = 1 << 20
 class _Layout:
     maker: str = ""
     colours: str | None = None
-    """None where nothing says."""
+    """RGB or BGR, or None where the maker does not imply one."""
     known: dict[str, float] = field(default_factory=dict)
     """The fields of the spec that shapes cannot show."""
 
@@ -47,7 +47,7 @@ def read_layout(file: StateFile, source: ModelSource) -> tuple[ModelSpec, Weight
         weights = ir_keys.from_ir_keys(weights, source)
     spec, weights = identify(weights, source, **layout.known)
     if layout.maker == "CVLface" and (config := config_beside(path)):
-        layout = replace(layout, colours=_obey(config, spec))
+        layout = replace(layout, colours=_colours_in(config, spec))
     if bgr and layout.colours == "RGB":
         raise UserError(
             f"the YAML file beside {path} says RGB. Change it, or leave out {options.bgr}."
@@ -70,7 +70,7 @@ def read_layout(file: StateFile, source: ModelSource) -> tuple[ModelSpec, Weight
 
 
 def _refuse_lookalikes(weights: Weights, source: ModelSource) -> None:
-    """Other networks that have the key by which one of ours is known."""
+    """Refuse other networks that share the marker key of one of ours."""
     patches = weights.get(VIT.first_conv)
     if patches is not None and patches.shape[-1] != VIT_PATCH:
         raise not_built_in(f"a patch-{patches.shape[-1]} ViT", source)
@@ -88,7 +88,7 @@ def _layout(file: StateFile, prefix: str, weights: Weights) -> _Layout:
         return _Layout("CVLface")
     if owners == ["model"] and ir_keys.MARKER in weights:
         return _Layout("AdaFace", "BGR")
-    # Cut loose from `arch`, MagFace still shows by a last scale that arcface_torch holds at 1.
+    # Without its `arch` entry, MagFace is known by a learned last scale. arcface_torch's is 1.
     learned = "module." in prefix and np.any(weights.get("features.weight", 1) != 1)
     if owners == ["features"] and IRESNET.marker_key in weights and (file.has_arch or learned):
         return _Layout("MagFace", "BGR", _MAGFACE)
@@ -96,13 +96,13 @@ def _layout(file: StateFile, prefix: str, weights: Weights) -> _Layout:
 
 
 def config_beside(path: Path) -> Path | None:
-    """CVLface names it after the weights, which users then rename."""
+    """Find CVLface's YAML file. It is named after the weights, unless users have renamed those."""
     places = (path.with_suffix(".yaml"), path.with_name("model.yaml"))
     return next((place for place in places if place.is_file()), None)
 
 
-def _obey(config: Path, spec: ModelSpec) -> str | None:
-    """The colour order that it gives, once its sizes are found to be those of the weights."""
+def _colours_in(config: Path, spec: ModelSpec) -> str | None:
+    """Check the YAML file's sizes against the weights, and return its colour order."""
     given = _read_yaml(config)
     sizes = {"input_size": [3, spec.image_size, spec.image_size], "output_dim": spec.embedding_size}
     for key, size in sizes.items():
@@ -119,7 +119,7 @@ def _obey(config: Path, spec: ModelSpec) -> str | None:
 
 
 def _texts(value: object) -> list[str]:
-    """A number may be quoted. Deeper lists are not spelled out, as aliases can make them huge."""
+    """Spell a value so that 3 equals '3'. Nested lists are skipped, as aliases can inflate them."""
     items = value if isinstance(value, list) else [value]
     return [str(item) if isinstance(item, int | str) else "" for item in items]
 

@@ -83,7 +83,7 @@ def _pickled_tensors(source: ModelSource) -> dict[str, Path]:
 
 
 def read_tensor(subfolder: Path, *, needs_meta: bool = True) -> np.ndarray:
-    """Without `meta`, which OneFlow's oldest saver leaves out, the result is flat float32."""
+    """Read one tensor. Without `meta`, which OneFlow's oldest saver omits, it is flat float32."""
     data, meta = subfolder / "out", subfolder / "meta"
     size = data.stat().st_size
     shape, kind = _read_meta(meta) if needs_meta or meta.exists() else ((size // 4,), "kFloat")

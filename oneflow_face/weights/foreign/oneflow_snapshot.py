@@ -99,7 +99,7 @@ def read_snapshot(source: ModelSource) -> tuple[ModelSpec, Weights]:
 
 
 def _y1_is_by_flags(source: ModelSource) -> bool:
-    """y1's names are the same in both. `train.py` calls it mbf, and saves under the loss's name."""
+    """Tell y1's dialects apart: only `train.py` calls it mbf, and saves under the loss's name."""
     return source.network != "mbf" and source.path.resolve().parent.name not in _LOSSES
 
 

@@ -1,6 +1,7 @@
-"""Anyone's ONNX graph: its constants, who makes each value, and what input it expects."""
+"""Read anyone's ONNX graph: its constants, each value's producer, and the input it expects."""
 
 import logging
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ def attributes(node: Any) -> dict[str, Any]:
 
 
 class Graph:
-    """Values go by their names. Nodes that only pass a value on are looked through."""
+    """A graph whose values are looked up by name, through any node that only passes one on."""
 
     def __init__(self, path: Path) -> None:
         require_onnx()
@@ -58,13 +59,13 @@ class Graph:
         if not (self.inputs and graph.output):
             raise UserError(f"{path} is not a whole ONNX file (it has no graph). Copy it again.")
         self._constants = {"", *self._stored}
-        self._makers: dict[str, Any] = {}
+        self._producers: dict[str, Any] = {}
         self._same: dict[str, str] = {}
         for node in graph.node:
             if node.op_type in _PASS_ON:
                 self._same[node.output[0]] = self.source(node.input[0])
                 continue
-            self._makers |= dict.fromkeys(node.output, node)
+            self._producers |= dict.fromkeys(node.output, node)
             if all(map(self.is_constant, node.input)):
                 self._constants.update(node.output)
 
@@ -75,11 +76,11 @@ class Graph:
     def source(self, value: str) -> str:
         return self._same.get(value, value)
 
-    def maker(self, value: str) -> Any:
-        return self._makers.get(self.source(value))
+    def producer(self, value: str) -> Any:
+        return self._producers.get(self.source(value))
 
-    def users(self, value: str) -> list[Any]:
-        """Those that read its numbers, and not only its shape."""
+    def consumers(self, value: str) -> list[Any]:
+        """List the nodes that read a value's numbers, and not only its shape."""
         nodes = (node for node in self.model.graph.node if node.op_type not in (*_PASS_ON, "Shape"))
         return [node for node in nodes if self.source(value) in map(self.source, node.input)]
 
@@ -99,17 +100,17 @@ class Graph:
                     f"{self.path}: its tensor {value} cannot be read ({error}). Copy the file "
                     "again, with any file of external data beside it."
                 ) from error
-        node = self._makers[value]
+        node = self._producers[value]
         opsets = {each.domain: each.version for each in self.model.opset_import}
         feed = {name: self.constant(name) for name in node.input if name}
         (result,) = ReferenceEvaluator(node, opsets=opsets).run([value], feed)
         return np.asarray(result)
 
     def own_scaling(self) -> tuple[np.ndarray, np.ndarray, str]:
-        """For each colour, a and b of the `a x + b` that the graph starts with, and that value."""
+        """Return each colour's a and b in the graph's opening `a x + b`, and its result's name."""
         factor, shift, value = np.ones(3), np.zeros(3), self.inputs[0].name
-        while len(users := self.users(value)) == 1 and users[0].op_type in _ARITHMETIC:
-            (node,) = users
+        while len(consumers := self.consumers(value)) == 1 and consumers[0].op_type in _ARITHMETIC:
+            (node,) = consumers
             first = self.source(node.input[0]) == value
             other = node.input[1 if first else 0]
             if not (self.is_constant(other) and (first or node.op_type in ("Add", "Mul"))):
@@ -127,9 +128,9 @@ class Graph:
         return factor, shift, value
 
     def input_scaling(self) -> tuple[float, float]:
-        """The mean and deviation that pixels from 0 to 255 must be scaled by, outside the graph."""
-        if recorded := recorded_scaling(self.metadata):
-            return recorded
+        """Return the mean and std by which the caller must scale pixels from 0 to 255."""
+        with suppress(KeyError, ValueError):
+            return float(self.metadata["input_mean"]), float(self.metadata["input_std"])
         factor, shift, _ = self.own_scaling()
         zero = np.mean(-shift / factor)
         # The insightface package goes by these names alone.
@@ -144,10 +145,3 @@ class Graph:
             mean, std = INPUT_MEAN, INPUT_MEAN
         log.info("%s records no input scaling, so it gets (x - %g) / %g.", self.path, mean, std)
         return mean, std
-
-
-def recorded_scaling(metadata: dict[str, str]) -> tuple[float, float] | None:
-    try:
-        return float(metadata["input_mean"]), float(metadata["input_std"])
-    except (KeyError, ValueError):
-        return None

@@ -1,7 +1,7 @@
 """A ResNet's weights, read back from ONNX.
 
 Exporters fold BatchNorms and number the tensors, so names say nothing. The graph is walked from its
-output, since each value has one maker, and every node on the way must be one that our ResNet has.
+output, as each value has one producer, and every node on the way must be one that our ResNet has.
 """
 
 from dataclasses import replace
@@ -22,7 +22,7 @@ _LENGTH = ("Expand", "Clip", "Max", "Sqrt", "Pow", "Abs", "ReduceSum", "ReduceL2
 
 
 class _MismatchError(Exception):
-    """What stands where a ResNet has something else."""
+    """The graph has something that our ResNet does not. The message says what."""
 
 
 def read_onnx_resnet(source: ModelSource) -> tuple[ModelSpec, Weights]:
@@ -64,7 +64,7 @@ def _image_size(graph: Graph) -> int:
 
 
 class _Walk:
-    """Each method steps back over its layers, and returns their weights under our keys."""
+    """A walk from the output. Each method steps back over some layers and returns their weights."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -89,19 +89,19 @@ class _Walk:
         return weights
 
     def mismatch(self, wanted: str) -> _MismatchError:
-        node = self._graph.maker(self.value)
+        node = self._graph.producer(self.value)
         found = f"{node.op_type} {node.name}".strip() if node else "the input"
         return _MismatchError(f"it has {found} in place of {wanted}")
 
     def _is(self, *kinds: str) -> bool:
-        node = self._graph.maker(self.value)
+        node = self._graph.producer(self.value)
         return node is not None and node.op_type in kinds
 
     def _take(self, *kinds: str) -> tuple[Any, list[np.ndarray]]:
-        """The node that makes the current value, and its constant inputs."""
+        """Step back over one node of these kinds, and return it and its constant inputs."""
         if not self._is(*kinds):
             raise self.mismatch(" or ".join(kinds))
-        node = self._graph.maker(self.value)
+        node = self._graph.producer(self.value)
         constant = [name for name in node.input if name and self._graph.is_constant(name)]
         varying = [name for name in node.input if not self._graph.is_constant(name)]
         if len(varying) != 1:
@@ -111,12 +111,12 @@ class _Walk:
 
     def _skip(self, *kinds: str) -> None:
         while self._is(*kinds):
-            self.value = self._graph.maker(self.value).input[0]
+            self.value = self._graph.producer(self.value).input[0]
 
     def _end(self) -> Weights:
         self._skip("LpNormalization")
         if self._is("Div"):  # By its own length, as AdaFace's network ends.
-            embedding, self.value = self._graph.maker(self.value).input
+            embedding, self.value = self._graph.producer(self.value).input
             self._skip(*_LENGTH)
             if self._graph.source(self.value) != self._graph.source(embedding):
                 raise self.mismatch("the embedding's length")
@@ -144,7 +144,9 @@ class _Walk:
 
     def _block(self) -> Weights:
         # A shortcut ends in anything but a 3x3 convolution.
-        self.value, shortcut = sorted(self._graph.maker(self.value).input, key=self._kernel)[::-1]
+        self.value, shortcut = sorted(self._graph.producer(self.value).input, key=self._kernel)[
+            ::-1
+        ]
         weights, stride = self._normed_conv("conv2", "bn3", 3, (1, 2))
         weights |= self._activation() | self._normed_conv("conv1", "bn2", 3, (1,))[0]
         if not (norm := self._norm()):
@@ -162,9 +164,9 @@ class _Walk:
         return weights
 
     def _kernel(self, value: str) -> int:
-        node = self._graph.maker(value)
+        node = self._graph.producer(value)
         if node is not None and node.op_type == "BatchNormalization":
-            node = self._graph.maker(node.input[0])
+            node = self._graph.producer(node.input[0])
         if node is None or node.op_type != "Conv" or not self._graph.is_constant(node.input[1]):
             return 0
         return self._graph.constant(node.input[1]).shape[-1]
@@ -176,7 +178,7 @@ class _Walk:
     def _normed_conv(
         self, conv: str, name: str, kernel: int | None, strides: tuple[int, ...]
     ) -> tuple[Weights, int]:
-        """With its stride. Without a `kernel`, it is the depthwise one over the whole map."""
+        """Read a convolution, its BatchNorm and its stride. No `kernel` means global depthwise."""
         norm = self._norm()
         node, (filters, *given) = self._take("Conv")
         stride = _check_window(node, filters.shape[2:], kernel, strides)
@@ -188,7 +190,7 @@ class _Walk:
         return {f"{conv}.weight": filters} | self._named(name, norm, bias), stride
 
     def _norm(self) -> Weights:
-        """Empty if it was folded."""
+        """Read a BatchNorm's weights, which are empty if the exporter folded it."""
         if not self._is("BatchNormalization"):
             return {}
         node, (gain, shift, mean, variance) = self._take("BatchNormalization")
@@ -202,12 +204,12 @@ class _Walk:
 
 
 def _epsilon(norm: Any) -> float:
-    """As it was typed, before float32 rounded it."""
+    """Return a BatchNorm's epsilon as it was typed, before float32 rounded it."""
     return float(f"{attributes(norm).get('epsilon', 1e-5):.6g}")
 
 
 def _check_window(node: Any, shape: Any, kernel: int | None, strides: tuple[int, ...]) -> int:
-    """The stride of a window that is square, dense, and padded as ours are."""
+    """Check that a window is square, dense and padded as ours are, and return its stride."""
     options = attributes(node)
     stride = options.get("strides", [1])[0]
     expected = {

@@ -1,4 +1,4 @@
-"""Any state dict that fits a user's `module:function`. It records no sizes, so they are tried."""
+"""Fit a bare state dict to a user's `module:function`. It records no sizes, so they are tried."""
 
 import logging
 from collections import Counter
@@ -17,7 +17,7 @@ _IMAGE_SIZES = (112, *(size for size in range(16, 257, 8) if size != 112), 299)
 
 
 def fit_own(file: StateFile, network: str, like: ModelSpec | None) -> tuple[ModelSpec, Weights]:
-    """With the sizes of `like`, or else the first with which the weights fit."""
+    """Return the spec `like`, or else the first that the weights fit, and those weights."""
     problems = []
     tried = [like] if like else [ModelSpec(network, image_size=size) for size in _IMAGE_SIZES]
     for spec in tried:
@@ -45,7 +45,7 @@ def fit_own(file: StateFile, network: str, like: ModelSpec | None) -> tuple[Mode
 
 
 def _prefix(file: StateFile, state: Weights) -> str:
-    """The one under which the file has most of the module's keys."""
+    """Find the prefix under which the file has most of the module's keys."""
     votes: Counter[str] = Counter()
     for key in file.tensors:
         starts = (0, *(place + 1 for place, letter in enumerate(key) if letter == "."))
@@ -57,7 +57,7 @@ def _prefix(file: StateFile, state: Weights) -> str:
 
 
 def _width(state: Weights, weights: Weights, asked: int) -> int:
-    """What the file has, in the last place where the module has the width that it was asked for."""
+    """Read the file's embedding size from the last axis where the module has `asked` instead."""
     sides = (
         found
         for key in reversed(state)

@@ -29,7 +29,7 @@ class StateFile:
 
     path: Path
     tensors: Weights
-    """By the dotted path of the dicts that they were saved in."""
+    """Each key is the dotted path of the dicts that the tensor was saved in."""
     has_arch: bool = False
 
     def under(self, prefix: str) -> Weights:
@@ -41,14 +41,14 @@ class StateFile:
 
 
 def find_backbone(saved: object, kind: type[Tensor], source: ModelSource) -> dict[str, Tensor]:
-    """The backbone's tensors, without the prefix or the dicts that they were saved under."""
+    """Return the backbone's tensors, without the prefix that they were saved under."""
     tensors = dict(flatten(saved, kind))
     prefix = find_prefix(tensors, RECOGNISED, source)
     return {key[len(prefix) :]: value for key, value in tensors.items() if key.startswith(prefix)}
 
 
 def find_prefix(tensors: Mapping[str, object], markers: Iterable[str], source: ModelSource) -> str:
-    """Such as `module.` or `state_dict_backbone.`. Outside it lie the head and the optimiser."""
+    """Find the prefix, such as `module.`, that sets the backbone apart from head and optimiser."""
     path = source.path
     prefixes = [key.removesuffix(each) for each in markers for key in tensors if key.endswith(each)]
     if not tensors:
@@ -65,7 +65,7 @@ def find_prefix(tensors: Mapping[str, object], markers: Iterable[str], source: M
 
 
 def flatten(saved: object, kind: type[Tensor], depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """torch.compile leaves `_orig_mod.` wherever a compiled module was, and it is dropped."""
+    """Yield nested dicts' tensors by dotted key, without the `_orig_mod.` of torch.compile."""
     if isinstance(saved, Mapping) and depth < _MAX_DEPTH:
         for key, value in saved.items():
             if isinstance(value, kind):
@@ -96,7 +96,7 @@ def _other_routes(source: ModelSource) -> str:
 
 
 def for_rgb(spec: ModelSpec, weights: Weights) -> Weights:
-    """Weights that were trained on BGR. The first convolution takes the colours in reverse."""
+    """Make weights that were trained on BGR take RGB, by reversing the first convolution."""
     key = network_named(spec.network).family.first_conv
     return weights | {key: weights[key][:, ::-1].copy()}
 

@@ -16,7 +16,7 @@ from oneflow_face.models.spec import Weights
 from oneflow_face.weights.foreign.state_dict import StateFile, flatten
 
 # What trainers save beside the weights: scores, options and callbacks. None of it is imported.
-_BYSTANDERS = re.compile(
+_IGNORED_CLASSES = re.compile(
     r"numpy(\._?core\.multiarray\.(scalar|_reconstruct)|\.dtype|\.ndarray|\.dtypes\.\w+)"
     r"|(pytorch_lightning|lightning|lightning_fabric|omegaconf|easydict|pathlib|datetime)\.[\w.]+"
     r"|argparse\.Namespace|collections\.defaultdict|typing\.Any"
@@ -26,7 +26,7 @@ _SAVE_AGAIN = "Where it loads, save only the weights: torch.save(backbone.state_
 
 
 class _Ignored:
-    """Takes the place of a bystander, and keeps nothing of it."""
+    """Stands in for an ignored class, and keeps nothing of the object."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -36,7 +36,7 @@ class _Ignored:
 
 
 class _PlainDict:
-    """torch fills only its own kinds of dict, and a state dict may be kept in another."""
+    """Turns a dict subclass, which may hold the weights, into one that torch can fill."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
@@ -63,8 +63,8 @@ def read_torch_file(path: Path) -> StateFile:
                 saved = load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
             break
         except Exception as error:  # A damaged file makes torch raise almost any type.
-            name = _wanted(error)
-            if name in stand_ins or not _BYSTANDERS.fullmatch(name):
+            name = _refused_global(error)
+            if name in stand_ins or not _IGNORED_CLASSES.fullmatch(name):
                 raise UserError(_why_unreadable(path, error)) from error
             stand_ins[name] = _PlainDict if name.lower().endswith("dict") else _Ignored
     arrays = {
@@ -84,8 +84,8 @@ def _array(tensor: Any) -> np.ndarray:
     return (tensor.float() if is_float8 else tensor).numpy(force=True)
 
 
-def _wanted(error: Exception) -> str:
-    """The Python object that torch would not load, if that is the error."""
+def _refused_global(error: Exception) -> str:
+    """Return the name of the Python object that torch refused to load, or else nothing."""
     found = re.search(r"GLOBAL (\S+)", str(error))
     if not (found and isinstance(error, pickle.UnpicklingError)):
         return ""
@@ -95,7 +95,7 @@ def _wanted(error: Exception) -> str:
 def _why_unreadable(path: Path, error: Exception) -> str:
     if isinstance(error, PermissionError):
         return f"{path} cannot be read ({error.strerror}). Check its permissions."
-    if wanted := _wanted(error):
+    if wanted := _refused_global(error):
         return (
             f"{path} asks for the Python object {wanted}. That could run code, so the file is "
             f"not loaded. {_SAVE_AGAIN}"

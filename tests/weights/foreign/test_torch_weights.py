@@ -62,7 +62,7 @@ def test_half_precision_weights_are_widened(tmp_path):
 @pytest.mark.parametrize(
     "spec",
     [
-        *(ModelSpec(name) for name in NETWORKS if NETWORKS[name].on_oneflow),
+        *(ModelSpec(name) for name in NETWORKS if NETWORKS[name].family.on_oneflow),
         *map(ModelSpec, ("vit_t", "vit_s", "vit_b", "vit_l_dp005_mask_005")),
         ModelSpec("vit_t", 64, image_size=45),
         ModelSpec("r34", 128, "GDC", image_size=96, activation="relu"),
@@ -73,7 +73,7 @@ def test_half_precision_weights_are_widened(tmp_path):
 def test_the_network_is_told_from_keys_and_shapes(spec):
     state = empty_backbone(spec).state_dict()
     weights = {key: np.zeros(tensor.shape, np.float32) for key, tensor in state.items()}
-    assert identify(weights, None, Path("model.pt"))[0] == spec
+    assert identify(weights, ModelSource(Path("model.pt")))[0] == spec
 
 
 def test_a_vit_takes_the_name_of_any_variant_with_its_layers(tmp_path):
