@@ -30,12 +30,12 @@ def typed_settings(words: Sequence[str]) -> dict[str, Any]:
     """The command line's settings by their spelling. Every user of the host can read them."""
     from oneflow_face.config.keys import key_of
     from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
-    from oneflow_face.config.secrets import part_secrets
+    from oneflow_face.config.secrets import split_secrets
 
     overrides = parse_overrides(words)
     for spelling, value in overrides.items():
         is_address = key_of(spelling, COMMAND_LINE) == "sacred_mongo_host"
-        if is_address and (secrets := part_secrets(value)[1]):
+        if is_address and (secrets := split_secrets(value)[1]):
             raise UserError(
                 f"{spelling} on the command line holds a password, which the process list shows "
                 f"to every user of this machine. Leave it out, and set {' and '.join(secrets)}."

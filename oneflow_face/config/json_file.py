@@ -28,7 +28,7 @@ def saved_text(settings: Settings) -> str:
 
 
 def read_saved(path: Path) -> dict[str, Any]:
-    """The file's values. One that a person wrote may lack `format_version`."""
+    """Return the values of a config.json. One that a person wrote may lack `format_version`."""
     try:
         values = json.loads(read_text(path, MAX_BYTES))
     except (ValueError, RecursionError) as error:
@@ -49,7 +49,7 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def saved_layer(path: Path, resuming: bool, typed: Container[str]) -> Layer:
-    """The saved settings, less those that were orders for one start."""
+    """Return the saved settings as a layer, without those that applied to one start only."""
     values = read_saved(path)
     explicit = values.pop("format_version", None) is None
     if not explicit:
@@ -63,7 +63,10 @@ def saved_layer(path: Path, resuming: bool, typed: Container[str]) -> Layer:
 
 
 def _follow_run_folder(path: Path, values: dict[str, Any]) -> None:
-    """A run that was copied or moved is the folder that it is in, not the one that it names."""
+    """Point `output` at the folder that holds the file, if the run was copied or moved.
+
+    Any sign of a run is enough here, as a partial copy must never go on in the original's folder.
+    """
     folder = path.parent
     if path.name != FILE_NAME or not any((folder / name).exists() for name in _SIGNS_OF_A_RUN):
         return

@@ -1,4 +1,4 @@
-"""One key and its value, as a file holds them or as they were typed, made a name and a type."""
+"""Recognising a key's name and checking its value, from a file or from the command line."""
 
 import ast
 import os
@@ -13,7 +13,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from oneflow_face.config.foreign_names import FOREIGN_NAMES
 from oneflow_face.config.legacy.keys import ALIASES, MEANS_DEFAULT, NO_EFFECT, OlderKeys
-from oneflow_face.config.secrets import MONGO_PASSWORD, quotable
+from oneflow_face.config.secrets import MONGO_PASSWORD, redacted
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
@@ -31,10 +31,10 @@ def is_known(spelling: str) -> bool:
 
 
 def key_of(spelling: str, where: str) -> str:
-    """The key that a spelling stands for. An unknown one is refused, with the nearest name."""
+    """Return the key that a spelling stands for. Refuse an unknown one, naming the nearest."""
     if is_known(spelling):
         return ALIASES.get(spelling, spelling)
-    shown = quotable(spelling)[:80]
+    shown = redacted(spelling)[:80]
     raise UserError(f"Unknown setting {shown!r} ({where}). {_advice(shown.lower())}")
 
 
@@ -54,7 +54,7 @@ def is_switch(key: str) -> bool:
 
 
 def typed_value(key: str, given: Any, label: str) -> Any:
-    """The checked value. `label` names the key and its place, for the error."""
+    """Convert a value to the key's type and check it. An error starts with `label`."""
     field = FIELDS[key]
     try:
         value = _converted(_plain(given), field.annotation)
@@ -73,7 +73,7 @@ def typed_value(key: str, given: Any, label: str) -> Any:
     except ValueError as error:
         problem = str(error)
     problem = problem.replace("Input should", "it should").replace("Tuple should", "it should")
-    raise UserError(f"{label} is {reprlib.repr(quotable(given))}, but {problem}.")
+    raise UserError(f"{label} is {reprlib.repr(redacted(given))}, but {problem}.")
 
 
 @cache
@@ -90,7 +90,7 @@ def _kinds(annotation: Any) -> tuple[Any, ...]:
 
 
 def _plain(value: Any) -> Any:
-    """Paths, ranges and NumPy values as Python's own."""
+    """Convert paths, ranges and NumPy values to Python's built-in types."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, range):

@@ -1,4 +1,4 @@
-"""Settings on their way to being resolved: each value with the layer that gave it."""
+"""A config before it is resolved, in which each value remembers the layer that gave it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,14 +12,14 @@ from oneflow_face.errors import UserError
 
 @dataclass(frozen=True)
 class Layer:
-    """What one source says: a base file, a config file or the command line."""
+    """The values from one source: a base file, a config file or the command line."""
 
     origin: str
     values: Mapping[str, Any]
     lines: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The lines of the file that name each key."""
     explicit: bool = True
-    """Off for values that nobody typed, which are passed over without a warning."""
+    """False for values that nobody typed, which get no warning if they have no effect."""
 
     def where(self, spelling: str) -> str:
         lines = self.lines.get(spelling, ())
@@ -28,9 +28,11 @@ class Layer:
 
 @dataclass(frozen=True)
 class Entry:
+    """One key's value, with the place that set it."""
+
     value: Any
     priority: int
-    """The position of its layer. The higher one wins."""
+    """The position of the entry's layer, from 0. The higher one wins."""
     spelling: str
     where: str
     explicit: bool
@@ -45,15 +47,16 @@ class Entry:
 
 
 class LayeredConfig:
-    """The highest value of every key, typed. Layers are given lowest first."""
+    """Holds each key's checked value from the highest layer that sets it.
+
+    The layers are given lowest first. `unused` says, for each key without effect, why it has none.
+    """
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         self.entries: dict[str, Entry] = {}
         self.unused: dict[str, str] = {}
-        highest: dict[str, Entry] = {}
         self._layers = [_entries_of(layer, priority) for priority, layer in enumerate(layers)]
-        for entries in self._layers:
-            highest |= entries
+        highest = {key: entry for entries in self._layers for key, entry in entries.items()}
         for key, entry in highest.items():
             if key in NO_EFFECT:
                 _check_only_value(key, entry)
@@ -65,7 +68,7 @@ class LayeredConfig:
         return key in self.entries
 
     def __getitem__(self, key: str) -> Any:
-        """The key's value, or its default."""
+        """Return the key's value, or its default."""
         if key in self.entries:
             return self.entries[key].value
         return None if FIELDS[key].is_required() else FIELDS[key].default
@@ -84,26 +87,26 @@ class LayeredConfig:
         return key in self.entries and self.entries[key].on_command_line
 
     def beats(self, key: str, other: str) -> bool:
-        """Whether `key` was given in a higher layer than `other`, which may be unset."""
+        """Return whether `key` was set in a higher layer than `other`, which may be unset."""
         return self.priority(key) > self.priority(other)
 
     def put(self, key: str, value: Any, source: Entry) -> None:
-        """Set a key as if at the layer of `source`."""
+        """Set a key as if the layer of `source` had set it."""
         self.entries[key] = replace(source, value=typed_value(key, value, source.label))
 
-    def offer(self, key: str, value: Any, source: Entry) -> None:
-        """Like `put`, but the key's own value wins at the same or a higher layer."""
+    def put_if_higher(self, key: str, value: Any, source: Entry) -> None:
+        """Set a key like `put`, unless it is already set at the same or a higher layer."""
         if source.priority > self.priority(key):
             self.put(key, value, source)
         elif source.priority == self.priority(key) and value != self[key]:
             self.note_unused(source, f"{self.entries[key].spelling} is set too")
 
-    def take(self, key: str) -> Entry | None:
+    def pop(self, key: str) -> Entry | None:
         return self.entries.pop(key, None)
 
     def drop(self, key: str, why: str) -> None:
         """Remove a key, and name it as having no effect."""
-        if entry := self.take(key):
+        if entry := self.pop(key):
             self.note_unused(entry, why)
 
     def note_unused(self, entry: Entry, why: str) -> None:

@@ -1,4 +1,4 @@
-"""From a CONFIG argument and its overrides to checked settings."""
+"""Loading a CONFIG argument and its overrides as checked settings."""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -19,9 +19,6 @@ from oneflow_face.errors import UserError
 
 _MOST_NODES = 65536
 
-_Drafted = tuple[LayeredConfig, str | None]
-"""A layered, and the run's name if the file decides it."""
-
 
 def load_settings(
     config: str | Path,
@@ -31,13 +28,14 @@ def load_settings(
 ) -> Settings:
     """Read a .py file, a run's config.json or a preset, and apply the overrides.
 
-    A sequence of overrides holds command-line words. Any mistake raises UserError. Nodes that are
-    only planned for, or that others have started, need no addresses.
+    `overrides` is a mapping, or a sequence of command-line words. Any mistake raises UserError.
+    Pass `needs_addresses=False` if the nodes are only planned for, or if another launcher started
+    them.
     """
     path = find_config(config)
     typed = parse_overrides(overrides)
     if path.suffix.lower() == ".json":
-        layered, run_name = _from_json(path, typed)
+        layered, run_name = _from_json(path, typed), None
     else:
         file = run_file(path)
         read = _from_table if table_file.is_table_file(file) else _from_flat
@@ -55,29 +53,32 @@ def _make_up_addresses(layered: LayeredConfig) -> None:
         layered.put("node_ips", [*known, *unknown], layered.entries["num_nodes"])
 
 
-def _from_json(path: Path, typed: dict[str, Any]) -> _Drafted:
+def _from_json(path: Path, typed: dict[str, Any]) -> LayeredConfig:
     resuming = bool(typed_value("resume", typed.get("resume"), f"resume ({COMMAND_LINE})"))
     saved = saved_layer(path, resuming, typed)
-    return LayeredConfig([saved, Layer(COMMAND_LINE, typed)]), None
+    return LayeredConfig([saved, Layer(COMMAND_LINE, typed)])
 
 
-def _from_table(file: PythonFile, typed: dict[str, Any]) -> _Drafted:
+def _from_table(file: PythonFile, typed: dict[str, Any]) -> tuple[LayeredConfig, str | None]:
+    """Layer a table file's rows and the overrides, and name the run after those rows."""
     rows, run_name = table_file.choose_rows(file, typed)
     rest = {key: value for key, value in typed.items() if key not in table_file.TABLES}
     layered = LayeredConfig([table_file.DIALECT.layer(file.path), rows, Layer(COMMAND_LINE, rest)])
     table_file.DIALECT.announce(file.path, layered)
-    table_file.share_validation_batch(layered)
+    table_file.divide_validation_batch(layered)
     return layered, run_name
 
 
-def _from_flat(file: PythonFile, typed: dict[str, Any]) -> _Drafted:
+def _from_flat(file: PythonFile, typed: dict[str, Any]) -> tuple[LayeredConfig, str | None]:
+    """Layer a flat file and the overrides. Also return the run's name, if the file decides it."""
     layers = _flat_layers(file, typed)
     values = _merged(layers)
     if dialect := arcface_torch.dialect_of(values, typed):
         layered = LayeredConfig([dialect.layer(file.path), *layers, Layer(COMMAND_LINE, typed)])
         dialect.announce(file.path, layered)
         arcface_torch.drop_sgd_momentum(layered)
-        # Its later files often differ in nothing that the usual name of a run holds.
+        # arcface_torch's later files often share network, loss and dataset, so the run is named
+        # after the file.
         return layered, file.path.stem if "margin_list" in values else None
     layered = LayeredConfig([*layers, Layer(COMMAND_LINE, typed)])
     adjust_older_mobilefacenet(layered, values, str(file.path))
@@ -85,7 +86,7 @@ def _from_flat(file: PythonFile, typed: dict[str, Any]) -> _Drafted:
 
 
 def _flat_layers(file: PythonFile, overrides: Mapping[str, Any]) -> list[Layer]:
-    """A flat file is one `config` mapping, over that of a base.py beside it. Lowest first."""
+    """Return the layers of a flat file, lowest first: any base.py beside it, then the file."""
     values = _config_of(file)
     layers = []
     if base := _base_beside(file.path):
@@ -117,7 +118,7 @@ def _config_of(file: PythonFile) -> dict[str, Any]:
 
 
 def _base_beside(path: Path) -> PythonFile | None:
-    """A base.py that never names `config` belongs to something else, and is not run."""
+    """Run the base.py beside a config file, unless it never defines or imports `config`."""
     base = path.with_name("base.py")
     if path.name == base.name or not base.is_file():
         return None

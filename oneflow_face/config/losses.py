@@ -13,13 +13,13 @@ NEED_COSINES = {"sub_centres": 1, "interclass_filtering_threshold": 0}
 @dataclass(frozen=True)
 class Loss:
     margin: str
-    """Its margin function, by which engines know it. `combined` is cos(m1 * theta + m2) - m3."""
+    """The name of the engines' margin function. `combined` is cos(m1 * theta + m2) - m3."""
     numbers: tuple[float, float, float, float]
     """The defaults of `LOSS_KEYS`."""
     keys: tuple[str, ...] = LOSS_KEYS
-    """The settings that it reads. Those of `LOSS_KEYS` that are left out cannot be changed."""
+    """The settings that the loss reads. Any of `LOSS_KEYS` that is not listed cannot be changed."""
     normalised: bool = True
-    """Its logits are cosines, and not plain dot products."""
+    """True if the logits are cosines, and False if they are plain dot products."""
 
     @property
     def defaults(self) -> dict[str, float]:
@@ -38,7 +38,7 @@ _OWN = Loss("own", (64.0, 1.0, 0.0, 0.0), keys=("loss_s",))
 
 
 def loss_named(name: str) -> Loss:
-    """A built-in loss, or a user's own margin. Nothing is imported."""
+    """Return a built-in loss, or the entry for a user's `module:function`, without importing it."""
     if FUNCTION_NAME.fullmatch(name):
         return _OWN
     if name not in LOSSES:
@@ -48,8 +48,8 @@ def loss_named(name: str) -> Loss:
     return LOSSES[name]
 
 
-def fixed_number(name: str) -> str:
-    """Why one of `LOSS_KEYS` cannot be set for this loss, and what to do."""
+def why_fixed(name: str) -> str:
+    """Explain why this loss refuses one of `LOSS_KEYS`, and what to do instead."""
     if (loss := loss_named(name)) is _OWN:
         return f"loss={name} brings its own margin. Remove it, and change that function."
     if own := " and ".join(each for each in loss.keys if each not in LOSS_KEYS):
@@ -57,8 +57,8 @@ def fixed_number(name: str) -> str:
     return f"loss={name} has no scale or margin to set. Remove it, or use loss=combined."
 
 
-def true_name(name: str, m1: float, m2: float, m3: float) -> str:
-    """Three names state which margin is used, so they follow the margins. Any other stays."""
+def name_for_margins(name: str, m1: float, m2: float, m3: float) -> str:
+    """Rename nsoftmax, arcface or cosface to match the margins in use. Other names stay."""
     if name not in ("nsoftmax", "arcface", "cosface"):
         return name
     if m1 != 1 or (m2 and m3):

@@ -7,7 +7,7 @@ from typing import Any
 
 from oneflow_face.config.keys import is_known, is_switch, key_of
 from oneflow_face.config.legacy.keys import NO_EFFECT
-from oneflow_face.config.secrets import quotable
+from oneflow_face.config.secrets import redacted
 from oneflow_face.errors import UserError
 
 COMMAND_LINE = "command line"
@@ -16,7 +16,7 @@ _STARTS_A_SETTING = re.compile(r"--?[A-Za-z]|[A-Za-z][\w-]*=")
 
 
 def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """Values by their spelling. Of several values for one key, the last is kept."""
+    """Return the values by the spelling that was typed. A key's last value wins."""
     if isinstance(overrides, Mapping):
         pairs = [(_spelling(name), value) for name, value in overrides.items()]
     else:
@@ -36,7 +36,7 @@ def _take_setting(words: deque[str]) -> tuple[str, Any]:
     spelling = _spelling(name)
     if not spelling or ":" in name or not (equals or word.startswith("-")):
         raise UserError(
-            f"{quotable(word)!r} on the command line is not a setting. Write key=value or "
+            f"{redacted(word)!r} on the command line is not a setting. Write key=value or "
             "--key value, with commas and no spaces in lists."
         )
     if equals:

@@ -5,7 +5,7 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 
-from oneflow_face.config.secrets import quotable
+from oneflow_face.config.secrets import redacted
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -20,9 +20,9 @@ def preset_names() -> list[str]:
 
 
 def find_config(config: str | Path) -> Path:
-    """A file as named comes first, then a preset, a file less its `.py`, and a run folder."""
+    """Return the first that exists: the file itself, a preset, CONFIG.py, a run's config.json."""
     path = Path(os.path.expanduser(config))  # noqa: PTH111 (Path's raises on an unknown user)
-    name = path.name.removesuffix(".py").replace("ms1m-retinaface-t1", "ms1mv3")
+    name = path.name.removesuffix(".py")
     names = preset_names()
     candidates = [path, Path(f"{path}.py"), path / "config.json"]
     if name in names and str(config) == path.name and not path.suffix:
@@ -36,6 +36,6 @@ def find_config(config: str | Path) -> Path:
             return candidate
     nearest = "".join(f" Did you mean {near}?" for near in get_close_matches(name, names, 1))
     raise UserError(
-        f"{quotable(str(config))!r} is not a config file, a run folder or a preset.{nearest} "
+        f"{redacted(str(config))!r} is not a config file, a run folder or a preset.{nearest} "
         f"The presets are {', '.join(names)}."
     )

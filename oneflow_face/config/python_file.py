@@ -22,7 +22,7 @@ MAX_BYTES = 1 << 20
 class PythonFile:
     path: Path
     names: dict[str, Any]
-    """Its globals, after it ran."""
+    """The file's globals, after it ran."""
     lines: dict[str, list[int]]
     """The lines that may set each key."""
     imports_neighbours: bool
@@ -42,13 +42,13 @@ def parse_file(path: Path) -> ast.Module:
         try:
             return ast.parse(data, str(path))
         except (SyntaxError, ValueError):
-            # Python refuses some text that editors save, such as UTF-16. A true mistake recurs.
+            # Python cannot parse UTF-16 bytes. A real syntax error is raised again here.
             return ast.parse(decode_text(data, path), str(path))
 
 
 @contextmanager
 def running(path: Path) -> Iterator[None]:
-    """While a user's code runs: no bytecode files, prints on stderr, failures as UserError."""
+    """Run a user's code without bytecode files, with prints on stderr and errors as UserError."""
     before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         with redirect_stdout(sys.stderr):
@@ -66,7 +66,7 @@ def running(path: Path) -> Iterator[None]:
 
 
 def _place_of(error: BaseException, path: Path) -> str:
-    """The innermost line that belongs to a config file."""
+    """Name the innermost line of the traceback that belongs to a config file."""
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError):
         places.append((error.filename or "", error.lineno))
@@ -91,10 +91,10 @@ def _key_lines(tree: ast.Module) -> dict[str, list[int]]:
 
 
 class _Importer:
-    """Serves `.x`, `configs.x` and plain `x` from the file's folder, apart from sys.modules.
+    """Imports `.x`, `configs.x` and plain `x` from the file's folder, bypassing sys.modules.
 
-    Each load therefore starts afresh, although files change the objects that they import. The
-    first two forms fall back on the presets, so a preset still works when it is copied elsewhere.
+    Config files change the objects that they import, so each load must start afresh. The first two
+    forms fall back on the presets, so that a preset still works when it is copied elsewhere.
     """
 
     def __init__(self, path: Path) -> None:

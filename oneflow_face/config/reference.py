@@ -1,7 +1,8 @@
-"""The text of docs/settings.md, from the schema. Run as a module, it rewrites that page."""
+"""Generating docs/settings.md from the schema. Run as a module, it rewrites that page."""
 
 import json
 from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -14,9 +15,10 @@ from oneflow_face.config.settings import Settings
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "settings.md"
 
-_INTRODUCTION = """# Settings
+_INTRODUCTION = f"""# Settings
 
-Every key that a config file or the command line may set. [config.md](config.md) says how.
+This page lists every key. [Configuring a job](config.md) says how to set them. A dataset's
+manifest is its `dataset.json`. {Mark.PATH.value}
 `python -m oneflow_face.config.reference` writes this page from the schema.
 """
 _TYPE_NAMES = {bool: "switch", int: "integer", float: "number", str: "text"}
@@ -31,7 +33,9 @@ def page() -> str:
         blocks.append(_table(section.__doc__ or "", ("Key", "Type", "Default", "Meaning"), rows))
     older = [(f"`{key}`", _type(f), _meaning(key, f)) for key, f in OlderKeys.model_fields.items()]
     blocks.append(_table("Older keys", ("Key", "Type", "Meaning"), older))
-    unused = [(f"`{key}`", _why(key)) for key in NO_EFFECT]
+    unused = [
+        (", ".join(f"`{key}`" for key in keys), why) for why, keys in groupby(NO_EFFECT, _why)
+    ]
     blocks.append(_table("Keys that have no effect", ("Key", "Why"), unused))
     return "\n".join(blocks)
 
@@ -48,7 +52,8 @@ def _type(field: FieldInfo) -> str:
         for name, sign in _BOUNDS.items()
         if hasattr(bound, name)
     ]
-    return f"{_type_name(field.annotation)} {', '.join(bounds)}".strip()
+    text = f"{_type_name(field.annotation)} {', '.join(bounds)}".strip()
+    return text.replace("text", "path") if Mark.PATH in field.metadata else text
 
 
 def _type_name(kind: Any) -> str:
@@ -71,7 +76,7 @@ def _default(field: FieldInfo) -> str:
 
 def _meaning(key: str, field: FieldInfo) -> str:
     aliases = ", ".join(f"`{alias}`" for alias, target in ALIASES.items() if target == key)
-    marks = [mark.value for mark in field.metadata if isinstance(mark, Mark)]
+    marks = [m.value for m in field.metadata if isinstance(m, Mark) and m is not Mark.PATH]
     return " ".join([*str(field.description).split(), *marks]) + (
         f" Also {aliases}." if aliases else ""
     )

@@ -1,4 +1,4 @@
-"""Settling keys that speak about the same thing: the higher layer wins, and the loser is named."""
+"""Resolving keys that concern one thing: the higher layer wins, and a warning names the other."""
 
 import logging
 import math
@@ -12,9 +12,9 @@ from oneflow_face.config.losses import (
     LOSS_KEYS,
     LOSSES,
     NEED_COSINES,
-    fixed_number,
     loss_named,
-    true_name,
+    name_for_margins,
+    why_fixed,
 )
 from oneflow_face.config.settings import Settings, head_lr_problem
 from oneflow_face.errors import UserError
@@ -31,7 +31,7 @@ _STEPS_AND_EPOCHS = (
 
 
 def resolve(config: LayeredConfig, origin: str, run_name: str | None = None) -> Settings:
-    """The settings of a config. Keys without effect are named in one warning."""
+    """Turn a layered config into checked settings, and warn once of the keys without effect."""
     translate(config)
     for rule in (_units, _schedule, _scales, _head_rate, _backbone, _synthetic, _cosine_options):
         rule(config)
@@ -53,24 +53,23 @@ def resolve(config: LayeredConfig, origin: str, run_name: str | None = None) -> 
 def _units(config: LayeredConfig) -> None:
     for steps, epochs in _STEPS_AND_EPOCHS:
         if config.beats(epochs, steps):
-            config.take(steps)
+            config.pop(steps)
         elif config.beats(steps, epochs):
             if config[steps] == ():
-                config.take(epochs)
+                config.pop(epochs)
         elif config[steps] and config[epochs]:
             config.note_unused(config.entries[epochs], f"{config.entries[steps].spelling} beats it")
 
 
 def _schedule(config: LayeredConfig) -> None:
-    why = f"lr_schedule is {config['lr_schedule']}"
     if config["lr_schedule"] != "step":
         for key in ("lr_steps", "decay_epoch", "scales"):
             if config[key]:
-                config.drop(key, why)
+                config.drop(key, f"lr_schedule is {config['lr_schedule']}")
 
 
 def _scales(config: LayeredConfig) -> None:
-    """Scales that were written for other boundaries must not change convention by accident."""
+    """Drop or refuse `scales` from a lower layer, if a higher one changed the boundary count."""
     scales = config["scales"]
     if not scales or config.priority("scales") >= max(
         map(config.priority, ("lr_steps", "decay_epoch"))
@@ -85,7 +84,7 @@ def _scales(config: LayeredConfig) -> None:
             f"{config.entries['scales'].label} is for {len(factors)} boundaries, "
             f"but there are now {count}. Set scales as well."
         )
-    config.take("scales")
+    config.pop("scales")
 
 
 def _head_rate(config: LayeredConfig) -> None:
@@ -98,7 +97,7 @@ def _head_rate(config: LayeredConfig) -> None:
 
 
 def _backbone(config: LayeredConfig) -> None:
-    """A file's options for other networks are passed over. Typed ones are left to be refused."""
+    """Drop a file's options for another network. Those on the command line are refused later."""
     name = config["network"]
     network = NETWORKS.get(name)
     takes_blocks = network and network.takes_blocks
@@ -122,7 +121,7 @@ def _synthetic(config: LayeredConfig) -> None:
 
 
 def _cosine_options(config: LayeredConfig) -> None:
-    """Options for cosines give way to a higher `loss`. Others are left to be refused."""
+    """Drop the options that need cosines, if a higher layer chose a loss without cosines."""
     for key, off in NEED_COSINES.items():
         inherited = config.beats("loss", key)
         if not loss_named(config["loss"]).normalised and config[key] != off and inherited:
@@ -130,7 +129,7 @@ def _cosine_options(config: LayeredConfig) -> None:
 
 
 def _loss(config: LayeredConfig) -> dict[str, Any]:
-    """Naming a loss sets its four numbers. Those given at its layer or above then replace them."""
+    """Return the loss's scale and margins: its defaults, unless set at its layer or above."""
     name = config["loss"]
     numbers = loss_named(name).defaults
     for key in LOSS_KEYS:
@@ -141,8 +140,11 @@ def _loss(config: LayeredConfig) -> dict[str, Any]:
         elif key in loss_named(name).keys:
             numbers[key] = config[key]
         else:
-            raise UserError(f"{config.entries[key].label} is set, but {fixed_number(name)}")
-    return {"loss": true_name(name, *(numbers[key] for key in LOSS_KEYS[1:])), **numbers}
+            raise UserError(f"{config.entries[key].label} is set, but {why_fixed(name)}")
+    name = name_for_margins(
+        name, m1=numbers["loss_m1"], m2=numbers["loss_m2"], m3=numbers["loss_m3"]
+    )
+    return {"loss": name, **numbers}
 
 
 def _sampling(config: LayeredConfig) -> dict[str, Any]:
@@ -184,7 +186,7 @@ def _run_name(config: LayeredConfig, loss: str) -> str:
 
 
 def _output(config: LayeredConfig, run_name: str) -> str:
-    root = config.take("models_root")
+    root = config.pop("models_root")
     if root and root.value:
         if not config["output"] or root.priority > config.priority("output"):
             return str(Path(root.value, run_name))
@@ -193,7 +195,7 @@ def _output(config: LayeredConfig, run_name: str) -> str:
 
 
 def _warn_of_unused_keys(config: LayeredConfig, settings: Settings) -> None:
-    """One warning, for these and for the keys that the config has already lost."""
+    """Name in one warning every key that was set but has no effect."""
     for why, keys in _unused(settings):
         for key in keys:
             if key in config and config[key] is not None:
@@ -207,7 +209,7 @@ def _warn_of_unused_keys(config: LayeredConfig, settings: Settings) -> None:
 
 
 def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
-    """Each reason that holds, with the keys that it concerns."""
+    """Yield each reason why keys have no effect under these settings, with those keys."""
     if settings.aug_level == 0:
         yield "aug_level is 0", ["aug_strength"]
     if settings.freeze_bn and settings.sync_bn:
@@ -239,6 +241,3 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         yield "the data is synthetic", ["stage_dir"]
     if settings.num_nodes == 1:
         yield "there is one node", ["ssh_user", "ssh_port", "ssh_options", "remote_python"]
-    if settings.engine != "oneflow":
-        switches = ["enable_fuse_model_update_ops", "enable_fuse_add_to_output"]
-        yield "only the oneflow engine has this switch", switches

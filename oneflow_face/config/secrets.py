@@ -1,4 +1,4 @@
-"""MongoDB's passwords: parted from its address, carried in the environment, hidden in messages."""
+"""Keeping MongoDB's passwords out of its address, out of stored settings and out of messages."""
 
 import re
 from collections.abc import Mapping
@@ -26,16 +26,16 @@ _NEEDS_NO_PASSWORD = re.compile(r"authMechanism=(GSSAPI|MONGODB-(X509|OIDC))", r
 
 
 def split_address(address: str) -> tuple[str, str, str]:
-    """The scheme with its `://`, the login without its `@`, and the rest. Each may be empty."""
+    """Return the scheme with its `://`, the login without its `@`, and the rest, or "" for each."""
     found = _ADDRESS.fullmatch(address)
     assert found
     return found["scheme"], found["login"] or "", found["servers"]
 
 
-def part_secrets(address: str) -> tuple[str, dict[str, str]]:
-    """The address without its secrets, and those by the variable that carries each.
+def split_secrets(address: str) -> tuple[str, dict[str, str]]:
+    """Return the address without its secrets, and the secrets by environment variable.
 
-    The user's name and the options' names stay, and show later that something is missing.
+    The user's name and the options' names stay in the address, so that a missing secret is noticed.
     """
     scheme, login, servers = split_address(address)
     user, _, password = login.partition(":")
@@ -48,7 +48,7 @@ def part_secrets(address: str) -> tuple[str, dict[str, str]]:
 
 
 def mongo_login(address: str, secrets: Mapping[str, str]) -> dict[str, Any]:
-    """MongoClient's `host` and `password`, from what `part_secrets` parted."""
+    """Return MongoClient's `host` and `password`, from the two results of `split_secrets`."""
     scheme, user, servers = split_address(address)
     options = secrets.get(MONGO_OPTIONS, "")
     for name in _EMPTIED_OPTION.findall(servers):
@@ -69,18 +69,18 @@ def mongo_login(address: str, secrets: Mapping[str, str]) -> dict[str, Any]:
 
 
 def without_passwords(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored settings, such as an older manifest's, as they may be shown or stored again."""
+    """Remove passwords from stored settings, as an older manifest may hold one."""
     host = values.get("sacred_mongo_host")
-    public = {"sacred_mongo_host": part_secrets(host)[0]} if isinstance(host, str) else {}
+    public = {"sacred_mongo_host": split_secrets(host)[0]} if isinstance(host, str) else {}
     return {**values, **public}
 
 
-def quotable(value: Any) -> Any:
-    """A value that an error may quote, even if it is an address in the wrong place."""
+def redacted(value: Any) -> Any:
+    """Make a value safe to quote in an error, even if it is an address with a password."""
     if isinstance(value, str):
-        return part_secrets(value)[0]
+        return split_secrets(value)[0]
     if isinstance(value, bytes):
-        return quotable(value.decode("latin-1")).encode("latin-1")
+        return redacted(value.decode("latin-1")).encode("latin-1")
     if isinstance(value, dict):
         return dict.fromkeys(value, ...)
-    return type(value)(map(quotable, value)) if type(value) in (list, tuple, set) else value
+    return type(value)(map(redacted, value)) if type(value) in (list, tuple, set) else value

@@ -1,4 +1,4 @@
-"""What every section of the settings can do: check itself, change, and say which keys it marks."""
+"""The base class of the settings' sections, and the marks that their keys can carry."""
 
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -14,15 +14,15 @@ SectionT = TypeVar("SectionT", bound="Section")
 class Mark(Enum):
     """A fact about a key, written on its field: `Annotated[str, Mark.PATH]`.
 
-    Its value is what the reference says of such a key.
+    A mark's value is the sentence that docs/settings.md has for such a key.
     """
 
-    PATH = "A leading `~` is the home folder."
+    PATH = "A path may start with `~`."
     WRITTEN = "It cannot be a URL."
     SECRET = "Reports and trackers show no password in it."
     LOCAL = "It may differ between nodes."
     FIXED = "It cannot change on resuming."
-    ONE_START = "A resumed run does not take it from `config.json`."
+    ONE_START = "Resuming does not take it from `config.json`."
 
 
 class Section(BaseModel):
@@ -43,7 +43,7 @@ class Section(BaseModel):
 
     @classmethod
     def checked(cls: type[SectionT], values: Mapping[str, Any], preface: str = "") -> SectionT:
-        """Like the constructor, for values that a user gave: a mistake is a UserError."""
+        """Build a section from a user's values, and raise UserError for a mistake."""
         try:
             return cls(**values)
         except ValidationError as error:
@@ -54,20 +54,20 @@ class Section(BaseModel):
             raise UserError(preface + "\n".join(found)) from None
 
     def changed(self: SectionT, **changes: Any) -> SectionT:
-        """A checked copy. What follows from a change comes with it, such as a loss's numbers."""
+        """Return a checked copy with the changes and what they imply, such as a loss's margins."""
         return self.checked(dict(self) | self._implied(changes) | changes)
 
     def secrets(self) -> dict[str, str]:
-        """What the ranks need in their environment, because no dump of the settings holds it."""
+        """Return the environment variables that carry secrets, which no dump of settings holds."""
         return {}
 
     @classmethod
     def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that follow from those given. A section adds its own to those of `super()`."""
+        """Return the values that follow from the given ones. A section extends `super()`'s."""
         return {}
 
     def _problems(self) -> Iterator[str]:
-        """A sentence for each disagreement. A section adds its own to those of `super()`."""
+        """Yield a message for each conflict between keys. A section extends `super()`'s."""
         yield from ()
 
     @model_validator(mode="before")

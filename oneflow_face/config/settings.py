@@ -7,12 +7,13 @@ just the section that it reads, and each section can also be built and checked a
 import os
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from oneflow_face.config.losses import NEED_COSINES, fixed_number, loss_named
-from oneflow_face.config.secrets import VARIABLES, part_secrets
+from oneflow_face.config.losses import NEED_COSINES, loss_named, why_fixed
+from oneflow_face.config.secrets import VARIABLES, split_secrets
 from oneflow_face.config.section import Mark, Section
 from oneflow_face.models.registry import NETWORKS
 
@@ -21,7 +22,7 @@ TrackerT = TypeVar("TrackerT", bound="TrackerSettings")
 
 
 def unknown_address(node: int) -> str:
-    """No name under .invalid resolves, so ssh can never reach a stranger by it."""
+    """Return a placeholder under .invalid, which never resolves, so ssh cannot reach a stranger."""
     return f"node-{node}.invalid"
 
 
@@ -46,27 +47,27 @@ class DataSettings(Section):
     part_name_prefix: str = "part-"
     """What the name of every part starts with."""
     part_name_suffix_length: int | None = None
-    """The width that part numbers are padded to. Unset, any width is taken."""
+    """The digits in a part's number. By default, any count."""
     train_data_part_num: int | None = Field(None, ge=1)
-    """The expected number of parts. Without `num_image` or a `dataset.json`, fewer are refused."""
+    """The expected number of parts. Without `num_image` or a manifest, fewer are refused."""
     num_image: int | None = Field(None, ge=1)
-    """The expected number of images. Without a `dataset.json`, over 1% fewer are refused. With
-    synthetic data, the epoch's length.
+    """The expected number of images. A shortfall over 1% is refused, unless there is a manifest.
+    With synthetic data, it is the epoch's length.
     """
     num_classes: Annotated[int | None, Mark.FIXED] = Field(None, ge=2, lt=2**31)
-    """Rows of the head. Unset, the largest label plus one."""
+    """The classes in the head. By default, the largest label plus one."""
     use_synthetic_data: bool = False
     """Train on random images with varied labels."""
     shuffle: bool = True
-    """Give each epoch a new global order."""
+    """Shuffle the images anew in each epoch."""
     shuffle_run: int = Field(1, ge=1, le=65536)
-    """Neighbouring images that are read together. Raise it to 256 or so on slow disks."""
+    """How many neighbouring images are read together. Try 256 on slow disks."""
     mirror: bool = True
     """Flip half of the images left to right."""
     decode_threads: Annotated[int | None, Mark.LOCAL] = Field(None, ge=1, le=256)
-    """Decoding threads per rank. Unset, the rank's share of the cores, at most 8."""
+    """Decoding threads per rank. By default, its share of the cores, at most 8."""
     max_bad_images: int | None = Field(None, ge=0)
-    """Unreadable images that are left out before the job stops. Unset, 5%, but from 3 to 100."""
+    """How many unreadable images may be skipped. By default, 5%, but from 3 to 100."""
     stage_dir: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
     """A RAM disk to copy the parts to, once per node, before training."""
 
@@ -87,7 +88,7 @@ class AugmentSettings(Section):
     aug_blur: float = Field(0, ge=0, le=1)
     """The share of images that are blurred."""
     aug_erase: float = Field(0, ge=0, le=1)
-    """The share of images that lose a rectangle."""
+    """The share of images in which a rectangle is erased."""
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
@@ -104,19 +105,19 @@ class ModelSettings(Section):
     embedding_size: Annotated[int, Mark.FIXED] = Field(512, ge=2, le=8192)
     """The width of an embedding."""
     fc_type: Annotated[Literal["E", "FC", "GDC"] | None, Mark.FIXED] = None
-    """The embedding layer of a ResNet (unset, FC) or a MobileFaceNet (unset, GDC)."""
+    """The embedding layer. By default, FC in a ResNet and GDC in a MobileFaceNet."""
     net_blocks: Annotated[tuple[int, int, int, int] | None, Mark.FIXED] = None
-    """Blocks in each of y1's four stages. Unset, (1, 4, 6, 2)."""
+    """Blocks in each of y1's four stages. By default, (1, 4, 6, 2)."""
     image_size: Annotated[int, Mark.FIXED] = Field(112, ge=16, le=1024)
     """The side of the square input, in pixels."""
     dropout: float | None = Field(None, ge=0, lt=1)
-    """Dropout before a built-in network's embedding layer. Unset, 0.4 for `fc_type` E, else 0."""
+    """Dropout before a built-in embedding layer. By default, 0.4 for `fc_type=E`, else 0."""
     freeze_bn: bool = False
-    """Normalise with the stored BatchNorm statistics, and leave them as they are."""
+    """Use the stored BatchNorm statistics, and never update them."""
     sync_bn: bool = False
-    """Take BatchNorm's statistics over all ranks' images, not each rank's own."""
+    """Compute BatchNorm's statistics over all ranks' images."""
     activation_checkpointing: bool = False
-    """Compute each block again in the backward pass, to save memory."""
+    """Recompute each block in the backward pass, to save memory."""
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()
@@ -128,7 +129,7 @@ class HeadSettings(Section):
     """Head and loss"""
 
     loss: str = "arcface"
-    """arcface, cosface, combined, nsoftmax (all presets), softmax, adaface or `module:function`."""
+    """arcface, cosface, combined, nsoftmax, softmax, adaface or `module:function`."""
     loss_s: float = Field(64.0, gt=0)
     """The scale s of the target logit s * (cos(m1 * theta + m2) - m3)."""
     loss_m1: float = Field(1.0, ge=1)
@@ -136,7 +137,7 @@ class HeadSettings(Section):
     loss_m2: float = Field(0.5, ge=0, le=1.5)
     """The margin that is added to the angle."""
     loss_m3: float = Field(0.0, ge=0)
-    """The margin that is taken from the cosine."""
+    """The margin that is subtracted from the cosine."""
     adaface_m: float = Field(0.4, gt=0, le=1)
     """AdaFace's margin."""
     adaface_h: float = Field(0.333, ge=0)
@@ -144,17 +145,17 @@ class HeadSettings(Section):
     sub_centres: Annotated[int, Mark.FIXED] = Field(1, ge=1, le=16)
     """Centres for each class. The nearest one counts, as in sub-centre ArcFace."""
     interclass_filtering_threshold: float = Field(0, ge=0, lt=1)
-    """Other classes with a cosine above this are left out, as likely duplicates. 0 is off."""
+    """Leave out other classes whose cosine is above this, as likely duplicates. 0 turns it off."""
     margin_gradient: Literal["exact", "straight"] = "exact"
     """`straight` passes the gradient through the margin unchanged, as arcface_torch does."""
     margin_warmup_epoch: float = Field(0, ge=0)
     """Epochs over which the margins grow from none to their full size."""
     model_parallel: bool = True
-    """Split the head by class over the ranks. Off, every rank holds all of it."""
+    """Shard the head by class. If False, every rank holds all of it."""
     partial_fc: bool = False
     """Sample the head's rows. A `sample_rate` below 1 turns it on."""
     sample_rate: float = Field(1.0, ge=0, le=1)
-    """The share of each shard's rows that a step uses. The batch's own classes always count."""
+    """The share of each shard's classes that a step uses. The batch's classes are always used."""
     head_storage: Literal["fp32", "bf16"] = "fp32"
     """bf16 halves the memory of centres and momentum, and rounds updates stochastically."""
 
@@ -172,7 +173,7 @@ class HeadSettings(Section):
         loss = loss_named(self.loss)
         for key, number in loss.defaults.items():
             if key not in loss.keys and getattr(self, key) != number:
-                yield f"{key} is set, but {fixed_number(self.loss)}"
+                yield f"{key} is set, but {why_fixed(self.loss)}"
         for key, off in NEED_COSINES.items():
             if not loss.normalised and getattr(self, key) != off:
                 yield f"{key} works on cosines, and loss={self.loss} has none. Use loss=nsoftmax."
@@ -193,13 +194,13 @@ class OptimiserSettings(Section):
     optimizer: Annotated[Literal["sgd", "adamw"], Mark.FIXED] = "sgd"
     """The optimiser of the backbone, and by default of the head."""
     head_optimizer: Literal["same", "rowwise", "plain"] = "same"
-    """`rowwise` AdaGrad keeps one number a centre in place of momentum, and `plain` SGD none."""
+    """`rowwise` is AdaGrad with one number per centre. `plain` is SGD without momentum."""
     lr: float = Field(0.1, gt=0)
     """The peak learning rate."""
     lr_reference_batch: int | None = Field(None, ge=1)
     """The global batch that `lr` is meant for. If set, rates are scaled to the actual one."""
     head_lr: float | None = Field(None, gt=0)
-    """The head's peak learning rate. Unset, `lr`, or 1 with `head_optimizer=rowwise`."""
+    """The head's peak learning rate. By default, `lr`, or 1 with `head_optimizer=rowwise`."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's momentum, and AdamW's first beta."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
@@ -215,7 +216,7 @@ class OptimiserSettings(Section):
     num_epoch: float = Field(20, gt=0)
     """The length of the run in epochs."""
     total_steps: int | None = Field(None, ge=1)
-    """The length of the run in steps. It beats `num_epoch`."""
+    """The length of the run in steps. It overrides `num_epoch`."""
     lr_schedule: Literal["step", "polynomial", "cosine"] = "step"
     """How the rate falls after the warm-up."""
     lr_power: float = Field(1.0, gt=0)
@@ -225,9 +226,9 @@ class OptimiserSettings(Section):
     decay_epoch: tuple[float, ...] = ()
     """The step schedule's boundaries in epochs."""
     lr_steps: tuple[int, ...] = ()
-    """The step schedule's boundaries in steps. They beat `decay_epoch`."""
+    """The step schedule's boundaries in steps. They override `decay_epoch`."""
     scales: tuple[float, ...] = ()
-    """Factors on `lr`: one per boundary, or one more for the start. Unset, 0.1, 0.01 and so on."""
+    """Factors on `lr` after each boundary, and optionally at the start. By default, 0.1, 0.01..."""
 
     @property
     def rank_batch(self) -> int:
@@ -257,11 +258,11 @@ class FineTuneSettings(Section):
     model_load_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
     """Weights to start the backbone from. With `resume`, the checkpoint to go on from."""
     head_init: Literal["random", "mean", "keep"] = "random"
-    """`mean` starts centres from mean embeddings. `keep` also takes those of `model_load_dir`."""
+    """`mean` starts centres at mean embeddings. `keep` also keeps `model_load_dir`'s centres."""
     same_labels: Annotated[bool | None, Mark.ONE_START] = None
-    """On another dataset, a label without a name is the same person (True) or a new one (False)."""
+    """Whether another dataset's unnamed labels are the same people (True) or new ones (False)."""
     freeze_kept_centres: bool = False
-    """Hold the centres that `head_init=keep` took still."""
+    """Freeze the centres that `head_init=keep` kept."""
     freeze_backbone_steps: int = Field(0, ge=0)
     """Steps at the start in which only the head learns."""
 
@@ -275,11 +276,11 @@ class TeacherSettings(Section):
     """Distillation"""
 
     teacher: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
-    """A model of any kind, whose embeddings the backbone learns to give."""
+    """A model whose embeddings the backbone learns to match."""
     teacher_weight: float = Field(10.0, gt=0)
-    """The factor on the mean cosine distance to the teacher's embedding, in the loss."""
+    """The loss's weight for the mean cosine distance to the teacher."""
     teacher_bgr: bool = False
-    """The teacher takes BGR images, and its file does not say so."""
+    """Give the teacher BGR images, where its file does not say so."""
     change_teacher: Annotated[bool, Mark.ONE_START] = False
     """Resume with another teacher than the checkpoint's, or with none."""
 
@@ -288,7 +289,7 @@ class EngineSettings(Section):
     """Engine"""
 
     engine: Literal["torch", "oneflow"] = "torch"
-    """The framework that takes the step."""
+    """The framework that trains."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes GPUs if there are any."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -298,23 +299,23 @@ class EngineSettings(Section):
     graph: bool = True
     """Compile the step."""
     cuda_graphs: bool | Literal["auto"] = "auto"
-    """Replay the compiled step as CUDA graphs (torch only). `auto` does, unless over 3% slower."""
+    """Replay the compiled step as CUDA graphs (torch only). `auto` does unless over 3% slower."""
     seed: int = Field(0, ge=0, lt=2**32)
-    """Decides the first weights, the order of images, the sampled rows and dropout."""
+    """The seed of the first weights, the image order, the sampled classes and dropout."""
     nccl_fusion_threshold_mb: float = Field(16, gt=0)
-    """The most MiB in one fused all-reduce. A larger tensor travels alone."""
+    """The most MiB in one fused all-reduce. A larger tensor is reduced alone."""
     nccl_fusion_max_ops: int = Field(64, ge=1)
     """The most tensors in one fused all-reduce."""
     allreduce_precision: Literal["fp32", "bf16"] = "fp32"
-    """The precision in which backbone gradients travel."""
+    """The precision of the backbone gradients' all-reduce."""
     num_threads: int | None = Field(None, ge=1, le=1024)
-    """Compute threads per rank. Unset, OMP_NUM_THREADS or the rank's share of the cores."""
+    """Compute threads per rank. By default, OMP_NUM_THREADS or its share of the cores."""
     cudnn_enabled: bool = True
     """Use cuDNN on GPUs."""
     cudnn_benchmark: bool = True
     """Let cuDNN time its convolution algorithms, and keep the fastest."""
     cudnn_conv_heuristic_search_algo: bool = False
-    """OneFlow's way to turn that timing off. It beats `cudnn_benchmark`."""
+    """OneFlow's switch to turn `cudnn_benchmark` off."""
     enable_fuse_model_update_ops: bool | None = None
     """OneFlow's switch of that name."""
     enable_fuse_add_to_output: bool | None = None
@@ -324,7 +325,7 @@ class EngineSettings(Section):
     profile_stop: int | None = Field(None, ge=1)
     """The last step or epoch of the trace."""
     profile_unit: Literal["step", "epoch"] = "step"
-    """What `profile_start` and `profile_stop` count."""
+    """The unit of `profile_start` and `profile_stop`."""
     memory_check: bool = True
     """Refuse to start if `plan` says that the job does not fit."""
 
@@ -352,7 +353,7 @@ class LaunchSettings(Section):
     node_ips: tuple[str, ...] = ("127.0.0.1",)
     """The nodes' addresses. Node 0 holds the run folder."""
     master_port: int | None = Field(None, ge=1024, le=65533)
-    """The first of three ports on node 0. Unset, free ports on one node and 29500 on many."""
+    """The first of three ports on node 0. By default, 29500, or free ports on a single node."""
     ssh_user: str | None = None
     """The user to log in as."""
     ssh_port: int | None = Field(None, ge=1, le=65535)
@@ -360,9 +361,9 @@ class LaunchSettings(Section):
     ssh_options: Annotated[tuple[str, ...], Mark.LOCAL, Mark.SECRET] = ()
     """More ssh arguments, such as `["-i", "key"]`. `Name=value` is short for `-o Name=value`."""
     remote_python: Annotated[str | None, Mark.LOCAL] = None
-    """The interpreter on the nodes. Unset, the launcher's own path."""
+    """The interpreter on the nodes. By default, the launcher's own path."""
     worker_python: Annotated[str | None, Mark.LOCAL] = None
-    """The interpreter of the ranks, if it is not their node's."""
+    """The ranks' interpreter, if it differs from their node's."""
     forward_env: tuple[str, ...] = ("NCCL_*", "TORCH_NCCL_*", "FI_*", "LD_LIBRARY_PATH")
     """Patterns for the environment variables that are sent to every node."""
     connect_timeout: float = Field(120, gt=0)
@@ -374,14 +375,14 @@ class LaunchSettings(Section):
     grace_period: float = Field(120, gt=0)
     """Seconds that the ranks get to save after SIGTERM or Ctrl-C."""
     max_restarts: int = Field(0, ge=0)
-    """How often the job goes on from its last checkpoint after losing a rank or an ssh link."""
+    """How many times the job may resume itself after losing a rank or an ssh link."""
 
     @property
     def world_size(self) -> int:
         return self.num_nodes * self.device_num_per_node
 
     def with_nodes(self: LaunchT, num_nodes: int, **changes: Any) -> LaunchT:
-        """For nodes that are imagined, or that others started: they may have no known address."""
+        """Return a copy with `num_nodes` nodes, and placeholders for any unknown addresses."""
         known = changes.pop("node_ips", self.node_ips)
         unknown = map(unknown_address, range(len(known), num_nodes))
         return self.changed(num_nodes=num_nodes, node_ips=(*known, *unknown), **changes)
@@ -406,9 +407,9 @@ class RunSettings(Section):
     """Run folder, logs and checkpoints"""
 
     output: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
-    """The run folder. Unset, one under `runs/` named after network, loss and dataset."""
+    """The run folder. By default, `runs/NETWORK-LOSS-DATASET`."""
     resume: Annotated[bool | str, Mark.PATH, Mark.ONE_START] = False
-    """True: go on from the run's last checkpoint. `auto`: if there is one. Or a path."""
+    """True resumes the run, `auto` does if it has a checkpoint, and a path names a checkpoint."""
     overwrite: Annotated[bool, Mark.ONE_START] = False
     """Replace the run that `output` holds."""
     lock_output: bool = True
@@ -418,13 +419,17 @@ class RunSettings(Section):
     log_every: int = Field(20, ge=1)
     """Steps between log lines."""
     checkpoint_every: int | None = Field(None, ge=1)
-    """Steps between checkpoints. Unset, `checkpoint_every_epochs`."""
+    """Steps between checkpoints. By default, `checkpoint_every_epochs`."""
     checkpoint_every_epochs: float = Field(1, gt=0)
     """Epochs between checkpoints."""
     keep_checkpoints: int = Field(3, ge=1)
     """How many of the latest checkpoints are kept, besides the best."""
     checkpoint_memory_mb: float = Field(1024, ge=0)
-    """MiB per rank for the copy that is written in the background. Past it, a save pauses."""
+    """A rank saves in the background if its state fits this many MiB. Otherwise training pauses."""
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.output or ".").expanduser()
 
 
 class ValidationSettings(Section):
@@ -433,11 +438,11 @@ class ValidationSettings(Section):
     val_targets: tuple[str, ...] = ()
     """The sets to score while training: names in `val_dataset_dir`, or paths."""
     val_dataset_dir: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
-    """Where the sets are. Unset, beside the training parts."""
+    """The folder of the sets. By default, they lie beside the training parts."""
     val_protocol: Literal["auto", "all-pairs"] = "auto"
     """`all-pairs` scores every pair of labelled parts, in place of their top-1 and top-5."""
     val_every: int | None = Field(None, ge=1)
-    """Steps between validations. Unset, `val_every_epochs`."""
+    """Steps between validations. By default, `val_every_epochs`."""
     val_every_epochs: float = Field(1, gt=0)
     """Epochs between validations."""
     val_batch_size: int = Field(64, ge=1)
@@ -456,11 +461,11 @@ class TrackerSettings(Section):
     sacred_mongo_host: Annotated[str | None, Mark.SECRET] = None
     """Sacred's MongoDB: a host or `mongodb://user@host`, with `$ONEFLOW_FACE_MONGO_PASSWORD`."""
     sacred_mongo_port: int = Field(27017, ge=1, le=65535)
-    """That server's port."""
+    """MongoDB's port."""
     sacred_mongo_db: str = "sacred"
-    """The database on that server."""
+    """The name of the MongoDB database."""
 
-    # No field, so that no dump and no repr holds them.
+    # The secrets are not a field, so that no dump and no repr holds them.
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def secrets(self) -> dict[str, str]:
@@ -480,11 +485,11 @@ class TrackerSettings(Section):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _part_secrets(cls, given: Any, build: Callable[[Any], TrackerT]) -> TrackerT:
+    def _split_secrets(cls, given: Any, build: Callable[[Any], TrackerT]) -> TrackerT:
         host = given.get("sacred_mongo_host") if isinstance(given, dict) else None
         if not isinstance(host, str):
             return build(given)
-        public, secrets = part_secrets(host)
+        public, secrets = split_secrets(host)
         settings = build(given | {"sacred_mongo_host": public})
         settings._secrets = secrets
         return settings
@@ -524,7 +529,7 @@ class Settings(
                 f"head_optimizer=rowwise only turns centres, and loss={self.loss} must also "
                 "lengthen them. Use head_optimizer=plain, or loss=nsoftmax."
             )
-        # The job knows more: torchrun may add ranks, and the schedule says when freezing ends.
+        # Otherwise `Schedule` checks it, once the rank count and the run's length are known.
         if not (self.sync_bn or self.freeze_backbone_steps):
             yield from self.single_image_problems()
 
@@ -538,7 +543,7 @@ class Settings(
         return self.trains_batch_norm_on_one_image and not self.freeze_backbone_steps
 
     def single_image_problems(self) -> Iterator[str]:
-        """Every built-in network ends in a BatchNorm, which gets one value from each image."""
+        """Yield a message if a built-in network's last BatchNorm would train on one value."""
         if self.trains_batch_norm_on_one_image and self.network in NETWORKS:
             yield (
                 f"batch_size is 1, but the BatchNorm of {self.network} cannot train on one image. "

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
         # Refuse what can be refused before the run's files are touched or the head allocated.
         check_engine(settings)
         if context.rank == 0:
-            check_requeue(Path(settings.output or ".").expanduser())
+            check_requeue(settings.run_folder)
         inputs = open_inputs(settings, context)
         teacher, images = open_teacher(settings, context), inputs.training_data
         check_memory(settings, images.num_classes, len(images), context, teacher)
@@ -88,7 +87,7 @@ def _set_up(
     stack: ExitStack,
 ) -> Loop:
     """Lock the run folder on rank 0, open the engine with its first state, and build the loop."""
-    folder, run = Path(settings.output or ".").expanduser(), None
+    folder, run = settings.run_folder, None
     if context.rank == 0:
         run = stack.enter_context(
             closing(RunFolder(folder, context.launch_id, lock=settings.lock_output))

@@ -54,7 +54,7 @@ class RunFolder:
         self._mark = self._lock.read(100)
         self.restarted = bool(launch_id) and self._mark == launch_id
         """True if an earlier attempt of the same launch began the run here."""
-        self.was_begun = self.restarted or bool(_MARK.fullmatch(self._mark)) or _is_copy(path)
+        self.was_begun = self.restarted or bool(_MARK.fullmatch(self._mark)) or _a_job_wrote(path)
         """True if any job has begun a run here, so that the files are not the user's own."""
 
     def holds_run(self) -> bool:
@@ -169,8 +169,11 @@ class RunFolder:
             self._lock.close()
 
 
-def _is_copy(folder: Path) -> bool:
-    """Whether it is a run without its hidden lock, as `cp -r a/* b` leaves one."""
+def _a_job_wrote(folder: Path) -> bool:
+    """Return whether the files prove that a job wrote them, so that another may replace them.
+
+    This matters where the hidden lock file is missing, as after `cp -r a/* b`.
+    """
     config = folder / run_files.CONFIG
     if config.exists():
         try:

@@ -144,7 +144,7 @@ def test_a_preset_loads_silently_from_anywhere(name, tmp_path, monkeypatch, capl
     [("emore", 85742), ("ms1m-retinaface-t1", 93431), ("glint360k", 360232), ("webface", 10572)],
 )
 def test_every_dataset_has_three_presets(dataset, classes, network):
-    settings = load_settings(f"{dataset}_{network}")
+    settings = load_settings(f"{dataset.replace('ms1m-retinaface-t1', 'ms1mv3')}_{network}")
     assert (settings.dataset, settings.num_classes, settings.network) == (dataset, classes, network)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from oneflow_face.config.load import load_settings
-from oneflow_face.config.losses import LOSSES, Loss, true_name
+from oneflow_face.config.losses import LOSSES, Loss, name_for_margins
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.oneflow.support import check_settings
 from oneflow_face.engines.torch.head.margin import MARGINS, Margin
@@ -16,7 +16,7 @@ def test_a_loss_keeps_its_name_and_has_its_keys_and_margin_function(name):
 
 
 def test_a_new_loss_with_arcfaces_numbers_never_becomes_arcface(monkeypatch):
-    assert true_name("mine", 1, 0.5, 0) == "mine"
+    assert name_for_margins("mine", 1, 0.5, 0) == "mine"
     monkeypatch.setitem(LOSSES, "combined", Loss("unwritten", LOSSES["arcface"].numbers))
     settings = load_settings("base", {"loss": "combined"})
     with pytest.raises(KeyError, match="unwritten"):

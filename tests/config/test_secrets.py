@@ -10,7 +10,7 @@ from oneflow_face.config.secrets import (
     MONGO_OPTIONS,
     MONGO_PASSWORD,
     mongo_login,
-    part_secrets,
+    split_secrets,
     without_passwords,
 )
 from oneflow_face.config.settings import Settings
@@ -64,7 +64,7 @@ def test_the_environment_gives_the_password_or_is_asked_for_it(monkeypatch):
     ],
 )
 def test_an_address_with_no_secret_is_used_as_it_is(address):
-    assert part_secrets(address) == (address, {})
+    assert split_secrets(address) == (address, {})
     assert mongo_login(address, {}) == {"host": address}
 
 
@@ -74,9 +74,9 @@ def test_an_address_with_no_secret_is_used_as_it_is(address):
 )
 def test_secret_options_are_kept_apart_too(option):
     address = f"mongodb://db/?tls=true&{option}"
-    public, secrets = part_secrets(address)
+    public, secrets = split_secrets(address)
     assert "hunter2" not in public
-    assert part_secrets(public) == (public, {})
+    assert split_secrets(public) == (public, {})
     assert mongo_login(public, secrets) == {"host": address}
     with pytest.raises(UserError, match=MONGO_OPTIONS):
         mongo_login(public, {})
@@ -89,8 +89,8 @@ def test_any_password_is_parted_as_pymongo_reads_it():
         servers = rng.choice(["db", "a:1,b:2/x", "[::1]:5/?appName=a"])
         address = f"mongodb://me:{quote_plus(password)}@{servers}"
         found = {MONGO_PASSWORD: parser.parse_uri(address)["password"]}
-        assert part_secrets(address) == (f"mongodb://me@{servers}", found)
-        assert part_secrets(f"mongodb://me:{password}@{servers}")[0] == f"mongodb://me@{servers}"
+        assert split_secrets(address) == (f"mongodb://me@{servers}", found)
+        assert split_secrets(f"mongodb://me:{password}@{servers}")[0] == f"mongodb://me@{servers}"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What a config file of arcface_torch means beyond what it says."""
+"""The settings that arcface_torch's trainers apply although their config files omit them."""
 
 import logging
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _DALI_AUGMENTATION = {"aug_low_resolution": 0.1, "aug_blur": 0.2}
 
 
 def dialect_of(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Dialect | None:
-    """Which of its trainers the file is for, with what that does whatever the file says."""
+    """Return the arcface_torch trainer that a file was written for, or None if it is ours."""
     keys = values.keys()
     if keys & _OUR_SCHEDULE_KEYS:
         return None
@@ -43,14 +43,14 @@ def dialect_of(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Diale
 
 
 def drop_sgd_momentum(config: LayeredConfig) -> None:
-    """Its `momentum` is left over from SGD, and never reaches AdamW."""
+    """Drop a file's `momentum` under AdamW, because arcface_torch passes it only to SGD."""
     in_a_file = not config.on_command_line("momentum")
     if config["optimizer"] == "adamw" and in_a_file and config["momentum"] != 0.9:
         config.drop("momentum", "arcface_torch's AdamW has a first beta of 0.9")
 
 
 def count_in_steps(config: LayeredConfig) -> None:
-    """Its intervals count forward passes, of which a step has `gradient_acc`."""
+    """Convert arcface_torch's intervals, which count forward passes, into optimiser steps."""
     for key, spelling in _COUNTED_IN_PASSES.items():
         entry = config.entries.get(key)
         if entry and entry.value and entry.spelling == spelling:
@@ -58,7 +58,7 @@ def count_in_steps(config: LayeredConfig) -> None:
 
 
 def replace_dali_aug(config: LayeredConfig) -> None:
-    entry = config.take("dali_aug")
+    entry = config.pop("dali_aug")
     if entry and entry.value:
         for key, share in _DALI_AUGMENTATION.items():
             if entry.priority > config.priority(key):

@@ -17,7 +17,7 @@ class Dialect:
     implied: Mapping[str, Any]
 
     def layer(self, path: Path) -> Layer:
-        """To be the lowest of its config."""
+        """Return the implied settings as a layer, which must be the config's lowest."""
         return Layer(str(path), self.implied, explicit=False)
 
     def announce(self, path: Path, config: LayeredConfig) -> None:

@@ -42,12 +42,12 @@ OLD_SETS = ("lfw", "cfp_fp", "agedb_30")
 
 
 class OlderKeys(BaseModel):
-    """Keys that take more than a new name to become settings."""
+    """Older keys whose values must be translated, and not just renamed."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     train_unit: Literal["batch", "epoch"] = "batch"
-    """What the next three keys count."""
+    """The unit of the next three keys."""
     train_iter: float = Field(gt=0)
     """`total_steps` or `num_epoch`."""
     iter_num_in_snapshot: float = Field(gt=0)
@@ -63,13 +63,13 @@ class OlderKeys(BaseModel):
     rec: str | None
     """`synthetic` turns `use_synthetic_data` on. Anything else is `ofrecord_path`."""
     dali_aug: bool
-    """On, `aug_low_resolution` is 0.1 and `aug_blur` 0.2."""
+    """True sets `aug_low_resolution=0.1` and `aug_blur=0.2`."""
     models_root: Annotated[str | None, Mark.PATH, Mark.WRITTEN]
     """The folder in which the run folder is made, in place of `runs`."""
     do_validation_while_train: bool
-    """Off, `val_targets` is emptied."""
+    """False empties `val_targets`."""
     eval_ofrecord_path: Annotated[str | None, Mark.PATH]
-    """`val_dataset_dir`. It beats that key in any file."""
+    """`val_dataset_dir`, which it overrides in any file."""
     lfw_dataset_dir: Annotated[str | None, Mark.PATH]
     """The path of `lfw` in `val_targets`."""
     cfp_fp_dataset_dir: Annotated[str | None, Mark.PATH]
@@ -77,7 +77,7 @@ class OlderKeys(BaseModel):
     agedb_30_dataset_dir: Annotated[str | None, Mark.PATH]
     """The path of `agedb_30` in `val_targets`."""
     nvprof_on: bool
-    """Off, there is no trace. On without a range, steps 11 to 20 are traced."""
+    """False turns tracing off. True without a range traces steps 11 to 20."""
     nvprof_start_batch: int | None
     """`profile_start` in steps. A negative number leaves it unset, here and below."""
     nvprof_stop_batch: int | None
@@ -114,7 +114,7 @@ NO_EFFECT = {key: why for why, keys in _WITHOUT_EFFECT.items() for key in keys}
 # Keys of NO_EFFECT for which any other value would ask for different training.
 ONLY_VALUE: dict[str, Any] = {"input_channel": 512}
 
-# Older files' ways to say "the default".
+# Older files use these values to ask for the default.
 MEANS_DEFAULT: dict[str, tuple[Any, ...]] = {
     "warmup_epoch": (-1,),
     "num_image": ("forget",),

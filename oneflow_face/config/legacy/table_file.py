@@ -24,7 +24,7 @@ def is_table_file(file: PythonFile) -> bool:
 
 
 def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> tuple[Layer, str]:
-    """The rows that the overrides name, or else those of `default`, and a name for the run."""
+    """Return the rows that the overrides or `default` name as a layer, and a name for the run."""
     rows = {table: _row_name(file, table, overrides) for table in TABLES}
     values = _generated(file, rows) | rows
     values["network"] = _network(file, values.pop("net_name", None), rows["network"])
@@ -35,8 +35,8 @@ def choose_rows(file: PythonFile, overrides: Mapping[str, Any]) -> tuple[Layer, 
     return Layer(str(file.path), values, file.lines), run_name
 
 
-def share_validation_batch(config: LayeredConfig) -> None:
-    """With a table file, `val_batch_size` is global."""
+def divide_validation_batch(config: LayeredConfig) -> None:
+    """Make `val_batch_size` a size per rank, because a table file's is global."""
     entry = config.entries.get("val_batch_size")
     if entry and entry.spelling == "val_batch_size":
         ranks = config["num_nodes"] * config["device_num_per_node"]
@@ -44,10 +44,11 @@ def share_validation_batch(config: LayeredConfig) -> None:
 
 
 def _drop_global_validation_batch(file: PythonFile, values: dict[str, Any]) -> None:
-    """A file works it out from the batch per rank, for ranks that the overrides may change."""
+    """Drop the global size that a file derived, as the overrides may change its rank count."""
+    per_node = "gpu_num_per_node" if "gpu_num_per_node" in values else "device_num_per_node"
     total, each, nodes, devices = (
         typed_value(ALIASES.get(key, key), values.get(key, 1), f"{key} ({file.path})")
-        for key in ("val_batch_size", "val_batch_size_per_device", "num_nodes", _devices(values))
+        for key in ("val_batch_size", "val_batch_size_per_device", "num_nodes", per_node)
     )
     del values["val_batch_size"]
     if total not in (each * devices, each * devices * nodes):
@@ -57,10 +58,6 @@ def _drop_global_validation_batch(file: PythonFile, values: dict[str, Any]) -> N
             file.path,
             each,
         )
-
-
-def _devices(values: Mapping[str, Any]) -> str:
-    return "gpu_num_per_node" if "gpu_num_per_node" in values else "device_num_per_node"
 
 
 def _row_name(file: PythonFile, table: str, overrides: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ from oneflow_face.config.losses import LOSS_KEYS
 from oneflow_face.errors import UserError
 
 _ONEFLOW_FACE_KEYS = {"eval_ofrecord_path", "train_data_part_num", "part_name_suffix_length"}
-# The settings that a key becomes, in steps and in epochs.
+# Each key becomes the first of its settings if it counts steps, and the second for epochs.
 _IN_TRAIN_UNITS = {
     "train_iter": ("total_steps", "num_epoch"),
     "iter_num_in_snapshot": ("checkpoint_every", "checkpoint_every_epochs"),
@@ -30,7 +30,7 @@ def translate(config: LayeredConfig) -> None:
 def adjust_older_mobilefacenet(
     config: LayeredConfig, values: Mapping[str, Any], origin: str
 ) -> None:
-    """In the earlier oneflow_face, mbf was y1, and ended in GDC whatever `fc_type` said."""
+    """Allow for the earlier oneflow_face, whose mbf was y1 and always ended in GDC."""
     older = _ONEFLOW_FACE_KEYS & values.keys() or str(values.get("warmup_epoch")) == "-1"
     if not older or "margin_list" in values or config["network"] not in ("mbf", "y1"):
         return
@@ -47,13 +47,15 @@ def _units(config: LayeredConfig) -> None:
     if not any(key in config for key in _IN_TRAIN_UNITS):
         config.drop("train_unit", "nothing is counted in it")
     for key, (steps, epochs) in _IN_TRAIN_UNITS.items():
-        if entry := config.take(key):
-            config.offer(epochs if config["train_unit"] == "epoch" else steps, entry.value, entry)
-    config.take("train_unit")
+        if entry := config.pop(key):
+            config.put_if_higher(
+                epochs if config["train_unit"] == "epoch" else steps, entry.value, entry
+            )
+    config.pop("train_unit")
 
 
 def _global_batch(config: LayeredConfig) -> None:
-    entry = config.take("train_batch_size")
+    entry = config.pop("train_batch_size")
     if not entry:
         return
     ranks, passes = config["num_nodes"] * config["device_num_per_node"], config["gradient_acc"]
@@ -72,19 +74,19 @@ def _global_batch(config: LayeredConfig) -> None:
 
 
 def _margins(config: LayeredConfig) -> None:
-    if entry := config.take("margin_list"):
+    if entry := config.pop("margin_list"):
         for key, margin in zip(LOSS_KEYS[1:], entry.value, strict=True):
             if entry.priority > config.priority(key):
                 config.put(key, margin, entry)
 
 
 def _batch_norm(config: LayeredConfig) -> None:
-    if entry := config.take("bn_is_training"):
-        config.offer("freeze_bn", not entry.value, entry)
+    if entry := config.pop("bn_is_training"):
+        config.put_if_higher("freeze_bn", not entry.value, entry)
 
 
 def _rec(config: LayeredConfig) -> None:
-    entry = config.take("rec")
+    entry = config.pop("rec")
     if not entry or entry.value is None:
         return
     if entry.value == "synthetic":
@@ -95,23 +97,23 @@ def _rec(config: LayeredConfig) -> None:
     elif config["ofrecord_path"] and not entry.on_command_line:
         config.note_unused(entry, f"training reads ofrecord_path, {config['ofrecord_path']}")
     elif config["ofrecord_path"]:
-        config.offer("ofrecord_path", entry.value, entry)
+        config.put_if_higher("ofrecord_path", entry.value, entry)
     else:
         config.put("ofrecord_path", entry.value, entry)
 
 
 def _validation(config: LayeredConfig) -> None:
-    folder = config.take("eval_ofrecord_path")
+    folder = config.pop("eval_ofrecord_path")
     overridden = config.on_command_line("val_dataset_dir")
     if folder and folder.value and (folder.on_command_line or not overridden):
         if config["val_dataset_dir"] != folder.value:
             config.drop("val_dataset_dir", "eval_ofrecord_path beats it")
         config.put("val_dataset_dir", folder.value, folder)
-    switch = config.take("do_validation_while_train")
+    switch = config.pop("do_validation_while_train")
     if switch and not switch.value and switch.priority >= config.priority("val_targets"):
         config.put("val_targets", (), switch)
     for name in OLD_SETS:
-        entry = config.take(f"{name}_dataset_dir")
+        entry = config.pop(f"{name}_dataset_dir")
         if entry and entry.value and name in config["val_targets"]:
             targets = [
                 entry.value if target == name else target for target in config["val_targets"]
@@ -123,7 +125,7 @@ def _validation(config: LayeredConfig) -> None:
 
 def _nvprof(config: LayeredConfig) -> None:
     _nvprof_range(config)
-    switch = config.take("nvprof_on")
+    switch = config.pop("nvprof_on")
     if not switch:
         return
     if not switch.value:
@@ -143,17 +145,17 @@ def _nvprof_range(config: LayeredConfig) -> None:
         (end, unit): entry
         for unit, word in (("step", "batch"), ("epoch", "epoch"))
         for end in ("start", "stop")
-        if (entry := config.take(f"nvprof_{end}_{word}"))
+        if (entry := config.pop(f"nvprof_{end}_{word}"))
         and entry.value is not None
         and entry.value >= 0
     }
     if not bounds:
         return
     (_, unit), highest = max(bounds.items(), key=lambda bound: bound[1].priority)
-    config.offer("profile_unit", unit, highest)
+    config.put_if_higher("profile_unit", unit, highest)
     for (end, own_unit), entry in bounds.items():
         if own_unit == config["profile_unit"]:
-            config.offer(f"profile_{end}", max(entry.value, 1), entry)
+            config.put_if_higher(f"profile_{end}", max(entry.value, 1), entry)
         elif own_unit != unit and entry.priority == highest.priority and entry.value > 1:
             raise UserError(
                 f"{highest.label} and {entry.label} bound the trace in two units. "

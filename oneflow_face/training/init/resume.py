@@ -47,7 +47,7 @@ def latest_checkpoint(settings: Settings, launch_id: str) -> tuple[Path, Manifes
 
     Rank 0 calls this alone, before it has locked the run folder for the job.
     """
-    folder = Path(settings.output or ".").expanduser()
+    folder = settings.run_folder
     if folder.exists():
         with closing(RunFolder(folder, launch_id, lock=settings.lock_output)) as run:
             paths = _candidate_paths(settings, settings.model_load_dir, run)
