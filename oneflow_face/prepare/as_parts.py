@@ -12,7 +12,8 @@ from typing import cast
 from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source
-from oneflow_face.prepare.convert.convert import DEFAULT_IMAGE_SIZE, convert
+from oneflow_face.prepare.convert.convert import convert
+from oneflow_face.prepare.convert.options import DEFAULT_IMAGE_SIZE
 from oneflow_face.system import atomic
 from oneflow_face.system.cache import cache_path, is_writable
 from oneflow_face.system.destination import create_folder, restrict
@@ -24,7 +25,10 @@ _STAMP = "source.json"
 
 
 def as_parts(source: Source, image_size: int = DEFAULT_IMAGE_SIZE) -> OFRecordImages:
-    """One process converts, while the others wait for it. Packed images keep their own size."""
+    """Open a source as OFRecord parts, converting it unless a current copy exists.
+
+    One process converts while the others wait. Only loose images are resized to `image_size`.
+    """
     if source.reader is OFRecordImages:
         return OFRecordImages(source.path, source.options)
     path = Path(os.path.abspath(source.path))  # noqa: PTH100 - a link's copy lies beside the link.
@@ -33,7 +37,7 @@ def as_parts(source: Source, image_size: int = DEFAULT_IMAGE_SIZE) -> OFRecordIm
     places = [place.with_name(f"{place.name}-{size}") if size else place for place in places]
     for place in places:
         with suppress(OSError):
-            if (place / _STAMP).is_file():  # The source may have been closed since it was copied.
+            if (place / _STAMP).is_file():  # The source may have been made private since.
                 restrict(place, like=_originals(source))
     stamp = _stamp(source)
     if not (copy := _current_copy(places, stamp)):
@@ -44,7 +48,10 @@ def as_parts(source: Source, image_size: int = DEFAULT_IMAGE_SIZE) -> OFRecordIm
 
 
 def _originals(source: Source) -> list[Path] | None:
-    """List the files whose readers may read the copy. That of loose images is always private."""
+    """List the files that someone must be able to read to be allowed to read the copy.
+
+    Loose images give None, which makes their copy private.
+    """
     if issubclass(source.reader, LooseImages):
         return None
     return [source.path, *source.sidecars, *filter(Path.is_file, source.folder.glob("*.bin"))]
@@ -87,7 +94,7 @@ def _stamp(source: Source) -> str:
         "options": source.options.given(),
     }
     if issubclass(source.reader, LooseImages):
-        # A folder or a list says nothing of changes to its images, so each is asked.
+        # A folder or a list says nothing of changes to its images, so each file is checked.
         images, digest = cast(LooseImages, source.open()), hashlib.sha256()
         for row in range(len(images)):
             with suppress(OSError):
@@ -100,6 +107,6 @@ def _stamp(source: Source) -> str:
 def _has_room(copy: Path, size: int) -> bool:
     folder = copy if copy.is_dir() else copy.parent
     usage = shutil.disk_usage(folder)
-    # Only its owner could close a copy that another user made.
+    # Another user's copy is not reused, as only its owner could make it private.
     is_ours = not copy.is_dir() or copy.stat().st_uid == os.geteuid()
     return is_ours and is_writable(folder) and (usage.free > 1.05 * size or not usage.total)

@@ -15,7 +15,7 @@ from oneflow_face.inference.embed import unit
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.prepare.inspect import inspect
+from oneflow_face.prepare.inspect.inspect import inspect
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.source import ModelSource
 from tests.weights.foreign.makers import FACES, PROBES, as_trained, planes

@@ -9,7 +9,7 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.export.model import _WRITERS, export_model
 from oneflow_face.inference.model import open_model
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.prepare.inspect import inspect
+from oneflow_face.prepare.inspect.inspect import inspect
 from oneflow_face.weights.foreign.oneflow_folder import write_oneflow_folder
 from oneflow_face.weights.model_file import save_model
 from oneflow_face.weights.source import ModelSource

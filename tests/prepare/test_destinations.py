@@ -7,7 +7,7 @@ import pytest
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
-from oneflow_face.prepare.inspect import inspect
+from oneflow_face.prepare.inspect.inspect import inspect
 from oneflow_face.prepare.make_pairs import make_pairs
 from tests.data.samples import files_in, numbered, write_parts, write_people, write_rec
 

@@ -10,7 +10,7 @@ from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
-from oneflow_face.prepare.inspect import inspect
+from oneflow_face.prepare.inspect.inspect import inspect
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.model_file import save_model
 from tests.conftest import ROOT

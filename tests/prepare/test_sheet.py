@@ -4,7 +4,7 @@ from PIL import Image
 
 from oneflow_face.data.images.normalise import encode
 from oneflow_face.errors import UserError
-from oneflow_face.prepare.inspect import write_sheet
+from oneflow_face.prepare.inspect.sheet import write_sheet
 
 
 def test_a_sheet_shows_each_image_and_marks_the_unreadable(tmp_path):

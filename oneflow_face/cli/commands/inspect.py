@@ -27,7 +27,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Describe a dataset, pair set, checkpoint, run or model."""
-    from oneflow_face.prepare.inspect import inspect
+    from oneflow_face.prepare.inspect.inspect import inspect
 
     facts = inspect(path, verify=verify, sheet=sheet, overwrite=overwrite, reading=reading)
     print_result(facts, _table(facts), as_json=as_json)

@@ -1,1 +1,1 @@
-"""Packing datasets as OFRecord parts, and unpacking them."""
+"""Pack datasets as OFRecord parts, and unpack them."""

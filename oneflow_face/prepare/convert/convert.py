@@ -1,8 +1,7 @@
-"""From the datasets that people have to OFRecord parts, and back."""
+"""Convert the datasets that people have to OFRecord parts, and back."""
 
 import logging
 import shutil
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,33 +14,28 @@ from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.missing import check_readable, report_skipped
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source, check_options, find_source
-from oneflow_face.data.datasets.recordio import before_conversion
+from oneflow_face.data.datasets.recordio import RecordIOImages, before_conversion, listing_checksums
 from oneflow_face.data.formats.dataset_folder import (
-    MANIFEST,
-    NAME_MAP,
     SKIPPED,
-    SPLITS,
-    read_dataset_manifest,
-    read_name_map,
-    write_manifest,
-    write_name_map,
-    write_skipped,
 )
-from oneflow_face.data.formats.source_paths import SUFFIX, is_paths_file, paths_file, write_paths
+from oneflow_face.data.formats.source_paths import SUFFIX, paths_file, write_paths
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.audit.fixes import Fixes, read_fixes
-from oneflow_face.prepare.convert.destination import Destination, open_destination
+from oneflow_face.prepare.convert.destination import (
+    check_replaceable,
+    check_space,
+    keeps_name_map,
+    open_destination,
+)
 from oneflow_face.prepare.convert.fixed import FixedImages
 from oneflow_face.prepare.convert.marks import Mark
 from oneflow_face.prepare.convert.merge import MergedSources, check_merge
-from oneflow_face.prepare.convert.plan import ConvertOptions, SplitPlan, make_plan
+from oneflow_face.prepare.convert.options import DEFAULT_IMAGE_SIZE, ConvertOptions
+from oneflow_face.prepare.convert.plan import make_plan
 from oneflow_face.prepare.convert.write import (
-    write_folders,
-    write_held_out,
-    write_parts,
-    write_recordio,
+    write_splits,
+    write_tables,
 )
-from oneflow_face.system import atomic
 from oneflow_face.system.destination import check_output_folder
 
 if TYPE_CHECKING:
@@ -49,17 +43,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DEFAULT_IMAGE_SIZE = 112
-
-_TRAINING_FILES = {"ofrecord": ["train"], "rec": ["train.rec", "train.idx", "property"]}
-
 
 class _Prepared(NamedTuple):
     images: Images
     marks: np.ndarray
     """The `Mark` of each image."""
-    counts: dict[str, int]
-    """Of the photos with no face, and of what the fixes did."""
+    no_face: int
+    """How many photos were left out for having no face."""
 
 
 def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[str, Any]:
@@ -67,12 +57,16 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
     options, paths = ConvertOptions(**choices), [Path(source).expanduser() for source in sources]
     with open_destination(check_output_folder(destination)) as target:
         found = _find_sources(paths, target.folder, options)
-        replaced = _check_destination(target, found, options)
+        replaced = check_replaceable(target, found, options)
         detector = _open_detector(options.detector)
+        # Parts beside their .rec record the files that list its images, to notice a later edit.
+        recs = [each for each in found if each.reader is RecordIOImages]
+        rec = next((each.path for each in recs if each.folder.samefile(target.folder)), None)
+        checksums = {"source_checksums": listing_checksums(rec)} if rec else {}
         opened = [source.open() for source in found]
         check_merge(opened, options.reading)
         fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
-        pair_sets = _name_pair_sets(opened, target.folder, _held_out(options))
+        pair_sets = _name_pair_sets(opened, target.folder, options.held_out_names)
         copies = _with_their_paths(pair_sets)
         target.check_free(copies, paths, options.overwrite)
 
@@ -83,20 +77,20 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         merge_names = options.reading.shared_names == "merge"
         merged = MergedSources([each.images for each in ready], merge_names=merge_names)
         plan = make_plan(merged, options)
-        keeps_name_map = _keeps_name_map(target.folder, plan)
-        _check_space(target.folder, merged, plan)
-        splits, packed, written = _write_splits(target.new, merged, plan, options)
+        with_names = not keeps_name_map(target.folder, renumbered=plan.renumbered)
+        check_space(target.folder, int(merged.lengths[plan.rows["train"]].sum(dtype=np.int64)))
+        written = write_splits(target.new, merged, plan, options)
         if any(source.has_paths for source in opened):
             folders = [source.root for source in opened]
-            for path, rows in packed.items():
+            for path, rows in written.packed.items():
                 write_paths(path, merged.source_paths(rows, folders), merged.lengths[rows])
         facts = {
             "images": len(plan.rows["train"]),
             "classes": len(plan.people),
             "num_classes": int(plan.labels.max()) + 1,
-            "splits": splits,
+            "splits": written.counts,
             "pair_sets": sorted(Path(name).stem for name in pair_sets),
-            **_count_changes(ready, written, options),
+            **_count_changes(ready, written.rows, options),
             "skipped": len(plan.skipped),
             "metadata_records": sum(source.metadata_records for source in opened),
             "sources": [str(path) for path in paths],
@@ -107,68 +101,13 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         for name, path in copies.items():
             shutil.copyfile(path, target.new / name)
         if options.to != "folders":
-            _write_tables(target.new, merged, plan, facts, with_names=not keeps_name_map)
+            write_tables(target.new, merged, plan, facts | checksums, with_names=with_names)
         target.publish(replaced)
     table = f"a conversion to OFRecord lists them in {SKIPPED}"
     if options.to != "folders":
         table = f"all are in {target.folder / SKIPPED}"
     report_skipped(plan.skipped, table)
     return {"destination": str(destination), **facts}
-
-
-def _check_destination(
-    target: Destination, sources: Sequence[Source], options: ConvertOptions
-) -> set[str]:
-    """Refuse before any long work, and return the entries that the new dataset replaces."""
-    if options.to == "folders":
-        if target.entries():
-            raise UserError(
-                f"{target.folder} is not empty, and folders of images are never replaced, even "
-                "with --overwrite. Choose another DEST."
-            )
-        return set()
-    manifest = read_dataset_manifest(target.folder)
-    earlier = set(map(str, manifest.get("files", [])))
-    ours = earlier | ({MANIFEST} if manifest else set())
-    packed = [_TRAINING_FILES[options.to][0], *_held_out(options)]
-    tables = {MANIFEST, NAME_MAP, SKIPPED, *(name + SUFFIX for name in packed)}
-    in_place = any(each.folder.samefile(target.folder) for each in sources)
-    if in_place and _is_users_name_map(target.folder) and read_name_map(target.folder / NAME_MAP):
-        tables.remove(NAME_MAP)
-    ours |= {name for name in tables if is_paths_file(target.folder / name)}  # As `pairs` writes.
-    if foreign := sorted(tables & set(target.entries()) - ours):
-        raise UserError(
-            f"{target.folder / foreign[0]} is in the way: no conversion wrote it, so even "
-            "--overwrite leaves it. Move it, or choose another DEST."
-        )
-    names = {*tables, *_TRAINING_FILES[options.to], *packed, *earlier}
-    prefix = options.reading.source_prefix
-    inputs = [parts_folder(source.path, prefix) or source.path for source in sources]
-    others = [options.reading.landmarks, options.fixes, options.detector]
-    target.check_free(names, [*inputs, *others], options.overwrite)
-    return names
-
-
-def _is_users_name_map(folder: Path) -> bool:
-    written = read_dataset_manifest(folder).get("files", [])
-    return (folder / NAME_MAP).is_file() and NAME_MAP not in written
-
-
-def _keeps_name_map(folder: Path, plan: SplitPlan) -> bool:
-    """A source's own `classes.csv` is never replaced, so in its folder the labels must stay."""
-    if not _is_users_name_map(folder):
-        return False
-    if plan.renumbered:
-        raise UserError(
-            f"This conversion gives people new labels, and would replace {folder / NAME_MAP}, "
-            "which names them by their old ones. Choose another DEST."
-        )
-    return True
-
-
-def _held_out(options: ConvertOptions) -> list[str]:
-    suffix = ".bin" if options.split_by == "identity" else ""
-    return [name + suffix for name in SPLITS[1:]] if options.split is not None else []
 
 
 def _find_sources(
@@ -183,10 +122,10 @@ def _find_sources(
         )
     sources = []
     for path in paths:
-        # In place, the parts are an earlier result, which this one replaces.
+        # When converting in place, any parts there are an earlier result and not the source.
         given = before_conversion(path) if path.resolve() == destination.resolve() else path
         source = find_source(given, options.reading)
-        if source.reader is FolderImages:  # In there, the dataset would pass for a person.
+        if source.reader is FolderImages:  # Inside it, the result would pass for a person.
             check_output_folder(destination, outside=[path])
         if source.reader is OFRecordImages and parts_folder(path / "val"):
             log.warning("Only the training parts of %s are converted.", path)
@@ -210,7 +149,7 @@ def _open_detector(name: str | Path | None) -> "Detector | None":
 def _name_pair_sets(
     sources: Sequence[Images], destination: Path, reserved: Collection[str]
 ) -> dict[str, Path]:
-    """A file name for each set to be copied. A name that is taken gets a number."""
+    """Choose a file name for each pair set that is copied. A name that is taken gets a number."""
     named: dict[str, Path] = {}
     for path in dict.fromkeys(path for source in sources for path in source.pair_sets):
         if path.parent.samefile(destination):
@@ -237,8 +176,11 @@ def _prepare(
     detector: "Detector | None",
     fixes: Fixes | None,
 ) -> _Prepared:
-    """Loose files are always normalised, and packed images if a size or a detector is given."""
-    images, rows, marks, counts = source, None, np.zeros(len(source), np.uint8), {}
+    """Normalise a source's images, and apply the fixes.
+
+    Packed images are copied as they are, unless a size or a detector is given.
+    """
+    images, rows, marks, no_face = source, None, np.zeros(len(source), np.uint8), 0
     if source.lengths is None or options.image_size or detector:
         # These are slow to load.
         from oneflow_face.data.datasets.whole_photos import check_cropped
@@ -247,91 +189,32 @@ def _prepare(
         size = options.image_size or DEFAULT_IMAGE_SIZE
         if not detector:
             check_cropped(source, size, options.reading)
-        # What only decides whether to go on does not make an interrupted conversion start again.
+        # Options that change no spooled image must not restart an interrupted conversion.
         reading = replace(options.reading, max_missing=0)
         request = repr(replace(options, overwrite=False, fixes=None, reading=reading))
         images = spooled = SpooledImages(source, size, spool, request, detector)
-        rows, marks, counts = spooled.source_rows, spooled.marks, {"no_face": spooled.no_face}
+        rows, marks, no_face = spooled.source_rows, spooled.marks, spooled.no_face
         check_readable(spooled.unreadable, len(source), source.path, options.reading)
     if fixes:
-        rows = np.arange(len(source)) if rows is None else rows
-        images = fixed = FixedImages(images, rows, fixes)
-        marks, counts = marks[~np.isin(rows, list(fixes.dropped))], counts | fixed.counts
-    return _Prepared(images, marks, counts)
+        images = fixed = FixedImages(
+            images, np.arange(len(source)) if rows is None else rows, fixes
+        )
+        marks = marks[fixed.rows]
+    return _Prepared(images, marks, no_face)
 
 
 def _count_changes(
     ready: Sequence[_Prepared], written: np.ndarray, options: ConvertOptions
 ) -> dict[str, int]:
-    """Count what was done to the images at the merged rows `written`, and to the sources."""
+    """Count what was done to the sources, and to the images at the merged rows `written`."""
     marks = np.concatenate([each.marks for each in ready])[written]
     marked = {mark: int(np.count_nonzero(marks & mark)) for mark in Mark}
-    counts = Counter[str]()
-    for each in ready:
-        counts.update(each.counts)
     warn_of_scaling(marked[Mark.SCALED], options.image_size or DEFAULT_IMAGE_SIZE)
-    no_face = counts.pop("no_face", 0)
-    facts = {"re_encoded": marked[Mark.RE_ENCODED], **counts}
+    facts = {"re_encoded": marked[Mark.RE_ENCODED]}
+    if isinstance(fixed := ready[0].images, FixedImages):  # Fixes are for a single source.
+        facts |= fixed.counts
     if options.detector is not None:
         from oneflow_face.inference.detector import report_faces
 
-        facts |= report_faces(no_face, marked[Mark.SEVERAL_FACES])
+        facts |= report_faces(sum(each.no_face for each in ready), marked[Mark.SEVERAL_FACES])
     return facts
-
-
-def _check_space(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
-    needed = int(merged.lengths[plan.rows["train"]].sum(dtype=np.int64))
-    usage = shutil.disk_usage(folder)
-    if usage.total and needed > usage.free:
-        raise UserError(
-            f"The dataset needs over {needed / 2**20:,.0f} MiB, and {folder} has "
-            f"{usage.free / 2**20:,.0f} MiB free. Make room, or choose another DEST."
-        )
-
-
-def _write_splits(
-    folder: Path, merged: MergedSources, plan: SplitPlan, options: ConvertOptions
-) -> tuple[dict[str, dict[str, int]], dict[Path, np.ndarray], np.ndarray]:
-    """Return each split's counts, the rows of each packed file or folder, and all rows written."""
-    packed, written = {}, dict(plan.rows)
-    facts = {name: {"images": len(rows)} for name, rows in plan.rows.items()}
-    # Held-out sets come first: they are small, and they can turn out to be too small.
-    for name, rows in reversed(plan.rows.items()):
-        if name != "train" and options.split_by == "identity":
-            facts[name]["people"] = len(np.unique(merged.people[rows]))
-            path = folder / f"{name}.bin"
-            paired = write_held_out(path, merged, rows, options.seed)
-            facts[name]["pairs"] = len(paired) // 2
-            written[name] = np.unique(paired)
-            if options.to != "folders":
-                packed[path] = paired
-        elif options.to == "ofrecord":
-            if options.shuffle:
-                np.random.default_rng(options.seed).shuffle(rows)
-            labels = plan.labels[merged.people[rows]]
-            count = options.num_parts if name == "train" else None
-            facts[name]["parts"] = write_parts(
-                folder / name, merged, rows, labels, count, options.suffix_length
-            )
-            packed[folder / name] = rows
-        elif options.to == "rec":
-            packed[folder / "train.rec"] = write_recordio(folder, merged, plan)
-        else:
-            write_folders(folder, merged, plan)
-    return facts, packed, np.concatenate(list(written.values()))
-
-
-def _write_tables(
-    folder: Path, merged: MergedSources, plan: SplitPlan, facts: dict[str, Any], *, with_names: bool
-) -> None:
-    if with_names and (plan.renumbered or merged.sources[0].names):
-        columns = plan.labels[plan.people].tolist(), plan.images.tolist()
-        people = zip(merged.identify(plan.people), *columns, strict=True)
-        rows = ((label, name, str(source.path), count) for (name, source), label, count in people)
-        write_name_map(folder / NAME_MAP, rows)
-    if plan.skipped:
-        write_skipped(folder / SKIPPED, plan.skipped)
-    files = sorted(folder.iterdir())
-    for path in files:
-        atomic.sync(path)
-    write_manifest(folder, {**facts, "files": [path.name for path in files]})

@@ -3,22 +3,21 @@
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, count_labels
+from oneflow_face.data.datasets.view import ImagesView
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.audit.fixes import Fixes
 
 
-class FixedImages(Images):
-    """`fixes` count the rows of a source, of which `images` are `source_rows`."""
+class FixedImages(ImagesView):
+    """`fixes` refer to the rows of the audited source, and `source_rows` gives each image's."""
 
     def __init__(self, images: Images, source_rows: np.ndarray, fixes: Fixes) -> None:
         dropped = np.isin(source_rows, list(fixes.dropped))
         if len(images) and dropped.all():
             raise UserError(f"The fixes drop every image of {images.path}. Remove some of them.")
-        self._images, self._rows = images, np.flatnonzero(~dropped)
-        self.path, self.names = images.path, images.names
-        self.labels = fixes.labels[source_rows[self._rows]]
-        self.lengths = None if images.lengths is None else images.lengths[self._rows]
+        super().__init__(images, np.flatnonzero(~dropped))
+        self.labels = fixes.labels[source_rows[~dropped]]
         people_before, people = (len(count_labels(each.labels)[0]) for each in (images, self))
         self.numbered = images.numbered and people == people_before
         self.skipped = [
@@ -33,12 +32,3 @@ class FixedImages(Images):
             "merged": len(fixes.merged),
             "moved": fixes.moved,
         }
-
-    def read(self, rows: np.ndarray) -> list[bytes]:
-        return self._images.read(self._rows[rows])
-
-    def locate(self, row: int) -> str:
-        return self._images.locate(int(self._rows[row]))
-
-    def source_path(self, row: int) -> str:
-        return self._images.source_path(int(self._rows[row]))

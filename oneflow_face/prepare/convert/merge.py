@@ -1,4 +1,4 @@
-"""Several sources as one run of rows, and who in them is the same person."""
+"""Join several sources into one sequence of rows, and decide who in them is the same person."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ _PATHS_AT_ONCE = 1 << 20
 
 
 def check_merge(sources: Sequence[Images], options: SourceOptions) -> None:
-    """Refuse sources whose people could not be told apart, or told to be the same."""
+    """Refuse a merge in which it is unclear which labels are the same person."""
     if len(sources) < 2:
         return
     owners: dict[str, Images] = {}
@@ -75,15 +75,15 @@ def _held_out_folders(source: Images) -> Iterator[tuple[Path, str]]:
 
 
 def _real_name(source: Images, label: int) -> str:
-    """Empty for a label that is only a number, which means nothing in another source."""
+    """Return a label's name, or nothing for a mere number, which no other source shares."""
     name = source.names.get(label, "")
     return "" if is_number(name) else name
 
 
 class MergedSources:
-    """Rows run through the sources in order. A person is one label of one source.
+    """Numbers the rows and the people of all sources in order. A person is one source's label.
 
-    With `merge_names`, the rows of all who share a name belong to the first of them.
+    With `merge_names`, people who share a name become the first of them.
     """
 
     def __init__(self, sources: Sequence[Images], *, merge_names: bool = False) -> None:
@@ -92,14 +92,14 @@ class MergedSources:
         used = [count_labels(source.labels)[0] for source in sources]
         self._first_people = np.array([0, *accumulate(map(len, used))])
         self.source_labels = np.concatenate(used)
-        """For each person, the label in their source."""
+        """The label that each person has in their own source."""
         self.people = np.concatenate(
             [
                 positions_in(labels, source.labels) + np.int32(first)
                 for source, labels, first in zip(sources, used, self._first_people, strict=False)
             ]
         )
-        """For each row, its person."""
+        """The person of each row."""
         if merge_names:
             self.people = self.namesakes[self.people]
         lengths = [source.lengths for source in sources if source.lengths is not None]
@@ -107,7 +107,7 @@ class MergedSources:
 
     @cached_property
     def namesakes(self) -> np.ndarray:
-        """For each person, the first person of that name, who is usually the same one."""
+        """Map each person to the first person of the same name, who is usually that person."""
         firsts: dict[str, int] = {}
         found = np.arange(len(self.source_labels), dtype=np.int32)
         for source, start, stop in zip(
@@ -129,7 +129,7 @@ class MergedSources:
         return [next(images[owner]) for owner in owners.tolist()]
 
     def chunks(self, rows: np.ndarray) -> Iterator[slice]:
-        """Cut `rows` into runs whose images take a few megabytes together."""
+        """Cut `rows` into slices whose images take a few megabytes together."""
         start = 0
         while start < len(rows):
             ends = np.cumsum(self.lengths[rows[start : start + _CHUNK_ROWS]], dtype=np.int64)
@@ -142,7 +142,7 @@ class MergedSources:
         return self.sources[owner].locate(row - int(self._first_rows[owner]))
 
     def source_paths(self, rows: np.ndarray, folders: Sequence[Path]) -> Iterator[str]:
-        """Each row's file, below the folder that all the sources' `folders` lie in."""
+        """Yield each row's original file, relative to the common parent of the `folders`."""
         common = os.path.commonpath([os.path.abspath(folder) for folder in folders])  # noqa: PTH100
         below = [os.path.relpath(folder, common) for folder in folders]
         prefixes = ["" if prefix == "." else prefix for prefix in below]
@@ -159,7 +159,7 @@ class MergedSources:
             yield from map(found.__getitem__, places.tolist())
 
     def identify(self, people: np.ndarray) -> list[tuple[str, Images]]:
-        """Each person's name, or failing that their old label, and their source."""
+        """Return each person's name and source. The old label stands in for a missing name."""
         owners = np.searchsorted(self._first_people, people, side="right") - 1
         sources = (self.sources[owner] for owner in owners.tolist())
         return [

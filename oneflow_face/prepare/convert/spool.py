@@ -1,4 +1,4 @@
-"""Checking and normalising a source's images into one scratch file.
+"""Check and normalise a source's images into one scratch file.
 
 Files are read once, in their own order, and the broken ones are known before labels and splits
 are settled. A journal, with a line of JSON for each block of images, lets an interrupted
@@ -22,6 +22,7 @@ from oneflow_face import __version__
 from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.images import Images, map_images
 from oneflow_face.data.datasets.spans import OpenFile
+from oneflow_face.data.datasets.view import ImagesView
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.normalise import encode, normalise
@@ -38,11 +39,11 @@ _BLOCK_ROWS = 256
 
 class _Block(NamedTuple):
     stamp: str
-    """Of the source's images, just before they were read."""
+    """A hash of the source images' stamps, each taken just before its image was read."""
     checksum: int
-    """Of their bytes in the scratch file. It stands in for a sync."""
+    """The CRC of the block's bytes in the scratch file, which makes a sync needless."""
     lengths: list[int]
-    """0 for an image that was left out."""
+    """The size of each image, or 0 for one that was left out."""
     reasons: list[str]
     marks: list[int]
 
@@ -54,7 +55,10 @@ class _Result(NamedTuple):
 
 
 class SpooledImages(Images):
-    """The source's sound images, as RGB at `size`. Earlier work for the same `request` is used."""
+    """The source's readable images, as RGB at `size`.
+
+    The work of an interrupted conversion is reused if its `request` was the same.
+    """
 
     lengths: np.ndarray
 
@@ -75,7 +79,7 @@ class SpooledImages(Images):
                 journal.write(_line(block))
                 journal.flush()
             journal.seek(len(header))
-            self._take_stock(source, journal)
+            self._read_journal(source, journal)
         self._source, self._file = source, OpenFile(scratch)
 
     def read(self, rows: np.ndarray) -> list[bytes]:
@@ -90,37 +94,35 @@ class SpooledImages(Images):
     def source_path(self, row: int) -> str:
         return self._source.source_path(self.source_rows.item(row))
 
-    def _take_stock(self, source: Images, journal: BinaryIO) -> None:
+    def _read_journal(self, source: Images, journal: BinaryIO) -> None:
         lengths, reasons, marks = array("i"), [], array("B")
         for block in _blocks(journal):
             lengths.extend(block.lengths)
             reasons += block.reasons
             marks.extend(block.marks)
-        sound = np.asarray(lengths) > 0
-        self.marks = np.asarray(marks)[sound]
+        intact = np.asarray(lengths) > 0
+        self.marks = np.asarray(marks)[intact]
         """Each row's `Mark`."""
-        where = map(source.describe, np.flatnonzero(~sound).tolist())
+        where = map(source.describe, np.flatnonzero(~intact).tolist())
         left_out = list(map(Skipped, where, reasons))
-        self.unreadable = list(compress(left_out, np.asarray(marks)[~sound] != Mark.NO_FACE))
+        self.unreadable = list(compress(left_out, np.asarray(marks)[~intact] != Mark.NO_FACE))
         self.no_face = len(left_out) - len(self.unreadable)
         self.skipped = [*source.skipped, *left_out]
-        self.source_rows = np.flatnonzero(sound)
-        self.labels, self.lengths = source.labels[sound], np.asarray(lengths)[sound]
+        self.source_rows = np.flatnonzero(intact)
+        self.labels, self.lengths = source.labels[intact], np.asarray(lengths)[intact]
         self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
 
 
-class _StampedImages(Images):
+class _StampedImages(ImagesView):
     """Notes each image's stamp before reading it, so that no later change goes unseen."""
 
     def __init__(self, source: Images) -> None:
-        self._source, self.stamps = source, dict[int, bytes]()
+        super().__init__(source)
+        self.stamps: dict[int, bytes] = {}
 
     def image(self, row: int) -> bytes:
-        self.stamps[row] = _stamp(self._source, row)
-        return self._source.image(row)
-
-    def locate(self, row: int) -> str:
-        return self._source.locate(row)
+        self.stamps[row] = _stamp(self.source, row)
+        return self.source.image(row)
 
 
 def _normalise(
@@ -158,26 +160,29 @@ def _normalise(
 
 
 def _recover(source: Images, header: bytes, file: BinaryIO, journal: BinaryIO) -> int:
-    """Cut both files back to the work that still holds, and return how many rows that is."""
+    """Cut the scratch file and the journal back to the work that still holds. Return its rows."""
     journal.seek(0)
     found = journal.readline()
-    sound = _sound_part(source, file, journal) if found == header else None
-    if found and not sound:
+    intact = _intact_part(source, file, journal) if found == header else None
+    if found and not intact:
         log.info("%s or the options have changed, so its conversion starts again.", source.path)
-    rows, file_bytes, journal_bytes = sound or (0, 0, 0)
+    rows, file_bytes, journal_bytes = intact or (0, 0, 0)
     journal.seek(journal_bytes)
     journal.truncate()
     file.seek(file_bytes)
     file.truncate()
-    if sound:
+    if intact:
         log.info("Going on after image %s of %s.", f"{rows:,}", source.path)
     else:
         journal.write(header)
     return rows
 
 
-def _sound_part(source: Images, file: BinaryIO, journal: BinaryIO) -> tuple[int, int, int] | None:
-    """Where the whole blocks end, in rows and in each file. None if their source has changed."""
+def _intact_part(source: Images, file: BinaryIO, journal: BinaryIO) -> tuple[int, int, int] | None:
+    """Return where the intact blocks end: in rows, in the scratch file and in the journal.
+
+    Return None if one of their source images has changed.
+    """
     file.seek(0)
     ends = 0, 0, journal.tell()
     with progress("Checking the interrupted conversion", len(source)) as advance:
@@ -197,7 +202,7 @@ def _sound_part(source: Images, file: BinaryIO, journal: BinaryIO) -> tuple[int,
 
 
 def _stamp(source: Images, row: int) -> bytes:
-    """Changes whenever the image or its landmarks do."""
+    """Return bytes that change whenever the image or its landmarks do."""
     if not isinstance(source, LooseImages):
         return hashlib.sha256(source.image(row)).digest()
     try:
@@ -214,9 +219,9 @@ def _line(value: object) -> bytes:
 
 
 def _blocks(journal: BinaryIO) -> Iterator[_Block]:
-    """Up to the first line that is torn."""
+    """Yield the journal's blocks, up to the first line that is incomplete."""
     while (line := journal.readline()).endswith(b"\n"):
         try:
-            yield _Block(*json.loads(line))
+            yield _Block._make(json.loads(line))
         except (ValueError, TypeError):
             return

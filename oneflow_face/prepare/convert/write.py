@@ -1,4 +1,4 @@
-"""Writing the planned images: as OFRecord parts with their index, RecordIO, folders or pairs."""
+"""Write the planned images as OFRecord parts, RecordIO, folders or pairs, and their tables."""
 
 import logging
 import os
@@ -8,19 +8,29 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oneflow_face.data.datasets.index import make_index, write_index
 from oneflow_face.data.datasets.pairing import draw_pairs
 from oneflow_face.data.datasets.people import name_key
-from oneflow_face.data.formats.dataset_folder import SUCCESS
+from oneflow_face.data.formats.dataset_folder import (
+    NAME_MAP,
+    SKIPPED,
+    SUCCESS,
+    write_manifest,
+    write_name_map,
+    write_skipped,
+)
 from oneflow_face.data.formats.image_folder import natural_order
 from oneflow_face.data.formats.ofrecord.samples import frame_samples
 from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.merge import MergedSources
+from oneflow_face.prepare.convert.options import ConvertOptions
 from oneflow_face.prepare.convert.plan import SplitPlan
+from oneflow_face.system import atomic
 from oneflow_face.system.console import Advance, progress
 
 log = logging.getLogger(__name__)
@@ -30,18 +40,80 @@ _PIECES_PER_CALL = os.sysconf("SC_IOV_MAX")
 _FOLDS = 10
 _SUFFIXES = {b"\x89P": ".png", b"BM": ".bmp", b"RI": ".webp", b"P2": ".pgm", b"P5": ".pgm"}
 _SUFFIXES |= {b"P3": ".ppm", b"P6": ".ppm"}
-# What some file system forbids, or what would hide the folder from a scan.
+# Some file system forbids these in a name, or they would hide the folder from a scan.
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|^_(?=_MACOSX$)|^@(?=eaDir$)')
 _NAME_BYTES = 200
 
 
-def write_parts(
+class Written(NamedTuple):
+    counts: dict[str, dict[str, int]]
+    """The images of each split, and its parts or its people and pairs."""
+    packed: dict[Path, np.ndarray]
+    """The merged rows in each packed file or folder, in the order of its records."""
+    rows: np.ndarray
+    """Every merged row that was written."""
+
+
+def write_splits(
+    folder: Path, merged: MergedSources, plan: SplitPlan, options: ConvertOptions
+) -> Written:
+    """Write each split in the format that `options` asks for."""
+    packed, written = {}, dict(plan.rows)
+    facts = {name: {"images": len(rows)} for name, rows in plan.rows.items()}
+    # Held-out sets come first: they are small, and they can turn out to be too small.
+    for name, rows in reversed(plan.rows.items()):
+        if name != "train" and options.split_by == "identity":
+            facts[name]["people"] = len(np.unique(merged.people[rows]))
+            path = folder / f"{name}.bin"
+            paired = _write_held_out(path, merged, rows, options.seed)
+            facts[name]["pairs"] = len(paired) // 2
+            written[name] = np.unique(paired)
+            if options.to != "folders":
+                packed[path] = paired
+        elif options.to == "ofrecord":
+            if options.shuffle:
+                np.random.default_rng(options.seed).shuffle(rows)
+            labels = plan.labels[merged.people[rows]]
+            facts[name]["parts"] = _write_parts(
+                folder / name,
+                merged,
+                rows,
+                labels,
+                num_parts=options.num_parts if name == "train" else None,
+                suffix_length=options.suffix_length,
+            )
+            packed[folder / name] = rows
+        elif options.to == "rec":
+            packed[folder / "train.rec"] = _write_recordio(folder, merged, plan)
+        else:
+            _write_folders(folder, merged, plan)
+    return Written(facts, packed, np.concatenate(list(written.values())))
+
+
+def write_tables(
+    folder: Path, merged: MergedSources, plan: SplitPlan, facts: dict[str, Any], *, with_names: bool
+) -> None:
+    if with_names and (plan.renumbered or merged.sources[0].names):
+        labels = plan.labels[plan.people].tolist()
+        people = zip(merged.identify(plan.people), labels, plan.images.tolist(), strict=True)
+        rows = ((label, name, str(source.path), count) for (name, source), label, count in people)
+        write_name_map(folder / NAME_MAP, rows)
+    if plan.skipped:
+        write_skipped(folder / SKIPPED, plan.skipped)
+    files = sorted(folder.iterdir())
+    for path in files:
+        atomic.sync(path)
+    write_manifest(folder, {**facts, "files": [path.name for path in files]})
+
+
+def _write_parts(
     folder: Path,
     merged: MergedSources,
     rows: np.ndarray,
     labels: np.ndarray,
-    num_parts: int | None = None,
-    suffix_length: int = 5,
+    *,
+    num_parts: int | None,
+    suffix_length: int,
 ) -> int:
     """Write `rows` in their order, with one label each, and return the number of parts."""
     lengths = merged.lengths[rows]
@@ -70,7 +142,7 @@ def _write_part(
     offsets: np.ndarray,
     advance: Advance,
 ) -> None:
-    """Fill in `offsets`. One chunk is written while the next is read."""
+    """Write one part, and fill in its images' `offsets`. The next chunk is read meanwhile."""
     with path.open("wb", buffering=0) as file, ThreadPoolExecutor(1) as writer:
         size, writing = 0, writer.submit(_write_pieces, file.fileno(), [])
         for chunk in merged.chunks(rows):
@@ -84,7 +156,7 @@ def _write_part(
 
 
 def _write_pieces(descriptor: int, pieces: list[bytes]) -> int:
-    """Write without joining, which would copy every image once more. Returns the byte count."""
+    """Write the pieces and return their size. Joining them would copy every image once more."""
     total = 0
     for start in range(0, len(pieces), _PIECES_PER_CALL):
         group = pieces[start : start + _PIECES_PER_CALL]
@@ -95,8 +167,8 @@ def _write_pieces(descriptor: int, pieces: list[bytes]) -> int:
     return total
 
 
-def write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> np.ndarray:
-    """Returns the rows in the order of their records."""
+def _write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> np.ndarray:
+    """Write `train.rec` with its index, and return the merged rows in the order of its records."""
     from oneflow_face.data.images.decode import ImageError, image_shape  # Slow to load.
 
     try:
@@ -107,7 +179,7 @@ def write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> np.n
     return _rows_by_label(merged, plan)
 
 
-def write_folders(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
+def _write_folders(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
     groups = groupby(_by_label(merged, plan), itemgetter(0))
     for name, (_, samples) in zip(_folder_names(merged, plan), groups, strict=True):
         (folder / name).mkdir()
@@ -130,7 +202,7 @@ def _by_label(merged: MergedSources, plan: SplitPlan) -> Iterator[tuple[int, byt
 
 
 def _folder_names(merged: MergedSources, plan: SplitPlan) -> list[str]:
-    """People's own names if reading them back gives the same order; else the label goes first."""
+    """Name each folder after its person. The label goes first if the names would sort otherwise."""
     names = [
         _UNSAFE.sub("_", name).encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
         for name, _ in merged.identify(plan.people)
@@ -141,7 +213,7 @@ def _folder_names(merged: MergedSources, plan: SplitPlan) -> list[str]:
     return [f"{label}_{name}" for label, name in zip(plan.labels[plan.people], names, strict=True)]
 
 
-def write_held_out(path: Path, merged: MergedSources, rows: np.ndarray, seed: int) -> np.ndarray:
+def _write_held_out(path: Path, merged: MergedSources, rows: np.ndarray, seed: int) -> np.ndarray:
     """Write balanced pairs of the images at `rows`, and return the row of each image in them."""
     from oneflow_face.data.formats.pairs import write_bin  # Slow to load.
 

@@ -1,0 +1,1 @@
+"""Describe datasets and models."""
