@@ -17,5 +17,5 @@ class RankLostError(JobError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough for one line of the log."""
+    """Shorten a library's error to one line for the log."""
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]

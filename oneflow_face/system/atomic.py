@@ -17,7 +17,7 @@ _TOKEN = "[0-9a-f]" * 8
 
 @contextmanager
 def writing_to(path: Path | str) -> Iterator[None]:
-    """Name `path` in an error that names a temporary file, or that is a nameless lack of room."""
+    """Make an `OSError` name `path`, if it names a temporary file or reports a full disk."""
     try:
         yield
     except OSError as error:
@@ -47,10 +47,10 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def scratch(path: Path) -> Iterator[Path]:
-    """Yield a hidden name beside `path`, and remove what the block made under it.
+    """Yield a hidden name beside `path`, and remove what the block made under that name.
 
-    A locked file beside it shows that its writer lives. What a killed writer left goes when
-    anything is next written in that folder.
+    A locked file beside it shows that the writer is alive. The leftovers of a killed writer are
+    removed by the next write in that folder.
     """
     _remove_abandoned(path)
     with writing_to(path):
@@ -67,8 +67,8 @@ def scratch(path: Path) -> Iterator[Path]:
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary name to create, and rename it to `path` if the block succeeds.
 
-    It is no more open than the file that it replaces. `durable` also syncs it, so that it
-    survives a power cut.
+    The new file is no more open than the one that it replaces. With `durable` it is also synced, so
+    that it survives a power cut.
     """
     with scratch(path) as temporary:
         yield temporary
@@ -88,7 +88,7 @@ def write_text(path: Path, text: str, *, durable: bool = True) -> None:
 
 
 def _is_hidden(filename: object) -> bool:
-    """Whether it is, or lies in, a temporary name, which would mean nothing to the user."""
+    """Tell whether a path is, or lies in, one of our temporary names."""
     return any(part.endswith((_PARTIAL, _LOCK)) for part in Path(str(filename)).parts)
 
 

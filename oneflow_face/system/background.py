@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def in_thread(function: Callable[..., Result], *arguments: Any) -> "Future[Result]":
-    """Like an executor's `submit`, but in a daemon thread."""
+    """Call `function` in a daemon thread, and return its future."""
     future: Future[Result] = Future()
 
     def work() -> None:

@@ -13,15 +13,14 @@ def is_writable(folder: Path) -> bool:
 
 
 def cache_folder(kind: str) -> Path:
-    """The folder in the user's cache for one kind of file."""
+    """Return the folder in the user's cache for one kind of file."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(home, "oneflow-face", kind)
 
 
 def cache_path(kind: str, source: Path) -> Path:
     """Return a name in the user's cache that belongs to `source`, an absolute path."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    cache = Path(home, "oneflow-face")
+    cache = cache_folder(kind).parent
     if os.path.isdir(cache):  # noqa: PTH112 - Path's raises where the home cannot be entered.
         create_folder(cache)  # An earlier release left it open, with copies of any dataset in it.
     return cache / kind / hashlib.sha256(os.fsencode(source)).hexdigest()[:32]

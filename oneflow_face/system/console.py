@@ -42,7 +42,7 @@ def show_messages(level: int = logging.INFO) -> None:
 
 @contextmanager
 def recorded_messages() -> Iterator[list[str]]:
-    """The messages of the block, once it ends. They still go where logging is set to send them."""
+    """Yield a list that holds the block's log messages once it ends. They are still logged."""
     logger, kept = logging.getLogger("oneflow_face"), BufferingHandler(capacity=10_000)
     # Python prints warnings by itself only while a logger has no handler at all.
     handlers = [kept] if logger.hasHandlers() else [kept, logging.lastResort or kept]

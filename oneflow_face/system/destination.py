@@ -124,7 +124,7 @@ def _existing(paths: Iterable[PathLike | None]) -> Iterable[Path]:
 
 
 def _lies_in(path: Path, folder: Path) -> bool:
-    """Whether `folder` is `path` or holds it, or holds a link by which `path` is reached."""
+    """Tell whether `folder` is `path` or holds it, or holds a link by which `path` is reached."""
     named = Path(os.path.abspath(path))  # noqa: PTH100 - the links on the way count too.
     steps = [path.resolve(), *(each.resolve() for each in named.parents)]
     return any(

@@ -36,7 +36,7 @@ def visible_gpus() -> list[Gpu]:
 
 
 def gpu_memory(index: int) -> int | None:
-    """In bytes. None if there is no such GPU."""
+    """Return a GPU's memory in bytes, or None if there is no such GPU."""
     size = ctypes.c_size_t()
     for number, (driver, device) in enumerate(_devices()):
         if number == index and not driver.cuDeviceTotalMem_v2(ctypes.byref(size), device):
@@ -45,12 +45,12 @@ def gpu_memory(index: int) -> int | None:
 
 
 def gpu_generations() -> list[int]:
-    """Each GPU's major compute capability."""
+    """Return each GPU's major compute capability."""
     return [gpu.capability[0] for gpu in visible_gpus()]
 
 
 def driver_cuda() -> Version:
-    """The newest CUDA that the driver knows, as nvidia-smi shows it. (0, 0) without a driver."""
+    """Return the newest CUDA version that the driver supports, or (0, 0) without a driver."""
     version = ctypes.c_int()
     if driver := _driver():
         driver.cuDriverGetVersion(ctypes.byref(version))
@@ -58,7 +58,7 @@ def driver_cuda() -> Version:
 
 
 def driver_failure() -> str | None:
-    """CUDA's name for the error of a driver that is installed and does not start."""
+    """Return the name of CUDA's error, if a driver is installed and does not start."""
     driver = _driver()
     if not driver or (status := driver.cuInit(0)) in _NOTHING_AMISS:
         return None

@@ -1,4 +1,4 @@
-"""One process at a time in a folder. The kernel frees the lock however its holder ends."""
+"""A lock that admits one process at a time to a folder. The kernel frees it if its holder dies."""
 
 import fcntl
 import os

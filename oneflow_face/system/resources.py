@@ -39,7 +39,11 @@ def own_allowance() -> Allowance:
 
 
 def share_of(own: Allowance, everyone: Sequence[Allowance]) -> int:
-    """`everyone` includes `own`. Rounded down, as the kernel pauses a cgroup over its quota."""
+    """Return how many CPUs the process with the allowance `own` gets among `everyone`.
+
+    `everyone` includes `own`. The share is rounded down, as the kernel pauses a cgroup that exceeds
+    its quota.
+    """
     neighbours = [other for other in everyone if other["host"] == own["host"]]
     on_cpu = Counter(cpu for other in neighbours for cpu in other["mask"])
     in_cgroup = Counter(cgroup for other in neighbours for cgroup in other["quotas"])
@@ -55,7 +59,7 @@ def agree_on_cpus(own: Allowance, everyone: Sequence[Allowance]) -> None:
 
 
 def rank_cpus(ranks_on_node: int = 1) -> int:
-    """In a rank, its agreed share. Elsewhere, what each of that many children would get."""
+    """Return this rank's share of the CPUs. Outside a rank, divide them by `ranks_on_node`."""
     if _agreed_share:
         return _agreed_share
     own = own_allowance()
@@ -63,7 +67,7 @@ def rank_cpus(ranks_on_node: int = 1) -> int:
 
 
 def parse_size(text: str) -> int:
-    """G and GiB are binary. GB is decimal, as a GPU sold as "80 GB" has less than 80 GiB."""
+    """Parse a size. G and GiB are binary, and GB is decimal, as in a GPU sold as "80 GB"."""
     if not (found := _SIZE.fullmatch(text.strip())):
         raise UserError(f"{text!r} is not a size. Write it like 24GiB or 512MiB.")
     base = 1000 if found[3] in ("B", "b") else 1024
@@ -76,13 +80,13 @@ def size_text(size: float) -> str:
 
 
 def host_memory(*, free_only: bool = False) -> int:
-    """The node's memory, or its cgroup's limit if that is lower."""
+    """Return the node's memory in bytes, or its cgroup's limit if that is lower."""
     memory = psutil.virtual_memory()
     return min([memory.available if free_only else memory.total, *memory_limits()])
 
 
 def memory_limits(root: Path = Path("/")) -> list[int]:
-    """In bytes."""
+    """Return the memory limit of each cgroup that holds this process, in bytes."""
     limits = []
     for folder, version in _cgroup_folders("memory", root):
         file = "memory.limit_in_bytes" if version == 1 else "memory.max"
@@ -92,7 +96,7 @@ def memory_limits(root: Path = Path("/")) -> list[int]:
 
 
 def cpu_quotas(root: Path = Path("/")) -> dict[str, float]:
-    """In CPUs, by the cgroup's inode: containers on one host see different paths for it."""
+    """Return each cgroup's quota in CPUs. The key is its inode, as containers see other paths."""
     quotas = {}
     for folder, version in _cgroup_folders("cpu", root):
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
@@ -104,7 +108,7 @@ def cpu_quotas(root: Path = Path("/")) -> dict[str, float]:
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[tuple[Path, int]]:
-    """Each with its version. In a container, the top one may be its own and the only one there."""
+    """Yield the folders of this process's cgroup and its parents, with the cgroup version."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -94,7 +94,7 @@ def _check_lengths(file: BinaryIO, end: int) -> None:
 
 
 def _read_argument(file: BinaryIO, opcode: pickletools.OpcodeInfo) -> tuple[bytes, int]:
-    """An opcode's argument, and how many bytes it says follow."""
+    """Return an opcode's argument, and the number of bytes that it says will follow."""
     if opcode.arg is None:
         return b"", 0
     if opcode.arg.n >= 0:

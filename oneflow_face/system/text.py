@@ -15,8 +15,9 @@ MAX_BYTES = 8 << 30
 MAX_LINE = 1 << 20
 
 _BLOCK_BYTES = 1 << 20
-# Nearly all bytes are valid Windows-1252, but Western names never look like these: four accents in
-# a row or a word without a plain letter (GBK, Cyrillic), or the two halves of a UTF-8 letter.
+# Nearly all bytes are valid Windows-1252, and no threshold of the library tells a short GBK name
+# from José. So we refuse what Western names never have: four accents in a row, a word without a
+# plain letter (GBK, Cyrillic), or the two halves of a UTF-8 letter.
 _NOT_WESTERN = re.compile(r"[^\0-~]{4}|(?<!\w)[^\0-~]{2,}(?!\w)|Ã[^\0-~À-ÿ]")
 
 
@@ -26,7 +27,7 @@ def read_text(path: str | Path, max_bytes: int = MAX_BYTES) -> str:
 
 
 def decode_text(data: bytes, path: str | Path) -> str:
-    """Do as `read_text` does, for bytes that came from `path`."""
+    """Decode bytes that came from `path`, in the same way as `read_text`."""
     return "".join(_decoded([data], path)).rstrip("\x1a")
 
 

@@ -15,7 +15,7 @@ FUNCTION_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 
 
 def import_function(key: str, name: str) -> Any:
-    """`key` is the setting that holds the name."""
+    """Import the function `name`. Errors mention `key`, the setting that holds the name."""
     fault = f"cannot be imported from {Path.cwd()} or the installed packages"
     with working_folder_importable(), blamed(key, name, fault):
         return resolve_name(name)
@@ -23,7 +23,7 @@ def import_function(key: str, name: str) -> Any:
 
 @contextmanager
 def blamed(key: str, name: str, fault: str) -> Iterator[None]:
-    """Turns any failure into one message, with the last line reached in the user's module."""
+    """Turn any failure into a `UserError` that names the last line reached in the user's module."""
     try:
         yield
     except Exception as error:

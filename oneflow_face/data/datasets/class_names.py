@@ -5,7 +5,6 @@ Whoever has no name goes by their label, which is also what `convert` calls them
 only digits counts as a number.
 """
 
-import copy
 import hashlib
 import json
 import unicodedata
@@ -17,6 +16,8 @@ import numpy as np
 
 from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
+from oneflow_face.data.datasets.people import is_number
+from oneflow_face.data.datasets.view import ImagesView
 from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP, read_name_map
 from oneflow_face.errors import UserError
 from oneflow_face.weights.checkpoint import Manifest
@@ -33,14 +34,14 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class HeadClasses:
-    """Who the classes of a head are."""
+    """The people whom the classes of a trained head stand for."""
 
     names: Names
-    """By class id."""
+    """The name of each class id that has one."""
     count: int
     origin: Path
     fingerprint: str
-    """Of the dataset that the head was last trained on."""
+    """The fingerprint of the dataset that the head was last trained on."""
     labels_are_ids: bool
     """Whether that dataset's labels were the class ids. Only a head that grew has others."""
 
@@ -71,24 +72,21 @@ def name_of(names: Names, label: int) -> str:
     return unicodedata.normalize("NFC", names.get(label, str(label)))
 
 
-def is_number(name: str) -> bool:
-    return name.isascii() and name.isdigit()
-
-
 def only_numbers(names: Iterable[str]) -> bool:
     return all(map(is_number, names))
 
 
 def _may_be_one_person(first: str, second: str, label: int) -> bool:
-    """Whether two names of one label agree, or one only repeats the label and so says nothing."""
+    """Tell whether two names of a label agree. A name that repeats the label agrees with any."""
     telling = {name for name in (first, second) if name.lstrip("0") != str(label).lstrip("0")}
     return first == second or (len(telling) < 2 and not any(map(is_number, telling)))
 
 
 def check_names(trained: Names, origin: Path, dataset: Images, *, by_label: bool = False) -> None:
-    """People may be missing, or join under unused labels, but no label may change hands.
+    """Refuse a dataset in which a label has passed to another person.
 
-    With `by_label`, a label may have a name on one side and only its number on the other.
+    People may be missing, or join under unused labels. With `by_label`, a label may have a name on
+    one side and only its number on the other.
     """
     vacated = {name_of(trained, label): label for label in trained if label not in dataset.names}
     for label in dataset.names:
@@ -150,7 +148,10 @@ def trained_classes(checkpoint: Path, manifest: Manifest, *, edited: bool = Fals
 
 
 def rests_on_labels(head: HeadClasses, dataset: Images, labels: np.ndarray) -> bool:
-    """Whether names alone cannot tell which of the dataset's `labels` the head knows."""
+    """Tell whether matching the dataset's people to the head's classes needs their labels.
+
+    It does when the names alone cannot tell which of the `labels` the head knows.
+    """
     if not (head.names or dataset.names):
         return bool(labels[0] < head.count)
     classes = _ids_by_name(head)
@@ -226,11 +227,11 @@ def labelled_for(checkpoint: Path, manifest: Manifest, dataset: Images) -> Image
 
 
 def relabelled(dataset: Images, ids: np.ndarray | None) -> Images:
-    if ids is not None:
-        dataset = copy.copy(dataset)
-        dataset.labels, dataset.num_classes = ids[dataset.labels], int(ids.max()) + 1
-        dataset.names = {}
-    return dataset
+    if ids is None:
+        return dataset
+    view = ImagesView(dataset)
+    view.labels, view.num_classes, view.names = ids[dataset.labels], int(ids.max()) + 1, {}
+    return view
 
 
 def known_ids(head: HeadClasses, dataset: Images) -> np.ndarray | None:
@@ -256,6 +257,6 @@ def known_ids(head: HeadClasses, dataset: Images) -> np.ndarray | None:
 
 
 def _is_own_split(head: HeadClasses, dataset: Images) -> bool:
-    """Whether the head was last trained on the training parts that lie beside a set."""
+    """Tell whether the head was last trained on the training parts that lie beside a set."""
     folder = parts_folder(dataset.root)
     return folder is not None and head.was_trained_on(OFRecordImages(folder))

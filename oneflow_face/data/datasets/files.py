@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from array import array
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,27 +23,15 @@ from oneflow_face.data.formats.image_folder import (
     scan_folder,
 )
 from oneflow_face.data.formats.lists.landmarks import check_faces, landmark_key, read_landmarks
+from oneflow_face.data.formats.lists.table import find_file
 from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.data.images.file import read_image_file
 from oneflow_face.errors import UserError
 
-_OTHER_PICTURES = {
-    *(".gif", ".jp2", ".j2k", ".jxl", ".jxr", ".psd", ".tga", ".pbm", ".pnm", ".pcx", ".exr"),
-    *(
-        ".hif",
-        ".mpo",
-        ".dcm",
-        ".dng",
-        ".raw",
-        ".cr2",
-        ".cr3",
-        ".nef",
-        ".arw",
-        ".orf",
-        ".raf",
-        ".rw2",
-    ),
-}
+_OTHER_PICTURES = re.compile(
+    r"\.(gif|jp2|j2k|jxl|jxr|psd|tga|pbm|pnm|pcx|exr|hif|mpo|dcm"
+    r"|dng|raw|cr2|cr3|nef|arw|orf|raf|rw2)"
+)
 _PROBES = 200
 _SHARD = re.compile(r".*shard[-_ ]?[0-9]+", re.IGNORECASE)
 _NUMBERED_SHARD = re.compile(r"(.+[-_])?0[0-9]{3,5}")
@@ -52,19 +39,15 @@ _SAMPLE_KEY = re.compile(r".*[0-9]{6}")
 
 
 class LooseImages(Reader):
-    """A file for each image, named by its path from `folder`."""
+    """Images that each have a file of their own, at a path relative to `folder`."""
 
     folder: Path
     paths: PathList
 
     def file(self, row: int) -> Path:
         relative = self.paths[row]
-        if not relative.isascii():
-            # macOS and other systems spell the same accented name in different ways.
-            nfc, nfd = (unicodedata.normalize(form, relative) for form in ("NFC", "NFD"))
-            present = (name for name in (relative, nfc, nfd) if os.path.lexists(self.folder / name))
-            relative = next(present, relative)
-        return self.folder / relative
+        found = None if relative.isascii() else find_file(self.folder, relative)
+        return found or self.folder / relative
 
     def image(self, row: int) -> bytes:
         return read_image_file(self.file(row))
@@ -148,7 +131,7 @@ class FolderImages(LooseImages):
 
 
 class UnlabelledImages(LooseImages):
-    """One image, or those at any depth in a folder. All have label 0."""
+    """One image, or all the images at any depth in a folder. Every label is 0."""
 
     kind = "images"
     numbered = False
@@ -169,7 +152,7 @@ class UnlabelledImages(LooseImages):
         for file in _walk(path, ()) if path.is_dir() else [path]:
             if is_image_name(file.name):
                 self.paths.append(file.relative_to(self.folder).as_posix())
-            elif file.suffix.lower() in _OTHER_PICTURES:
+            elif _OTHER_PICTURES.fullmatch(file.suffix.lower()):
                 skipped.append(Skipped(str(file), "this format is not read; save it as JPEG"))
         self.skipped = skipped
         if not len(self.paths):
@@ -181,7 +164,7 @@ class UnlabelledImages(LooseImages):
 
 
 def _check_not_shards(root: Path, sample: list[str]) -> None:
-    """WebDataset keeps an image's label in a file of the same name, and its folders are shards."""
+    """Refuse WebDataset shards, which keep an image's label in a file of the same name."""
 
     def is_in_shard(path: str) -> bool:
         folder, (stem, *_) = path.split("/")[0], Path(path).name.split(".")
@@ -215,7 +198,7 @@ def _check_complete(root: Path, scan: FolderScan, options: SourceOptions) -> Non
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Files in natural order. Links are followed, unless they lead back up."""
+    """Yield a folder's files in natural order. Follow links, unless they lead back up."""
     real = folder.resolve()
     if any(each.is_relative_to(real) for each in above):
         return

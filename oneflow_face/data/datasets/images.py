@@ -28,9 +28,10 @@ Result = TypeVar("Result")
 
 
 class Images:
-    """Labelled images by row. Any thread may read.
+    """Labelled images, addressed by row. Any thread may read them.
 
-    A source sets `kind`, `path` and `labels`, and defines `image`. The rest has defaults.
+    A source sets `kind`, `path` and `labels`, and defines `image`. The rest has defaults. For a
+    subset or a changed view of other images, subclass `ImagesView`.
     """
 
     kind = "images"
@@ -39,13 +40,13 @@ class Images:
     numbered = True
     """Whether the labels came with the data, and so are worth keeping."""
     knows_people = True
-    """If not, each image has a label of its own."""
+    """Whether the labels stand for people. If not, each image has a label of its own."""
     meant_whole = False
     """Whether the images were packed with `--whole-images`."""
     lengths: np.ndarray | None = None
-    """Each image's bytes. None for images that are unchecked, and may not even exist."""
+    """Each image's size in bytes. It is None for loose files, which may not even exist."""
     landmarks: np.ndarray | None = None
-    """(rows, 5, 2), NaN where an image has none."""
+    """The five points of each face, (rows, 5, 2). They are NaN where an image has none."""
     has_boxes = False
     """Whether a list gave a box but no landmarks for some faces, which are then not cropped."""
     skipped: Sequence[Skipped] = ()
@@ -59,14 +60,14 @@ class Images:
         return len(self.labels)
 
     def image(self, row: int) -> bytes:
-        """The image file. One that cannot be had raises `ImageError`."""
+        """Return the bytes of an image file, or raise `ImageError`."""
         raise NotImplementedError
 
     def read(self, rows: np.ndarray) -> list[bytes]:
         return list(map(self.image, rows.tolist()))
 
     def photo(self, row: int) -> bytes | np.ndarray:
-        """The whole picture, as its file or, where it has none, as uint8 RGB."""
+        """Return the whole picture as a file's bytes, or as uint8 RGB if it has no file."""
         return self.image(row)
 
     def load(self, row: int, out: np.ndarray) -> bool:
@@ -86,23 +87,23 @@ class Images:
         return self.landmarks[row]
 
     def locate(self, row: int) -> str:
-        """Where the image is, for a message."""
+        """Say where the image is, for a message."""
         return f"{self.path}, image {row}"
 
     def describe(self, row: int) -> str:
-        """Where the image is and, if it is packed, the file that it was made from."""
+        """Say where the image is and, if it is packed, which file it was made from."""
         made_from = self.packed and self.source_path(row)
         return f"{self.locate(row)} ({made_from})" if made_from else self.locate(row)
 
     def name(self, row: int) -> str:
-        """What the image is called in a list of results."""
+        """Return the image's name in a list of results."""
         if path := self.source_path(row):
             return path
         label = int(self.labels[row])
         return f"{self.names.get(label, label)}/{row}"
 
     def source_path(self, row: int) -> str:
-        """The file that the image is or was made from, below its source. Empty if unknown."""
+        """Return the path of the image's original file below its source, or "" if unknown."""
         return self._stored_paths[int(row)] if self._stored_paths else ""
 
     @property
@@ -117,7 +118,7 @@ class Images:
 
     @cached_property
     def names(self) -> Mapping[int, str]:
-        """Each label's name, where known. Millions take long to read, so only on demand."""
+        """The name of each label that has one. It is read on demand, as there may be millions."""
         return {}
 
     @cached_property
@@ -159,29 +160,36 @@ class EncodedImages(Images):
 
 
 class Reader(Images):
-    """One kind of source. To add a kind, write a subclass and list it in `open.READERS`."""
+    """One kind of source. To add a kind, write a subclass and list it in `open.READERS`.
+
+    The subclass defines `find`, `__init__` and `image`. If it sets `lengths`, `convert` copies its
+    images unchanged. Otherwise they are checked, and resized where need be.
+    """
 
     def __init__(self, path: Path, options: SourceOptions) -> None:
         raise NotImplementedError
 
     @classmethod
     def find(cls, path: Path, options: SourceOptions) -> Path | None:
-        """What to open, if `path` is or holds a source of this kind. This must be quick."""
+        """Return the path to open, if `path` is or holds a source of this kind. Be quick."""
         return None
 
     @classmethod
     def takes(cls, path: Path) -> tuple[str, ...]:
-        """The fields of `SourceOptions` that can change what is read from `path`."""
+        """Name the fields of `SourceOptions` that can change what is read from `path`."""
         return ()
 
     @classmethod
     def sidecars(cls, path: Path) -> list[Path]:
-        """The files that change what is read from `path`, if they exist."""
+        """List the other files that the source is read from. They need not exist.
+
+        An automatic conversion is made again when `path` or one of these files changes.
+        """
         return []
 
 
 def sample_rows(count: int, most: int) -> list[int]:
-    """The same random rows every time, in order. Even steps could fall in with a pattern."""
+    """Draw the same random rows every time, in order. Even steps could follow a pattern."""
     return sorted(random.Random(0).sample(range(count), min(count, most)))
 
 
@@ -213,7 +221,7 @@ def map_images(
 
 
 def warn_of_scaling(count: int, size: int) -> None:
-    """`check_cropped` has refused whole photos, but smaller images may be loosely cropped too."""
+    """Warn of resized images, which may be loosely cropped even if they are no whole photos."""
     if count:
         log.warning(
             f"{count:,} images were scaled to fit {size}x{size}. "
@@ -222,7 +230,7 @@ def warn_of_scaling(count: int, size: int) -> None:
 
 
 def count_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The labels in use, ascending, and how many images each has."""
+    """Return the labels in use, in ascending order, and how many images each has."""
     if not _is_dense(labels):
         return np.unique(labels, return_counts=True)
     counts = np.zeros(int(labels.max()) + 1, np.int64)
@@ -233,7 +241,7 @@ def count_labels(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def positions_in(used: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each label's position among the labels in use."""
+    """Return each label's position among the labels in use."""
     if not _is_dense(labels):
         return np.searchsorted(used, labels).astype(np.int32)
     table = np.zeros(used[-1] + 1, np.int32)
@@ -242,5 +250,5 @@ def positions_in(used: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _is_dense(labels: np.ndarray) -> bool:
-    """Whether a table with a row for every label up to the largest is affordable."""
+    """Tell whether a table with a row for every label up to the largest is affordable."""
     return len(labels) > 0 and labels.max() < 4 * len(labels)

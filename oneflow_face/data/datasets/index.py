@@ -77,7 +77,7 @@ def make_index(
     labels: np.ndarray,
     counts: Sequence[int],
 ) -> Index:
-    """Add the fingerprint: a hash of every length and label, and of some evenly spread images."""
+    """Make an index, whose fingerprint hashes all lengths and labels and a sample of images."""
     digest = hashlib.sha256(lengths.data)
     digest.update(labels.data)
     ends = np.cumsum(counts)
@@ -88,7 +88,7 @@ def make_index(
 
 
 def part_stamps(parts: Sequence[Path]) -> list[list[str | int]]:
-    """Each part's name, size and time of change."""
+    """Return each part's name, size and modification time."""
     return [[part.name, (stat := part.stat()).st_size, stat.st_mtime_ns] for part in parts]
 
 

@@ -67,27 +67,23 @@ class ListImages(LooseImages):
         self.labels, self.numbered = numbers[np.asarray(spellings)], not self.names
         self._drop_repeats()
         if options.labelled:
-            self._say_labels(len(np.unique(numbers)), next(iter(firsts)))
-
-    def _say_labels(self, people: int, example: str) -> None:
-        log.info(
-            "%s: the labels are from %s, like %r: %s images of %s people.",
-            *(self.path, self.label_column, example[:50], f"{len(self):,}", f"{people:,}"),
-        )
+            log.info(
+                f"{path}: the labels are from {self.label_column}, like "
+                f"{next(iter(firsts))[:50]!r}: {len(self):,} images of "
+                f"{len(np.unique(numbers)):,} people."
+            )
 
     def locate(self, row: int) -> str:
         return f"{self.path}, line {self._lines[row]}: {self.paths[row]}"
 
     @property
     def pair_sets(self) -> list[Path]:
-        """A list may lie anywhere, so the sets beside it need not be its own."""
+        """A list has no pair sets. It may lie anywhere, so those beside it need not be its own."""
         return []
 
     def _check_present(self, options: SourceOptions) -> None:
         """Look for a sample of the files, and for all of them if any of those is missing."""
         count = len(self.paths)
-        if not count:
-            raise UserError(f"{self.path} lists no images. Each line needs a path and a label.")
 
         def is_missing(row: int) -> bool:
             return not os.path.exists(self.file(row))  # noqa: PTH110 - Path's can raise.

@@ -45,6 +45,6 @@ def check_readable(
 def report_skipped(skipped: Sequence[Skipped], whole_list: str) -> None:
     """Name the first few. `whole_list` is a clause that says where to find the others."""
     for entry in skipped[:_SKIPPED_SHOWN]:
-        log.warning("Skipped %s: %s", *entry)
+        log.warning("Skipped %s: %s", entry.where, entry.reason)
     if len(skipped) > _SKIPPED_SHOWN:
         log.warning(f"Skipped {len(skipped) - _SKIPPED_SHOWN:,} more; {whole_list}.")

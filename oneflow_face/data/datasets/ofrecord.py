@@ -18,7 +18,7 @@ from oneflow_face.data.datasets.images import Reader
 from oneflow_face.data.datasets.index import open_index, part_stamps
 from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
-from oneflow_face.data.datasets.recordio import before_conversion
+from oneflow_face.data.datasets.recordio import before_conversion, edited_listing
 from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.dataset_folder import (
     MANIFEST,
@@ -37,7 +37,7 @@ class DatasetChangedError(UserError):
 
 
 class OFRecordImages(Reader):
-    """Rows count through the parts in order, as those were when the dataset was opened."""
+    """The images of all parts, in order. A part that changes after opening raises an error."""
 
     kind = "OFRecord"
 
@@ -72,6 +72,8 @@ class OFRecordImages(Reader):
         self._check_count(manifest.get("splits", {}).get(parts[0].parent.name, {}))
         if (name := parts[0].parent.resolve().name) in SPLITS:
             self.packed = self.root / name
+        if (rec := before_conversion(self.path)) != self.path:
+            self._check_current(rec)
 
     @property
     def root(self) -> Path:
@@ -112,7 +114,7 @@ class OFRecordImages(Reader):
         return image
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        """As `image`, but a part is checked once for all of its rows."""
+        """Read many images, and check each part for changes only once."""
         parts = np.searchsorted(self._firsts, rows, side="right") - 1
         lengths, offsets = self.index.lengths[rows].tolist(), self.index.offsets[rows].tolist()
         spans = sorted(zip(parts.tolist(), offsets, lengths, range(len(rows)), strict=True))
@@ -162,8 +164,19 @@ class OFRecordImages(Reader):
     def _part_of(self, row: int) -> int:
         return bisect_right(self._firsts, row) - 1
 
+    def _check_current(self, rec: Path) -> None:
+        """Refuse parts that hide a `.rec` whose `.idx` was edited after they were written."""
+        if listing := edited_listing(rec, self.parts[0].stat().st_mtime_ns, len(self)):
+            folder = self.parts[0].parent
+            raise UserError(
+                f"{listing} has changed since the parts in {folder} were written, so they may hold "
+                f"images that you removed. Run `oneflow-face convert {self.path} {self.path} "
+                f"--overwrite` again, or give the path {self.path / 'train'} to use the parts "
+                "as they are."
+            )
+
     def _check_count(self, written: Mapping[str, int]) -> None:
-        """Compare with the counts in the manifest, if there is one."""
+        """Compare the number of images with the manifest's, if there is a manifest."""
         folder = self.parts[0].parent
         if not len(self):
             raise UserError(f"The parts in {folder} are all empty. Convert or copy them again.")
@@ -184,7 +197,7 @@ class OFRecordImages(Reader):
 
 
 def parts_folder(path: Path, prefix: str = "part-") -> Path | None:
-    """The first of `path`, `path/train` and `path/train/train` that holds parts."""
+    """Return the first of `path`, `path/train` and `path/train/train` that holds parts."""
     for folder in (path, path / "train", path / "train" / "train"):
         if folder.is_dir() and _numbered(folder, prefix):
             return folder

@@ -45,7 +45,7 @@ _PURPOSES = {
 
 @dataclass(frozen=True)
 class Source:
-    """What a path was found to be. Finding is quick, while opening may scan every image."""
+    """A path and the reader for it. Finding it is quick, while opening may scan every image."""
 
     reader: type[Reader]
     path: Path
@@ -70,7 +70,7 @@ class Source:
 def open_images(
     path: str | Path, options: SourceOptions = DEFAULT_OPTIONS, **changes: Any
 ) -> Images:
-    """The images at `path`. `changes` replace fields of `options`, as `labelled=False` does."""
+    """Open the images at `path`. `changes` replace fields of `options`."""
     return find_source(path, options, **changes).open()
 
 
@@ -103,5 +103,5 @@ def check_options(
 
 
 def is_dataset(path: Path) -> bool:
-    """Whether `path` is a folder or a packed dataset. Any other file might list pairs instead."""
+    """Tell whether `path` is a folder or a packed dataset. Any other file might list pairs."""
     return path.is_dir() or any(reader.find(path, DEFAULT_OPTIONS) for reader in READERS)

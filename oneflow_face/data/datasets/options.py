@@ -12,7 +12,7 @@ from oneflow_face.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
-    """Every command takes these from `cli/source_options.py`, which explains each."""
+    """The options for reading a source. `cli/source_options.py` explains each of them."""
 
     source_prefix: str = "part-"
     root: str | Path | None = None
@@ -36,7 +36,7 @@ class SourceOptions:
                 raise UserError(f"{flag(name)} is empty. Fill it in, or leave it out.")
 
     def given(self) -> dict[str, Any]:
-        """The options that differ from their defaults, as JSON for `SourceOptions(**...)`."""
+        """Return the options that differ from their defaults, as JSON values."""
         values = ((field, getattr(self, field.name)) for field in fields(self))
         return {
             field.name: os.fspath(value) if isinstance(value, Path) else value
@@ -49,7 +49,7 @@ DEFAULT_OPTIONS = SourceOptions()
 
 
 def flag(name: str) -> str:
-    """The command-line spelling of an option."""
+    """Return the command-line spelling of an option."""
     return "--" + name.replace("_", "-")
 
 
@@ -59,7 +59,7 @@ class UndecidedError(UserError):
 
 @contextmanager
 def pointing_to_convert() -> Iterator[None]:
-    """For training, which takes no `SourceOptions`: say where the deciding option can be given."""
+    """Add to an `UndecidedError` that its option belongs to `convert`, as `train` has none."""
     try:
         yield
     except UndecidedError as error:

@@ -10,7 +10,7 @@ DEFAULT_PAIRS = 6000
 def draw_pairs(
     labels: np.ndarray, count: int | None, folds: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Distinct pairs as (first, second, same), where the first two index `labels`.
+    """Draw distinct pairs as (first, second, same), where the first two index `labels`.
 
     Half of each fold are matches, spread evenly over the people. With `count` None there are as
     many pairs as the images give, up to `DEFAULT_PAIRS`.
@@ -34,14 +34,14 @@ def draw_pairs(
 
 
 def deal_folds(same: np.ndarray, folds: int, seed: int) -> np.ndarray:
-    """An order of the pairs in which every fold has its share of each kind."""
+    """Return an order of the pairs in which every fold has its share of matches."""
     shuffled = np.random.default_rng(seed).permutation(len(same))
     matches_first = shuffled[np.argsort(~same[shuffled], kind="stable")]
     return np.concatenate([matches_first[fold::folds] for fold in range(folds)])
 
 
 def is_balanced(same: np.ndarray, folds: int, slack: float = 0) -> bool:
-    """Whether each fold has its share of the matches, up to rounding or `slack` of its pairs."""
+    """Tell whether each fold has its share of matches, up to rounding or a share `slack`."""
     return all(
         abs(fold.sum() - same.mean() * len(fold)) < max(1, slack * len(fold))
         for fold in np.array_split(same, folds)
@@ -80,7 +80,7 @@ def _pairs_of_each_kind(count: int | None, folds: int, matching: int, differing:
 
 
 def _draw_evenly(available: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
-    """Distinct numbers below `available.sum()`, as equally many from each person's run as fit."""
+    """Draw distinct pair numbers, equally many for each person as far as `available` allows."""
     quota = np.zeros_like(available)
     while (missing := count - quota.sum()) > 0:
         quota[random.permutation(np.flatnonzero(quota < available))[:missing]] += 1
@@ -94,7 +94,7 @@ def _draw_evenly(available: np.ndarray, count: int, random: np.random.Generator)
 
 
 def _numbered(numbers: np.ndarray, partners: np.ndarray, first_partner: np.ndarray) -> np.ndarray:
-    """The pairs (2, n) with these numbers, counting through each image's partners in turn."""
+    """Turn pair numbers into pairs (2, n). The numbers count through each image's partners."""
     ends = np.cumsum(partners)
     first = np.searchsorted(ends, numbers, side="right")
     return np.stack([first, first_partner[first] + numbers - (ends - partners)[first]])

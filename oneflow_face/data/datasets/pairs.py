@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.images import EncodedImages, Images
 from oneflow_face.data.datasets.pairing import deal_folds, is_balanced
 from oneflow_face.data.formats.image_folder import is_image_name
 from oneflow_face.data.formats.lists.pair_list import ListedPair, read_pair_list
@@ -25,7 +25,7 @@ from oneflow_face.errors import UserError
 log = logging.getLogger(__name__)
 
 _FILE, _NUMBER, _BELOW_TOP = r"/[^/]*$", r"[_ -]?\d+\.\w+$", r"/.*$"
-"""What may be taken off a path to leave the person."""
+"""Each pattern is a part of a path whose removal may leave the person's name."""
 _LFW_MATCH_OR_NOT = re.compile(r"[^/]+ \d+( [^/]+)? \d+")
 _SAMPLED_ROWS = 50
 _TWO_LINE_ROWS = 100_000
@@ -45,7 +45,7 @@ class Pairs:
         return replace(self, rows=self.rows[which], same=self.same[which])
 
     def balanced(self, folds: int) -> "Pairs":
-        """In the order that `pairs` would write a list."""
+        """Return the pairs in balanced folds, in the order that the `pairs` command writes."""
         if len(self.same) < folds or is_balanced(self.same, folds):
             return self
         log.info("%s: dealing its pairs into %d balanced folds.", self.images.path, folds)
@@ -56,7 +56,7 @@ class Pairs:
 
 
 class _Encoded(Sequence[bytes]):
-    """Reads files on demand, as a list may name gigabytes of photos."""
+    """A sequence that reads its files on demand, as a list may name gigabytes of photos."""
 
     def __init__(self, images: Images, rows: np.ndarray) -> None:
         self._images, self._rows = images, rows
@@ -68,19 +68,14 @@ class _Encoded(Sequence[bytes]):
         return self._images.image(int(self._rows[index]))
 
 
-class _PackedImages(Images):
-    """A row for each of `places`, which are positions in the pair set."""
-
-    kind, knows_people = "pairs", False
+class _PackedImages(EncodedImages):
+    """The images at some `places` of a pair set."""
 
     def __init__(
         self, path: Path, encoded: Sequence[bytes], places: Sequence[int], paths: Sequence[str]
     ) -> None:
-        self.path, self._encoded, self._places, self._paths = path, encoded, places, paths
-        self.labels, self.packed = np.arange(len(places)), path
-
-    def image(self, row: int) -> bytes:
-        return self._encoded[self._places[row]]
+        super().__init__(path, [encoded[place] for place in places])
+        self.packed, self._places, self._paths = path, places, paths
 
     def source_path(self, row: int) -> str:
         return self._paths[self._places[row]] if self._paths else ""
@@ -109,7 +104,7 @@ class _ListedImages(Images):
 
 
 def packed_pairs(pair_set: PairSet, path: Path) -> Pairs:
-    """If paths were stored beside `path`, a file has one row however often it is used."""
+    """Open a pair set. If its paths were stored, a file that is in many pairs has one row."""
     encoded = pair_set.images
     stored = read_paths(path, [len(each) for each in encoded])
     paths = [stored[place] for place in range(len(stored))] if stored else []
@@ -136,13 +131,13 @@ def path_below(root: Path, file: Path) -> str:
 
 
 def first_mentions(items: Iterable[Hashable]) -> list[int]:
-    """For each item, the place of the first that equals it."""
+    """Return, for each item, the position of the first item that equals it."""
     firsts: dict[Hashable, int] = {}
     return [firsts.setdefault(item, place) for place, item in enumerate(items)]
 
 
 def _with_people(pairs: Pairs) -> Pairs:
-    """Labels the images by person, if some reading of their paths agrees with every pair's flag."""
+    """Label the images by person, if some reading of their paths agrees with every pair's flag."""
     images, (first, second) = pairs.images, pairs.rows.T
     paths = list(map(images.source_path, range(len(images))))
     for pattern in (_FILE, _NUMBER, _BELOW_TOP) if all(paths) else ():
@@ -156,7 +151,7 @@ def _with_people(pairs: Pairs) -> Pairs:
 
 
 def is_pair_list(path: Path) -> bool:
-    """Whether a text file lists pairs, and not images with their labels."""
+    """Tell whether a text file lists pairs, and not images with their labels."""
     rows = [cells for _, cells in islice(read_rows(path), _SAMPLED_ROWS)]
     counts = {sum(map(is_image_name, cells)) for cells in rows} - {0}
     if counts == {1}:
@@ -166,7 +161,7 @@ def is_pair_list(path: Path) -> bool:
 
 
 def _has_two_lines_a_pair(path: Path) -> bool:
-    """CPLFW's and CALFW's form, where 0 marks two people and not one person's label."""
+    """Detect CPLFW's and CALFW's form, in which 0 marks two different people and is no label."""
     named = (cells for _, cells in read_rows(path) if any(map(is_image_name, cells)))
     rows = list(islice(named, _TWO_LINE_ROWS))
     if len(rows) % 2 or any(len(cells) != 2 for cells in rows):
@@ -178,9 +173,9 @@ def _has_two_lines_a_pair(path: Path) -> bool:
 
 
 def find_listed(path: Path, root: Path | None) -> tuple[Path, list[ListedPair]]:
-    """The images' folder, and the pairs of a list.
+    """Return the images' folder, and the pairs of a list.
 
-    Without a `root` it is the list's folder, or as in LFW's download one folder inside that.
+    Without a `root`, that folder is the list's own or, as in LFW's download, one inside it.
     """
     if root:
         return root, read_pair_list(path, root)
@@ -204,6 +199,6 @@ def find_listed(path: Path, root: Path | None) -> tuple[Path, list[ListedPair]]:
 
 
 def _shortest(people: list[str]) -> list[str]:
-    """Without the folders above them, where that leaves them distinct."""
+    """Drop the parent folders from people's names, if the names stay distinct."""
     short = [person.rsplit("/", 1)[-1] for person in people]
     return short if len(set(short)) == len(people) else people

@@ -1,9 +1,9 @@
 """Which names are one person, and which folder of a path names the person."""
 
 import logging
-import re
 import unicodedata
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -15,17 +15,13 @@ from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_NUMBER = re.compile(r"[0-9]+")
-_NESTED_SHARE = 0.8
-"""A few images beside the people's folders, such as covers, do not make a group a person."""
-
 
 def is_number(name: str) -> bool:
-    return bool(_NUMBER.fullmatch(name))
+    return name.isascii() and name.isdigit()
 
 
 def name_key(name: str) -> str:
-    """The same text for names that may be one person's: Ann Lee and ann_lee, or 007 and 7."""
+    """Map names that may be one person's to one key: Ann Lee and ann_lee, or 007 and 7."""
     if is_number(name):
         return name.lstrip("0")
     return " ".join(unicodedata.normalize("NFKD", name).casefold().split()).replace("_", " ")
@@ -73,18 +69,26 @@ def label_by_folder(
 
 
 def check_depth(paths: Sequence[str], where: Path, options: SourceOptions) -> None:
-    """Refuse to guess which folder is the person, if nearly all of the `paths` have several."""
-    nested = [path for path in paths if path.lstrip("/").count("/") > 1]
+    """Refuse to guess which folder is the person, if subfolders could be people of their own.
+
+    They could if most `paths` have a subfolder, or if a top folder holds only several subfolders.
+    """
+    split = [path.lstrip("/").split("/") for path in paths]
+    nested = [parts for parts in split if len(parts) > 2]
     if options.person_depth or not nested:
         return
-    if len(nested) > _NESTED_SHARE * len(paths):
-        *folders, _ = nested[0].lstrip("/").split("/")
+    with_own_images = {parts[0] for parts in split if len(parts) == 2}
+    subfolders = Counter(top for top, _ in {(parts[0], parts[1]) for parts in nested})
+    groups = [each for each in nested if subfolders[each[0]] > 1 and each[0] not in with_own_images]
+    example = "/".join((groups or nested)[0])
+    if groups or 2 * len(nested) > len(paths):
+        *folders, _ = example.split("/")
         choices = (
             f"--person-depth {depth} if it is {'/'.join(folders[:depth])!r}"
             for depth in range(1, len(folders) + 1)
         )
         raise UndecidedError(
-            f"The images of {where} lie two or more folders deep, like {nested[0]}, so it is not "
+            f"Images of {where} lie two or more folders deep, like {example}, so it is not "
             f"clear which folder is the person. Add {', or '.join(choices)}."
         )
-    log.info("%s: images in subfolders, like %s, count as the top folder's.", where, nested[0])
+    log.info("%s: images in subfolders, like %s, count as the top folder's.", where, example)

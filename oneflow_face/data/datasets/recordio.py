@@ -1,6 +1,7 @@
-"""A `.rec` file as a source. The records are the truth; the files beside them are checked."""
+"""A `.rec` file as a source. The files beside it are checked against its records."""
 
 import logging
+import zlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -77,17 +78,14 @@ class RecordIOImages(Reader):
         """Each row's place among the records, if some are left out."""
         self._listed: tuple[PathList, np.ndarray] | None = None
         """The paths in `list.txt`, and each record's place among them."""
+        self.labels, self.lengths = records.labels, records.lengths
         _check_classes(path, int(records.labels.max()) + 1, options)
         keys = _keys_of(records, idx, path) if (idx := _idx_of(path)).is_file() else None
         if keys is not None and (unlisted := keys < 0).any():
             self._leave_out(unlisted, idx, options)
-        self.labels, self.lengths = self._of_kept(records.labels), self._of_kept(records.lengths)
         path_list = path.with_name(PATH_LIST)
         if path_list.is_file() and records.labels.min() == records.labels.max():
             self._label_from(path_list, keys, options)
-
-    def _of_kept(self, column: np.ndarray) -> np.ndarray:
-        return column if self._kept is None else column[self._kept]
 
     def _places(self, rows: Rows) -> Rows:
         return rows if self._kept is None else self._kept[rows]
@@ -103,7 +101,8 @@ class RecordIOImages(Reader):
                 "or --unlisted keep to use them all."
             )
         if options.unlisted == "drop":
-            self._kept = np.flatnonzero(~unlisted)
+            self._kept = kept = np.flatnonzero(~unlisted)
+            self.labels, self.lengths = self._records.labels[kept], self._records.lengths[kept]
             self.skipped = [
                 Skipped(f"{self.path}, offset {start}", f"not listed in {listing.name}")
                 for start in self._records.starts[unlisted].tolist()
@@ -124,7 +123,7 @@ class RecordIOImages(Reader):
         order = np.argsort(listed_keys)
         places = order.take(np.searchsorted(listed_keys, keys, sorter=order), mode="clip")
         unlisted = listed_keys[places] != keys
-        if self._of_kept(unlisted).any():
+        if (unlisted if self._kept is None else unlisted[self._kept]).any():
             if options.unlisted != "drop":
                 raise UndecidedError(
                     f"{listing} has no line, and so no label, for {np.count_nonzero(unlisted):,} "
@@ -138,8 +137,7 @@ class RecordIOImages(Reader):
                 "Download or copy it again."
             )
             check_missing(missing, len(paths), options, problem)
-        self._listed, self.lengths = (paths, places), self._of_kept(self._records.lengths)
-        self.labels = self._of_kept(self._records.labels)
+        self._listed = paths, places
         if not options.labelled:
             return
         kept_paths = map(self.source_path, range(len(self)))
@@ -187,8 +185,33 @@ class RecordIOImages(Reader):
 
 
 def before_conversion(folder: Path) -> Path:
-    """The `train.rec` that a conversion into its own folder starts from, or else the folder."""
+    """Return the folder's `train.rec` if it has one, and otherwise the folder itself."""
     return rec if (rec := folder / "train.rec").is_file() else folder
+
+
+def listing_checksums(rec: Path) -> dict[str, int]:
+    """Return the CRC-32 of each file that says which records of `rec` are used, by its name."""
+    listings = filter(Path.is_file, (_idx_of(rec), rec.with_name(PATH_LIST)))
+    return {file.name: zlib.crc32(file.read_bytes()) for file in listings}
+
+
+def edited_listing(rec: Path, parts_time_ns: int, images: int) -> Path | None:
+    """Return the `.idx` or `list.txt` of `rec`, if it has changed since `rec` was converted.
+
+    The parts of that conversion lie beside `rec`, and hold this many `images`.
+    """
+    manifest, idx = read_dataset_manifest(rec.parent), _idx_of(rec)
+    recorded = manifest.get("source_checksums", {})
+    for name, checksum in listing_checksums(rec).items() if recorded else ():
+        if recorded.get(name, checksum) != checksum:
+            return rec.with_name(name)
+    # Other writers record no checksums. Copying also makes a file newer, so time is no proof.
+    if idx.name in recorded or not idx.is_file() or idx.stat().st_mtime_ns <= parts_time_ns:
+        return None
+    if len(read_idx(idx)[0]) == images + manifest.get("metadata_records", 0):
+        return None
+    log.info("%s is newer than the parts beside it, so it is compared with %s.", idx, rec.name)
+    return idx if (_keys_of(scan_records(rec), idx, rec) < 0).any() else None
 
 
 def _idx_of(rec: Path) -> Path:
@@ -196,7 +219,10 @@ def _idx_of(rec: Path) -> Path:
 
 
 def _keys_of(records: Records, idx: Path, path: Path) -> np.ndarray:
-    """Each image's key in the `.idx`, or -1. It alone shows a `.rec` cut between two records."""
+    """Return each image's key in the `.idx`, or -1 if it has none.
+
+    This also refuses a `.rec` that was cut between two records, which only the `.idx` can show.
+    """
     keys, offsets = read_idx(idx)
     is_image = _among(offsets, records.starts)
     strays = np.sort(offsets[~is_image & ~_among(offsets, records.metadata)])
@@ -215,7 +241,7 @@ def _keys_of(records: Records, idx: Path, path: Path) -> np.ndarray:
 
 
 def _among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    """`np.isin` without its sorted copies of both arrays."""
+    """Compute `np.isin` without making sorted copies of both arrays."""
     if not len(ascending):
         return np.zeros(len(values), bool)
     return ascending.take(np.searchsorted(ascending, values), mode="clip") == values
@@ -235,6 +261,6 @@ def _check_classes(path: Path, classes: int, options: SourceOptions) -> None:
         log.warning("%s has no line of classes,height,width. It is not used.", facts)
     elif classes > 1 and declared != classes:
         log.warning(
-            "%s declares %d classes, but the labels run to %d. The labels are used.",
-            *(facts, declared, classes - 1),
+            f"{facts} declares {declared} classes, but the labels run to {classes - 1}. "
+            "The labels are used."
         )

@@ -45,7 +45,7 @@ def stage(dataset: OFRecordImages, stage_dir: str | Path) -> OFRecordImages:
 
 
 def _name_of_copy(dataset: OFRecordImages) -> str:
-    """One name for each user and set of parts, since a RAM disk is shared."""
+    """Name the copy after its user and its parts, since a RAM disk is shared."""
     first = dataset.parts[0].parent.resolve() / dataset.parts[0].name
     digest = hashlib.sha256(b"%d %s" % (os.getuid(), os.fsencode(first))).hexdigest()
     return f"{dataset.root.resolve().name[:50]}-{digest[:12]}"

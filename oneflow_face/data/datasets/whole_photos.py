@@ -59,7 +59,7 @@ def _sizes(images: Images, rows: Iterable[int]) -> dict[int, Size]:
 
 
 def _shaped_like_photos(sizes: list[Size]) -> bool:
-    """Photos vary in shape, or have a camera's. Large crops, such as FFHQ's, have one shape."""
+    """Tell photos, whose shapes vary or are a camera's, from large crops such as FFHQ's."""
     usual = median_low(width / height for width, height in sizes)
     odd = sum(abs(width / height / usual - 1) > 0.05 for width, height in sizes)
     oblong = max(usual, 1 / usual) > 1.3

@@ -36,7 +36,7 @@ def write_manifest(root: Path, facts: dict[str, Any]) -> None:
 
 
 def read_dataset_manifest(root: Path) -> dict[str, Any]:
-    """The manifest, or nothing for a folder that another program wrote."""
+    """Return the manifest, which is empty for a folder that another program wrote."""
     try:
         with (root / MANIFEST).open("rb") as file:
             manifest = json.loads(file.read(_MAX_BYTES))

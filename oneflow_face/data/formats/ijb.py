@@ -21,7 +21,7 @@ _PAIR_ROW = np.dtype([("first", np.int32), ("second", np.int32), ("same", np.int
 
 @dataclass(frozen=True, eq=False)
 class IjbFaces:
-    """Templates are numbered from 0 here, in the order of their sparse ids."""
+    """The faces of an IJB set. Its templates are renumbered from 0, in the order of their ids."""
 
     folder: Path
     stem: str
@@ -48,7 +48,7 @@ class IjbFaces:
         return [self.meta(f"_1N_{name}.csv") for name in names]
 
     def numbers(self, ids: np.ndarray, path: Path) -> np.ndarray:
-        """The numbers of the templates that `path` names."""
+        """Turn the template ids that `path` lists into template numbers."""
         numbers = np.searchsorted(self.template_ids, ids).clip(max=len(self.template_ids) - 1)
         _require(
             self.template_ids[numbers] == ids, path, f"has a template not in {self.stem}{_MEDIA}"
@@ -67,7 +67,7 @@ class IjbPairs:
 @dataclass(frozen=True, eq=False)
 class IjbSearchLists:
     probes: np.ndarray
-    """Templates, each once and in order."""
+    """The probes' template numbers, each once and in ascending order."""
     galleries: list[np.ndarray]
     subjects: np.ndarray
     """Every template's subject id, or -1 if no list has it."""
@@ -128,7 +128,7 @@ def read_search_lists(faces: IjbFaces) -> IjbSearchLists:
 
 
 def _read_search_list(path: Path) -> np.ndarray:
-    """The template and the subject of each row. A template has a row for each of its faces."""
+    """Return the template and the subject of each row. A template has a row for each face."""
     rows, found = read_rows(path), []
     _, headings = next(rows, (0, []))
     if list(map(plain_heading, headings[:2])) != ["templateid", "subjectid"]:

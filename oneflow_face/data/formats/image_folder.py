@@ -12,9 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".png", ".pgm", ".ppm", ".bmp", ".webp"),
-    *(".jfif", ".jpe", ".tif", ".tiff", ".avif", ".heic", ".heif"),
+IMAGE_SUFFIXES = tuple(
+    ".jpg .jpeg .png .pgm .ppm .bmp .webp .jfif .jpe .tif .tiff .avif .heic .heif".split()  # noqa: SIM905
 )
 
 _DIGITS = re.compile(r"([0-9]{1,200})")
@@ -97,7 +96,7 @@ def scan_folder(root: Path, depth: int = 1) -> FolderScan:
 
 
 def _subfolders(root: Path, folder: str, reached: set[Path], scan: FolderScan) -> list[str]:
-    """Links are followed, and added to `reached`, unless they would show an image twice."""
+    """List a folder's subfolders. Follow a link unless it would show an image twice."""
     try:
         with os.scandir(root / folder) as found:
             entries = {entry.name: entry for entry in found}

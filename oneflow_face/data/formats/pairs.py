@@ -31,13 +31,13 @@ class PairSet:
 
     name: str
     images: Sequence[bytes]
-    """Encoded."""
+    """The images' encoded files."""
     same: np.ndarray
     """Whether each pair shows one person."""
 
 
 def is_pair_set(path: Path) -> bool:
-    """Whether `path` is a `.bin`, or a folder of parts whose records have `issame`."""
+    """Tell whether `path` is a `.bin`, or a folder of parts whose records have `issame`."""
     if not path.is_dir():
         return path.suffix.lower() == ".bin"
     records = (features for part in _parts(path) for _, features in read_records(part))
@@ -112,7 +112,7 @@ def _read_parts(parts: Sequence[Path]) -> tuple[list[bytes], np.ndarray]:
 
 
 def _read_bin(path: Path) -> tuple[list[bytes], np.ndarray]:
-    """The encoded images and the bool flags of a `.bin`."""
+    """Return the encoded images and the bool flags of a `.bin`."""
     with path.open("rb") as file:
         loaded = read_pickle(file, _stand_ins(), str(path))
     match loaded:
@@ -139,7 +139,7 @@ class _Array:
 
 
 def _bytes(data: Any = b"", encoding: object = None) -> bytes:
-    """What `bytes`, `bytearray` and `_codecs.encode` make of pickled bytes, which are Latin-1."""
+    """Stand in for `bytes`, `bytearray` and `_codecs.encode`. Pickle stores bytes as Latin-1."""
     if isinstance(data, str):
         return data.encode("latin1")
     if isinstance(data, bytes):

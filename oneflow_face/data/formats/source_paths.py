@@ -33,7 +33,7 @@ Lengths = Sequence[int] | np.ndarray
 
 
 def paths_file(packed: Path) -> Path:
-    """For a folder of parts, a `.rec` or a `.bin`."""
+    """Return the paths file that belongs to a folder of parts, a `.rec` or a `.bin`."""
     return packed.with_name(packed.name + SUFFIX)
 
 
@@ -45,7 +45,7 @@ def is_paths_file(path: Path) -> bool:
 
 
 def write_paths(packed: Path, paths: Iterable[str], lengths: Lengths) -> None:
-    """One path for each image, or "" if it has none. Their `lengths` tie the file to them."""
+    """Write each image's path, or "" for none. The images' `lengths` tie the file to them."""
     remaining, offsets = iter(paths), array("q", [len(_FIRST_LINE)])
     with atomic.replacing(paths_file(packed)) as temporary, temporary.open("wb") as file:
         file.write(_FIRST_LINE)
@@ -56,7 +56,7 @@ def write_paths(packed: Path, paths: Iterable[str], lengths: Lengths) -> None:
 
 
 class SourcePaths:
-    """Any thread may read."""
+    """The paths in a paths file, by row. Any thread may read them."""
 
     def __init__(self, path: Path, count: int) -> None:
         self._path, self._count, self._file = path, count, os.open(path, os.O_RDONLY)
@@ -90,7 +90,7 @@ class SourcePaths:
 
 
 def read_paths(packed: Path, lengths: Lengths) -> SourcePaths | None:
-    """The paths that were stored for images of these lengths, if any were."""
+    """Return the paths that were stored for images of these lengths, or None."""
     if not (path := paths_file(packed)).is_file():
         return None
     with path.open("rb") as file:

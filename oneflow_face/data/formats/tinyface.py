@@ -17,18 +17,18 @@ _LISTS = {
 @dataclass(frozen=True, eq=False)
 class TinyFaceList:
     paths: list[str]
-    """From `Testing_Set`."""
+    """The images' paths, relative to `Testing_Set`."""
     people: np.ndarray
 
 
 def testing_set(path: Path) -> Path | None:
-    """The folder of that name, if `path` is TinyFace or the folder itself."""
+    """Return the `Testing_Set` folder that `path` is or holds, or None."""
     places = [path, path / "Testing_Set", path / "tinyface" / "Testing_Set"]
     return next((place for place in places if (place / MATES).is_dir()), None)
 
 
 def read_list(folder: Path, role: str) -> TinyFaceList:
-    """The images of `PROBES` or `MATES`."""
+    """Read the paths and the people of `PROBES` or `MATES`."""
     from scipy.io import loadmat
 
     file, names_key, people_key = _LISTS[role]

@@ -25,7 +25,8 @@ def align(
 ) -> np.ndarray:
     """Warp uint8 RGB bilinearly so that `landmarks` (5, 2) lie nearest to the template.
 
-    `antialias` departs from that, the benchmarks' rule, for a face that shrinks to under half.
+    With `antialias`, a face that shrinks to under half is smoothed first. The published benchmarks
+    do not do that.
     """
     scale, shift = similarity(landmarks, TEMPLATE * (size / 112))
     return warp(image, scale, shift, size, antialias=antialias and abs(scale) < 0.5)
@@ -39,7 +40,7 @@ def warp(
     *,
     antialias: bool = False,
 ) -> np.ndarray:
-    """A square in which pixel z = x + iy lies at `scale * z + shift`.
+    """Return a square in which pixel z = x + iy lies at `scale * z + shift`.
 
     Bilinear sampling skips pixels as it shrinks, so with `antialias` they are averaged first.
     """
@@ -50,7 +51,7 @@ def warp(
     half, back = 0.5 + 0.5j, 1 / scale
     origin = half - (half + shift) * back
     corners = origin + back * size * np.array([0, 1, 1j, 1 + 1j])
-    reach = 2 + 3 * abs(back)  # Of the filters.
+    reach = 2 + 3 * abs(back)  # The filters read this far beyond the corners.
     left, top = (max(0, int(axis.min() - reach)) for axis in (corners.real, corners.imag))
     right, bottom = (max(0, int(axis.max() + reach)) for axis in (corners.real, corners.imag))
     if not (region := image[top:bottom, left:right]).size:
@@ -64,19 +65,17 @@ def warp(
         picture = picture.resize((width, height), Image.Resampling.BICUBIC, reducing_gap=2)
     # A black frame makes the edge fade out, where Pillow would repeat its last pixel.
     framed = picture.crop((-1, -1, picture.width + 1, picture.height + 1))
-    matrix = (
-        *(x * back.real, -x * back.imag, x * origin.real + 1),
-        *(y * back.imag, y * back.real, y * origin.imag + 1),
-    )
-    affine = Image.Transform.AFFINE
+    to_x = (x * back.real, -x * back.imag, x * origin.real + 1)
+    to_y = (y * back.imag, y * back.real, y * origin.imag + 1)
+    affine, matrix = Image.Transform.AFFINE, to_x + to_y
     return np.asarray(framed.transform((size, size), affine, matrix, Image.Resampling.BILINEAR))
 
 
 def misfit(landmarks: np.ndarray) -> np.ndarray:
-    """How far each face's landmarks (..., 5, 2) stay from the template once aligned.
+    """Measure how far each face's landmarks (..., 5, 2) stay from the template once aligned.
 
-    It is the root mean square, in the template's pixels: about 3 for a frontal face, up to 15 for
-    a profile, and 23 for points that have nothing of a face. NaN where they are all one point.
+    The result is the root mean square, in the template's pixels: about 3 for a frontal face, up to
+    15 for a profile, and 23 for random points. It is NaN where all five points coincide.
     """
     source, target = np.asarray(landmarks, np.float64) @ (1, 1j), TEMPLATE @ (1, 1j)
     source, target = source - source.mean(-1, keepdims=True), target - target.mean()
@@ -86,7 +85,7 @@ def misfit(landmarks: np.ndarray) -> np.ndarray:
 
 
 def similarity(landmarks: np.ndarray, template: np.ndarray) -> tuple[complex, complex]:
-    """The least-squares `template = scale * landmarks + shift`, with points as x + iy."""
+    """Solve `template = scale * landmarks + shift` by least squares, with points as x + iy."""
     if np.shape(landmarks) != (5, 2) or not np.isfinite(landmarks).all():
         raise ImageError("the landmarks are not five finite (x, y) points")
     source, target = np.asarray(landmarks, np.float64) @ (1, 1j), template @ (1, 1j)

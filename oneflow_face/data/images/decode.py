@@ -1,4 +1,4 @@
-"""Image files to pixels, by one rule: upright, 8-bit RGB, fitted into a black square."""
+"""Decoding image files by one rule: upright, 8-bit RGB, fitted into a black square."""
 
 import io
 import logging
@@ -62,7 +62,7 @@ def decode_into(encoded: Encoded, out: np.ndarray) -> bool:
 
 
 def decode(encoded: Encoded) -> np.ndarray:
-    """The upright image at its own size, as uint8 RGB (height, width, 3)."""
+    """Return the upright image at its own size, as uint8 RGB (height, width, 3)."""
     with opened(encoded) as image:
         if image.format == "JPEG" and image.mode != "CMYK" and orientation(image) == 1:
             try:
@@ -79,7 +79,7 @@ def decode(encoded: Encoded) -> np.ndarray:
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
-    """As `decode`, for an image that is open already. It is left as it is."""
+    """Return the upright uint8 RGB pixels of an open image, without changing the image."""
     upright = image if orientation(image) == 1 else ImageOps.exif_transpose(image)
     return np.asarray(_as_rgb(upright))
 
@@ -98,7 +98,7 @@ def fit(pixels: np.ndarray, size: int) -> np.ndarray:
 
 
 def image_shape(encoded: Encoded) -> tuple[int, int]:
-    """The upright (height, width). It does not show that the rest of the file is sound."""
+    """Return the upright (height, width), without checking the rest of the file."""
     with opened(encoded) as image:
         if image.format == "TIFF":
             image.load()  # Until then, some releases of Pillow give the unturned size.
@@ -108,7 +108,7 @@ def image_shape(encoded: Encoded) -> tuple[int, int]:
 
 @contextmanager
 def opened(encoded: Encoded) -> Iterator[Image.Image]:
-    """The image with only its header read. Pillow's failures in the block become `ImageError`."""
+    """Yield the image with only its header read, and turn Pillow's errors into `ImageError`."""
     if not len(encoded):
         raise ImageError("the image is empty")
     too_large = f"the limit is {MAX_PIXELS:,} pixels, so scale it down first"
@@ -131,7 +131,7 @@ def opened(encoded: Encoded) -> Iterator[Image.Image]:
 
 
 def orientation(image: Image.Image) -> int:
-    """The EXIF orientation, from 1 (upright) to 8, that is left to apply."""
+    """Return the EXIF orientation that is left to apply, from 1 (upright) to 8."""
     if image.format == "TIFF":  # Pillow turns these as it loads them.
         return 1
     value = image.getexif().get(ExifTags.Base.Orientation)
@@ -139,7 +139,7 @@ def orientation(image: Image.Image) -> int:
 
 
 def _plain_jpeg_shape(encoded: Encoded) -> tuple[int, ...] | None:
-    """(height, width) if JFIF comes straight before the tables, which rules out EXIF and CMYK."""
+    """Return (height, width) if the tables follow the JFIF header, so there is no EXIF or CMYK."""
     # The decoder would free the GIL for a microsecond, and then queue for it behind other threads.
     if usual := _USUAL_HEADER.match(encoded):
         return struct.unpack(">HH", usual[1])
@@ -174,7 +174,7 @@ def _bits(image: Image.Image, encoded: Encoded) -> int:
 
 
 def _deep_colour(encoded: Encoded, image: Image.Image) -> np.ndarray:
-    """Decode 16-bit colour where the high bytes, which are all that Pillow keeps, will not do."""
+    """Decode 16-bit colour with OpenCV, since Pillow keeps only the high bytes."""
     import cv2
 
     upright = ImageOps.exif_transpose(image) if orientation(image) > 1 else image
@@ -191,7 +191,7 @@ def _deep_colour(encoded: Encoded, image: Image.Image) -> np.ndarray:
 
 
 def _eight_bits(values: np.ndarray) -> np.ndarray:
-    """The top 8 of the bits in use. Cameras store 10 or 12 in 16, whose high byte is black."""
+    """Keep the top 8 of the bits in use. Cameras often use only the low 10 or 12 of 16."""
     if values.dtype.kind == "f" or values.min() < 0 or values.max() >> 16:
         raise ImageError("its values are not whole numbers of 8 or 16 bits; save it with 8 bits")
     used = int(values.max()).bit_length()

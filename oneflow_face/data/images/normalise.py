@@ -1,4 +1,4 @@
-"""Any image file to one that a dataset can hold: upright RGB at the dataset's size."""
+"""Turning any image file into one that a dataset can hold: upright RGB at the dataset's size."""
 
 import numpy as np
 from simplejpeg import encode_jpeg
@@ -10,7 +10,7 @@ JPEG_QUALITY = 95
 
 
 def normalise(encoded: bytes, size: int, landmarks: np.ndarray | None = None) -> bytes:
-    """`encoded` itself if it is whole and already right, and otherwise a new JPEG."""
+    """Return `encoded` if it is sound, upright RGB of this size, and otherwise a new JPEG."""
     pixels = decode(encoded)
     if landmarks is not None:
         return encode(align(pixels, landmarks, size, antialias=True))
@@ -20,7 +20,7 @@ def normalise(encoded: bytes, size: int, landmarks: np.ndarray | None = None) ->
 
 
 def encode(pixels: np.ndarray) -> bytes:
-    """uint8 RGB as a JPEG with colour at full resolution."""
+    """Encode uint8 RGB as a JPEG without chroma subsampling."""
     return encode_jpeg(np.ascontiguousarray(pixels), quality=JPEG_QUALITY, colorsubsampling="444")
 
 

@@ -10,12 +10,12 @@ from oneflow_face.data.images.align import warp
 from oneflow_face.data.images.decode import decode, image_shape, opened, orientation
 
 _QUARTER_TURNS = (0, 0, 2, 2, 1, 3, 3, 1)
-"""Anticlockwise, for the EXIF orientations 1 to 8. Some are mirrored first."""
+"""The anticlockwise turns for the EXIF orientations 1 to 8. Some are mirrored first."""
 _MIRRORED = (2, 4, 5, 7)
 
 
 class Photo:
-    """Places are x + iy in the pixels of the whole, upright picture.
+    """A photo in which a position is x + iy, in the pixels of the whole, upright picture.
 
     A JPEG's pixels stay as they are stored, since turning all of them costs more than decoding.
     """
@@ -26,7 +26,7 @@ class Photo:
         self._divisor = 0
         """The side of the square that a decoded pixel stands for."""
         self._orientation: int | None = None
-        """Set for a JPEG that can be decoded smaller."""
+        """This is set only for a JPEG, which can be decoded at a smaller scale."""
         if isinstance(image, np.ndarray):
             self.height, self.width = image.shape[:2]
             return
@@ -39,7 +39,7 @@ class Photo:
                 self.height, self.width = image_shape(image)
 
     def scaled(self, scale: float) -> np.ndarray:
-        """All of it, as uint8 RGB."""
+        """Return the whole picture at `scale`, as uint8 RGB."""
         self._decode(scale)
         pixels, factor = self._pixels, scale * self._divisor
         if factor != 1:
@@ -50,7 +50,7 @@ class Photo:
         return np.rot90(pixels, self._turns)
 
     def view(self, scale: complex, shift: complex, size: int) -> np.ndarray:
-        """A uint8 square in which place z lies at `scale * z + shift`. Outside it is black."""
+        """Return a uint8 square in which z lies at `scale * z + shift`, with a black border."""
         self._decode(abs(scale))
         # Decoded pixel p is at the place turn * (divisor * p + middle) + corner.
         turn, middle = (1, -1j, -1, 1j)[self._turns], (self._divisor - 1) * (0.5 + 0.5j)
@@ -60,7 +60,7 @@ class Photo:
         return warp(self._pixels, scale * turn * self._divisor, shift, size, antialias=True)
 
     def _decode(self, scale: float) -> None:
-        """To at least `scale` of the full resolution. Only the finest so far is kept."""
+        """Decode at least `scale` of the full resolution, and keep the finest result so far."""
         divisor = next((each for each in (8, 4, 2) if each * scale <= 1), 1)
         if 0 < self._divisor <= divisor:
             return

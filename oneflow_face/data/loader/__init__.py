@@ -1,1 +1,1 @@
-"""Training batches: their order, sampled rows and augmentation."""
+"""Training batches: their order, decoding and augmentation."""

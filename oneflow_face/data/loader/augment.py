@@ -33,7 +33,10 @@ _RGB = np.linalg.inv(_YIQ)
 
 
 class Augmentation:
-    """Create it in the main thread, as OpenCV's import swaps `sys.path`. Any thread applies it."""
+    """The random changes to a run's images. Any thread may apply them.
+
+    Create this object in the main thread, since importing OpenCV swaps `sys.path`.
+    """
 
     def __init__(self, settings: AugmentSettings, seed: int, *, mirror: bool) -> None:
         self._settings, self._seed, self._mirror = settings, seed, mirror
@@ -53,10 +56,10 @@ class Augmentation:
             self._pixels.mirror(images, mirrored)
 
         for place, (draw,) in _chosen(positions, seed, Purpose.BLUR, settings.aug_blur):
-            self._pixels.blur(images[place], side * _between(*_BLUR_RADIUS, draw))
+            self._pixels.blur(images[place], side * _between(_BLUR_RADIUS, draw))
         coarse = _chosen(positions, seed, Purpose.LOW_RESOLUTION, settings.aug_low_resolution)
         for place, (draw,) in coarse:
-            kept = round(side * _between(*_LOW_RESOLUTION, draw))
+            kept = round(side * _between(_LOW_RESOLUTION, draw))
             self._pixels.lower_resolution(images[place], kept)
         for place, draws in _chosen(positions, seed, Purpose.ERASE, settings.aug_erase, 7):
             _erase(images[place], draws)
@@ -79,7 +82,7 @@ class Augmentation:
 
 
 def _import_pixels() -> ModuleType:
-    """Only the runs that need OpenCV pay its memory and start-up time."""
+    """Import OpenCV on demand, so that other runs do not pay its memory and start-up time."""
     try:
         from oneflow_face.data.loader import augment_pixels
     except ImportError as error:
@@ -91,7 +94,7 @@ def _import_pixels() -> ModuleType:
 
 
 def _warps(positions: np.ndarray, settings: AugmentSettings, seed: int, side: int) -> np.ndarray:
-    """(n, 2, 3): the matrices from a pixel (x, y, 1) of the output to one of the input."""
+    """Return matrices (n, 2, 3) that map a pixel (x, y, 1) of the output to one of the input."""
     low, high = settings.min_random_scale, settings.max_random_scale
     draws = uniform(seed, Purpose.WARP, positions, 6)
     signed = (2 * draws - 1) * settings.aug_strength
@@ -111,7 +114,7 @@ def _warps(positions: np.ndarray, settings: AugmentSettings, seed: int, side: in
 
 
 def _colours(positions: np.ndarray, settings: AugmentSettings, seed: int) -> np.ndarray:
-    """(n, 3, 4): the matrices from (red, green, blue, 1) to the new colour."""
+    """Return matrices (n, 3, 4) that map (red, green, blue, 1) to the new colour."""
     draws = uniform(seed, Purpose.COLOUR, positions, 3)
     hue, saturation, lightness = (2 * draws.T - 1) * settings.aug_strength
     change = np.tile(np.eye(3), (len(positions), 1, 1))
@@ -124,7 +127,7 @@ def _colours(positions: np.ndarray, settings: AugmentSettings, seed: int) -> np.
 
 def _erase(image: np.ndarray, draws: list[float]) -> None:
     side = len(image)
-    area, aspect = _between(*_ERASED_AREA, draws[0]), _ERASED_ASPECT ** (2 * draws[1] - 1)
+    area, aspect = _between(_ERASED_AREA, draws[0]), _ERASED_ASPECT ** (2 * draws[1] - 1)
     height, width = (round(side * math.sqrt(area * each)) for each in (aspect, 1 / aspect))
     top, left = int(draws[2] * (side - height + 1)), int(draws[3] * (side - width + 1))
     # A whole row of the colour, so that NumPy copies rows and not three bytes at a time.
@@ -135,7 +138,7 @@ def _erase(image: np.ndarray, draws: list[float]) -> None:
 def _chosen(
     positions: np.ndarray, seed: int, purpose: Purpose, share: float, count: int = 1
 ) -> list[tuple[int, list[float]]]:
-    """Each place that falls within the share, with `count` draws."""
+    """Choose a random `share` of the images, and return each one's index and `count` draws."""
     if not share:
         return []
     draws = uniform(seed, purpose, positions, 1 + count).tolist()
@@ -147,5 +150,6 @@ def _rotations(angles: np.ndarray) -> np.ndarray:
     return np.stack([cos, -sin, sin, cos], 1).reshape(-1, 2, 2)
 
 
-def _between(low: float, high: float, draw: float) -> float:
+def _between(bounds: tuple[float, float], draw: float) -> float:
+    low, high = bounds
     return low + (high - low) * draw

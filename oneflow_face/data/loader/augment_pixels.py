@@ -30,7 +30,7 @@ def recolour(image: np.ndarray, matrix: np.ndarray, out: np.ndarray) -> None:
 
 
 def blur(image: np.ndarray, radius: float) -> None:
-    """A box of side 2 * radius + 1, in which the outermost pixels count in part."""
+    """Apply a box filter of side 2 * radius + 1, whose outermost pixels count in part."""
     reach = math.ceil(radius)
     box = [min(radius + 1 - abs(at), 1) / (2 * radius + 1) for at in range(-reach, reach + 1)]
     kernel = np.array(box, np.float32)

@@ -25,7 +25,7 @@ _ORDERED_AT_ONCE = 4096
 @dataclass(frozen=True)
 class Batch:
     step: int
-    """From 1."""
+    """The step's number, counted from 1."""
     images: np.ndarray
     """This rank's images: uint8 RGB, (batch, size, size, 3)."""
     weights: np.ndarray
@@ -41,7 +41,7 @@ class Batch:
     resized: int = 0
     """How many of the images were stored at another size."""
     failure: str | None = None
-    """Why no batch can follow this one, which is itself sound."""
+    """The reason why no batch can follow this one. This batch itself is sound."""
 
 
 def decode_threads(settings: Settings) -> int:
@@ -54,9 +54,10 @@ def batches_ahead(settings: Settings) -> int:
 
 
 class Loader:
-    """One rank's endless batches, for the steps after `step`, from `position` images into the run.
+    """An endless iterator over one rank's batches.
 
-    Each thread makes whole batches, so that threads meet only when a batch is handed over.
+    It starts after `step`, at `position` images into the run. Each thread makes whole batches, so
+    threads synchronise only when a batch is handed over.
     """
 
     def __init__(
@@ -86,21 +87,21 @@ class Loader:
     def __next__(self) -> Batch:
         self._ahead.append(next(self._requests))
         batch = self._ahead.popleft().result()
-        # Told one step early, the ranks can agree to save before any of them lacks a batch.
+        # The failure is reported a step early, so that the ranks can agree to save in time.
         if isinstance(error := self._ahead[0].exception(), DatasetChangedError):
             return replace(batch, failure=str(error))
         return batch
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        # It refers back to the loader, whose batches would wait for the garbage collector.
+        # The generator refers to the loader, and that cycle would keep the batches in memory.
         self._requests.close()
 
     def _request_from(self, step: int, position: int) -> Generator[Future[Batch], None, None]:
         batch = self._settings.global_batch
         count = max(_ORDERED_AT_ONCE // batch, 1) * batch
         while True:
-            # The pool starts its tasks in order, so this one never queues behind those it holds up.
+            # The pool starts tasks in order, so the shuffle runs before the batches that await it.
             ordered = self._threads.submit(self._order.images, position, position + count)
             for first in range(0, count, batch):
                 step += 1

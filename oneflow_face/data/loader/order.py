@@ -11,7 +11,7 @@ from oneflow_face.seeds import Purpose, key, mix
 
 _ROUNDS = 6
 WINDOW_RUNS = 256
-"""With long runs, how many are in use at a time. A batch mixes images from all of them."""
+"""How many runs of neighbouring images are in use at a time. A batch mixes all of them."""
 
 
 def permute(values: np.ndarray, count: int, order_key: int) -> np.ndarray:
@@ -39,10 +39,10 @@ class SampleOrder:
     seed: int
     shuffle: bool = True
     run: int = 1
-    """Neighbouring images that are used at about the same time, so that one read serves all."""
+    """How many neighbouring images are used at about the same time, so one read serves them."""
 
     def images(self, start: int, stop: int) -> np.ndarray:
-        """The image numbers at positions [start, stop)."""
+        """Return the image numbers at positions [start, stop)."""
         epochs, places = np.divmod(np.arange(start, stop), self.count)
         if self.shuffle:
             for epoch in range(start // self.count, (stop - 1) // self.count + 1):

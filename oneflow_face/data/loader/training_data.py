@@ -23,9 +23,9 @@ class TrainingData(Protocol):
     def will_need(self, images: np.ndarray) -> None: ...
 
     def read(self, images: Sequence[int], out: np.ndarray) -> tuple[dict[int, str], int]:
-        """Fill `out`, and return the problems by place in it and how many images were resized.
+        """Fill `out`, and return each unreadable image's error and the number of resized images.
 
-        Several threads call this at once.
+        The errors are keyed by the index in `out`. Several threads call this at once.
         """
 
 
@@ -33,7 +33,7 @@ class StoredImages:
     def __init__(
         self, dataset: OFRecordImages, num_classes: int, class_ids: np.ndarray | None = None
     ) -> None:
-        """`class_ids` has each label's class, unless they are the same."""
+        """`class_ids` maps each label to its class id. None means that the two are equal."""
         self.dataset, self._class_ids = dataset, class_ids
         self.fingerprint = dataset.fingerprint
         self.num_classes = num_classes
@@ -61,7 +61,7 @@ class StoredImages:
         return problems, resized
 
     def _encoded(self, images: Sequence[int]) -> Iterator[bytes]:
-        """Many in a row, as each short read between two decodes would queue for the GIL."""
+        """Read many images at once, as a short read between two decodes would queue for the GIL."""
         rows = np.array(images, np.int64)
         count = max(_BYTES_AT_ONCE // int(self.dataset.index.lengths[rows].max(initial=1)), 1)
         for first in range(0, len(rows), count):
@@ -89,7 +89,7 @@ class SyntheticImages:
         return (noise % np.uint64(self.num_classes)).astype(np.int64)
 
     def will_need(self, images: np.ndarray) -> None:
-        """They are in memory already."""
+        """Do nothing, as the images are in memory already."""
 
     def read(self, images: Sequence[int], out: np.ndarray) -> tuple[dict[int, str], int]:
         out[:] = self._pixels[np.asarray(images) % self._DISTINCT]

@@ -27,7 +27,9 @@ def listed(tmp_path):
                 (tmp_path / folder).mkdir(parents=True, exist_ok=True)
                 (tmp_path / folder / f"{i}.jpg").touch()
             split = ["train", "val"][i % 2]
-            lines.append(row.format(i=i, n=who, name=names[who], split=split, camera=i % 2))
+            lines.append(
+                row.format(i=i, n=who, name=names[who], split=split, camera=i % 2, age=20 + i % 5)
+            )
         (tmp_path / "list").write_text("\n".join(lines), encoding=encoding)
         return open_images(tmp_path / "list", **options)
 
@@ -73,6 +75,7 @@ def test_the_label_column_is_found_and_named(listed, header, row, column):
         ("", "{i}.jpg,{name},{camera}", "2"),
         ("", "{n},{camera},{i}.jpg", "1"),
         ("", "{name}/{i}.jpg,f", "folder"),
+        ("", "{name}/{i}.jpg,{age}", "folder"),
         ("", "{name}/{i}.jpg,c{camera}", "folder"),
         ("path,class", "{name}/{i}.jpg,{camera}", "folder"),
         ("", "{i},{name}/{i}.jpg", "folder"),
@@ -107,6 +110,16 @@ def test_the_depth_says_which_folder_of_a_listed_path_is_the_person(listed):
         listed(row, person_depth=3)
 
 
+@pytest.mark.parametrize("missing", ["NA", "NaN", "nan", "#N/A", "NULL"])
+def test_a_missing_value_is_not_a_person(listed, missing):
+    with pytest.raises(UserError, match=r"line 10: .* a missing value"):
+        listed("{i}.jpg,{name}", "path,label", names=["Ann", "Nan", missing])
+
+
+def test_a_person_whose_folder_is_called_nan_is_read(listed):
+    assert listed("{name}/{i}.jpg,{name}", names=["ann", "bo", "nan"]).labels.tolist() == PEOPLE
+
+
 def test_leading_zeros_do_not_merge_two_people(listed):
     row, names = "{i}.jpg,{name}", ["007", "7", "8"]
     with pytest.raises(UserError, match="--shared-names"):
@@ -118,8 +131,16 @@ def test_leading_zeros_do_not_merge_two_people(listed):
 @pytest.mark.parametrize(
     "names", [["Ann Kim", "Ann Lee", "Zoë de Wit"], ["Ann", "Ann Lee", "李 明"]]
 )
-def test_names_with_spaces_stay_whole(listed, names):
-    assert list(listed("{i}.jpg {name}", names=names).names.values()) == names
+def test_names_with_spaces_stay_whole_or_are_refused(listed, names):
+    for row in ('{i}.jpg "{name}"', "{name}/{i}.jpg {name}", "{name} {name}/{i}.jpg"):
+        assert list(listed(row, names=names).names.values()) == names
+    with pytest.raises(UserError, match="put it in quotes"):
+        listed("{i}.jpg {name}", names=names)
+
+
+def test_a_capitalised_column_is_not_taken_for_a_surname(listed):
+    with pytest.raises(UserError, match="--label-column"):
+        listed("{i}.jpg {name}", names=["Ann Indoor", "Ann Outdoor", "Bob Indoor"])
 
 
 @pytest.mark.parametrize("mark", [" ", ","])
@@ -128,24 +149,54 @@ def test_a_name_is_never_cut_at_a_separator(listed, mark):
         listed(f"{{i}}.jpg{mark}{{name}}", f"path{mark}label", names=["ann", f"ann{mark}lee", "bo"])
 
 
-@pytest.mark.parametrize("before", ["", "{n} ", "{n} 60 9 200 230 "])
-@pytest.mark.parametrize(
-    ("points", "right"), [(FACE, True), (FACE.T, True), (FACE[:, ::-1], False), (FACE / 400, False)]
-)
-def test_landmarks_are_right_or_refused(listed, tmp_path, before, points, right):
-    row = "{i}.jpg " + before + " ".join(map(str, points.ravel()))
+def with_points(listed, tmp_path, row, header=""):
     images = listed("{i}.jpg {n}")
-    (tmp_path / "points").write_text("\n".join(row.format(i=i, n=i // 4) for i in range(12)))
-    if not right:
-        with pytest.raises(UserError, match="header that names"):
-            images.add_landmarks(tmp_path / "points")
-        return
+    rows = (row.format(i=i, n=i // 4) for i in range(12))
+    (tmp_path / "points").write_text("\n".join([header, *rows]))
     images.add_landmarks(tmp_path / "points")
-    assert (images.landmarks == FACE).all()
-    if before:
-        images = listed(row, label_column="2" if " 60 " in before else None)
+    return images
+
+
+def spelt(points):
+    return " ".join(map(str, points.ravel()))
+
+
+def test_landmarks_in_the_documented_shapes_need_no_header(listed, tmp_path):
+    for score in ("", " 0.9"):
+        assert (
+            with_points(listed, tmp_path, "{i}.jpg " + spelt(FACE) + score).landmarks == FACE
+        ).all()
+    for start in ("{i}.jpg {n} ", "{n} {i}.jpg ", "{name}/{i}.jpg "):
+        images = listed(start + spelt(FACE))
         assert (images.landmarks == FACE).all()
         assert images.labels.tolist() == PEOPLE
+
+
+@pytest.mark.parametrize("corner", [(0, 0), (70, 20), (20, 70), (300, 100), (100, 300)])
+@pytest.mark.parametrize("scale", [1, 2])
+def test_landmarks_in_any_other_shape_are_refused(listed, tmp_path, corner, scale):
+    face = TEMPLATE * scale + corner
+    others = [spelt(face.T), spelt(face[:, ::-1]), spelt(face / 900), "60 9 200 230 " + spelt(face)]
+    for numbers in [*others, "{n} " + spelt(face)]:
+        with pytest.raises(UserError, match="header that names"):
+            with_points(listed, tmp_path, "{i}.jpg " + numbers)
+    for numbers in [*others, spelt(face) + " 0.9"]:
+        with pytest.raises(UserError, match="header that names"):
+            listed("{i}.jpg {n} " + numbers, label_column="2")
+    with pytest.raises(UserError, match="header that names"):
+        listed("{name}/{i}.jpg " + spelt(face) + " 0.9", label_column="folder")
+
+
+def test_a_header_places_landmarks_among_other_columns(listed, tmp_path):
+    header = "path label left top right bottom x1 x2 x3 x4 x5 y1 y2 y3 y4 y5"
+    row = "{i}.jpg {n} 60 9 200 230 " + spelt(FACE.T)
+    assert (with_points(listed, tmp_path, row, header).landmarks == FACE).all()
+    assert (listed(row, header).landmarks == FACE).all()
+
+
+def test_numbers_under_other_headings_are_not_landmarks(listed):
+    images = listed("{i}.jpg {n}" + " 1" * 11, "path label a b c d e f g h i j k")
+    assert (images.labels.tolist(), images.landmarks) == (PEOPLE, None)
 
 
 @pytest.mark.parametrize("bits", [10, 12, 16])
@@ -228,7 +279,7 @@ def test_a_tiff_is_turned_upright_once():
 
 def test_names_with_spaces_stay_whole_before_landmarks(listed):
     points = " ".join(map(str, FACE.ravel() + 0.5))
-    images = listed("{i}.jpg {name} " + points, names=["Ann Kim", "Ann Lee", "Bo Lee"])
+    images = listed('{i}.jpg "{name}" ' + points, names=["Ann Kim", "Ann Lee", "Bo Lee"])
     assert images.labels.tolist() == PEOPLE
 
 

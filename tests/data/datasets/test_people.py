@@ -157,3 +157,9 @@ def test_a_paths_name_is_its_folders_down_to_the_depth(folders):
     labels, names = label_by_folder(paths, "list", SourceOptions(person_depth=2))
     assert [names[label] for label in labels] == ["/".join(each[:2]) for each in folders]
     assert len(set(names.values())) == len(names)
+
+
+def test_one_folder_of_people_among_people_is_refused(tmp_path):
+    write_people(tmp_path, {"ann": 4, "bea": 4, "more/dan": 1, "more/eve": 1})
+    with pytest.raises(UndecidedError, match="--person-depth 2 if it is 'more/dan'"):
+        open_images(tmp_path)

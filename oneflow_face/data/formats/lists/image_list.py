@@ -1,6 +1,6 @@
 """Lists of images with their labels, their five landmarks, or both.
 
-Unless headings say otherwise, a list is read by its shape:
+Headings may name the label and the landmarks. Otherwise a list has one of these shapes:
 
     path                                the folder is the label
     path, label                         in either order
@@ -9,12 +9,11 @@ Unless headings say otherwise, a list is read by its shape:
     aligned, path, label, [box, [x1 ... x5, y1 ... y5]]    face2rec2
 """
 
-import os
-import posixpath
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from posixpath import basename, dirname
 from typing import NamedTuple
 
 from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES, is_image_name
@@ -27,20 +26,20 @@ from oneflow_face.data.formats.lists.label_column import (
 from oneflow_face.data.formats.lists.landmarks import (
     ADVICE,
     COORDINATES,
-    MAX_NUMBERS,
-    fitting_columns,
     point_columns,
     points_in,
     split_numbers,
 )
-from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number, tidy_path
+from oneflow_face.data.formats.lists.table import SPACES, Table, join_paths, parse_number, tidy_path
 from oneflow_face.errors import UserError
 
-_BOX = 4
 _HEADER_ROWS = 5
 _SAMPLED_ROWS = 10_000
+_FACE2REC2_WIDTHS = (3, 7, 17)
+_FACE2REC2_POINTS = [7, 12, 8, 13, 9, 14, 10, 15, 11, 16]
+_MISSING_VALUES = {"NA", "NaN", "nan", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None"}
 _FILE_LIKE = re.compile(r"\w[/\\]\w|\.[A-Za-z]\w{1,3}$")
-_COORDINATE = re.compile(r"(?<![a-z])x(?![a-z])", re.IGNORECASE)
+_COORDINATE = re.compile(r"(?<![a-z])(x|lmk?|kps?|pts?)(?![a-z])|landmark|point|^\d+$", re.I)
 _PANDAS_INDEX = re.compile(r"|Unnamed: \d+(\.\d+)?")
 
 
@@ -56,19 +55,21 @@ class Entry(NamedTuple):
 class _Row(NamedTuple):
     line: int
     cells: list[str]
-    at: int
-    """The path's column."""
+
+    @property
+    def path_at(self) -> int:
+        return next(at for at, cell in enumerate(self.cells) if is_image_name(cell))
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
 
 class ImageList:
-    """The images of a list, whose paths start from `root`. They can be gone through once.
+    """An iterator over the images of a list, whose paths start from `root`.
 
-    The first rows settle the layout. Where no column holds labels, each image's folder is its
-    label, and so it is if the columns leave doubt and the images need not be `labelled`. With a
-    `person_depth`, the label is the path down to that folder.
+    The first rows settle the layout. An image's folder is its label if no column holds labels, or
+    if the columns leave doubt and the images need not be `labelled`. With a `person_depth`, the
+    label is the path down to that folder.
     """
 
     def __init__(
@@ -81,115 +82,111 @@ class ImageList:
     ) -> None:
         if label_column and person_depth:
             raise UserError("--label-column and --person-depth both give the labels. Drop one.")
-        self._person_depth = person_depth
-        self.path, self.table, self._labelled = path, Table(path), labelled
+        self.path, self.table = path, Table(path)
+        self._labelled, self._person_depth = labelled, person_depth
+        self._checks_folders, self._first_folder = labelled and label_column is None, ""
         self._header: list[str] = []
-        self._points: list[int] = []
-        self._label: Column | None = None
-        self._rivals: list[tuple[Column, dict[str, str], dict[str, str]]] = []
-        """Each column that must agree with the labels, with its values by label and the reverse."""
-        self._first_folder: str | None = None
-        self._checks_folders = labelled and label_column is None
         rows = self._read(root)
-        sample = list(islice(rows, _SAMPLED_ROWS))
-        self._rows = chain(sample, rows)
-        widest = max((len(row.cells) for row in sample), default=0)
+        if not (sample := list(islice(rows, _SAMPLED_ROWS))):
+            raise UserError(f"{path} lists no images. Each line needs a path and a label.")
+        self._rows, self._path_at = chain(sample, rows), sample[0].path_at
+        self._points = point_columns(self._header)
+        widest = max(len(row.cells) for row in sample)
         # Headings that do not line up with the cells are only a title.
-        is_longer = self.table.delimiter == SPACES and len(self._header) > widest
-        if not self._points and (len(self._header) < widest or is_longer):
+        spare = len(self._header) - widest
+        if not self._points and (spare < 0 or (spare and self.table.delimiter == SPACES)):
             self._header = []
         self._width = max(len(self._header), widest)
         self._is_face2rec2 = not self._points and all(map(_is_face2rec2, sample))
-        if sample:
-            self._at = sample[0].at
-            if not (self._points or self._is_face2rec2):
-                self._points = self._points_by_fit(sample)
-            self._find_labels(sample, label_column)
+        if not (self._points or self._is_face2rec2):
+            self._points = self._points_by_shape(sample)
+        self._label, others = self._find_labels(sample, label_column)
+        self._others = [(column, dict[str, str](), dict[str, str]()) for column in others]
+        """Each column that must agree with the labels, with its values by label and the reverse."""
         self.label_column = str(self._label or "the images' folders")
 
     def __iter__(self) -> Iterator[Entry]:
         return map(self._entry, self._rows)
 
     def _read(self, root: Path) -> Iterator[_Row]:
-        first: _Row | None = None
+        """Yield the rows that have an image, and keep the header that comes before them."""
+        width = 0
         for count, (line, cells) in enumerate(self.table.rows):
-            at = next((column for column, cell in enumerate(cells) if is_image_name(cell)), None)
-            if at is None and not first and count < _HEADER_ROWS and _is_header(cells):
+            if any(map(is_image_name, cells)):
+                if self.table.delimiter == SPACES and len(cells) != width:
+                    cells = _join_folder_name(_Row(line, join_paths(cells, root)))
+                width = width or len(cells)
+                yield _Row(line, cells)
+            elif not width and count < _HEADER_ROWS and _is_header(cells):
                 self._header = cells if len(cells) > 1 else self._header
-                self._points = point_columns(cells) or self._points
-                continue
-            if at is None:
+            else:
                 raise UserError(
                     f"{self.path}, line {line}: no image file in {' '.join(cells)[:200]!r}. Each "
                     f"line needs a label, and a path that ends in {', '.join(IMAGE_SUFFIXES)}."
                 )
-            row = _Row(line, cells, at)
-            if self.table.delimiter == SPACES:
-                row = _path_joined(row, root, first.at if first else 0)
-                row = row if len(row.cells) == len(self._header) else _names_joined(row)
-            if first and row.at != first.at and len(row.cells) == 2 == len(first.cells):
-                row = _Row(line, row.cells[::-1], first.at)
-            first = first or row
-            yield row
 
-    def _points_by_fit(self, sample: list[_Row]) -> list[int]:
-        """Find the landmarks among the numbers that end the rows, by their fit to a face."""
-        rows = [split_numbers(row.cells)[1] for row in sample if len(row.cells) == self._width]
-        rows = [numbers for numbers in rows if COORDINATES <= len(numbers) <= MAX_NUMBERS]
-        if not (count := min(map(len, rows), default=0)):
+    def _points_by_shape(self, sample: list[_Row]) -> list[int]:
+        """Return the columns of ten numbers that end a row, straight after its path and label."""
+        if all(len(split_numbers(row.cells)[1]) < COORDINATES for row in sample):
             return []
-        start = self._width - count
-        usual = int(start == self._at + 1 and count > COORDINATES)  # After a numeric label.
-        columns = fitting_columns(self.path, [row[-count:] for row in rows], usual)
-        if not columns and (not self._header or any(map(_COORDINATE.search, self._header))):
-            raise UserError(f"{self.path}: the numbers in its rows do not form faces. {ADVICE}")
-        return [start + column for column in columns]
+        if self._width <= 2 + COORDINATES:
+            return list(range(self._width - COORDINATES, self._width))
+        if not self._header or any(map(_COORDINATE.search, self._header)):
+            raise UserError(f"{self.path}: it is not clear which numbers are landmarks. {ADVICE}")
+        return []
 
-    def _find_labels(self, sample: list[_Row], wanted: str | None) -> None:
+    def _find_labels(
+        self, sample: list[_Row], wanted: str | None
+    ) -> tuple[Column | None, list[Column]]:
+        """Return the label's column or None for folders, and the columns that must agree."""
         headings = dict(enumerate(self._header))
         columns = [
             Column(at, headings.get(at, ""), [row.cell(at) for row in sample])
             for at in range(self._width)
-            if at != self._at and at not in self._points
+            if at != self._path_at and at not in self._points
         ]
         if wanted is not None:
-            self._label = named_column(self.path, columns, wanted)
-            return
-        if self._header and self._at > 0 and _PANDAS_INDEX.fullmatch(self._header[0]):
+            return named_column(self.path, columns, wanted), []
+        if self._header and self._path_at > 0 and _PANDAS_INDEX.fullmatch(self._header[0]):
             columns = in_layout = columns[1:]
-        elif self._is_face2rec2 or (self._at == self._width - 1 and _is_im2rec(columns)):
+        elif self._is_face2rec2 or (self._path_at == self._width - 1 and _is_im2rec(columns)):
             in_layout = columns[1:2]
         else:  # Whatever follows the landmarks is the detector's.
             in_layout = [each for each in columns if each.at < max(self._points or [self._width])]
         if not columns or self._person_depth:
-            return
-        images = [tidy_path(row.cells[row.at]) for row in sample]
+            return None, []
+        images = [tidy_path(row.cells[row.path_at]) for row in sample]
         try:
-            self._label, rivals = default_column(self.path, columns, in_layout, images)
+            label, others = default_column(self.path, columns, in_layout, images)
         except UserError:
             if self._labelled:
                 raise
-        else:
-            self._rivals = [(rival, {}, {}) for rival in rivals if self._labelled]
+            return None, []
+        return label, others if self._labelled else []
 
     def _entry(self, row: _Row) -> Entry:
         self._check_shape(row)
-        line, cells, at = row
-        image = tidy_path(cells[at])
+        (line, cells), where = row, f"{self.path}, line {row.line}"
+        image = tidy_path(cells[self._path_at])
         label = row.cell(self._label.at) if self._label else self._folder_label(image)
-        if not label and self._labelled:
+        if label in _MISSING_VALUES and label not in image.split("/") and self._labelled:
             raise UserError(
-                f"{self.path}, line {line}: {image} has no label. Add one, or remove the line."
+                f"{where}: the label {label!r} is not a number or a name, but marks a missing "
+                "value. Correct it, or remove the line."
             )
-        self._check_rivals(row, label)
-        if any(map(row.cell, self._points)):
-            points = points_in(cells, self._points, f"{self.path}, line {line}")
-            return Entry(line, image, label, points)
-        if self._is_face2rec2 and len(cells) > 3 and cells[0] == "0":  # 1 is aligned already.
-            numbers = split_numbers(cells)[1][-COORDINATES:] if cells[3 + _BOX :] else []
-            points = [value for xy in zip(numbers[:5], numbers[5:], strict=True) for value in xy]
-            return Entry(line, image, label, points or None, has_only_box=not points)
-        return Entry(line, image, label)
+        if not label and self._labelled:
+            raise UserError(f"{where}: {image} has no label. Add one, or remove the line.")
+        for other, values, labels in self._others:
+            if (value := row.cell(other.at)) and (
+                values.setdefault(label, value) != value or labels.setdefault(value, label) != label
+            ):
+                problem = f"{self._label} and {other} tell different people apart, from line {line}"
+                raise undecided(self.path, problem)
+        has_box = self._is_face2rec2 and cells[0] == "0" and len(cells) > 3  # 1 means aligned.
+        points = _FACE2REC2_POINTS if has_box else self._points
+        if any(map(row.cell, points)):
+            return Entry(line, image, label, points_in(cells, points, where))
+        return Entry(line, image, label, has_only_box=has_box)
 
     def _check_shape(self, row: _Row) -> None:
         """Refuse a row whose cells may have slipped into other columns."""
@@ -200,43 +197,28 @@ class ImageList:
             fits = len(row.cells) in (1, self._width, *ends)
         else:
             fits = len(row.cells) <= self._width
-        if not fits or row.at != self._at:
+        if not fits or row.path_at != self._path_at:
             raise UserError(
-                f"{self.path}, line {row.line} has its path in cell {row.at + 1} of "
-                f"{len(row.cells)}, and other lines in cell {self._at + 1} of {self._width}. Give "
-                "all lines the same columns, and put a cell that holds the separator in quotes."
+                f"{self.path}, line {row.line} has its path in cell {row.path_at + 1} of "
+                f"{len(row.cells)}, and other lines in cell {self._path_at + 1} of {self._width}. "
+                "Give all lines the same columns, and put a cell that holds the separator in "
+                "quotes."
             )
-
-    def _check_rivals(self, row: _Row, label: str) -> None:
-        for rival, by_label, by_value in self._rivals:
-            value = row.cell(rival.at)
-            if value and (
-                by_label.setdefault(label, value) != value
-                or by_value.setdefault(value, label) != label
-            ):
-                raise undecided(
-                    self.path,
-                    f"{self._label} and {rival} tell different people apart, from line {row.line}",
-                )
 
     def _folder_label(self, image: str) -> str:
         if depth := self._person_depth:
             folders = image.lstrip("/").split("/")[:-1]
             return "/".join(folders[:depth]) if len(folders) >= depth else ""
-        folder = posixpath.dirname(image)
+        folder = dirname(image)
         first = self._first_folder = self._first_folder or folder
         # Folders under several parents may be group/person, or person/video.
-        if (
-            self._checks_folders
-            and folder
-            and posixpath.dirname(folder) != posixpath.dirname(first)
-        ):
+        if self._checks_folders and folder and dirname(folder) != dirname(first):
             raise undecided(
                 self.path,
                 f"it has no labels, and in {first} and {folder} more than one folder could be the "
                 "person. --person-depth N takes the path down to folder N",
             )
-        return posixpath.basename(folder)
+        return basename(folder)
 
 
 def _is_im2rec(columns: list[Column]) -> bool:
@@ -249,14 +231,12 @@ def _is_im2rec(columns: list[Column]) -> bool:
 
 
 def _is_face2rec2(row: _Row) -> bool:
-    if row.at != 1 or row.cells[0] not in ("0", "1") or len(row.cells) < 3:
-        return False
-    extra = row.cells[3:]
-    return len(extra) in (0, _BOX, _BOX + COORDINATES) and None not in map(parse_number, extra)
+    fits = len(row.cells) in _FACE2REC2_WIDTHS and row.cells[0] in ("0", "1") and row.path_at == 1
+    return fits and None not in map(parse_number, row.cells[3:])
 
 
 def _is_header(cells: list[str]) -> bool:
-    """Headings, a title or a count: anything that could not be meant as an image and its label."""
+    """Tell headings, a title or a count from a row that could be meant as an image and a label."""
     if any(_FILE_LIKE.search(cell) for cell in cells):
         return False
     numbers = sum(parse_number(cell) is not None for cell in cells)
@@ -264,34 +244,12 @@ def _is_header(cells: list[str]) -> bool:
     return numbers == 0 or len(cells) == 1 or pandas_numbers
 
 
-def _path_joined(row: _Row, root: Path, usual_start: int) -> _Row:
-    """Put together a path that has spaces, in a list whose cells are parted by spaces."""
-    line, words, end = row
-    start = next((at for at in range(end) if parse_number(words[at]) is None), end)
-    if end and not start == end == usual_start:
-        # Only the disk can say where such a path begins.
-        paths = ((at, tidy_path(" ".join(words[at : end + 1]))) for at in range(end + 1))
-        present = (at for at, path in paths if os.path.exists(root / path))  # noqa: PTH110
-        start = next(present, min(max(start, usual_start), end))
-    return _Row(line, [*words[:start], " ".join(words[start : end + 1]), *words[end + 1 :]], start)
-
-
-def _names_joined(row: _Row) -> _Row:
-    """Make one cell of the words before or after the path, if they have the shape of a name."""
-    if len(row.cells) < 3:
-        return row
-    image = row.cells[row.at]
+def _join_folder_name(row: _Row) -> list[str]:
+    """Make one cell of the words before or after the path, if they spell one of its folders."""
+    cells, at = row.cells, row.path_at
 
     def joined(words: list[str]) -> list[str]:
-        name, numbers = split_numbers(words)
-        name = name if len(numbers) >= COORDINATES else words
-        text = " ".join(name)
-        is_name = len(name) > 1 and (
-            text in tidy_path(image).split("/")
-            # "Zoë de Wit" is a name, while "Ann left", "Ann F" and "Ann 2" are two columns.
-            or not (re.search(r"\d| [A-Z]$", text) or name[0].islower() or name[-1].islower())
-        )
-        return [text, *words[len(name) :]] if is_name else words
+        name = " ".join(words)
+        return [name] if name and name in tidy_path(cells[at]).split("/") else words
 
-    before = joined(row.cells[: row.at])
-    return _Row(row.line, [*before, image, *joined(row.cells[row.at + 1 :])], len(before))
+    return [*joined(cells[:at]), cells[at], *joined(cells[at + 1 :])]

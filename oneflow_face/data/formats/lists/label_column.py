@@ -1,4 +1,4 @@
-"""Which column of a list says who is in the image.
+"""The column of a list that says who is in the image.
 
 It is the one that `--label-column` gives, that a known heading names, or the only one that there
 can be. The values may show that this reading makes no sense, but they never choose a column.
@@ -14,13 +14,13 @@ from oneflow_face.errors import UserError
 FOLDER = "folder"
 """The value of `--label-column` that makes the name of each image's folder its label."""
 
-_PERSON_HEADINGS = (
-    *("label", "classid", "identity", "identityid", "personid", "person", "subjectid", "subject"),
-    *("labels", "labelid", "pid", "personname", "identityname", "subjectname", "classname"),
-    "labelname",
+_PERSON_HEADINGS = tuple(
+    "label classid identity identityid personid person subjectid subject labels labelid pid "  # noqa: SIM905
+    "personname identityname subjectname classname labelname".split()
 )
 # These count only without one of the above: they may mean a school class, or the image itself.
 _VAGUE_HEADINGS = ("name", "class", "target", "id")
+_QUOTES = "If these are the words of one name, put it in quotes"
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "gallery", "probe"}
 
 
@@ -56,13 +56,13 @@ def default_column(
 ) -> tuple[Column, list[Column]]:
     """Return the label's column, and the others that must then tell the same people apart.
 
-    `in_layout` are those of `columns` that the list's shape leaves for the label.
+    `in_layout` are the columns in which the list's layout allows the label.
     """
     if headed := _headed(columns, _PERSON_HEADINGS):
         return headed[0], headed[1:]
     vague = _headed(columns, _VAGUE_HEADINGS)
     if not vague and len(in_layout) != 1:
-        raise undecided(path, f"the label could be {_listed(in_layout or columns)}")
+        raise undecided(path, f"the label could be {_listed(in_layout or columns)}. {_QUOTES}")
     label = (vague or in_layout)[0]
     if problem := _why_not_people(label.cells, list(map(dirname, images))):
         raise undecided(path, f"{_listed([label])}, may not say who is in the image, as {problem}")
@@ -96,8 +96,9 @@ def _why_not_people(labels: list[str], folders: list[str]) -> str | None:
         return None
     cells = {(label, folder) for label, folder in zip(labels, folders, strict=True) if folder}
     places = len({folder for _, folder in cells})
-    # A few images may have been relabelled without being moved, but a camera cuts across folders.
-    cuts_across = places == len(values) and len(cells) > 1.5 * places
+    # A few images may have been relabelled without being moved, but an age cuts across folders.
+    are_splits = {basename(folder).lower() for folder in folders} <= _SPLITS
+    cuts_across = len(cells) > max(1.5 * places, 1.1 * len(values)) and not are_splits
     if places > len(values) or (places > 1 and cuts_across):
         return f"it has {len(values):,} different values for images in {places:,} folders"
     # One folder of images with a name each is a gallery.

@@ -1,4 +1,4 @@
-"""From a list's labels, as they are written, to class numbers."""
+"""Turning a list's labels, as they are written, into class numbers."""
 
 import logging
 import re
@@ -18,8 +18,9 @@ _WHOLE_NUMBER = re.compile(r"([0-9]+)(?:[.,]0*)?")
 def number_labels(
     table: Table, first_lines: dict[str, int], *, merge_zeros: bool
 ) -> tuple[np.ndarray, dict[int, str]]:
-    """Labels that are all numbers stand for themselves. Otherwise all of them are names.
+    """Return the class number of each label in `first_lines`, and any names of those classes.
 
+    Labels that are all numbers stand for themselves. Otherwise all of them are names.
     Numbers that differ in their leading zeros, such as 007 and 7, are names too, unless
     `merge_zeros` makes them one number.
     """

@@ -1,20 +1,25 @@
-"""Text files that list pairs: LFW's `pairs.txt`, two paths and a flag, or CPLFW's one.
+"""Text files that list pairs: LFW's `pairs.txt`, two paths and a flag, or two lines a pair.
 
 Two paths and a flag may have further columns beside them, such as a fold or a score.
 """
 
 import logging
 import math
-import os
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile, zip_longest
 from pathlib import Path
 
 from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES, is_image_name
-from oneflow_face.data.formats.lists.table import SPACES, Table, parse_number, plain_heading
+from oneflow_face.data.formats.lists.table import (
+    SPACES,
+    Table,
+    find_file,
+    join_paths,
+    parse_number,
+    plain_heading,
+)
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,11 +30,14 @@ _FORMS = (
     "`path 1|0`."
 )
 _FOLDS = 10
+_PERSON_END = re.compile(r"[/\\][^/\\]*$|_?\d+\.\w+$")
 _FLAG_HEADINGS = ("same", "issame", "match", "ismatch", "label", "flag", "target", "genuine")
 _OTHER_HEADINGS = re.compile(r"fold|score|cosine|distance|predict", re.IGNORECASE)
 _NEGATED = re.compile(r"diff(erent)?\b|mismatch|impost[eo]r|not.?same", re.IGNORECASE)
 
 _Rows = list[tuple[int, list[str]]]
+_Pair = tuple[int, str, str, bool]
+"""The line, two file names, and whether they show one person."""
 
 
 @dataclass(frozen=True)
@@ -41,140 +49,131 @@ class ListedPair:
 
 
 def read_pair_list(path: Path, root: Path) -> list[ListedPair]:
-    """The pairs in order, with their files found under `root`. None is ever left out."""
+    """Return every pair in order, with its files found below `root`."""
     table = Table(path)
     rows = list(table.rows)
-    if {sum(map(is_image_name, cells)) for _, cells in rows} - {0} == {1}:
-        rows = _two_lines_as_one(_without_index(rows), path)
-    elif table.delimiter == SPACES:
-        rows = [(line, _joined(cells, root)) for line, cells in rows]
-    else:
-        rows = _without_index(rows)
-    flag_column = _flag_column(rows, path)
-    different = set()
-    pairs: list[ListedPair] = []
-    stated = None
-    for line, cells in rows:
-        where = f"{path}, line {line}"
-        if parsed := _parse(cells, flag_column):
-            first, second = (_find(name, root, where) for name in parsed[:2])
-            pairs.append(ListedPair(line, first, second, parsed[2] == 1))
-            different |= {parsed[2]} - {1}
-            if len(different) > 1:
-                raise UserError(
-                    f"{where}: the list has both 0 and -1 as flags. Use one of them for different "
-                    "people, and remove pairs that are unknown."
-                )
-            continue
-        text = " ".join(cells)
-        counts = [_whole(word) for word in text.split()]
-        if not pairs and len(counts) <= 2 and None not in counts:
-            # LFW's first line: the folds, if there are several, and the matches in each.
-            stated = 2 * math.prod(filter(None, counts))
-        elif not pairs and _is_heading(cells):
-            log.info("%s: taking %r as a heading", where, text[:80])
-        else:
-            raise UserError(f"{where}: {text[:200]!r} is not a pair. {_FORMS}")
-    if not pairs:
+    if table.delimiter == SPACES:
+        rows = [(line, _join_words(cells, root)) for line, cells in rows]
+    elif rows and not rows[0][1][0] and not any(map(is_image_name, rows[0][1])):
+        # pandas saves its row numbers under a blank heading.
+        rows = [(line, cells[1:]) for line, cells in rows]
+    headers = list(takewhile(_is_header, (cells for _, cells in rows)))
+    if not (rows := rows[len(headers) :]):
         raise UserError(f"{path} lists no pairs. {_FORMS}")
-    if stated not in (None, len(pairs)):
-        raise UserError(
-            f"{path} starts by promising {stated:,} pairs, but lists {len(pairs):,}. Fetch it "
-            "again, or remove that line if you changed the list."
-        )
-    return pairs
-
-
-def _without_index(rows: _Rows) -> _Rows:
-    """Drop the row numbers that pandas saves under a blank heading."""
-    has_index = rows and not rows[0][1][0] and not any(map(is_image_name, rows[0][1]))
-    return [(line, cells[1:]) for line, cells in rows] if has_index else rows
-
-
-def _flag_column(rows: _Rows, path: Path) -> int:
-    """Find the column that a known heading names, or else the only one that can hold the flags."""
-    start = next((at for at, (_, cells) in enumerate(rows) if any(map(is_image_name, cells))), None)
-    if start is None:
-        return 0  # LFW's lines have no flags.
-    first = rows[start][1]
-    header = rows[start - 1][1] if start and len(rows[start - 1][1]) >= len(first) else []
-    values = {
-        at: {_flag(cells[at]) for _, cells in rows[start:] if at < len(cells)} - {None}
-        for at, cell in enumerate(first)
-        if _flag(cell) is not None
-    }
-    headed = [at for at in values if header and plain_heading(header[at]) in _FLAG_HEADINGS]
-    possible = [
-        at for at in headed or values if not (header and _OTHER_HEADINGS.search(header[at]))
+    match max(sum(map(is_image_name, cells)) for _, cells in rows):
+        case 0:
+            pairs = list(_lfw_pairs(rows, path))
+        case 1:
+            pairs = _two_line_pairs(rows, path)
+        case _:
+            pairs = list(_flagged_pairs(rows, headers[-1] if headers else [], path))
+    listed = [
+        ListedPair(line, _find(first, root, path, line), _find(second, root, path, line), same)
+        for line, first, second, same in pairs
     ]
-    if len(possible) > 1:
-        possible = [at for at in possible if len(values[at]) > 1 and values[at] <= {-1, 0, 1}]
-    if len(possible) != 1:
-        raise UserError(
-            f"{path}, line {rows[start][0]}: {' '.join(first)[:200]!r} is not a pair with one "
-            "flag. Give the list a header that calls the column of 1 and 0 `same`."
-        )
-    if header and _NEGATED.search(heading := header[possible[0]]):
-        raise UserError(
-            f"{path}: by the heading {heading[:80]!r}, 1 may mean different people. Make 1 mean a "
-            "match, and call that column `same`."
-        )
-    return possible[0]
+    for cells in headers:
+        if (stated := _stated_pairs(cells)) not in (None, len(pairs)):
+            raise UserError(
+                f"{path} starts by promising {stated:,} pairs, but lists {len(pairs):,}. Fetch it "
+                "again, or remove that line if you changed the list."
+            )
+    return listed
 
 
-def _two_lines_as_one(rows: _Rows, path: Path) -> _Rows:
-    """CPLFW gives each image a line with its pair's flag. CALFW flags a match with its fold."""
-    start = next(at for at, (_, cells) in enumerate(rows) if any(map(is_image_name, cells)))
-    halves = [(line, " ".join(cells[:-1]), _flag(cells[-1])) for line, cells in rows[start:]]
+def _lfw_pairs(rows: _Rows, path: Path) -> Iterator[_Pair]:
+    """Read `name i j` and `name i name j`. The file names that these give have no suffix."""
+    for line, cells in rows:
+        full = [*cells[:2], cells[0], cells[2]] if len(cells) == 3 else cells
+        if len(full) != 4 or None in (numbers := (_whole(full[1]), _whole(full[3]))):
+            raise _not_a_pair(path, line, cells)
+        first, second = (f"{who}/{who}_{i:04}" for who, i in zip(full[::2], numbers, strict=True))
+        yield line, first, second, full[0] == full[2]
+
+
+def _two_line_pairs(rows: _Rows, path: Path) -> list[_Pair]:
+    """Read CPLFW's two lines, which both have the pair's flag. CALFW's flag is a match's fold."""
     pairs = []
-    for at in range(0, len(halves), 2):
-        (line, first, flag), (_, second, again) = halves[at], halves[min(at + 1, len(halves) - 1)]
-        if at + 1 == len(halves) or flag != again or flag not in range(-1, _FOLDS + 1):
+    for (line, first), (_, second) in zip_longest(rows[::2], rows[1::2], fillvalue=(0, [""])):
+        flag = _flag(first[-1])
+        if flag != _flag(second[-1]) or flag not in range(-1, _FOLDS + 1):
             raise UserError(
                 f"{path}, line {line} and the next are not a pair with one flag. {_FORMS}"
             )
-        pairs.append((line, [first, second, str(min(flag or 0, 1))]))
-    people = [(_person(a), _person(b)) for _, (a, b, _) in pairs]
-    if len(set(people)) > 1 and all(a == b for a, b in people):
+        pairs.append((line, " ".join(first[:-1]), " ".join(second[:-1]), (flag or 0) > 0))
+    _check_one_mismatch_flag({_flag(cells[-1]) for _, cells in rows}, path)
+    people = {(_PERSON_END.sub("", a), _PERSON_END.sub("", b)) for _, a, b, _ in pairs}
+    if len(people) > 1 and all(a == b for a, b in people):
         raise UserError(
             f"{path} seems to list images and their labels, as no two lines pair different "
             "people. Convert it to a dataset, and make pairs from that."
         )
     log.info("%s: taking every two lines as a pair", path)
-    return rows[:start] + pairs
+    return pairs
 
 
-def _person(image: str) -> str:
-    return re.sub(r"[/\\][^/\\]*$|_?\d+\.\w+$", "", image)
+def _flagged_pairs(rows: _Rows, header: list[str], path: Path) -> Iterator[_Pair]:
+    column, flags = _flag_column(rows, header, path), set()
+    for line, cells in rows:
+        images = list(filter(is_image_name, cells))
+        flag = _flag(cells[column]) if column < len(cells) else None
+        if len(images) != 2 or flag not in (-1, 0, 1):
+            raise _not_a_pair(path, line, cells)
+        flags.add(flag)
+        yield line, images[0], images[1], flag == 1
+    _check_one_mismatch_flag(flags, path)
 
 
-def _flag(cell: str) -> float | None:
-    return _FLAGS.get(cell.lower(), parse_number(cell))
+def _flag_column(rows: _Rows, header: list[str], path: Path) -> int:
+    """Find the column that a known heading names, or else the only one that can hold the flags."""
+    line, first = rows[0]
+    header = header if len(header) >= len(first) else [""] * len(first)
+    columns = [at for at, cell in enumerate(first) if _flag(cell) is not None]
+    headed = [at for at in columns if plain_heading(header[at]) in _FLAG_HEADINGS]
+    columns = [at for at in headed or columns if not _OTHER_HEADINGS.search(header[at])]
+    if len(columns) > 1:
+        values = {at: {_flag(row[at]) for _, row in rows if at < len(row)} for at in columns}
+        columns = [at for at in columns if values[at] - {None} in ({0, 1}, {-1, 1}, {-1, 0, 1})]
+    if len(columns) != 1:
+        raise UserError(
+            f"{path}, line {line}: {' '.join(first)[:200]!r} is not a pair with one flag. Give the "
+            "list a header that calls the column of 1 and 0 `same`."
+        )
+    if _NEGATED.search(heading := header[columns[0]]):
+        raise UserError(
+            f"{path}: by the heading {heading[:80]!r}, 1 may mean different people. Make 1 mean a "
+            "match, and call that column `same`."
+        )
+    return columns[0]
 
 
-def _parse(cells: list[str], flag_column: int) -> tuple[str, str, float] | None:
-    """Two file names and a flag, 1 for a match. LFW's names come without their suffix."""
-    paths = [cell for cell in cells if is_image_name(cell)]
-    if paths:
-        flag = _flag(cells[flag_column]) if flag_column < len(cells) else None
-        is_pair = len(paths) == 2 and flag in (-1, 0, 1)
-        return (paths[0], paths[1], flag or 0) if is_pair else None
-    if len(cells) == 3:
-        cells = [cells[0], cells[1], cells[0], cells[2]]
-    if len(cells) != 4 or None in (numbers := (_whole(cells[1]), _whole(cells[3]))):
-        return None
-    first, second = (f"{name}/{name}_{i:04}" for name, i in zip(cells[0::2], numbers, strict=True))
-    return first, second, cells[0] == cells[2]
+def _check_one_mismatch_flag(flags: set[float | None], path: Path) -> None:
+    if {0, -1} <= flags:
+        raise UserError(
+            f"{path} has both 0 and -1 as flags. Use one of them for different people, and remove "
+            "pairs that are unknown."
+        )
 
 
-def _joined(words: list[str], root: Path) -> list[str]:
-    """Put names with spaces together again: a path ends at its suffix, and a name at a number."""
-    if sum(map(is_image_name, words)) == 2:
-        # Numbers before the first path are columns, unless the disk has them in its name.
-        leading = next(at for at, word in enumerate(words) if _flag(word) is None)
-        starts = (at for at in range(leading) if _file(next(_up_to_suffixes(words[at:])), root))
-        start = next(starts, leading)
-        return [*words[:start], *_up_to_suffixes(words[start:])]
+def _not_a_pair(path: Path, line: int, cells: list[str]) -> UserError:
+    return UserError(f"{path}, line {line}: {' '.join(cells)[:200]!r} is not a pair. {_FORMS}")
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Tell a header from a mistyped pair, which has a file name or a name and then a number."""
+    is_pair = any(map(is_image_name, cells)) or (len(cells) > 1 and _whole(cells[1]) is not None)
+    return not is_pair or _stated_pairs(cells) is not None
+
+
+def _stated_pairs(cells: list[str]) -> int | None:
+    """Read LFW's first line: the folds, if there are several, and the matches in each."""
+    counts = [_whole(word) for word in " ".join(cells).split()]
+    return 2 * math.prod(filter(None, counts)) if len(counts) <= 2 and None not in counts else None
+
+
+def _join_words(words: list[str], root: Path) -> list[str]:
+    """Join the words of each path, or of each name in LFW's form, where a name ends at a number."""
+    if any(map(is_image_name, words)):
+        return join_paths(words, root)
     if not any(word.isdigit() for word in words):
         return words  # These are headings.
     cells: list[str] = []
@@ -184,13 +183,8 @@ def _joined(words: list[str], root: Path) -> list[str]:
     return cells
 
 
-def _up_to_suffixes(words: list[str]) -> Iterator[str]:
-    start = 0
-    for end, word in enumerate(words, start=1):
-        if is_image_name(word):
-            yield " ".join(words[start:end])
-            start = end
-    yield from words[start:]
+def _flag(cell: str) -> float | None:
+    return _FLAGS.get(cell.lower(), parse_number(cell))
 
 
 def _whole(cell: str) -> int | None:
@@ -198,26 +192,13 @@ def _whole(cell: str) -> int | None:
     return int(number) if number is not None and 0 <= number < 1e15 and number % 1 == 0 else None
 
 
-def _is_heading(cells: list[str]) -> bool:
-    """A mistyped first pair still has an image's name, or a name and then a number."""
-    return not any(map(is_image_name, cells)) and not (len(cells) > 1 and cells[1].isdigit())
-
-
-def _file(name: str, root: Path) -> Path | None:
+def _find(name: str, root: Path, path: Path, line: int) -> Path:
     name = name.replace("\\", "/")
     suffixes = [""] if is_image_name(name) else [*IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES)]
-    # macOS stores accents apart from their letters, and other systems do not.
-    spellings = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
-    # Names on disk are UTF-8, whatever the locale says.
-    names = (os.fsdecode((text + suffix).encode()) for text in spellings for suffix in suffixes)
-    return next(filter(Path.is_file, map(root.joinpath, names)), None)
-
-
-def _find(name: str, root: Path, where: str) -> Path:
-    if file := _file(name, root):
-        return file
-    shown = name.replace("\\", "/") + ("" if is_image_name(name) else IMAGE_SUFFIXES[0])
+    for suffix in suffixes:
+        if file := find_file(root, name + suffix):
+            return file
     raise UserError(
-        f"{where}: there is no image {root / shown}. Correct the line, give the images' folder "
-        "with --root, or move the list there."
+        f"{path}, line {line}: there is no image {root / (name + suffixes[0])}. Correct the line, "
+        "give the images' folder with --root, or move the list there."
     )

@@ -1,6 +1,7 @@
 """Tables as people save them: cells parted by tabs, semicolons, commas or spaces."""
 
 import csv
+import os
 import posixpath
 import re
 import unicodedata
@@ -24,7 +25,7 @@ Rows = Iterator[tuple[int, list[str]]]
 
 
 class Table:
-    """A file's rows, which can be gone through once."""
+    """A table's delimiter, and an iterator over its rows."""
 
     def __init__(self, path: Path) -> None:
         if path.suffix.lower() in _SPREADSHEETS:
@@ -95,6 +96,32 @@ def parse_number(cell: str) -> float | None:
 
 def tidy_path(cell: str) -> str:
     return posixpath.normpath(cell.replace("\\", "/"))
+
+
+def find_file(root: Path, name: str) -> Path | None:
+    """Find a listed file. macOS stores accents apart from their letters, and others do not."""
+    spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    # Names on disk are UTF-8, whatever the locale says.
+    files = (
+        root / os.fsdecode(spelling.encode(errors="surrogateescape")) for spelling in spellings
+    )
+    return next(filter(os.path.isfile, files), None)
+
+
+def join_paths(words: list[str], root: Path) -> list[str]:
+    """Make one cell of each path that has spaces, in a row that was split at spaces.
+
+    A path ends at its image suffix, and starts where it names a file below `root`. If there is no
+    such file, the path starts at the first word that is not a number.
+    """
+    cells: list[str] = []
+    while ends := [at + 1 for at, word in enumerate(words) if is_image_name(word)]:
+        run, words = words[: ends[0]], words[ends[0] :]
+        first_word = next(at for at, word in enumerate(run) if parse_number(word) is None)
+        on_disk = (at for at in range(len(run)) if find_file(root, tidy_path(" ".join(run[at:]))))
+        start = next(on_disk, first_word) if len(run) > 1 else 0
+        cells += [*run[:start], " ".join(run[start:])]
+    return cells + words
 
 
 def plain_heading(cell: str) -> str:

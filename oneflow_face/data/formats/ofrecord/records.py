@@ -19,7 +19,7 @@ Features = dict[str, list[Any]]
 
 
 def encode_record(features: Mapping[str, Any]) -> bytes:
-    """One record as it lies in a part, length prefix included.
+    """Encode one record as it lies in a part, with its length prefix.
 
     A value is bytes, an int or a float, or a list of one of these.
     """
@@ -68,7 +68,7 @@ def read_length(file: BinaryIO, offset: int, size: int) -> int:
 
 
 def decode_message(message: bytes, where: str) -> Features:
-    """The features of one message, by protobuf's own rules."""
+    """Decode the features of one message with protobuf."""
     from google.protobuf.message import DecodeError
 
     try:

@@ -48,7 +48,7 @@ def scan_part(path: Path) -> Iterator[Samples]:
 
 
 def _record_bounds(block: bytes) -> np.ndarray:
-    """The starts of the block's whole records, and the end of the last."""
+    """Return the starts of the block's whole records, and the end of the last."""
     unpack, last = LENGTH.unpack_from, len(block) - 8
     bounds, at = [0], 0
     while at <= last and 0 < (length := unpack(block, at)[0]) <= last - at:
@@ -79,7 +79,7 @@ def _parse_usual(data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 class _Cursor:
-    """A reading position in each of many records. A record that surprises it stops being valid."""
+    """A reading position in each of many records. An unexpected byte marks a record invalid."""
 
     def __init__(self, data: np.ndarray, starts: np.ndarray) -> None:
         self.data, self.at, self.valid = data, starts, np.ones(len(starts), bool)
@@ -96,7 +96,7 @@ class _Cursor:
         return label
 
     def _enter(self, key: bytes, kinds: bytes) -> np.ndarray:
-        """Move to a feature's only value, through entry, feature and list, which end with it."""
+        """Move through the nested messages to a feature's only value, and return where it ends."""
         end = self._field(b"\x0a")
         for byte in (0x0A, len(key), *key):
             self._expect(bytes([byte]))
@@ -151,7 +151,7 @@ def _parse_any(message: bytes, where: str) -> tuple[int, int, int]:
 
 
 def frame_samples(images: Sequence[bytes], labels: np.ndarray) -> tuple[list[bytes], np.ndarray]:
-    """Return the pieces that, written in order, are the records; and where each image starts."""
+    """Return the records as pieces to write in order, and the offset of each image."""
     count = len(images)
     lengths = np.fromiter(map(len, images), np.int64, count)
     label, label_width = _varints(labels.astype(np.int64))
@@ -173,7 +173,7 @@ def frame_samples(images: Sequence[bytes], labels: np.ndarray) -> tuple[list[byt
 
 
 def _feature(key: bytes, kind: int, lengths: np.ndarray) -> tuple[list[_Columns], np.ndarray]:
-    """The bytes that come before a feature's value, built from the inside out, and their count."""
+    """Build the bytes that come before a feature's value, and return them with their count."""
     columns: list[_Columns] = []
     width = np.zeros_like(lengths)
     for tag in (b"\x0a", bytes([kind]), bytes([0x0A, len(key), *key, 0x12]), b"\x0a"):

@@ -78,7 +78,7 @@ def _damage(file: BinaryIO, offset: int, problem: str) -> UserError:
 
 
 def encode_record(payload: bytes) -> bytes:
-    """A record as it lies in the file. The payload is cut at each aligned magic number."""
+    """Encode a record as it lies in the file. The payload is cut at each aligned magic number."""
     cuts, at = [-4], payload.find(_MAGIC_BYTES)
     while at >= 0:
         if at % 4 == 0:
@@ -93,7 +93,7 @@ def encode_record(payload: bytes) -> bytes:
 
 
 def pack(key: int, label: float | Sequence[float], image: bytes = b"") -> bytes:
-    """The payload for an image with a scalar label or an array of them."""
+    """Build the payload of an image with a scalar label or an array of labels."""
     if isinstance(label, Sequence):
         return HEADER.pack(len(label), 0, key, 0) + struct.pack(f"<{len(label)}f", *label) + image
     return HEADER.pack(0, label, key, 0) + image
@@ -166,7 +166,8 @@ def scan_records(path: Path, advance: Callable[[int], object] = lambda count: No
             _check_labels(path, rows[0], rows[3].astype(np.float64))
             for column, values in zip(columns, rows, strict=True):
                 column.frombytes(values.astype(column.typecode).tobytes())
-    return Records(*(np.asarray(column) for column in (*columns, metadata)))
+    starts, heads, lengths, labels = map(np.asarray, columns)
+    return Records(starts, heads, lengths, labels, metadata=np.asarray(metadata))
 
 
 def _scan(file: BinaryIO, advance: Callable[[int], object]) -> Iterator[_Rows]:
@@ -189,7 +190,7 @@ def _scan(file: BinaryIO, advance: Callable[[int], object]) -> Iterator[_Rows]:
 
 
 def _whole_records(words: np.ndarray, base: int) -> tuple[_Rows, np.ndarray]:
-    """Everything in the block that looks like a sound one-piece record, and where each ends."""
+    """Find everything in the block that looks like a one-piece record, and where each ends."""
     marks = np.flatnonzero(words == MAGIC)
     length, count = (words.take(marks + word, mode="clip").astype(np.int64) for word in (1, 2))
     labels = words.take(marks + np.where(count > 0, 8, 3), mode="clip").view("<f4")

@@ -17,7 +17,7 @@ _PROPERTY_BYTES = 1 << 20
 
 
 def read_idx(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The keys and the offsets in an `.idx`, which has one of each on a line."""
+    """Return the keys and the offsets in an `.idx`, which has one of each on a line."""
     try:
         # NumPy streams the usual form at C speed, and warns of anything odd.
         with warnings.catch_warnings(), path.open("rb") as file:
@@ -46,7 +46,7 @@ def read_idx(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_class_count(path: Path) -> int | None:
-    """The first of `classes,height,width` in a `property` file, if it has such a line."""
+    """Return the first of `classes,height,width` in a `property` file, if it has such a line."""
     for line in read_text(path, _PROPERTY_BYTES).splitlines():
         numbers = [parse_number(cell) for cell in re.findall(r'[^\s,;"]+', line)]
         if len(numbers) == 3 and all(n is not None and 0 <= n < 2**53 for n in numbers):
