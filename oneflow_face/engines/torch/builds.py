@@ -134,7 +134,9 @@ def _warn_once(message: str) -> None:
     log.warning(
         "RUNNING ON THE CPU, WHICH IS FAR SLOWER\n%s\nNo GPU is used, because %s\n"
         "If the CPU is what you want, say device=cpu.\n%s",
-        *("!" * 79, message, "!" * 79),
+        "!" * 79,
+        message,
+        "!" * 79,
     )
 
 

@@ -208,11 +208,11 @@ def _connect(context: RankContext, device: torch.device, phases: Phases) -> Coll
         )
     wait = partial(torch.cuda.synchronize, device) if cuda else lambda: None
     collectives = Collectives(dist.group.WORLD, phases, context=context, wait_for_device=wait)
-    check_collectives(context, partial(exchange, collectives, device))
+    check_collectives(context, partial(run_collective, collectives, device))
     return collectives
 
 
-def exchange(
+def run_collective(
     collectives: Collectives, device: torch.device, name: str, own: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """Run the named collective for `collective_check`. Returns its result and its seconds."""

@@ -197,6 +197,8 @@ def _name_idle_settings(settings: Settings, hardware: Hardware) -> None:
         "cudnn_enabled": not (settings.cudnn_enabled or cuda),
         "cudnn_benchmark": not (settings.cudnn_benchmark or cuda),
         "cudnn_conv_heuristic_search_algo": settings.cudnn_conv_heuristic_search_algo and not cuda,
+        "enable_fuse_model_update_ops": settings.enable_fuse_model_update_ops is not None,
+        "enable_fuse_add_to_output": settings.enable_fuse_add_to_output is not None,
     }
     if any(idle.values()):
         names = ", ".join(name for name, unused in idle.items() if unused)

@@ -132,10 +132,10 @@ def test_the_rest_is_still_replayed_beside_an_eager_head(gpu, monkeypatch):
 def test_compiled_code_that_there_is_no_room_to_check_is_refused(gpu, monkeypatch):
     update = Head.update
 
-    def frugal_only(head, *arguments):
+    def frugal_only(head, saved, **scalars):
         if head._hardware.eager:
             raise torch.OutOfMemoryError
-        update(head, *arguments)
+        update(head, saved, **scalars)
 
     monkeypatch.setattr(Head, "update", frugal_only)
     with pytest.raises(UserError, match=r"out of memory.*Lower batch_size"):
@@ -205,7 +205,12 @@ def test_replayed_steps_give_the_plain_steps_bits(gpu, warnings, caplog, recipe)
 
 def read_back(monkeypatch):
     update = Head.update
-    monkeypatch.setattr(Head, "update", lambda *all: update(*all) if all[3] else None)
+
+    def if_finite(head, saved, **scalars):
+        if scalars["finite"]:
+            update(head, saved, **scalars)
+
+    monkeypatch.setattr(Head, "update", if_finite)
 
 
 def bake_in_the_rate(monkeypatch):

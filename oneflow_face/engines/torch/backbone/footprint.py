@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from oneflow_face.engines.backend import Footprint
 from oneflow_face.engines.torch.backbone.cpu_convolutions import suits_winograd
 from oneflow_face.engines.winograd_shapes import scratch_values
 from oneflow_face.models.build import build_backbone
@@ -20,25 +20,6 @@ _BATCH = 2  # BatchNorm needs more than one image.
 
 Sizes = dict[int, int]
 """Counts of values, keyed by the tensor that owns the memory, so that views count once."""
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Counts of values, not bytes. All but the first and the last are for one image."""
-
-    parameters: int = 0
-    saved: int = 0
-    """The activations that eager mode keeps for backward."""
-    saved_compiled: int = 0
-    """The same in graph mode, which recomputes what lies between two matrix layers."""
-    saved_checkpointed: int = 0
-    """The same with activation checkpointing: the stages' inputs, and the inside of one stage."""
-    widest: int = 0
-    """The largest activation."""
-    flops: int = 0
-    """The arithmetic of plain convolutions and linear layers, forward and backward."""
-    winograd_scratch: int = 0
-    """The most that one Winograd convolution needs, for any number of images."""
 
 
 @cache
