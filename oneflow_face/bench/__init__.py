@@ -1,1 +1,1 @@
-"""Throughput and memory of the real training step, beside its floor and the usual way."""
+"""Throughput and memory of the real training step, beside its floor and a baseline."""

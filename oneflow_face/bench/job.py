@@ -21,8 +21,9 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
+from oneflow_face.engines.backend import Footprint
 from oneflow_face.engines.interface import Teacher
-from oneflow_face.engines.select import held_shard, open_engine
+from oneflow_face.engines.select import backend_for, held_shard, open_engine
 from oneflow_face.errors import UserError
 from oneflow_face.system.resources import host_memory, size_text
 from oneflow_face.training.init.teacher import open_teacher
@@ -39,12 +40,12 @@ _LEFT_OUT = {
     "head": "images, the backbone and its all-reduce",
     "data": "the training step, which competes for the same cores",
 }
-_DENSE_COPIES = 4  # Of the shard: centres, momentum, gradient, and gradient with decay.
-_SAMPLED_COPIES = 4  # Of the rows in use, and of the logits.
+_DENSE_COPIES = 4  # The baseline has centres, momentum, a gradient, and a gradient with decay.
+_SAMPLED_COPIES = 4  # It holds this many copies of the sampled rows and of the logits.
 
 
 def bench(settings: Settings, context: RankContext, arguments: Mapping[str, Any]) -> Result:
-    """`arguments` are the fields of a `BenchOptions`."""
+    """Run one rank of a benchmark. `arguments` are the fields of a `BenchOptions`."""
     options = BenchOptions(**arguments)
     options.check(settings)  # torchrun or Slurm may have changed the number of ranks.
     clock, part = Clock(options, context), options.only or "step"
@@ -63,7 +64,7 @@ def bench(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
             started = time.perf_counter()
             workload = _open_workload(settings, teacher, options, context, stack)
             opening = time.perf_counter() - started  # An engine compiles as it opens.
-            figures = _measure(workload, settings, clock)
+            figures = _measure(workload, settings.global_batch, clock)
             figures["warm_up_s"] += opening
     return {
         "part": part,
@@ -77,15 +78,20 @@ def bench(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
 def _check_memory(
     settings: Settings, teacher: Teacher | None, options: BenchOptions, context: RankContext
 ) -> None:
-    """Unlike `train`'s check, it counts only the host memory that is free now."""
+    """Refuse a job that does not fit. Unlike `train`, count only the host's free memory."""
     if not settings.memory_check:
         return
-    place = context.local_rank, context.local_size
-    plan = check.with_backbone(check.certain_plan(settings, settings.num_classes or 0, 0, *place))
-    plan = replace(plan, teacher=teacher)
+    plan = check.certain_plan(
+        settings,
+        num_classes=settings.num_classes or 0,
+        images=0,
+        local_rank=context.local_rank,
+        local_size=context.local_size,
+    )
+    plan = replace(check.with_backbone(plan), teacher=teacher)
     if options.only == "head" and plan.backbone:
-        plan = replace(plan, backbone=type(plan.backbone)())
-    memory = check.room(plan, *place)
+        plan = replace(plan, backbone=Footprint())
+    memory = check.available_memory(plan, context.local_rank, context.local_size)
     if memory is None:
         return
     if plan.device == "cpu":
@@ -127,7 +133,7 @@ def _open_workload(
     def batches() -> Loader:
         return stack.enter_context(closing(Loader(settings, training_data, shard, context.rank)))
 
-    if settings.engine != "torch":
+    if not backend_for(settings).loads_torch:
         engine = open_engine(settings, spec, context, shard, training_data.num_classes)
         return whole_step(settings, engine, shard, batches(), context)
 
@@ -139,20 +145,18 @@ def _open_workload(
     return workloads.whole_step(spec, teacher, batches)
 
 
-def _measure(workload: Workload, settings: Settings, clock: Clock) -> Result:
+def _measure(workload: Workload, global_batch: int, clock: Clock) -> Result:
     context = clock.context
     log.info("Warming up: %s.", workload.description)
     turns = {"ours": turn_of(workload.step, workload.wait, workload.burst)}
     warm_up = clock.warm_up(turns["ours"])
     split = clock.split(workload.step, workload.phases)
-    if workload.burst > 1:  # On a GPU, where the split has dropped any CUDA graphs.
+    if workload.burst > 1:  # On a GPU, timing the phases has dropped any CUDA graphs.
         clock.warm_up(turns["ours"])
-    peak_bytes = workload.peak_bytes()  # Before anything else is built in this process.
+    peak_bytes = workload.peak_bytes()  # Read it before the floor or the baseline is built.
 
-    references = {"floor": workload.open_floor}
-    if clock.options.baseline:
-        references["baseline"] = workload.open_baseline
-    for name, open_reference in references.items():
+    open_baseline = workload.open_baseline if clock.options.baseline else None
+    for name, open_reference in {"floor": workload.open_floor, "baseline": open_baseline}.items():
         if open_reference:
             turns[name] = turn_of(open_reference(), workload.wait, workload.burst)
             clock.warm_up(turns[name])
@@ -161,7 +165,7 @@ def _measure(workload: Workload, settings: Settings, clock: Clock) -> Result:
         peak_bytes = workload.peak_bytes()
 
     ours = median(timings["ours"])
-    figures = summarise(timings["ours"], settings.global_batch) | {
+    figures = summarise(timings["ours"], global_batch) | {
         "engine": workload.description,
         "steps_per_timing": workload.burst,
         "warm_up_s": warm_up,
@@ -179,6 +183,6 @@ def _measure(workload: Workload, settings: Settings, clock: Clock) -> Result:
     if "floor" in timings:
         figures["floor_ms"] = 1000 * median(timings["floor"])
     if "baseline" in timings:
-        figures["baseline"] = summarise(timings["baseline"], settings.global_batch)
+        figures["baseline"] = summarise(timings["baseline"], global_batch)
         figures["speedup"] = median(timings["baseline"]) / ours
     return figures

@@ -28,13 +28,13 @@ from oneflow_face.errors import UserError
 from oneflow_face.system.atomic import writing_to
 from oneflow_face.training.inputs import open_training_data, open_training_set
 
-_IMAGES_PER_THREAD = 2048  # In one timing: enough to hide how a pool starts and drains.
+_IMAGES_PER_THREAD = 2048  # A timing needs this many to hide how a pool starts and drains.
 _SAMPLES = 512
 _DRAWN_CLASSES = 1000
 _RAM_DISK = "/dev/shm"
 
 _PARTS, _IMAGES_PER_PART, _DISTINCT = 4, 1024, 128
-# Cells across the image, and the contrast of each: as in a photo, finer detail is fainter.
+# Each octave has its cells across the image, and a contrast. As in a photo, fine detail is faint.
 _OCTAVES = ((3, 50), (8, 25), (24, 10), (64, 4))
 
 
@@ -78,7 +78,7 @@ def _images(settings: Settings) -> Iterator[tuple[OFRecordImages, TrainingData, 
 
 
 def _samples(dataset: OFRecordImages, side: int) -> list[bytes]:
-    """Readable images from all over the dataset."""
+    """Pick readable images from all over the dataset."""
     samples, out = [], np.empty((side, side, 3), np.uint8)
     for position in np.linspace(0, len(dataset) - 1, _SAMPLES, dtype=np.int64).tolist():
         with suppress(ImageError):
@@ -92,15 +92,23 @@ def _samples(dataset: OFRecordImages, side: int) -> list[bytes]:
 def _loader_turn(
     settings: Settings, training_data: TrainingData, context: RankContext, batches: int
 ) -> Turn:
-    """A new loader each turn, as one that waited would have worked ahead meanwhile."""
+    """Time a new loader in each turn, as an old one would have prefetched while it waited."""
     shard, ahead = held_shard(settings, training_data.num_classes, context), batches_ahead(settings)
     steps = itertools.count(0, batches + 2 * ahead)
 
     def turn() -> float:
         step = next(steps)
-        place = context.rank, step, step * settings.global_batch
         started = time.perf_counter()
-        with closing(Loader(settings, training_data, shard, *place)) as loader:
+        with closing(
+            Loader(
+                settings,
+                training_data,
+                shard,
+                context.rank,
+                step=step,
+                position=step * settings.global_batch,
+            )
+        ) as loader:
             for _ in range(batches):
                 next(loader)
             return (time.perf_counter() - started) / batches
@@ -120,7 +128,7 @@ def _bare_turn(
             decode(sample, out)
 
     def turn() -> float:
-        # One batch first, while the threads of the last loader finish theirs.
+        # Decode one untimed batch, while the last loader's threads finish theirs.
         list(pool.map(work, [settings.rank_batch] * threads))
         started = time.perf_counter()
         list(pool.map(work, [batches // threads * settings.rank_batch] * threads))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import LaunchT, Settings
+from oneflow_face.engines.select import backend_for
 from oneflow_face.errors import UserError
 
 
@@ -27,7 +28,7 @@ class BenchOptions:
         given = [option for option, used in on_torch.items() if used]
         if given and self.only == "data":
             raise UserError(f"{given[0]} does not apply to --only data. Leave one of them out.")
-        if given and settings.engine != "torch":
+        if given and not backend_for(settings).loads_torch:
             raise UserError(f"{given[0]} needs engine=torch, but engine is {settings.engine}.")
         if self.simulate_ranks and (self.baseline or settings.world_size > 1):
             raise UserError(
@@ -43,6 +44,6 @@ class BenchOptions:
         if settings.profile_start is not None:
             raise UserError("bench writes no profiler trace. Give profile_start to `train`.")
 
-    def measured(self, settings: Settings) -> Settings:
-        """The settings of the job that is measured, which may have more ranks than are started."""
+    def measured(self, settings: LaunchT) -> LaunchT:
+        """Return the settings of the measured job, which may have more ranks than are started."""
         return settings.with_nodes(self.simulate_ranks) if self.simulate_ranks else settings

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from oneflow_face.bench.speed import read_speed
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import DataSettings, LaunchT, RunSettings, Settings
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.errors import UserError
@@ -16,7 +16,12 @@ from oneflow_face.system.resources import host_memory, rank_cpus
 from oneflow_face.training.init.growth import find_growth
 from oneflow_face.training.init.teacher import open_teacher
 from oneflow_face.training.inputs import find_training_set, open_training_data
-from oneflow_face.training.memory.check import certain_plan, remedies, room, with_backbone
+from oneflow_face.training.memory.check import (
+    available_memory,
+    certain_plan,
+    remedies,
+    with_backbone,
+)
 from oneflow_face.training.memory.node import disk_bytes, node_parts, page_cache, unmeasured
 from oneflow_face.training.memory.plan import CHECKPOINT, MARGIN, NCCL, MemoryPlan, Parts
 from oneflow_face.training.schedule import Schedule
@@ -32,7 +37,7 @@ _DECODE_THREADS = 8  # The most that a rank starts by itself.
 
 
 def counts(settings: Settings, images: Images | None = None) -> tuple[int, int]:
-    """Classes and images, of which 0 is unknown. The data is opened only if it is needed."""
+    """Count the classes and the images, opening the data only if needed. 0 images is unknown."""
     grows = settings.head_init == "keep"
     if images is None and settings.ofrecord_path and (grows or not settings.num_classes):
         images = _open_images(settings)
@@ -48,21 +53,21 @@ def counts(settings: Settings, images: Images | None = None) -> tuple[int, int]:
     return classes, len(images) if images else settings.num_image or 0
 
 
-def _own_checkpoint(settings: Settings) -> tuple[Path, Manifest] | None:
-    """A head that has grown goes on from this, and no longer needs the run that it grew from."""
+def _own_checkpoint(settings: RunSettings) -> tuple[Path, Manifest] | None:
+    """Find the run's latest checkpoint. With one, a grown head no longer needs its source run."""
     if not settings.output or (settings.overwrite and not settings.resume):
         return None
     return next(iter(readable_manifests(Path(settings.output)).items()), None)
 
 
-def on_ranks(settings: Settings, ranks: int) -> Settings:
-    """On equal nodes, which are as large as `device_num_per_node` allows."""
+def on_ranks(settings: LaunchT, ranks: int) -> LaunchT:
+    """Spread the ranks over equal nodes, as large as `device_num_per_node` allows."""
     per_node = math.gcd(ranks, settings.device_num_per_node)
     return settings.with_nodes(ranks // per_node, device_num_per_node=per_node)
 
 
 def for_another_machine(settings: Settings) -> Settings:
-    """`device=auto` says nothing of a machine that is not this one, and most have GPUs."""
+    """Read `device=auto` as `cuda`, as a plan for another machine is usually for GPUs."""
     if settings.device != "auto" or gpu_memory(0):
         return settings
     log.warning("There is no GPU here, but this plan is for GPUs. Add device=cpu to plan for CPUs.")
@@ -70,7 +75,7 @@ def for_another_machine(settings: Settings) -> Settings:
 
 
 def cpus_for_rank(settings: Settings, device: str) -> int:
-    """A GPU's rank decodes, and needs one more to launch work. A CPU's takes its share of ours."""
+    """Count a rank's CPUs. With a GPU, it needs one to launch work beside those that decode."""
     if device == "cuda":
         return settings.decode_threads + 1 if settings.decode_threads else _DECODE_THREADS
     return settings.num_threads or rank_cpus(settings.device_num_per_node)
@@ -83,11 +88,14 @@ def plan_job(
     node_memory: int | None = None,
     speed: str | None = None,
 ) -> Result:
-    """`memory` is a rank's. Unset, it and `node_memory` are as on this machine."""
+    """Plan a job for a rank's `memory` and a node's `node_memory`, by default this machine's."""
     settings = on_ranks(settings, ranks or settings.world_size)
     images, per_node = _images_if_here(settings), settings.device_num_per_node
-    plan = with_backbone(certain_plan(settings, *counts(settings, images)))
-    plan = replace(plan, teacher=open_teacher(settings))
+    num_classes, num_images = counts(settings, images)
+    plan = replace(
+        with_backbone(certain_plan(settings, num_classes, num_images)),
+        teacher=open_teacher(settings),
+    )
     if plan.device == "cuda" and not gpu_memory(0):  # This machine's cores are not the nodes'.
         plan = plan.changed(decode_threads=settings.decode_threads or _DECODE_THREADS)
     if plan.device == "cpu":  # Ranks share their node's memory, so either size gives the other.
@@ -105,7 +113,7 @@ def plan_job(
         "graph": plan.compiles("backbone"),
         "head_compiled": plan.compiles("head"),
         "complete": plan.backbone is not None,
-        **_rank(plan, room(plan, 0, per_node) if memory is None else memory),
+        **_rank(plan, available_memory(plan, 0, per_node) if memory is None else memory),
         **_node(plan, node_memory, images),
         **_length(plan, speed),
         **_disk(plan),
@@ -155,7 +163,7 @@ def _node(plan: MemoryPlan, memory: int | None, images: Images | None) -> Result
 
 
 def _data_bytes(plan: MemoryPlan, images: Images | None) -> int | None:
-    """The size of the parts. Where there are none here, a JPEG takes at most a byte a pixel."""
+    """Size the dataset's parts. If they are not here, allow a JPEG one byte for each pixel."""
     if plan.settings.use_synthetic_data:
         return 0
     if isinstance(images, OFRecordImages):
@@ -193,8 +201,8 @@ def _disk(plan: MemoryPlan) -> Result:
     }
 
 
-def _images_if_here(settings: Settings) -> Images | None:
-    """Training takes the data's own counts, so they beat `num_image`."""
+def _images_if_here(settings: DataSettings) -> Images | None:
+    """Open the data if it is on this machine, as training prefers its counts to `num_image`."""
     if not (settings.ofrecord_path and Path(settings.ofrecord_path).exists()):
         return None
     try:
@@ -206,7 +214,7 @@ def _images_if_here(settings: Settings) -> Images | None:
         return None
 
 
-def _open_images(settings: Settings) -> Images | None:
+def _open_images(settings: DataSettings) -> Images | None:
     source = find_training_set(settings)
     return source.open() if source else None  # Counting needs no conversion.
 

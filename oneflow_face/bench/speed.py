@@ -7,13 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.engines.select import backend_for
 from oneflow_face.errors import UserError
 from oneflow_face.system.text import read_text
 
 _MOST_BYTES = 1 << 20
 _TIMED_KEYS = (
-    *("network", "image_size", "embedding_size", "batch_size", "gradient_acc"),
-    *("num_classes", "sub_centres", "sample_rate", "head_optimizer", "head_storage"),
+    "network",
+    "image_size",
+    "embedding_size",
+    "batch_size",
+    "gradient_acc",
+    "num_classes",
+    "sub_centres",
+    "sample_rate",
+    "head_optimizer",
+    "head_storage",
 )
 _ADVICE = "Give --speed the whole job's images a second, or a file from `bench CONFIG --json`."
 
@@ -21,12 +30,12 @@ _ADVICE = "Give --speed the whole job's images a second, or a file from `bench C
 @dataclass(frozen=True)
 class Speed:
     images_per_s: float
-    """Of all ranks together."""
+    """The speed of all ranks together."""
     source: str
 
 
 def timed_job(settings: Settings) -> dict[str, Any]:
-    """What a benchmark's result says of its job."""
+    """Return the fields by which a benchmark's result identifies its job."""
     keys = {key: getattr(settings, key) for key in _TIMED_KEYS}
     return keys | {"ranks": settings.world_size, "with_teacher": bool(settings.teacher)}
 
@@ -57,7 +66,8 @@ def _measured(path: Path, settings: Settings, device: str) -> Speed:
         for key, value in timed_job(settings).items()
         if result.get(key, value) != value
     ]
-    if settings.engine == "torch" and (result.get("memory") == "GPU") != (device == "cuda"):
+    # Only torch counts a GPU's memory, so only its results show where they ran.
+    if backend_for(settings).loads_torch and (result.get("memory") == "GPU") != (device == "cuda"):
         differences.append("only one of them is on GPUs")
     if differences:
         raise UserError(

@@ -54,7 +54,7 @@ def parse_counts(text: str) -> list[int]:
 
 
 def parse_heads(text: str | None, ranks: int) -> list[str]:
-    """Unset, every kind that differs: on one rank a replicated head is a split one."""
+    """Parse `--heads`. The default is every kind, but one rank has no use for `replicated`."""
     if text is None:
         return list(HEADS if ranks > 1 else HEADS[1:])
     heads = list(dict.fromkeys(word.strip() for word in text.split(",")))
@@ -79,7 +79,7 @@ def points(settings: Settings, counts: Sequence[int], heads: Sequence[str]) -> l
 def sweep(
     jobs: Sequence[Settings], options: BenchOptions, folder: Path, *, overwrite: bool = False
 ) -> dict[str, Any]:
-    """The table is saved after each job, so a sweep that is cut short keeps its rows."""
+    """Run the jobs, and save the table after each, so that an interrupted sweep keeps its rows."""
     if outside_placement(jobs[0]):
         raise UserError("--sweep starts its own jobs. Run it once, and not under torchrun or srun.")
     folder = check_output_folder(folder)
@@ -129,10 +129,10 @@ def _plot(rows: Sequence[Row], path: Path, *, simulated: bool) -> None:
     for axes, (name, label) in zip(figure.subplots(1, 2), labels.items(), strict=True):
         for place, head in enumerate(HEADS):
             own = [row for row in rows if row["head"] == head]
-            ran = [(row["num_classes"], row[name]) for row in own if row["outcome"] == "ok"]
+            ran = {row["num_classes"]: row[name] for row in own if row["outcome"] == "ok"}
             failed = [row["num_classes"] for row in own if row["outcome"] != "ok"]
             if ran:
-                axes.plot(*zip(*ran, strict=True), f"C{place}o-", label=head)
+                axes.plot(list(ran), list(ran.values()), f"C{place}o-", label=head)
             if failed:
                 heights, along = [0.03 + 0.05 * place] * len(failed), axes.get_xaxis_transform()
                 text = f"{head}: out of memory"
@@ -140,7 +140,7 @@ def _plot(rows: Sequence[Row], path: Path, *, simulated: bool) -> None:
         axes.set(xscale="log", xlabel="Classes", ylabel=label, ylim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
+    figure.legend(handles=axes.get_legend_handles_labels()[0], loc="outside right upper")
     if simulated:
         figure.suptitle("Simulated: one rank ran")
     with atomic.replacing(path) as temporary:

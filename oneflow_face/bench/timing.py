@@ -16,14 +16,14 @@ from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
 
 Step = Callable[[], object]
 Turn = Callable[[], float]
-"""Takes some steps, and returns the seconds of one."""
+"""Take some steps, and return the seconds of one."""
 
 _FEWEST_TIMINGS, _MOST_TIMINGS = 3, 1000
-_SPLIT_SHARE = 0.2  # Of the time asked for.
+_SPLIT_SHARE = 0.2  # Timing the phases gets this share of the time that was asked for.
 
 
 def turn_of(step: Step, wait: Step, burst: int = 1) -> Turn:
-    """`burst` steps are queued before the wait, so that the host runs ahead of a GPU."""
+    """Make a turn that queues `burst` steps before it waits, so the host runs ahead of a GPU."""
 
     def turn() -> float:
         started = time.perf_counter()
@@ -43,7 +43,7 @@ class Clock:
     context: RankContext
 
     def warm_up(self, turn: Turn) -> float:
-        """The seconds that it took, compilation included."""
+        """Take the untimed turns, and return their seconds, which include any compilation."""
         self.context.expects_slow_work, started = True, time.perf_counter()
         for _ in range(self.options.warm_up):
             self._slowest(turn())
@@ -60,7 +60,7 @@ class Clock:
         return timings
 
     def split(self, step: Step, phases: Phases) -> dict[str, float]:
-        """This rank's median milliseconds in each phase, from steps of their own."""
+        """Take separate steps, and return this rank's median milliseconds in each phase."""
         seen: list[dict[str, float]] = []
         started, phases.timed = time.perf_counter(), True
         while len(seen) < (self.options.steps or _MOST_TIMINGS):
@@ -87,7 +87,7 @@ class Clock:
 
 
 def peak_host_bytes() -> int:
-    """The most that this process has had resident. getrusage would count its parent's too."""
+    """Read this process's peak resident size. getrusage would count its parent's too."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
 

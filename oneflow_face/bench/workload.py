@@ -25,14 +25,14 @@ class Workload:
     description: str
     step: Step
     wait: Step
-    """Returns once the device is idle."""
+    """This returns once the device is idle."""
     phases: Phases
     burst: int = 1
-    """Steps in one timing."""
+    """The number of steps in one timing."""
     memory: str = "host"
     peak_bytes: Callable[[], int] = peak_host_bytes
     flops: int | None = None
-    """In one rank's matrix products and convolutions, per step."""
+    """The operations of one rank's matrix products and direct convolutions in a step."""
     peak_flops: Callable[[], float] | None = None
     open_floor: Callable[[], Step] | None = None
     open_baseline: Callable[[], Step] | None = None
@@ -41,7 +41,7 @@ class Workload:
 def whole_step(
     settings: Settings, engine: Engine, shard: Shard, batches: Iterator[Batch], context: RankContext
 ) -> Workload:
-    """The step as `train` takes it, on any engine."""
+    """Prepare the step as `train` takes it, on any engine."""
     for first, centres in quick_centres(settings, shard):
         engine.load_rows(first, {"centres": centres})
     meter, rates = Meter(settings, context), Rates(LR, LR)
@@ -56,7 +56,7 @@ def whole_step(
 
 
 def quick_centres(settings: Settings, shard: Shard) -> Iterator[tuple[int, np.ndarray]]:
-    """One block of first centres over and over. Drawing millions would outlast the benchmark."""
+    """Repeat one block of initial centres, as drawing millions would outlast the benchmark."""
     width = settings.embedding_size * settings.sub_centres
     _, block = next(initial_centres(Shard(0, _DISTINCT_CENTRES), width, settings.seed))
     for piece in shard.pieces(len(block)):

@@ -27,7 +27,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the commands, and
 
 
 def typed_settings(words: Sequence[str]) -> dict[str, Any]:
-    """The command line's settings by their spelling. Every user of the host can read them."""
+    """Parse the command line's settings, and refuse a password, which other users could read."""
     from oneflow_face.config.keys import key_of
     from oneflow_face.config.overrides import COMMAND_LINE, parse_overrides
     from oneflow_face.config.secrets import split_secrets

@@ -29,7 +29,7 @@ def table(
     indent: int = 0,
     width: int = _NO_WRAPPING,
 ) -> str:
-    """Rows in aligned columns, of which those numbered in `right` are flush right."""
+    """Align the rows in columns. The columns whose numbers are in `right` are flush right."""
     grid = Table.grid(padding=(0, 2))
     for row in rows:
         grid.add_row(*map(Text, row))

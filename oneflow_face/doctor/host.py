@@ -8,11 +8,15 @@ from oneflow_face import __version__
 from oneflow_face.config.settings import EngineSettings, Settings
 from oneflow_face.data.loader.loader import decode_threads
 from oneflow_face.distributed.context import RankContext
+from oneflow_face.engines.backend import Finding
 from oneflow_face.system.gpus import driver_cuda, driver_failure, gpu_memory, visible_gpus
 from oneflow_face.system.resources import host_memory, own_allowance, rank_cpus, size_text
-from oneflow_face.training.memory.check import certain_plan, require_fit, room, with_backbone
-
-Finding = tuple[bool, str]
+from oneflow_face.training.memory.check import (
+    available_memory,
+    certain_plan,
+    require_fit,
+    with_backbone,
+)
 
 _SHM = Path("/dev/shm")
 # NVIDIA's advice for containers is 1 GiB, on nodes of up to eight GPUs.
@@ -63,11 +67,16 @@ def memory(settings: Settings, context: RankContext, on_gpu: bool) -> Finding:
         found += f", and {size_text(gpu)} on its GPU"
     if not settings.num_classes:
         return True, f"{found}. Give num_classes to learn whether the job fits."
-    place = context.local_rank, context.local_size
-    plan = with_backbone(
-        certain_plan(settings, settings.num_classes, settings.num_image or 0, *place)
+    plan = certain_plan(
+        settings,
+        num_classes=settings.num_classes,
+        images=settings.num_image or 0,
+        local_rank=context.local_rank,
+        local_size=context.local_size,
     )
-    if settings.memory_check and (available := room(plan, *place)):
+    plan = with_backbone(plan)
+    available = available_memory(plan, context.local_rank, context.local_size)
+    if settings.memory_check and available:
         require_fit(plan, available)
     found += f". The job needs {'about' if plan.backbone else 'over'} {size_text(plan.total)}."
     if on_gpu and (on_host := sum(plan.host_parts().values())) > host:

@@ -1,8 +1,8 @@
-"""The checks, as each rank runs them: merged over the ranks, and fit to paste in public.
+"""Run the checks on every rank, merge their findings, and hide any secret in them.
 
-A check of one rank's own is caught if it fails, and the rest go on. One that involves all ranks
-may leave some of them stuck, so it comes last, and its failure ends the job. The checks so far
-then travel with the result, as they do if a rank dies.
+If a check of one rank fails, the other checks go on. A check that involves all ranks may leave some
+of them stuck, so those come last, and a failure there ends the job. The finished checks are still
+reported then, and also if a rank dies.
 """
 
 import logging
@@ -12,14 +12,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
-from statistics import median
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.doctor import host
-from oneflow_face.doctor.host import Finding
-from oneflow_face.engines.collective_trial import COLLECTIVES, Exchange, try_collective
+from oneflow_face.engines.backend import Finding
+from oneflow_face.engines.collective_check import COLLECTIVES, RunCollective, time_collective
+from oneflow_face.engines.select import backend_for
 from oneflow_face.errors import UserError
 from oneflow_face.launch.result import JobResult
 
@@ -30,25 +32,6 @@ _TIMED_MIB, _TIMINGS = 16, 3
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@|[\w.%+-]+:(?!//)\S+@")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|KEY", re.IGNORECASE)
 _SHORTEST_SECRET = 8
-
-
-class EngineChecks(Protocol):
-    on_gpu: bool
-    """Known after `device`, which `compilers`, `step` and `connect` also need."""
-    step_needs_all_ranks: bool
-    exchange: Exchange
-    """Known after `connect`."""
-
-    def build(self) -> Finding: ...
-
-    def device(self) -> Finding: ...
-
-    def compilers(self) -> Finding: ...
-
-    def step(self) -> Finding: ...
-
-    def connect(self) -> Finding:
-        """Join the other ranks. The detail names the library and its transports."""
 
 
 def doctor(
@@ -68,7 +51,7 @@ def doctor(
     check("versions", host.versions)
     check("driver", partial(host.driver, settings))
     context.partial_result["unfinished"] = "build"  # Importing the framework may end the rank.
-    engine = _engine_checks(settings, context)
+    engine = backend_for(settings).open_checks(settings, context)
     built, has_device = check("build", engine.build), check("device", engine.device)
     check("cpus", partial(host.cpus, settings, engine.on_gpu))
     check("shared memory", partial(host.shared_memory, context, engine.on_gpu))
@@ -87,33 +70,19 @@ def doctor(
 
     check("connection", connection, catch=False)
     for name in COLLECTIVES if context.size > 1 else ():
-        check(name, partial(_bandwidth, context, engine.exchange, name), catch=False)
+        check(name, partial(_bandwidth, context, engine.run_collective, name), catch=False)
     if engine.step_needs_all_ranks:
         check("step", engine.step, catch=False)
     return {"checks": checks}
 
 
 def review(result: JobResult) -> JobResult:
-    """A job that failed is one more failed check, after those that it finished."""
+    """Report a failed job as the checks that it finished, and one more that failed."""
     if result.kind in ("done", "stopped"):
         return result
     name, detail = result.value.get("unfinished", "launch"), without_secrets(result.message)
     checks = [*result.value.get("checks", ()), {"name": name, "ok": False, "detail": detail}]
     return JobResult("done", value={"checks": checks})
-
-
-def _engine_checks(settings: Settings, context: RankContext) -> EngineChecks:
-    if settings.engine == "oneflow":
-        from oneflow_face.doctor.on_oneflow import OneFlowChecks
-
-        return OneFlowChecks(settings, context)
-    try:
-        from oneflow_face.doctor.on_torch import TorchChecks
-    except ImportError as error:
-        raise UserError(
-            f"the ranks cannot import torch ({error}). Install it again, or check worker_python."
-        ) from error
-    return TorchChecks(settings, context)
 
 
 def _caught(find: Callable[[], Finding]) -> Finding:
@@ -128,16 +97,16 @@ def _caught(find: Callable[[], Finding]) -> Finding:
         )
 
 
-def _bandwidth(context: RankContext, exchange: Exchange, name: str) -> Finding:
-    """The vector's size over the slowest rank's time, which nccl-tests calls algbw."""
+def _bandwidth(context: RankContext, run_collective: RunCollective, name: str) -> Finding:
+    """Divide the vector's size by the slowest rank's time. nccl-tests calls this algbw."""
     size = _TIMED_MIB << 20
-    own = [try_collective(context, exchange, name, size) for _ in range(1 + _TIMINGS)][1:]
-    seconds = median(max(each) for each in zip(*context.group.all_gather_object(own), strict=True))
+    own = [time_collective(context, run_collective, name, size) for _ in range(1 + _TIMINGS)][1:]
+    seconds = np.median(np.max(context.group.all_gather_object(own), axis=0))
     return True, f"{size / seconds / 1e9:.3g} GB/s: {_TIMED_MIB} MiB in {1000 * seconds:.3g} ms."
 
 
 def merged(name: str, findings: Sequence[Finding]) -> dict[str, Any]:
-    """One check from each rank's finding. Ranks that found the same are named together."""
+    """Merge the ranks' findings into one check, and name together the ranks that agree."""
     ranks = defaultdict(list)
     for rank, (_, detail) in enumerate(findings):
         ranks[detail].append(rank)
@@ -156,7 +125,7 @@ def _rank_list(ranks: Sequence[int]) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """No check prints any, but an error may quote an argument, a URL or a variable."""
+    """Hide logins and secret variables. No check prints one, but an error may quote one."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "(hidden)")

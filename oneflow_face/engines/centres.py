@@ -1,4 +1,4 @@
-"""First centres: a function of the seed and the class id, so that any rank count starts alike."""
+"""Initial centres depend only on the seed and the class id, so every rank count starts alike."""
 
 from collections.abc import Iterator
 
@@ -14,10 +14,10 @@ CENTRE_STD = 0.01
 def initial_centres(
     shard: Shard, width: int, seed: int, std: float = CENTRE_STD
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """The shard's centres in float32 blocks, each with its first class id.
+    """Yield the shard's centres in float32 blocks, each with its first class id.
 
-    The first block is normal. The rest are uniform with the same spread, which serves as well
-    and is drawn at the speed of memory.
+    The first block has a normal distribution. The other blocks are uniform with the same standard
+    deviation, which trains as well and is much quicker to draw.
     """
     for first in range(shard.start // _BLOCK * _BLOCK, shard.stop if shard else 0, _BLOCK):
         random = generator(seed, Purpose.CENTRES, first // _BLOCK)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 QUEUED_UPLOADS = 2
-"""The most uploads that a GPU holds: that of the step that has begun, and that of the next."""
+"""A GPU holds at most two uploaded batches: the current step's and the next one's."""
 
 
 class DataWait:
-    """By the host's clock, which suits a device that does not run behind the host."""
+    """Time the wait by the host's clock. That is right for a device that keeps up with the host."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -22,7 +22,7 @@ class DataWait:
         self._seconds = time.perf_counter() - started
 
     def seconds(self) -> float:
-        """The wait for the last batch. Call it after queueing that batch's step.
+        """Return the wait for the last batch. Call this after queueing that batch's step.
 
         It returns once the device has reached that step, so the host leads by one step at most.
         """

@@ -1,4 +1,4 @@
-"""Which parts of the torch engine's step are compiled. The memory plan asks this too."""
+"""Which parts of the torch engine's step are compiled. The memory plan reads this too."""
 
 from typing import Literal, get_args
 
@@ -11,7 +11,10 @@ _FIRST_WITH_BF16 = 8
 
 
 def left_eager(settings: Settings, generation: int | None) -> frozenset[Part]:
-    """Inductor passes over code with bf16 tensors on a GPU of that major compute capability."""
+    """Return the parts that cannot be compiled for a GPU of this major compute capability.
+
+    Inductor does not compile code with bf16 tensors for a GPU that has no bf16 instructions.
+    """
     if generation is None or generation >= _FIRST_WITH_BF16:
         return frozenset()
     if settings.precision == "bf16":

@@ -15,13 +15,13 @@ from oneflow_face.models.spec import ModelSpec
 
 Arrays = dict[str, np.ndarray]
 
-# fp16's loss scale halves when a gradient overflows, and doubles after so many good steps in a row.
+# fp16's loss scale halves when a gradient overflows, and doubles after a period with no overflow.
 FIRST_LOSS_SCALE, LARGEST_LOSS_SCALE, LOSS_SCALE_PERIOD = 2.0**12, 2.0**24, 2000
 
 
 @dataclass(frozen=True)
 class Rates:
-    """What the schedule says for one step."""
+    """The schedule's values for one step."""
 
     lr: float
     head_lr: float
@@ -37,9 +37,12 @@ class StepStats:
     loss: float | None
     """The mean over the steps that were applied; None if all were skipped."""
     skipped: int
-    """Steps that were not finite, and changed nothing."""
+    """The number of steps that were not finite, and so changed nothing."""
     skipped_in_a_row: int
-    """The longest run of those, with any that precede the reading. Loss-scale back-off aside."""
+    """The longest run of skipped steps, which may have begun before the last reading.
+
+    A step that only lowers the loss scale does not count.
+    """
     teacher_loss: float | None = None
     """The mean cosine distance to the teacher, which `loss` does not include."""
 
@@ -51,12 +54,12 @@ class Teacher:
     image_size: int
     embedding_size: int
     checksum: str
-    """Equal for the same model, wherever its file lies."""
+    """It identifies the model, wherever its file lies."""
     model: tuple[ModelSpec, Arrays] | Callable[[np.ndarray], np.ndarray]
     """A backbone that the engine builds, or a function like `Engine.embed` that the host runs."""
     parameters: int = 0
     widest: int = 0
-    """Values in that function's largest activation, for one image. A backbone's are traced."""
+    """The size of one image's largest activation, if `model` is a function."""
 
 
 class Engine(Protocol):
@@ -72,7 +75,7 @@ class Engine(Protocol):
     """
 
     description: str
-    """Framework, device, precision and mode, for the log."""
+    """The log's line about the framework, device, precision and mode."""
     phases: Phases
     data_wait: DataWait
 
@@ -80,39 +83,39 @@ class Engine(Protocol):
         """Take one optimiser step, without waiting for the device."""
 
     def read_stats(self) -> StepStats:
-        """Wait for the device, and start counting anew."""
+        """Wait for the device, return the statistics since the last call, and reset them."""
 
     def broadcast_statistics(self) -> None:
         """Give every rank the BatchNorm statistics of rank 0."""
 
     def embed(self, images: np.ndarray) -> np.ndarray:
-        """uint8 RGB (n, size, size, 3) to raw float32 embeddings (n, width), in eval mode."""
+        """Embed uint8 RGB (n, size, size, 3) in eval mode, as raw float32 (n, width)."""
 
     def weights(self) -> Arrays:
-        """A copy of the backbone's state dict."""
+        """Copy the backbone's state dict."""
 
     def load_weights(self, weights: Arrays) -> None: ...
 
     def optimiser_state(self) -> Arrays:
-        """A copy of `velocity.<parameter>` for the backbone, and any scalars of the engine's."""
+        """Copy the backbone's `velocity.<parameter>` arrays, and the engine's own scalars."""
 
     def load_optimiser_state(self, state: Arrays) -> None:
-        """Scalars of another engine's are passed over."""
+        """Load what `optimiser_state` gave, and ignore another engine's scalars."""
 
     def rows(self, start: int, stop: int) -> Arrays:
-        """A copy of `centres` and `velocity` for those class ids.
+        """Copy `centres` and `velocity` for the class ids from `start` up to `stop`.
 
         A class's sub-centres lie side by side in its row. bf16 comes as uint16.
         """
 
     def load_rows(self, start: int, rows: Arrays) -> None:
-        """Set rows of this rank's shard, from class id `start` on. Either storage is taken.
+        """Set rows of this rank's shard, from class id `start` on. They may be fp32 or bf16.
 
         Unlike the other `load` methods it involves no other rank, and `velocity` may be absent.
         """
 
     def freeze_rows(self, start: int, frozen: np.ndarray) -> None:
-        """Hold still the classes of this rank's shard that `frozen` marks, from id `start` on."""
+        """Stop updating the classes that `frozen` marks. Its first entry is class `start`."""
 
     def trace(self, path: Path) -> AbstractContextManager[None]:
         """Profile the steps taken inside the block, and write a Chrome trace."""

@@ -12,25 +12,25 @@ class Phases:
     def __init__(self, wait_for_device: Callable[[], None] = lambda: None) -> None:
         self.label: Callable[[str], AbstractContextManager[object]] = nullcontext
         self.timed = False
-        """Timing waits for the device at each boundary, so it removes all overlap."""
+        """If set, every phase begins and ends by waiting for the device, so nothing overlaps."""
         self.seconds: dict[str, float] = defaultdict(float)
-        """Time in each phase, less that in the phases inside it."""
+        """The time in each phase, without the phases that are nested in it."""
         self._wait_for_device = wait_for_device
         self._open: list[str] = []
         self._since = 0.0
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        self._charge()
+        self._add_elapsed()
         self._open.append(name)
         try:
             with self.label(name):
                 yield
         finally:
-            self._charge()
+            self._add_elapsed()
             self._open.pop()
 
-    def _charge(self) -> None:
+    def _add_elapsed(self) -> None:
         if self.timed:
             self._wait_for_device()
             now = time.perf_counter()

@@ -10,13 +10,13 @@ from oneflow_face.errors import UserError
 log = logging.getLogger(__name__)
 
 CHECKSUM = "torch.teacher_checksum"
-"""Its name in a checkpoint's optimiser state."""
+"""The checksum's key in a checkpoint's optimiser state."""
 
 
 def check_teacher(saved: Arrays, checksum: np.ndarray | None, *, may_change: bool) -> bool:
     """Return whether the saved state has the teacher with this checksum, or neither has one.
 
-    A job may gain a teacher unasked, but needs `may_change` to lose or replace one.
+    A job may always gain a teacher, but needs `may_change` to lose or replace one.
     """
     if CHECKSUM not in saved:
         if checksum is not None:

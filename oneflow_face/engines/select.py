@@ -1,25 +1,31 @@
-"""The one place that knows which engines there are. A framework loads only once it is chosen."""
+"""The one place that knows which engines there are. A framework loads only once it is used."""
 
 from oneflow_face.config.model_spec import spec_from_settings
-from oneflow_face.config.settings import HeadSettings, Settings
+from oneflow_face.config.settings import EngineSettings, HeadSettings, Settings
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import Shard, shard_of
+from oneflow_face.engines.backend import Backend
 from oneflow_face.engines.interface import Engine, Teacher
+from oneflow_face.engines.oneflow.backend import ONEFLOW
+from oneflow_face.engines.torch.backend import TORCH
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
+
+BACKENDS = {"torch": TORCH, "oneflow": ONEFLOW}
+
+
+def backend_for(settings: EngineSettings) -> Backend:
+    return BACKENDS[settings.engine]
 
 
 def check_engine(settings: Settings) -> None:
     """Refuse a backbone that cannot be built, and settings that the engine cannot honour."""
     spec_from_settings(settings)
-    if settings.engine == "oneflow":
-        from oneflow_face.engines.oneflow.support import check_settings
-
-        check_settings(settings)
+    backend_for(settings).check_settings(settings)
 
 
 def held_shard(settings: HeadSettings, num_classes: int, context: RankContext) -> Shard:
-    """The classes that a rank holds: its share of a split head, or all of a replicated one."""
+    """Return a rank's classes: its share of a split head, or all of a replicated one."""
     if not settings.model_parallel:
         return Shard(0, num_classes)
     if num_classes < context.size:
@@ -38,12 +44,5 @@ def open_engine(
     num_classes: int,
     teacher: Teacher | None = None,
 ) -> Engine:
-    """An engine with the seed's first backbone. The caller loads the rows of the head."""
-    if settings.engine == "oneflow":
-        from oneflow_face.engines.oneflow.engine import OneFlowEngine
-
-        return OneFlowEngine(settings, spec, context, shard, num_classes)
-
-    from oneflow_face.engines.torch.engine import TorchEngine
-
-    return TorchEngine.open(settings, spec, context, shard, teacher)
+    """Open an engine with the seed's initial backbone. The caller loads the rows of the head."""
+    return backend_for(settings).open_engine(settings, spec, context, shard, num_classes, teacher)

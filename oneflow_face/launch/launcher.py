@@ -22,6 +22,7 @@ from typing import IO, Any, NoReturn
 
 from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.distributed.token import TOKEN, new_token, shared_token
+from oneflow_face.engines.select import BACKENDS
 from oneflow_face.errors import UserError
 from oneflow_face.launch import rank, torchrun
 from oneflow_face.launch.node import (
@@ -48,7 +49,7 @@ log = logging.getLogger(__name__)
 
 Show = Callable[[dict[str, Any]], None]
 Review = Callable[[JobResult], JobResult]
-"""Lets a command turn a failure into something to show."""
+"""This lets a command turn a failure into something to show."""
 
 _SHUTDOWN_SECONDS = 10.0
 _REDIAL_SECONDS = 1.0
@@ -61,7 +62,7 @@ def run_job(
     arguments: dict[str, Any],
     node_rank: int | None = None,
 ) -> dict[str, Any]:
-    """Have every rank call `function(settings, context, arguments)`. Returns rank 0's value.
+    """Have every rank call `function(settings, context, arguments)`. Return rank 0's value.
 
     With `node_rank`, only that node's ranks are started, here.
     """
@@ -69,7 +70,10 @@ def run_job(
 
 
 def run_command(job: JobSpec, node_rank: int | None, show: Show, review: Review) -> int:
-    """A command may itself be one rank of torchrun's or Slurm's launch. Returns its exit status."""
+    """Run a command's job, and return its exit status.
+
+    If torchrun or Slurm has started this process, it becomes one rank and never returns.
+    """
     if node_rank is None and (place := outside_placement(job.settings)):
         _run_as_rank(job, place, show, review)
     _warn_of_idle_nodes(job.settings)
@@ -126,7 +130,7 @@ def _warn_of_idle_nodes(settings: LaunchSettings) -> None:
 
 
 def dry_run(job: JobSpec, node_rank: int | None) -> list[str]:
-    """The commands that would run, as lines of shell. No node is contacted."""
+    """List the commands that would run, as lines of shell. No node is contacted."""
     settings, lines, sent = job.settings, [], ""
     if node_rank is None and (line := _dry_run_as_rank(settings)):
         return [line]
@@ -166,9 +170,9 @@ def _needs_ssh(settings: LaunchSettings, node_rank: int | None) -> bool:
 
 
 def _run_over_ssh(job: JobSpec, exports: bytes, stop: StopRequests, restarts: int) -> JobResult:
-    """The job's result if any node has it, or else the first failure."""
+    """Run the nodes over ssh. Return the job's result if any has it, or else the first failure."""
     connections: list[_SshConnection] = []
-    results: dict[int, JobResult] = {}  # As they arrived.
+    results: dict[int, JobResult] = {}  # They are in order of arrival.
     deadline = float("inf")
     # A node that has been reached before may be booting.
     redial_until = time.monotonic() + (job.settings.connect_timeout if restarts else 0)
@@ -192,7 +196,7 @@ def _run_over_ssh(job: JobSpec, exports: bytes, stop: StopRequests, restarts: in
     finally:
         for connection in connections:
             connection.close()
-    # One node's failure makes the others stop. Only after insisting is it the other way round.
+    # A failure makes other nodes stop, so it is the cause. After a second Ctrl-C, the stop is.
     priority = {"done": 3, "stopped": 2 if stop.insisted else 0}
     result = max(results.values(), key=lambda each: priority.get(each.kind, 1), default=ABANDONED)
     broken = [
@@ -211,13 +215,13 @@ class _SshConnection:
         self._settings, self._node = job.settings, node
         self.made_at, self.started = time.monotonic(), False
         self.broke = False
-        """Set by `result`, if that is ssh's own failure or death."""
+        """`result` sets this if ssh itself failed or was killed."""
         self._result: JobResult | None = None
         self._last_lines: deque[str] = deque(maxlen=3)
         self._requests = 0
         pipe = subprocess.PIPE
         try:
-            # In a session of its own, so that Ctrl-C reaches the launcher alone.
+            # ssh gets a session of its own, so that Ctrl-C reaches the launcher alone.
             self.process = subprocess.Popen(
                 _ssh_command(job, node),
                 stdin=pipe,
@@ -229,7 +233,7 @@ class _SshConnection:
             raise UserError("there is no `ssh` on the PATH. Install OpenSSH's client.") from None
         streams = self.process.stdout, self.process.stderr
         self._relays = [in_thread(self._relay, stream) for stream in streams]
-        # In a thread, as ssh reads nothing until it has logged in.
+        # This needs a thread, as ssh reads nothing until it has logged in.
         self._sending = in_thread(self._send, exports)
 
     def _send(self, data: bytes) -> None:
@@ -251,13 +255,13 @@ class _SshConnection:
         stream.close()
 
     def request_stop(self, times: int) -> None:
-        """Once asks the node to save and stop; twice, to stop at once."""
+        """Send up to `times` requests. The first is to save and stop, the second to stop now."""
         if times > self._requests and self._sending.done():
             self._send(b"\n" * (times - self._requests))
             self._requests = times
 
     def close(self) -> None:
-        """A node that is still running takes this as a request to save and stop."""
+        """End ssh. A node that is still running takes that as a request to save and stop."""
         self.process.kill()
         self.process.wait()
         if self.process.stdin:
@@ -311,8 +315,9 @@ def _ssh_command(job: JobSpec, node: int) -> list[str]:
 
 
 def _variables(job: JobSpec) -> dict[str, str]:
-    """What one launch adds to the environment of its nodes."""
-    patterns = (*job.settings.forward_env, "ONEFLOW_FACE_ONEFLOW_PYTHON")
+    """Collect the environment variables that one launch sends to its nodes."""
+    interpreters = filter(None, (backend.python_variable for backend in BACKENDS.values()))
+    patterns = (*job.settings.forward_env, *interpreters)
     forwarded = {}
     for name, value in sorted(os.environ.items()):
         if any(fnmatchcase(name, pattern) for pattern in patterns):
@@ -324,7 +329,10 @@ def _variables(job: JobSpec) -> dict[str, str]:
 
 
 def _exports(variables: Mapping[str, str]) -> bytes:
-    """One line of shell. The interpreter itself may need them, and `export` starts no process."""
+    """Write one line of shell that exports the variables.
+
+    Python itself may need them to start, and `export` shows them in no process's arguments.
+    """
     words = shlex.join(f"{name}={value}" for name, value in variables.items())
     one_line = words.replace("\n", "'\"${newline%.}\"'")
     return os.fsencode(f"newline=$(printf '\\n.'); export {one_line}\n")

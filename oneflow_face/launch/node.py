@@ -45,7 +45,7 @@ _NO_RESULT = JobResult("failed", "the ranks exited without doing the job. Check 
 
 
 def run_node(job: JobSpec, node: int, stop: StopRequests) -> JobResult:
-    """The only node, or one of several that are started by hand."""
+    """Run the only node, or one of several that are started by hand."""
     token = new_token() if job.settings.num_nodes == 1 else shared_token()
     launch_id = new_launch_id()
     return with_restarts(job.settings, stop, lambda _: _attempt(job, node, launch_id, token, stop))
@@ -58,7 +58,7 @@ def new_launch_id() -> str:
 def with_restarts(
     settings: LaunchSettings, stop: StopRequests, attempt: Callable[[int], JobResult]
 ) -> JobResult:
-    """`attempt` is given the number of restarts so far."""
+    """Call `attempt` with the number of restarts so far, and again whenever it loses a rank."""
     most = settings.max_restarts
     for restarts in range(most + 1):
         try:
@@ -77,7 +77,17 @@ def _attempt(job: JobSpec, node: int, launch_id: str, token: str, stop: StopRequ
     with closing(_join_nodes(settings, node, token, stop)) as nodes, ExitStack() as stack:
         private = tempfile.TemporaryDirectory(prefix="oneflow-face-", ignore_cleanup_errors=True)
         folder = NodeFolder(Path(stack.enter_context(private)))
-        folder.write_job(job, NodeInfo(node, os.getpid(), launch_id, *_ports(settings, stack)))
+        control_port, engine_port = _ports(settings, stack)
+        folder.write_job(
+            job,
+            NodeInfo(
+                node=node,
+                node_pid=os.getpid(),
+                launch_id=launch_id,
+                control_port=control_port,
+                engine_port=engine_port,
+            ),
+        )
         secrets = settings.secrets() | {TOKEN: token}
         for local_rank in range(settings.device_num_per_node):
             stack.enter_context(folder.offering_secrets(local_rank, secrets))
@@ -99,11 +109,11 @@ def _join_nodes(settings: LaunchSettings, node: int, token: str, stop: StopReque
 
 
 def _ports(settings: LaunchSettings, stack: ExitStack) -> tuple[int, int]:
-    """For the ranks' groups and for the framework."""
+    """Choose the control plane's port and the framework's port."""
     if settings.num_nodes > 1 or settings.master_port:
         port = settings.master_port or spec.DEFAULT_PORT
         return port + spec.CONTROL_OFFSET, port + spec.ENGINE_OFFSET
-    # Bound but not listening: rank 0 can take the port, and no other job is given it.
+    # The socket never listens, so rank 0 can take its port, while no other job is given it.
     reserved = stack.enter_context(socket.socket())
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reserved.bind(("127.0.0.1", 0))
@@ -111,7 +121,7 @@ def _ports(settings: LaunchSettings, stack: ExitStack) -> tuple[int, int]:
 
 
 class _Supervisor:
-    """Watches this node's ranks until the attempt has a result, and leaves none behind."""
+    """Watch this node's ranks until the attempt has a result, and leave none behind."""
 
     def __init__(
         self,
@@ -162,7 +172,7 @@ class _Supervisor:
             self._last_heartbeat, self._silent_since = heartbeat, now
 
     def _forced_end(self) -> JobResult | None:
-        """The ranks watch each other. This is for when none of them can."""
+        """Return a result if the node must end the job, as its ranks' watchdogs have not."""
         settings, now = self._settings, time.monotonic()
         if self._stop.insisted:
             return ABANDONED
@@ -175,7 +185,7 @@ class _Supervisor:
         return None
 
     def _kill_ranks(self) -> set[int]:
-        """Kill until the agent has seen them all go, as it may still be starting some."""
+        """Kill ranks until torchrun's agent has ended, as it may still be starting some."""
         killed, deadline = set(), time.monotonic() + _EXIT_SECONDS
         while not self._agent.done() and time.monotonic() < deadline:
             for rank, pid in self._folder.pids().items():
@@ -188,7 +198,10 @@ class _Supervisor:
         return killed
 
     def _root_cause(self, exit_codes: dict[int, int]) -> JobResult | None:
-        """When one rank dies, torchrun sends the others SIGTERM. So a stop is the weakest cause."""
+        """Pick the result that explains the others.
+
+        When one rank dies, torchrun sends the rest SIGTERM, so a stop is the weakest cause.
+        """
         reported = self._folder.results()
         results = [result for result in (*reported.values(), self._remote_result) if result]
         result = min(results, key=lambda each: each.kind == "stopped", default=None)
@@ -209,7 +222,7 @@ def _describe_exit(code: int) -> str:
 
 
 def _stop_predecessor(launch_id: str) -> None:
-    """After a broken connection, this node's last process may still hold the run folder."""
+    """Stop the process that a broken connection left here, as it may hold the run folder."""
     own = psutil.Process()
     ours, arguments = [own, *own.parents()], own.cmdline()[-3:]
     for process in psutil.process_iter():
@@ -222,7 +235,10 @@ def _stop_predecessor(launch_id: str) -> None:
 
 
 def main(node: int, job_json: str) -> NoReturn:
-    """The launcher sends a byte to stop the job, and a second to insist. Its death is the first."""
+    """Run a node that ssh has started.
+
+    A byte or the end of stdin asks the job to save and stop. A second byte stops it at once.
+    """
     show_messages()
     with stop_requests() as stop:
 

@@ -38,7 +38,7 @@ class NodeFolder:
 
     @contextmanager
     def offering_secrets(self, local_rank: int, secrets: Mapping[str, str]) -> Iterator[None]:
-        """Through a named pipe, which holds them in memory until that rank has read them."""
+        """Offer a rank its secrets through a named pipe, so that they never reach a disk."""
         path = self.path / f"pipe-{local_rank}"
         os.mkfifo(path, 0o600)
         with path.open("r+b", buffering=0) as pipe:
@@ -46,7 +46,7 @@ class NodeFolder:
             yield
 
     def take_secrets(self, local_rank: int) -> dict[str, str]:
-        """Environment variables. There are none if the node has died."""
+        """Read the secret environment variables. There are none if the node has died."""
         descriptor = os.open(self.path / f"pipe-{local_rank}", os.O_RDONLY | os.O_NONBLOCK)
         with os.fdopen(descriptor, "rb") as pipe:
             return json.loads(pipe.readline() or "{}")
@@ -73,6 +73,6 @@ class NodeFolder:
         atomic.write_text(self.path / f"result-{rank}", result.to_json(), durable=False)
 
     def results(self) -> dict[int, JobResult]:
-        """In rank order."""
+        """Read the results that ranks have written, in rank order."""
         paths = {int(path.name.split("-")[1]): path for path in self.path.glob("result-*")}
         return {rank: JobResult.from_json(paths[rank].read_text()) for rank in sorted(paths)}

@@ -1,4 +1,4 @@
-"""Where a rank stands, as torchrun, Slurm or another launcher tells it."""
+"""A rank's number, node and rendezvous, from the variables of torchrun or Slurm."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ class Placement:
     """0 is any free port."""
 
     def fitted(self, settings: LaunchSettings) -> LaunchSettings:
-        """The settings with the counts that the ranks were really started with."""
+        """Return the settings with the counts that the ranks were really started with."""
         nodes, spare = divmod(self.size, self.local_size)
         if spare:
             raise UserError(
@@ -65,14 +65,14 @@ class MustAskError(Exception):
 
 
 def outside_launcher() -> str | None:
-    """Who has started this process as a rank, if anybody has."""
+    """Name the launcher that has started this process as a rank, if there is one."""
     if os.environ.keys() >= _RANK_VARIABLES:
         return "torchrun or a launcher like it"
     return "Slurm" if os.environ.get("SLURM_STEP_NUM_TASKS", "1") not in ("0", "1") else None
 
 
 def outside_placement(settings: LaunchSettings, *, may_ask: bool = True) -> Placement | None:
-    """None unless this process is one rank of somebody else's launch.
+    """Read this rank's placement, or return None if no outside launcher has started it.
 
     Where no variable says how many ranks share a node, this waits for the other ranks.
     """
@@ -102,12 +102,17 @@ def _read_placement(
         return None
     if not (0 <= rank < size and 0 <= local_rank < local_size):
         raise ValueError(f"rank {rank} of {size}, and {local_rank} of {local_size} on its node")
-    port = _master_port(settings, env, one_node=size == local_size)
-    if size == local_size:
-        return Placement(rank, size, local_rank, size, "127.0.0.1", port + CONTROL_OFFSET, 0)
-    address = env.get("MASTER_ADDR") or _first_slurm_node()
-    ports = port + CONTROL_OFFSET, port + ENGINE_OFFSET
-    return Placement(rank, size, local_rank, local_size, address, *ports)
+    one_node = size == local_size
+    port = _master_port(settings, env, one_node=one_node)
+    return Placement(
+        rank=rank,
+        size=size,
+        local_rank=local_rank,
+        local_size=local_size,
+        address="127.0.0.1" if one_node else env.get("MASTER_ADDR") or _first_slurm_node(),
+        control_port=port + CONTROL_OFFSET,
+        engine_port=0 if one_node else port + ENGINE_OFFSET,
+    )
 
 
 def _master_port(settings: LaunchSettings, env: Mapping[str, str], *, one_node: bool) -> int:
@@ -119,7 +124,7 @@ def _master_port(settings: LaunchSettings, env: Mapping[str, str], *, one_node: 
 def _place_on_node(
     settings: LaunchSettings, env: Mapping[str, str], rank: int, size: int, may_ask: bool
 ) -> tuple[int, int]:
-    """The local rank and the local size. Of the usual launchers, only torchrun sets both."""
+    """Find the local rank and the local size. Of the usual launchers, only torchrun sets both."""
     local_rank = int(env["LOCAL_RANK"]) if "LOCAL_RANK" in env else None
     # A Slurm task may have started ranks of its own, and then Slurm's counts are not theirs.
     task = int(env.get("SLURM_PROCID", -1)), int(env.get("SLURM_STEP_NUM_TASKS", 0))
@@ -186,7 +191,7 @@ def _slurm_tasks_per_node(env: Mapping[str, str]) -> int:
 
 
 def _first_slurm_node() -> str:
-    """Its NodeAddr, as a node's name in Slurm need not be a host name."""
+    """Find the first node's NodeAddr, as its name in Slurm need not be a host name."""
 
     def show(*words: str) -> str:
         command = ["scontrol", "show", *words]

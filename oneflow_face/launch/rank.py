@@ -80,7 +80,7 @@ def run_rank(
         status = result.status
         try:
             if result.kind != "done":
-                # In threads, as they may need a lock that the stuck main thread holds.
+                # Hooks run in threads, as they may need a lock that the stuck main thread holds.
                 hooks = [in_thread(hook, result.message) for hook in context.failure_hooks]
                 wait(hooks, _FAILURE_HOOK_SECONDS)
                 result = replace(result, value=context.partial_result)
@@ -124,9 +124,10 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
             own = links[-1].getsockname()[0]
             context.master_address = context.group.broadcast_object(own)
             listed = settings.node_ips[context.rank // context.local_size]
-            choose_interface(*[listed] * (settings.num_nodes > 1), own, context.master_address)
+            # A single node's address is not used, and so says nothing about its interface.
+            choose_interface(listed if settings.num_nodes > 1 else own, own, context.master_address)
         value = job.function(settings, context, job.arguments)
-        # Through JSON here, where a value that cannot travel is reported as a crash.
+        # A value that JSON cannot carry fails here, where it is reported as a crash.
         return JobResult.from_json(JobResult("done", value=value or {}).to_json())
     except JobError as error:
         time.sleep(_ROOT_CAUSE_SECONDS if isinstance(error, RankLostError) else 0)
@@ -142,16 +143,12 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
 
 
 def set_up_rank_memory() -> None:
-    """Call it before the first tensor is made: PyTorch reads its variable only once."""
-    keep_freed_memory()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Sampled rows miss the TLB on small pages.
+    """Ask for huge pages, and have glibc reuse large blocks. The user's own variables win.
 
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Mapping them afresh each step can cost more than the maths.
-
-    A user's own MALLOC_ variables win.
+    Call this before the first tensor is made, as PyTorch reads its variable only once.
     """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Sampled rows miss the TLB on small pages.
+    # Mapping large blocks afresh in each step can cost more than the arithmetic.
     if not any(name.startswith("MALLOC_") for name in os.environ):
         with suppress(OSError, AttributeError):
             libc = ctypes.CDLL("libc.so.6")
@@ -160,7 +157,7 @@ def keep_freed_memory() -> None:
 
 
 def _share_cpus(group: Group) -> None:
-    """All ranks call this together. It sizes the pools that the user's variables do not."""
+    """Divide the CPUs among the ranks, and size their thread pools. The user's variables win."""
     everyone = group.all_gather_object(own_allowance())
     agree_on_cpus(everyone[group.rank], everyone)
     os.environ.setdefault("OMP_NUM_THREADS", str(rank_cpus()))
@@ -195,9 +192,15 @@ def main(folder: NodeFolder) -> NoReturn:
     token = secrets.get(TOKEN) or new_token()  # If its node has died, the rank admits nobody.
     os.environ.update(secrets)
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(settings.world_size))
-    counts = settings.world_size, local_rank, settings.device_num_per_node
-    ports = node_info.control_port, node_info.engine_port
-    place = Placement(rank, *counts, master_address(settings), *ports)
+    place = Placement(
+        rank=rank,
+        size=settings.world_size,
+        local_rank=local_rank,
+        local_size=settings.device_num_per_node,
+        address=master_address(settings),
+        control_port=node_info.control_port,
+        engine_port=node_info.engine_port,
+    )
 
     def orphaned() -> bool:
         with suppress(psutil.Error):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from oneflow_face.errors import JobError, RankLostError, UserError
 
 STOPPED_STATUS = 128 + signal.SIGTERM
-"""As a shell reports SIGTERM, so that `train && export` and schedulers see an unfinished run."""
+"""This is a shell's status for SIGTERM, so scripts and schedulers see an unfinished run."""
 
 
 class StoppedError(JobError):
@@ -50,7 +50,7 @@ class JobResult:
         return {"done": 0, "mistake": 2}.get(self.kind, 1)
 
     def unwrap(self) -> dict[str, Any]:
-        """The value, or the failure as an exception."""
+        """Return the value, or raise the failure."""
         if self.kind != "done":
             raise _ERRORS[self.kind](self.message)
         return self.value

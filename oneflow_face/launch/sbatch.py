@@ -19,7 +19,7 @@ from oneflow_face.launch.torchrun import worker_python
 from oneflow_face.weights.run_files import CHECKPOINTS
 
 _MEMORY_MARGIN = 1.25  # Slurm kills a job that passes its --mem.
-_USABLE_MEMORY = 0.9  # Of a node's. Slurm keeps some for the system.
+_USABLE_MEMORY = 0.9  # Slurm keeps the rest of a node's memory for the system.
 _EXIT_SECONDS = 60  # From the end of the grace period to the time limit.
 _LONGEST_WARNING = 65535  # Slurm's limit, in seconds.
 
@@ -56,7 +56,7 @@ exit "$status"
 
 
 def memory_request(*, need: float, page_cache: float, node_memory: float | None) -> int:
-    """The bytes for --mem. It bounds the page cache too, which gets what the node has left."""
+    """Choose the bytes for --mem. That limit covers the page cache, which gets what is left."""
     least = _MEMORY_MARGIN * need
     most = _USABLE_MEMORY * node_memory if node_memory else math.inf
     return math.ceil(max(least, min(least + page_cache, most)))
@@ -103,7 +103,7 @@ def batch_script(
 
 
 def _for_slurm(settings: Settings) -> dict[str, Any]:
-    """The settings under which one command both starts the run and goes on with it."""
+    """Return the overrides with which one command both starts the run and resumes it."""
     if settings.overwrite:
         raise UserError(
             "overwrite=True does not go with --sbatch, as a requeued job must keep its run. "

@@ -74,13 +74,13 @@ def master_address(settings: LaunchSettings) -> str:
 
 
 def has_unknown_nodes(settings: LaunchSettings) -> bool:
-    """Whether `with_nodes` had to make up an address."""
+    """Say whether `with_nodes` had to make up an address."""
     last = settings.num_nodes - 1
     return settings.node_ips[last] == unknown_address(last)
 
 
 def shared_settings(settings: LaunchSettings) -> dict[str, Any]:
-    """Nodes that are started one by one may differ in the keys that are local to a node."""
+    """Return the version and the settings that all nodes must agree on."""
     shared = settings.model_dump(mode="json", exclude=set(settings.marked(Mark.LOCAL)))
     return {"the version": __version__, **shared}
 

@@ -16,14 +16,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from oneflow_face.config.settings import EngineSettings, LaunchSettings
+from oneflow_face.engines.select import backend_for
 from oneflow_face.errors import UserError
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.resources import rank_cpus
 
 
 def worker_python(settings: LaunchSettings, node_python: str = sys.executable) -> str:
-    on_oneflow = isinstance(settings, EngineSettings) and settings.engine == "oneflow"
-    own = os.environ.get("ONEFLOW_FACE_ONEFLOW_PYTHON") if on_oneflow else None
+    variable = isinstance(settings, EngineSettings) and backend_for(settings).python_variable
+    own = os.environ.get(variable) if variable else None
     return str(Path(settings.worker_python or own or node_python).expanduser())
 
 

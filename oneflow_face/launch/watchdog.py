@@ -70,7 +70,7 @@ class Watchdog:
         self._end(result)
 
     def _drain(self) -> None:
-        """Closing a socket with unread reports resets it, which could cut the result short."""
+        """Read all pending reports, or closing would reset the socket and cut the result off."""
         for link in self._group.links.values():
             with suppress(OSError):
                 while link.recv(1 << 16):
@@ -155,7 +155,7 @@ class Watchdog:
 
 
 def _location(thread: int) -> str:
-    """The innermost line of this package that a thread is in, for messages."""
+    """Name the innermost line of this package that a thread is running."""
     frame = sys._current_frames().get(thread)
     while frame is not None:
         path = Path(frame.f_code.co_filename)

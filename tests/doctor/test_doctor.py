@@ -11,15 +11,15 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.doctor import host
 from oneflow_face.doctor.job import doctor, merged, without_secrets
-from oneflow_face.doctor.on_torch import TorchChecks
-from oneflow_face.engines.collective_trial import COLLECTIVES
+from oneflow_face.engines.collective_check import COLLECTIVES
+from oneflow_face.engines.torch.checks import TorchChecks
 from tests.distributed.threads import free_port
 from tests.engines.torch import cuda_graphs
 from tests.launch.running import PROGRAM, Background
 from tests.system.drivers import use_driver
 
 QUICK = ["device=cpu", "graph=False", "--json"]
-ON_TORCH = "oneflow_face.doctor.on_torch"
+ON_TORCH = "oneflow_face.engines.torch.checks"
 
 
 def by_name(text):

@@ -1,4 +1,4 @@
-"""The usual way to take the step, to compare ours with.
+"""The baseline: a step as arcface_torch takes it.
 
 It is eager and NCHW, in fp32 (on CUDA the backbone is in fp16, with loss scaling, and its gradients
 travel in fp16). The head goes through autograd, so every centre gets a gradient and an optimiser

@@ -37,7 +37,7 @@ _SECONDS_PER_SIDE = 0.15
 
 
 class TorchWorkloads:
-    """On one rank's device. Ranks of `settings` that were not started are simulated."""
+    """One rank's workloads. Any ranks of `settings` that were not started are simulated."""
 
     def __init__(self, settings: Settings, context: RankContext, shard: Shard) -> None:
         self._settings, self._context, self._shard = settings, context, shard
@@ -49,17 +49,24 @@ class TorchWorkloads:
             else Collectives(size=settings.world_size)
         )
         self._baseline = Baseline(settings, shard, self._hardware, self._collectives)
-        rows = shard.budget(settings.sample_rate) * settings.sub_centres
-        self._head_shape = rows, settings.global_batch, settings.embedding_size
+        self._rows = shard.budget(settings.sample_rate) * settings.sub_centres
         # Three products: the logits, the embeddings' gradient and the centres' gradient.
-        self._head_flops = 3 * 2 * math.prod(self._head_shape)
+        self._head_flops = 3 * 2 * self._rows * settings.global_batch * settings.embedding_size
 
     def whole_step(
         self, spec: ModelSpec, teacher: Teacher | None, batches: Callable[[], Iterator[Batch]]
     ) -> Workload:
         settings, shard = self._settings, self._shard
-        parts = settings, spec, shard, self._hardware, self._collectives
-        engine = TorchEngine(*parts, self._phases, self._context.group, teacher)
+        engine = TorchEngine(
+            settings=settings,
+            spec=spec,
+            shard=shard,
+            hardware=self._hardware,
+            collectives=self._collectives,
+            phases=self._phases,
+            group=self._context.group,
+            teacher=teacher,
+        )
         workload = whole_step(settings, engine, shard, batches(), self._context)
         backbone = None if teacher else footprint(spec)  # A teacher's arithmetic is not counted.
         flops = backbone.flops * settings.rank_batch + self._head_flops if backbone else None
@@ -74,7 +81,13 @@ class TorchWorkloads:
             self._head_step(training_data),
             hardware.wait,
             self._phases,
-            open_floor=partial(_head_floor, hardware, *self._head_shape),
+            open_floor=partial(
+                _head_floor,
+                hardware,
+                rows=self._rows,
+                batch=self._settings.global_batch,
+                width=self._settings.embedding_size,
+            ),
         )
         own_inputs = (
             (embeddings, hardware.upload(labels).chunk(collectives.size)[collectives.rank])
@@ -84,7 +97,7 @@ class TorchWorkloads:
         return self._with_references(workload, self._head_flops, baseline)
 
     def _head_step(self, training_data: TrainingData) -> Step:
-        """Rows are drawn inside the step, though in training the loader does that beside it."""
+        """Prepare the head's step. It samples its own rows, which in training the loader does."""
         settings, shard, phases = self._settings, self._shard, self._phases
         head = build_head(settings, shard, self._hardware, self._collectives)
         for first, block in quick_centres(settings, shard):
@@ -98,16 +111,21 @@ class TorchWorkloads:
                 number, (embeddings, labels) = next(inputs)
                 rows, _ = sample_rows(shard, labels, settings.sample_rate, settings.seed, number)
             with phases("forward"):
-                samples = embeddings, weights, upload(labels), head.upload_rows(rows)
-                loss, _, pending = head.forward(*samples, margin)
+                loss, _, saved = head.forward(
+                    embeddings,
+                    weights=weights,
+                    labels=upload(labels),
+                    rows=head.upload_rows(rows),
+                    margin_share=margin,
+                )
             with phases("update"):
                 seed = upload(rounding_seed(settings.seed, number, shard))
-                head.update(pending, lr, loss.isfinite(), seed)
+                head.update(saved, lr=lr, finite=loss.isfinite(), seed=seed)
 
         return step
 
     def _inputs(self, training_data: TrainingData) -> Iterator[tuple[Tensor, np.ndarray]]:
-        """This rank's embeddings, and every rank's labels."""
+        """Yield this rank's embeddings, and every rank's labels."""
         settings = self._settings
         self._hardware.seed(settings.seed + self._collectives.rank)
         shape = settings.batch_size, settings.embedding_size
@@ -127,7 +145,7 @@ class TorchWorkloads:
 
 
 def _peak_flops(hardware: Hardware) -> float:
-    """Per second, in the fastest of some square products at the precision in use."""
+    """Measure the best FLOP/s of some square matrix products, at the precision in use."""
     best = 0.0
     for side in _SIDES[hardware.device.type]:
         left, right = (_noise(hardware, side, side) for _ in range(2))
@@ -143,7 +161,7 @@ def _peak_flops(hardware: Hardware) -> float:
 
 
 def _head_floor(hardware: Hardware, rows: int, batch: int, width: int) -> Step:
-    """The head's three products, on one tile over and over. No centre is fetched or stored."""
+    """Repeat the head's three products on one tile, so that no centre is fetched or stored."""
     tile = tiling(rows, batch, width, hardware.device.type, hardware.dtype.itemsize).rows
     embeddings, centres = _noise(hardware, batch, width), _noise(hardware, tile, width)
 

@@ -54,7 +54,14 @@ def command(
     from oneflow_face.launch.spec import JobSpec
 
     settings = job_settings(config, context.args, node_rank)
-    options = BenchOptions(only and only.value, baseline, steps, seconds, warm_up, simulate_ranks)
+    options = BenchOptions(
+        only=only and only.value,
+        baseline=baseline,
+        steps=steps,
+        seconds=seconds,
+        warm_up=warm_up,
+        simulate_ranks=simulate_ranks,
+    )
     options.check(settings)
     if sweep is None:
         if heads or out or overwrite:
@@ -119,6 +126,8 @@ def _lines(result: Result) -> Iterator[tuple[str, str]]:
     if "peak_share" in result:
         rates = f"{result['gflops']:,.0f} of {result['peak_gflops']:,.0f} GFLOP/s per rank"
         yield "arithmetic", f"{result['peak_share']:.0%} of the matrix-product peak ({rates})"
+        if result["part"] == "step" and result["memory"] == "host":
+            yield "", "counted the plain way; Winograd convolutions do less, so this can pass 100%"
     elif result["part"] != "data":
         yield "arithmetic", "not counted for this engine, backbone or teacher"
     whose = ", read before the baseline was built" if "baseline" in result else ""

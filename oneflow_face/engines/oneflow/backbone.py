@@ -1,5 +1,6 @@
-"""The backbone: broadcast for training, and seen by each rank alone for everything else."""
+"""The backbone. It trains as global tensors, and each rank embeds and saves from a local view."""
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from oneflow import mock_torch, nn
 from oneflow_face.config.settings import Settings
 from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, Layout, piece, to_numpy
-from oneflow_face.engines.oneflow.sgd import Gate, Sgd
+from oneflow_face.engines.oneflow.sgd import Sgd, UpdateControl
 from oneflow_face.models.spec import ModelSpec, check_weights
 from oneflow_face.seeds import Purpose, generator
 
@@ -17,7 +18,7 @@ _COUNTER = ".num_batches_tracked"
 
 
 class GivenDropout(nn.Module):
-    """Dropout by a mask that is set from outside, as a graph's generator cannot be seeded again."""
+    """Apply a mask that the host draws, because a graph's generator cannot be reseeded."""
 
     def __init__(self, mask: flow.Tensor) -> None:
         super().__init__()
@@ -33,8 +34,8 @@ class Backbone:
         with mock_torch.enable():
             from oneflow_face.models.build import build_backbone, initial_weights
 
-            self.module, self._own = build_backbone(spec), build_backbone(spec)
-            first = initial_weights(self._own, spec, settings.seed)
+            self.module, self._local = build_backbone(spec), build_backbone(spec)
+            first = initial_weights(self._local, spec, settings.seed)
         self._shapes = {key: array.shape for key, array in first.items()}
         self._norms = [key.removesuffix(_COUNTER) for key in first if key.endswith(_COUNTER)]
         self._counters: Arrays = {}  # A graph does not count batches, so the host does.
@@ -48,25 +49,26 @@ class Backbone:
         self._mask = self._replace_dropout() if spec.dropout else None
 
     def _share_memory(self) -> dict[str, flow.Tensor]:
-        """Make `_own` an evaluating view of this rank's pieces."""
+        """Make `_local` a backbone in eval mode that shares this rank's copy of the weights."""
         tensors = {}
         for key, tensor in self.module.state_dict().items():
             if not key.endswith(_COUNTER):
-                owner, name = _locate(self._own, key)
+                owner, name = _locate(self._local, key)
                 tensors[key] = piece(tensor)
                 delattr(owner, name)
                 setattr(owner, name, tensors[key])
-        self._own.eval()
+        self._local.eval()
         return tensors
 
     def _replace_dropout(self) -> flow.Tensor:
-        layers = dict(self._own.named_modules())
+        layers = dict(self._local.named_modules())
         (key,) = (key for key, layer in layers.items() if isinstance(layer, nn.Dropout))
         seen: dict[str, Any] = {}
         layers[key].register_forward_hook(lambda _layer, _x, y: seen.update(shape=y.shape))
         self.embed(np.zeros((1, self._spec.image_size, self._spec.image_size, 3), np.uint8))
         mask = self._layout.zeros((self._settings.global_batch, *seen["shape"][1:]), SPLIT)
-        setattr(*_locate(self.module, key), GivenDropout(mask))
+        owner, name = _locate(self.module, key)
+        setattr(owner, name, GivenDropout(mask))
         return piece(mask)
 
     def set_mode(self, frozen: bool) -> None:
@@ -82,16 +84,18 @@ class Backbone:
             kept = random.random(tuple(self._mask.shape), np.float32) >= self._spec.dropout
             self._mask.copy_(self._layout.local(kept).float() / (1 - self._spec.dropout))
 
-    def update(self, sgd: Sgd, gradients: dict[str, flow.Tensor], lr: float, gate: Gate) -> None:
+    def update(
+        self, sgd: Sgd, gradients: dict[str, flow.Tensor], lr: float, control: UpdateControl
+    ) -> None:
         for key, gradient in gradients.items():
-            sgd.update(self._tensors[key], piece(gradient), self._velocity[key], lr, gate)
+            sgd.update(self._tensors[key], piece(gradient), self._velocity[key], lr, control)
 
     def count_batch(self) -> None:
         if not self._settings.freeze_bn:
             self._counters = {key: count + 1 for key, count in self._counters.items()}
 
     def statistics(self) -> flow.Tensor:
-        """A flat copy of this rank's BatchNorm statistics."""
+        """Copy this rank's BatchNorm statistics into one flat tensor."""
         return flow.cat(self._statistics)
 
     def load_statistics(self, flat: flow.Tensor) -> None:
@@ -104,7 +108,7 @@ class Backbone:
         if not len(images):
             return np.zeros((0, self._spec.embedding_size), np.float32)
         with flow.no_grad():
-            return to_numpy(self._own(scale_images(self._layout.local(images), self._spec)))
+            return to_numpy(self._local(scale_images(self._layout.local(images), self._spec)))
 
     def weights(self) -> Arrays:
         arrays = {key: to_numpy(tensor) for key, tensor in self._tensors.items()}
@@ -126,13 +130,11 @@ class Backbone:
 
 
 def scale_images(images: flow.Tensor, spec: ModelSpec) -> flow.Tensor:
-    """uint8 (n, size, size, 3) to float32 (n, 3, size, size)."""
+    """Convert uint8 (n, size, size, 3) to float32 (n, 3, size, size)."""
     return ((images.float() - 127.5) / spec.input_std).permute(0, 3, 1, 2).contiguous()
 
 
 def _locate(root: nn.Module, key: str) -> tuple[Any, str]:
-    """The module that holds `key`, and its name there."""
-    *path, name = key.split(".")
-    for part in path:
-        root = getattr(root, part)
-    return root, name
+    """Return the module that holds `key`, and the attribute's name there."""
+    path, _, name = key.rpartition(".")
+    return attrgetter(path)(root) if path else root, name

@@ -12,9 +12,9 @@ from oneflow_face.data.loader.loader import Batch
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.group import require_same
 from oneflow_face.distributed.shard import Shard
-from oneflow_face.engines.collective_trial import try_collectives
+from oneflow_face.engines.collective_check import RunCollective, check_collectives
 from oneflow_face.engines.data_wait import DataWait
-from oneflow_face.engines.interface import Arrays, Rates, StepStats
+from oneflow_face.engines.interface import Arrays, Rates, StepStats, Teacher
 from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
 from oneflow_face.engines.phases import Phases
@@ -25,7 +25,21 @@ from oneflow_face.models.spec import ModelSpec
 log = logging.getLogger(__name__)
 
 
+def join_ranks(settings: Settings, context: RankContext, device: str) -> RunCollective:
+    """Start OneFlow on all ranks together, and return the function that runs its collectives."""
+    require_same(context.group, {"the device": device}, "Set device=cpu, or mend that node.")
+    start_oneflow(settings, context)
+    from oneflow_face.engines.oneflow.collectives import run_collective
+
+    return partial(run_collective, device)
+
+
 class OneFlowEngine:
+    """Ranks pass a barrier before OneFlow's collectives.
+
+    OneFlow holds the GIL while it waits for a slow rank, and that would silence the watchdog.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -33,23 +47,21 @@ class OneFlowEngine:
         context: RankContext,
         shard: Shard,
         num_classes: int,
+        _teacher: Teacher | None = None,  # `check_settings` refuses a job that has one.
     ) -> None:
         check_settings(settings)
         device = choose_device(settings, context.local_rank)
-        require_same(context.group, {"the device": device}, "Set device=cpu, or mend that node.")
         if idle := idle_settings(settings):
             log.warning("With graph=False these have no effect: %s.", ", ".join(idle))
-        start_oneflow(settings, context)
-        from oneflow_face.engines.oneflow.collectives import exchange
+        run_collective = join_ranks(settings, context, device)
         from oneflow_face.engines.oneflow.step import Stepper
 
         if context.size > 1:
-            try_collectives(context, partial(exchange, device))
+            check_collectives(context, run_collective)
         half = device == "cuda" and settings.graph and settings.precision != "fp32"
         self._group, self._change_teacher = context.group, settings.change_teacher
         self._stepper = Stepper(settings, spec, shard, num_classes, device, half)
         self._backbone, self._head = self._stepper.backbone, self._stepper.head
-        self._scaler = self._stepper.scaler
         self.phases = Phases(self._settle)
         # Each step waits for the one before, so the host waits only for a loader that is too slow.
         self.data_wait = DataWait()
@@ -57,25 +69,21 @@ class OneFlowEngine:
         self.description = f"OneFlow {VERSION}, {device}, {precision}, {mode}"
 
     def step(self, batch: Batch, rates: Rates) -> None:
-        with self.phases("step"):  # A graph runs backbone, head and exchanges as one.
-            self._wait_for_ranks()
+        with self.phases("step"):  # A graph runs backbone, head and collectives as one.
+            self._group.barrier()
             self._stepper.step(batch, rates)
 
-    def _wait_for_ranks(self) -> None:
-        """Wait for slow ranks here. OneFlow would hold the GIL, and silence the watchdog."""
-        self._group.barrier()
-
     def _settle(self) -> None:
-        """A step is only queued, so this is where its collectives hold a rank up."""
+        """Wait for the queued step. A collective that is stuck holds the rank up here."""
         with self._group.waiting("a collective") if self._group.size > 1 else nullcontext():
             self._stepper.settle()
 
     def read_stats(self) -> StepStats:
         self._settle()
-        return self._scaler.read_stats()
+        return self._stepper.scaler.read_stats()
 
     def broadcast_statistics(self) -> None:
-        self._wait_for_ranks()
+        self._group.barrier()
         self._stepper.broadcast_statistics()
 
     def embed(self, images: np.ndarray) -> np.ndarray:
@@ -92,13 +100,13 @@ class OneFlowEngine:
 
     def optimiser_state(self) -> Arrays:
         self._settle()
-        return self._backbone.velocity() | self._scaler.state()
+        return self._backbone.velocity() | self._stepper.scaler.state()
 
     def load_optimiser_state(self, state: Arrays) -> None:
         check_teacher(state, None, may_change=self._change_teacher)
         self._settle()
         self._backbone.load_velocity(state)
-        self._scaler.load_state(state)
+        self._stepper.scaler.load_state(state)
 
     def rows(self, start: int, stop: int) -> Arrays:
         return self._head.rows(start, stop)

@@ -1,4 +1,4 @@
-"""Forward, backward and the exchange of gradients: eagerly, or as one `nn.Graph`."""
+"""The forward pass, the backward pass and the gradients' all-reduce, eager or as an `nn.Graph`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import oneflow as flow
 from oneflow import nn
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import EngineSettings, Settings
 from oneflow_face.engines.oneflow.backbone import Backbone, scale_images
 from oneflow_face.engines.oneflow.layout import BROADCAST
 from oneflow_face.engines.oneflow.loss import sample_losses
@@ -15,7 +15,7 @@ from oneflow_face.models.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Phase:
-    """What a graph holds fixed and a run changes, each at most once."""
+    """These are constants of a graph, so the step is compiled again when either changes."""
 
     frozen: bool
     warming_margin: bool
@@ -49,7 +49,7 @@ class Gradients(nn.Module):
         with flow.set_grad_enabled(not self.phase.frozen):
             embeddings = self.backbone(scale_images(images, self.spec))
         losses = sample_losses(embeddings, self.centres, labels, mask, share, self.settings)
-        loss = _whole((losses * weights).sum()) / _whole(weights.sum()).clamp(min=1)
+        loss = _replicated((losses * weights).sum()) / _replicated(weights.sum()).clamp(min=1)
         (loss * scale).sum().backward()
         with flow.no_grad():
             return self.collect(loss.detach(), scale)
@@ -59,29 +59,29 @@ class Gradients(nn.Module):
         head = _take_gradient(window)
         backbone = {key: _take_gradient(parameter) for key, parameter in trained.items()}
         head_factor = backbone_factor = 1 / scale
-        witness = loss + _whole(head.sum())  # Not finite if any of its terms is not.
+        total = loss + _replicated(head.sum())  # It is finite only if all its terms are.
         if backbone:
             squares = flow.stack([gradient.square().sum() for gradient in backbone.values()])
             norm = squares.sum().sqrt()
-            witness = witness + norm
+            total = total + norm
             if self.settings.clip_grad_norm is not None:
                 clip = self.settings.clip_grad_norm / (norm / scale + 1e-6)
                 backbone_factor = clip.clamp(max=1) / scale
         return {
             "loss": loss,
-            "skip": _whole(1 - flow.isfinite(witness).long().reshape(1)),
+            "skip": _replicated(1 - flow.isfinite(total).long().reshape(1)),
             "head": head,
-            "head_factor": _whole(head_factor),
+            "head_factor": _replicated(head_factor),
             "backbone": backbone,
-            "backbone_factor": _whole(backbone_factor),
+            "backbone_factor": _replicated(backbone_factor),
         }
 
 
 class GradientGraph(nn.Graph):
-    def __init__(self, gradients: Gradients, settings: Settings, half: bool) -> None:
+    def __init__(self, gradients: Gradients, settings: EngineSettings, half: bool) -> None:
         super().__init__()
         self.gradients = gradients
-        self.config._train(True)  # What add_optimizer does besides: it allows a backward pass.
+        self.config._train(True)  # This allows a backward pass without add_optimizer.
         self.config.enable_amp(half)
         self.config.enable_cudnn_conv_heuristic_search_algo(
             settings.cudnn_conv_heuristic_search_algo
@@ -96,10 +96,10 @@ class GradientGraph(nn.Graph):
 
 
 def _take_gradient(parameter: nn.Parameter) -> flow.Tensor:
-    """Placed like its parameter, which for a broadcast one is an all-reduce."""
+    """Take the gradient, in its parameter's layout. For the backbone, that is the all-reduce."""
     gradient, parameter.grad = parameter.grad, None
     return gradient.to_global(sbp=parameter.sbp)
 
 
-def _whole(tensor: flow.Tensor) -> flow.Tensor:
+def _replicated(tensor: flow.Tensor) -> flow.Tensor:
     return tensor.to_global(sbp=BROADCAST)

@@ -1,4 +1,4 @@
-"""One rank's shard of the centres, and the window through which a step sees them."""
+"""One rank's shard of the centres, and the window: the fixed-size copy that a step works on."""
 
 import math
 
@@ -11,10 +11,10 @@ from oneflow_face.data.loader.loader import Batch
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Arrays
 from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece, to_numpy
-from oneflow_face.engines.oneflow.sgd import Gate, Sgd
+from oneflow_face.engines.oneflow.sgd import Sgd, UpdateControl
 from oneflow_face.weights.bfloat16 import to_float32
 
-_ABSENT = -1e9
+_MASKED_LOGIT = -1e9
 
 
 class Head:
@@ -25,7 +25,7 @@ class Head:
     """
 
     def __init__(self, settings: Settings, layout: Layout, shard: Shard, num_classes: int) -> None:
-        self._layout, self._start, self._length = layout, shard.start, shard.stop - shard.start
+        self._layout, self._start, self._length = layout, shard.start, len(shard)
         self._split = settings.model_parallel
         self._sbp = SPLIT if self._split else BROADCAST
         shards = layout.size if self._split else 1
@@ -45,25 +45,25 @@ class Head:
         self._used = self._length
 
     def prepare(self, batch: Batch) -> tuple[flow.Tensor, flow.Tensor]:
-        """Fill the window. Returns each label's slot, and the term that masks the unused slots."""
+        """Fill the window, and return each label's slot and an additive mask of unused slots."""
         if self._centres is not self._window:
             rows = np.arange(self._length) if batch.rows is None else batch.rows
             self._used = len(rows)
             self._rows = self._layout.local(np.pad(rows, (0, self._slots - self._used)))
             self._window.copy_(flow._C.gather(self._centres, self._rows, axis=0))
-        mask = np.where(np.arange(self._slots) < self._used, 0, _ABSENT).astype(np.float32)
-        if self._split:  # Only the owner of a class knows its slot, so the ranks' answers add up.
+        mask = np.where(np.arange(self._slots) < self._used, 0, _MASKED_LOGIT).astype(np.float32)
+        if self._split:  # Only the owner of a class knows its slot, so an all-reduce joins them.
             slots = (batch.targets + self._layout.rank * self._slots) * (batch.targets >= 0)
             return self._layout.join(slots, SUM), self._layout.join(mask, SPLIT)
         own = np.split(batch.targets, self._layout.size)[self._layout.rank]
         return self._layout.join(own, SPLIT), self._layout.join(mask, BROADCAST)
 
-    def update(self, sgd: Sgd, gradient: flow.Tensor, lr: float, gate: Gate) -> None:
+    def update(self, sgd: Sgd, gradient: flow.Tensor, lr: float, control: UpdateControl) -> None:
         if self._rows is None:
-            sgd.update(self._window, piece(gradient), self._velocity, lr, gate)
+            sgd.update(self._window, piece(gradient), self._velocity, lr, control)
             return
         velocity = flow._C.gather(self._velocity, self._rows, axis=0)
-        sgd.update(self._window, piece(gradient), velocity, lr, gate)
+        sgd.update(self._window, piece(gradient), velocity, lr, control)
         rows = self._rows[: self._used].unsqueeze(1)
         for stored, fresh in ((self._centres, self._window), (self._velocity, velocity)):
             flow._C.tensor_scatter_nd_update(stored, rows, fresh[: self._used], inplace=True)

@@ -1,4 +1,4 @@
-"""Between NumPy arrays, one rank's tensors and the job's global tensors."""
+"""Conversions between NumPy arrays, one rank's local tensors and the job's global tensors."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ SUM = flow.sbp.partial_sum
 
 
 class Layout:
-    """Every rank's device."""
+    """The placement of global tensors, which has one device for each rank."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -23,7 +23,7 @@ class Layout:
         return flow.from_numpy(np.array(array, order="C")).to(self.device)
 
     def join(self, array: np.ndarray, sbp: Any) -> flow.Tensor:
-        """The global tensor of which `array` is this rank's piece. All ranks call this together."""
+        """Make a global tensor from each rank's `array`. All ranks call this together."""
         return self.local(array).to_global(self.placement, sbp)
 
     def zeros(self, shape: tuple[int, ...], sbp: Any) -> flow.Tensor:
@@ -31,10 +31,10 @@ class Layout:
 
 
 def piece(tensor: flow.Tensor) -> flow.Tensor:
-    """This rank's piece of a global tensor. It shares the memory."""
+    """Return this rank's piece of a global tensor, as a view."""
     return tensor.to_local().detach()
 
 
 def to_numpy(tensor: flow.Tensor) -> np.ndarray:
-    """A copy. On the CPU, `numpy()` alone is a view."""
+    """Copy a tensor to the host. On the CPU, `numpy()` alone is a view."""
     return tensor.numpy().copy()

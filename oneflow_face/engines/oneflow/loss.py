@@ -20,7 +20,7 @@ def sample_losses(
     share: flow.Tensor | None,
     settings: Settings,
 ) -> flow.Tensor:
-    """The loss of each image of the global batch. `share` scales the margins; None is all."""
+    """Return the loss of each image in the global batch. Any `share` scales the margins."""
     normalised = LOSSES[settings.loss].normalised
     by_image = BROADCAST if settings.model_parallel else SPLIT
     labels = labels.to_global(sbp=by_image)
@@ -58,7 +58,7 @@ def _normalise(rows: flow.Tensor) -> flow.Tensor:
 def _apply_margin(
     cosine: flow.Tensor, share: flow.Tensor | None, settings: HeadSettings
 ) -> flow.Tensor:
-    """cos(m1 * theta + m2) - m3 for (images, 1), continued with slope 1 past pi."""
+    """Compute cos(m1 * theta + m2) - m3 for (images, 1). Past pi it goes on with slope 1."""
     m1, m2, m3 = settings.loss_m1, settings.loss_m2, settings.loss_m3
     if m1 == 1 and m2 == 0:
         return cosine - (m3 if share is None else m3 * share)

@@ -1,4 +1,4 @@
-"""What the host remembers of finished steps: their losses, the skips and the loss scale."""
+"""The host's record of finished steps: their losses, the skipped ones and fp16's loss scale."""
 
 import math
 

@@ -43,7 +43,7 @@ def start_oneflow(settings: Settings, context: RankContext) -> None:
 
 
 def _prepare_rendezvous(context: RankContext, timeout: float) -> None:
-    """torchrun's agent holds the MASTER_PORT that it set, so OneFlow gets another."""
+    """Set OneFlow's variables. It needs its own port, as torchrun's agent holds MASTER_PORT."""
     if "oneflow" in sys.modules:
         return
     port = context.group.broadcast_object(context.engine_port or _free_port())
@@ -61,7 +61,7 @@ def _prepare_rendezvous(context: RankContext, timeout: float) -> None:
 
 
 def _await_listener(address: str, port: int, timeout: float) -> None:
-    """A rank that OneFlow finds to be early sleeps for ten seconds, and no thread can run."""
+    """Wait for rank 0's port. OneFlow itself would sleep for ten seconds, holding the GIL."""
     deadline = time.monotonic() + timeout
     while True:
         try:

@@ -1,4 +1,4 @@
-"""The optimiser, on one rank's pieces."""
+"""SGD with momentum, on one rank's local tensors."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ from oneflow_face.config.settings import OptimiserSettings
 
 
 @dataclass(frozen=True)
-class Gate:
-    """What the device decides about an update. Both have shape (1,)."""
+class UpdateControl:
+    """The device computes these two tensors of shape (1,), so an update needs no host read."""
 
     factor: flow.Tensor
-    """Multiplies the gradient: it undoes the loss scale, and clips."""
+    """The gradient's multiplier, which undoes the loss scale and clips."""
     skip: flow.Tensor
-    """int64: anything but 0 leaves weight and velocity as they are."""
+    """Unless this int64 is 0, the weight and the velocity stay as they are."""
 
 
 class Sgd:
@@ -41,11 +41,11 @@ class Sgd:
         gradient: flow.Tensor,
         velocity: flow.Tensor,
         lr: float,
-        gate: Gate,
+        control: UpdateControl,
     ) -> None:
         flow._C.dispatch_momentum_update(
             self._kernel,
-            (weight, gradient, velocity, gate.factor, gate.skip),
+            (weight, gradient, velocity, control.factor, control.skip),
             learning_rate=1.0,
             beta=self._momentum,
             scale=lr,

@@ -11,16 +11,17 @@ from oneflow_face.data.loader.loader import Batch
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Rates
 from oneflow_face.engines.oneflow.backbone import Backbone
+from oneflow_face.engines.oneflow.collectives import all_reduce, broadcast
 from oneflow_face.engines.oneflow.gradients import GradientGraph, Gradients, Phase
 from oneflow_face.engines.oneflow.head import Head
-from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, SUM, Layout, piece
+from oneflow_face.engines.oneflow.layout import BROADCAST, SPLIT, Layout, piece
 from oneflow_face.engines.oneflow.loss_scaler import LossScaler
-from oneflow_face.engines.oneflow.sgd import Gate, Sgd
+from oneflow_face.engines.oneflow.sgd import Sgd, UpdateControl
 from oneflow_face.models.spec import ModelSpec
 
 
 class Stepper:
-    """A step is only queued. Its outcome is read by `settle`, at the latest before the next."""
+    """`step` only queues the work. `settle` reads its outcome, at the latest in the next step."""
 
     def __init__(
         self,
@@ -51,17 +52,17 @@ class Stepper:
 
         statistics = self.backbone.statistics()
         found = self._gradients(phase)(images, weights, labels, mask, numbers)
-        skip = piece(found["skip"]) + self._ranks_with_spoilt_statistics()
-        head_gate = Gate(piece(found["head_factor"]), skip)
-        backbone_gate = Gate(piece(found["backbone_factor"]), skip)
-        self.head.update(self._sgd, found["head"], rates.head_lr, head_gate)
-        self.backbone.update(self._sgd, found["backbone"], rates.lr, backbone_gate)
+        skip = piece(found["skip"]) + self._ranks_with_overflowed_statistics()
+        head_control = UpdateControl(piece(found["head_factor"]), skip)
+        backbone_control = UpdateControl(piece(found["backbone_factor"]), skip)
+        self.head.update(self._sgd, found["head"], rates.head_lr, head_control)
+        self.backbone.update(self._sgd, found["backbone"], rates.lr, backbone_control)
         self._pending = piece(found["loss"]), skip, statistics, phase
 
-    def _ranks_with_spoilt_statistics(self) -> flow.Tensor:
-        """A variance can overflow and leave the loss finite."""
-        spoilt = 1 - flow.isfinite(self.backbone.statistics().sum()).long().reshape(1)
-        return piece(spoilt.to_global(self._layout.placement, SUM).to_global(sbp=BROADCAST))
+    def _ranks_with_overflowed_statistics(self) -> flow.Tensor:
+        """Count the ranks whose BatchNorm statistics overflowed, which the loss need not show."""
+        overflowed = 1 - flow.isfinite(self.backbone.statistics().sum()).long().reshape(1)
+        return all_reduce(self._layout, overflowed)
 
     def settle(self) -> None:
         """Wait for the last step. If it was skipped, undo what its forward pass did."""
@@ -78,9 +79,7 @@ class Stepper:
 
     def broadcast_statistics(self) -> None:
         self.settle()
-        # A rank's tensor becomes a broadcast one by taking rank 0's values.
-        shared = self.backbone.statistics().to_global(self._layout.placement, BROADCAST)
-        self.backbone.load_statistics(piece(shared))
+        self.backbone.load_statistics(broadcast(self._layout, self.backbone.statistics()))
 
     def close(self) -> None:
         self.settle()

@@ -12,10 +12,14 @@ from oneflow_face.system.gpus import gpu_generations
 _GENERATIONS = range(6, 9)  # The wheel has code for sm_60 to sm_86, and no PTX.
 
 SHARED_SECTIONS = (
-    *(sections.DataSettings, sections.AugmentSettings, sections.TrackerSettings),
-    *(sections.LaunchSettings, sections.RunSettings, sections.ValidationSettings),
+    sections.DataSettings,
+    sections.AugmentSettings,
+    sections.TrackerSettings,
+    sections.LaunchSettings,
+    sections.RunSettings,
+    sections.ValidationSettings,
 )
-"""Code above the engines honours these."""
+"""No engine reads these sections, so all their keys work."""
 _GRAPH_ONLY = (
     "nccl_fusion_threshold_mb",
     "nccl_fusion_max_ops",
@@ -23,22 +27,22 @@ _GRAPH_ONLY = (
     "enable_fuse_add_to_output",
     "cudnn_conv_heuristic_search_algo",
 )
-ALLOWED = {
-    *(key for section in SHARED_SECTIONS for key in section.model_fields),
-    *("model_load_dir", "head_init", "same_labels", "freeze_backbone_steps", "change_teacher"),
-    *_GRAPH_ONLY,
-    *("engine", "device", "precision", "fp16", "graph", "cuda_graphs", "seed", "num_threads"),
-    *("network", "embedding_size", "fc_type", "net_blocks", "image_size", "dropout", "freeze_bn"),
-    *("loss", "loss_s", "loss_m1", "loss_m2", "loss_m3", "margin_gradient", "margin_warmup_epoch"),
-    *("model_parallel", "partial_fc", "sample_rate", "batch_size", "memory_check"),
-    *("lr", "lr_reference_batch", "head_lr", "momentum", "weight_decay", "weight_decay_mode"),
-    *("clip_grad_norm", "num_epoch", "total_steps", "warmup_epoch"),
-    *("lr_schedule", "lr_power", "decay_epoch", "lr_steps", "scales"),
-    # These act only together with a setting that is refused.
-    *("adaface_m", "adaface_h", "adam_beta2", "adam_eps", "profile_stop", "profile_unit"),
-    *("teacher_weight", "teacher_bgr"),
-}
-"""The keys that may leave their defaults. Any other is refused, and so is a new one."""
+_HONOURED = """
+    model_load_dir head_init same_labels freeze_backbone_steps change_teacher
+    engine device precision fp16 graph cuda_graphs seed num_threads memory_check
+    network embedding_size fc_type net_blocks image_size dropout freeze_bn
+    loss loss_s loss_m1 loss_m2 loss_m3 margin_gradient margin_warmup_epoch
+    model_parallel partial_fc sample_rate batch_size
+    lr lr_reference_batch head_lr momentum weight_decay weight_decay_mode clip_grad_norm
+    num_epoch total_steps warmup_epoch lr_schedule lr_power decay_epoch lr_steps scales
+"""
+_NEED_A_REFUSED_KEY = """
+    adaface_m adaface_h adam_beta2 adam_eps profile_stop profile_unit teacher_weight teacher_bgr
+"""
+ALLOWED = {key for section in SHARED_SECTIONS for key in section.model_fields}.union(
+    _GRAPH_ONLY, _HONOURED.split(), _NEED_A_REFUSED_KEY.split()
+)
+"""These keys may differ from their defaults. Any other that does is refused."""
 
 
 def check_settings(settings: Settings) -> None:
@@ -68,7 +72,7 @@ def _refusals(settings: Settings) -> Iterator[str]:
 
 
 def idle_settings(settings: EngineSettings) -> list[str]:
-    """Those that were changed, but that only a graph reads."""
+    """List the keys that were set, but have no effect without a graph."""
     if settings.graph:
         return []
     fields = EngineSettings.model_fields
@@ -76,7 +80,7 @@ def idle_settings(settings: EngineSettings) -> list[str]:
 
 
 def choose_device(settings: EngineSettings, local_rank: int) -> str:
-    """`cpu` or `cuda`."""
+    """Return `cpu` or `cuda`, or refuse a GPU that is missing or that OneFlow cannot use."""
     generations = [] if settings.device == "cpu" else gpu_generations()
     if not generations and settings.device != "cuda":
         if settings.precision == "fp16":

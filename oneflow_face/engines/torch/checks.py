@@ -10,7 +10,7 @@ from oneflow_face.engines.backend import Finding
 from oneflow_face.engines.collective_check import RunCollective
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.torch.builds import find_mismatch
-from oneflow_face.engines.torch.collectives import run_collective, join
+from oneflow_face.engines.torch.collectives import join, run_collective
 from oneflow_face.engines.torch.device import missing_for_graph_mode, open_hardware
 from oneflow_face.engines.torch.self_check import try_small_step
 

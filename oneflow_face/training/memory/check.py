@@ -1,16 +1,16 @@
-"""Whether a job fits, found before anything is allocated, and what would help if it does not."""
+"""Check that a job fits before anything is allocated, and say what would help if it does not."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from importlib.util import find_spec
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import Teacher
+from oneflow_face.engines.select import backend_for
 from oneflow_face.errors import UserError
 from oneflow_face.system.gpus import gpu_generations, gpu_memory
 from oneflow_face.system.resources import host_memory, size_text
@@ -18,10 +18,10 @@ from oneflow_face.training.memory.plan import HEAD, MemoryPlan
 
 REFUSAL = "not enough memory"
 
-_WORTH_NAMING = 0.03  # Of the total.
+_WORTH_NAMING = 0.03  # A remedy must save this share of the total.
 _MOST_RANKS = 4096
 _AMPLE_FRAMEWORK = 3 << 30
-# Bytes for each pixel: more than any built-in backbone takes at its usual size.
+# These are bytes for each pixel, and more than any built-in backbone takes at its usual size.
 _AMPLE_WEIGHTS, _AMPLE_ACTIVATIONS = 2 << 20, 64 << 10
 
 
@@ -37,9 +37,9 @@ def check_memory(
         return
     plan = certain_plan(settings, num_classes, images, context.local_rank, context.local_size)
     plan = replace(plan, teacher=teacher)
-    memory = room(plan, context.local_rank, context.local_size)
+    memory = available_memory(plan, context.local_rank, context.local_size)
     ample = settings.image_size**2 * (_AMPLE_WEIGHTS + _AMPLE_ACTIVATIONS * settings.batch_size)
-    # Sizing the backbone loads torch's compiler, which takes a second.
+    # Sizing the backbone loads torch's compiler, which takes a second, so a clear fit skips it.
     if memory is not None and plan.total + _AMPLE_FRAMEWORK + ample > memory:
         require_fit(with_backbone(plan), memory)
 
@@ -61,51 +61,41 @@ def require_fit(plan: MemoryPlan, memory: int) -> None:
 def certain_plan(
     settings: Settings, num_classes: int, images: int, local_rank: int = 0, local_size: int = 1
 ) -> MemoryPlan:
-    """A plan without the backbone. With `device=cuda` it needs no GPU."""
-    device: str = settings.device
-    half, generations = settings.precision != "fp32", [] if device == "cpu" else gpu_generations()
-    if _has_torch(settings):
-        from oneflow_face.engines.torch.device import (
-            best_precision,
-            choose_device,
-            missing_for_graph_mode,
-        )
-
-        found = choose_device("cpu" if device == "cuda" else device, local_rank, local_size)
-        device = found.type if device == "auto" else device
-        if device == "cpu" and settings.precision == "auto":
-            half = best_precision(found) != "fp32"
-        if device == found.type and missing_for_graph_mode(found):
-            settings = settings.changed(graph=False)
-    elif device == "auto":
-        device = "cuda" if gpu_memory(local_rank) else "cpu"
-    generation = min(generations, default=None) if device == "cuda" else None
-    return MemoryPlan(settings, num_classes, images, device, 2 if half else 4, None, generation)
+    """Plan everything but the backbone. With `device=cuda` this needs no GPU."""
+    settings = backend_for(settings).resolve_device(settings, local_rank, local_size)
+    return MemoryPlan(
+        settings=settings,
+        num_classes=num_classes,
+        images=images,
+        device=settings.device,
+        value_bytes=4 if settings.precision == "fp32" else 2,
+        backbone=None,
+        generation=min(gpu_generations(), default=None) if settings.device == "cuda" else None,
+    )
 
 
 def with_backbone(plan: MemoryPlan) -> MemoryPlan:
-    """The whole plan, if the engine is torch and the backbone's shapes can be traced."""
-    if not _has_torch(plan.settings):
-        return plan
-    from oneflow_face.engines.torch.backbone.footprint import footprint
-
-    return replace(plan, backbone=footprint(spec_from_settings(plan.settings)))
+    """Add the backbone to the plan, if the engine can size it."""
+    spec = spec_from_settings(plan.settings)
+    return replace(plan, backbone=backend_for(plan.settings).footprint(spec))
 
 
-def room(plan: MemoryPlan, local_rank: int, local_size: int) -> int | None:
-    """A rank's memory on this node. None if the plan is for a GPU that is not here."""
+def available_memory(plan: MemoryPlan, local_rank: int, local_size: int) -> int | None:
+    """Return a rank's memory on this node, or None if the plan is for a GPU that is not here."""
     if plan.device == "cuda":
         return gpu_memory(local_rank)
     return host_memory() // local_size
 
 
 def remedies(plan: MemoryPlan, memory: int) -> Iterator[str]:
-    """One line for each change that saves much, with what a rank needs after it."""
+    """Yield a line for each change that saves much, with what a rank needs after it."""
     for changes in _candidates(plan.settings):
-        with suppress(UserError):  # Another setting rules the change out.
-            if (total := plan.changed(**changes).total) < plan.total * (1 - _WORTH_NAMING):
+        with suppress(UserError):  # The engine or another setting rules the change out.
+            changed = plan.changed(**changes)
+            backend_for(plan.settings).check_settings(changed.settings)
+            if changed.total < plan.total * (1 - _WORTH_NAMING):
                 words = " ".join(f"{key}={value}" for key, value in changes.items())
-                yield f"{words}: {size_text(total)}"
+                yield f"{words}: {size_text(changed.total)}"
     if ranks := _fewest_ranks(plan, memory):
         more = "num_nodes or device_num_per_node" if plan.device == "cuda" else "num_nodes"
         total = _total_on(plan, ranks)
@@ -115,7 +105,11 @@ def remedies(plan: MemoryPlan, memory: int) -> Iterator[str]:
 
 
 def _fewest_ranks(plan: MemoryPlan, memory: int) -> int | None:
-    """In short strides, as the need falls with the shard and then rises with the global batch."""
+    """Find the fewest ranks on which the job fits.
+
+    The need first falls as shards shrink, and then rises with the global batch. One bisection could
+    miss that valley, so the search goes in strides of 10%.
+    """
     ranks = plan.settings.world_size
     while ranks < _MOST_RANKS:
         stride = range(ranks + 1, math.ceil(1.1 * ranks) + 1)
@@ -130,20 +124,17 @@ def _total_on(plan: MemoryPlan, ranks: int) -> int:
     return replace(plan, settings=settings).total
 
 
-def _candidates(settings: Settings) -> Iterator[dict[str, object]]:
-    yield {"model_parallel": True}
-    if settings.engine == "torch":
-        yield {"head_storage": "bf16"}
-        if settings.head_optimizer == "same":
-            yield {"head_optimizer": "rowwise"}
-        yield {"activation_checkpointing": True}
-    if settings.batch_size > 1:
-        yield {"batch_size": settings.batch_size // 2}
-    yield {"embedding_size": max(settings.embedding_size // 2, 2)}
-    yield {"sub_centres": 1}
-    yield {"optimizer": "sgd"}
-    yield {"checkpoint_memory_mb": 0}
-
-
-def _has_torch(settings: Settings) -> bool:
-    return settings.engine == "torch" and find_spec("torch") is not None
+def _candidates(settings: Settings) -> list[dict[str, object]]:
+    """List the changes that may save memory. `remedies` drops those that change nothing."""
+    keeps_momentum = settings.head_optimizer == "same"
+    return [
+        {"model_parallel": True},
+        {"head_storage": "bf16"},
+        {"head_optimizer": "rowwise" if keeps_momentum else settings.head_optimizer},
+        {"activation_checkpointing": True},
+        {"batch_size": max(settings.batch_size // 2, 1)},
+        {"embedding_size": max(settings.embedding_size // 2, 2)},
+        {"sub_centres": 1},
+        {"optimizer": "sgd"},
+        {"checkpoint_memory_mb": 0},
+    ]

@@ -11,7 +11,10 @@ _MOST_PAGE_CACHE = 32 << 30  # For each rank.
 
 
 def node_parts(plan: MemoryPlan, staged: int = 0) -> Parts:
-    """Every rank counts as much as rank 0. `staged` is the data's copy on a RAM disk."""
+    """Size a node's host memory, with every rank as large as rank 0.
+
+    `staged` is the size of the data's copy on a RAM disk.
+    """
     if plan.device == "cpu":
         rank = {"ranks": plan.total}
     else:
@@ -24,9 +27,9 @@ def node_parts(plan: MemoryPlan, staged: int = 0) -> Parts:
 
 
 def page_cache(plan: MemoryPlan, data: int | None) -> int:
-    """What a node can use to keep `data` bytes in memory. Without it, every epoch reads the disk.
+    """Size the page cache that spares a node from reading `data` bytes again in every epoch.
 
-    A cgroup's limit counts this too. None is an unknown size.
+    A cgroup's limit counts the page cache too. `data` is None if its size is not known.
     """
     if plan.settings.use_synthetic_data or plan.settings.stage_dir:
         return 0
@@ -35,14 +38,14 @@ def page_cache(plan: MemoryPlan, data: int | None) -> int:
 
 
 def disk_bytes(plan: MemoryPlan) -> int:
-    """At its fullest: the checkpoints that are kept, the best, one being written, and the model."""
+    """Size the kept checkpoints, the best one, one that is being written, and the model."""
     checkpoints = plan.settings.keep_checkpoints + bool(plan.settings.val_targets) + 1
     model = 4 * plan.backbone.parameters if plan.backbone else 0
     return checkpoints * plan.checkpoint_bytes() + model
 
 
 def unmeasured(plan: MemoryPlan) -> list[str]:
-    """The allowances in this plan that were never compared with a real job."""
+    """List the allowances in this plan that were never compared with a real job."""
     names = ["the launcher and compilers"]
     if plan.device == "cuda":
         names.insert(0, "NCCL, the framework and all temporaries, on a GPU and on its host")

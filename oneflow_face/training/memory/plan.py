@@ -3,11 +3,11 @@
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import batches_ahead
 from oneflow_face.distributed.shard import Shard, shard_of
+from oneflow_face.engines.backend import Footprint
 from oneflow_face.engines.data_wait import QUEUED_UPLOADS
 from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.interface import Teacher
@@ -15,9 +15,6 @@ from oneflow_face.engines.tiling import tiling_for
 from oneflow_face.training.init.teacher import projection_values, teacher_bytes
 from oneflow_face.training.saving import FILE_BYTES, row_bytes
 from oneflow_face.weights.checkpoint import FILES_AT_ONCE
-
-if TYPE_CHECKING:
-    from oneflow_face.engines.torch.backbone.footprint import Footprint
 
 Parts = dict[str, int]
 
@@ -38,16 +35,16 @@ _GPU_MARGIN = 0.03  # For what the driver keeps, and for gaps between the alloca
 
 @dataclass(frozen=True)
 class _Overhead:
-    """What shapes do not tell. The copies include the gaps that they leave in the heap."""
+    """Allowances for what shapes do not tell. They include the heap's fragmentation."""
 
     framework_mib: int
     """Python, the framework and its kernels' scratch space."""
     tile_copies: int
     weight_copies: int
-    """Temporaries of the backbone's gradient and update."""
+    """The temporaries of the backbone's gradient and update, in copies of its weights."""
 
 
-# By device and graph mode.
+# The keys are the device, and whether the part is compiled.
 _OVERHEADS = {
     ("cpu", False): _Overhead(380, 10, 2),
     ("cpu", True): _Overhead(560, 4, 2),
@@ -58,7 +55,7 @@ _OVERHEADS = {
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """For rank 0, which has the largest shard."""
+    """The plan of rank 0, which has the largest shard."""
 
     settings: Settings
     num_classes: int
@@ -66,9 +63,9 @@ class MemoryPlan:
     device: str
     """`cpu` or `cuda`."""
     value_bytes: int
-    """Of an activation."""
-    backbone: "Footprint | None"
-    """Without it, the plan has only what is certain on any engine."""
+    """The size of one value of an activation."""
+    backbone: Footprint | None
+    """If this is None, the plan holds only the parts that are the same on every engine."""
     generation: int | None = None
     """The major compute capability of the GPU, if it is here."""
     teacher: Teacher | None = None
@@ -80,7 +77,7 @@ class MemoryPlan:
 
     @property
     def total(self) -> int:
-        """On the device that takes the step."""
+        """The memory of the device that takes the step."""
         return sum(self.device_parts().values())
 
     def device_parts(self) -> Parts:
@@ -104,7 +101,7 @@ class MemoryPlan:
         return parts | {MARGIN: math.ceil(_GPU_MARGIN * sum(parts.values()))}
 
     def host_parts(self) -> Parts:
-        """These stay on the host even where the step is on a GPU."""
+        """Size the parts that stay on the host even if the step is on a GPU."""
         settings = self.settings
         batches = batches_ahead(settings) + 1
         if self.device == "cuda":  # torch rounds pinned memory up to a power of two.
@@ -114,7 +111,7 @@ class MemoryPlan:
         return {"batches and index": data, CHECKPOINT: self._checkpoint()}
 
     def sent(self) -> Parts:
-        """What the rank sends to the others in one step, by ring collectives."""
+        """Count what the rank sends in one step, if the collectives use rings."""
         settings, others = self.settings, self.settings.world_size - 1
         embeddings = others * settings.rank_batch * settings.embedding_size * 4
         parts = {"embeddings": embeddings}
@@ -127,7 +124,7 @@ class MemoryPlan:
         return parts
 
     def head_traffic(self) -> int:
-        """What the head's kernels read and write in one step. A cache may serve some of it."""
+        """Count what the head reads and writes in one step. A cache may serve some of it."""
         settings = self.settings
         values = settings.embedding_size * settings.sub_centres
         centre = values * (2 if settings.head_storage == "bf16" else 4)
@@ -141,11 +138,11 @@ class MemoryPlan:
         return self.shard.budget(settings.sample_rate) * (forward + update)
 
     def checkpoint_bytes(self) -> int:
-        """Of one whole checkpoint, with every rank's classes."""
+        """Size one whole checkpoint, with every rank's classes."""
         return self.num_classes * row_bytes(self.settings) + self._backbone_state()
 
     def most_classes(self, memory: int) -> int:
-        """In the whole job, if each rank has `memory`. 0 if nothing fits."""
+        """Return the most classes that the job holds if each rank has `memory`, or 0."""
         counts = range(2, _MOST_CLASSES + 1)
         fitting = bisect_right(counts, memory, key=lambda n: replace(self, num_classes=n).total)
         return counts[fitting - 1] if fitting else 0
@@ -160,7 +157,7 @@ class MemoryPlan:
         return _OVERHEADS[self.device, self.compiles(part)]
 
     def _batch(self) -> int:
-        """One step's images, and the numbers of its sampled rows."""
+        """Size one step's images and the indices of its sampled rows."""
         settings = self.settings
         rows = self.shard.budget(settings.sample_rate) if settings.sample_rate < 1 else 0
         return settings.rank_batch * settings.image_size**2 * 3 + _ROW_NUMBER_BYTES * rows
@@ -180,18 +177,18 @@ class MemoryPlan:
         maxima_and_row_numbers = count * (4 * batch + _ROW_NUMBER_BYTES * rows)
         return kept + joined + working + gathered + maxima_and_row_numbers
 
-    def _weights(self, backbone: "Footprint") -> int:
+    def _weights(self, backbone: Footprint) -> int:
         return 4 * backbone.parameters * (4 if self.settings.optimizer == "adamw" else 3)
 
     def _trained(self) -> int:
-        """Values outside the head."""
+        """Count the trained values outside the head."""
         projection = projection_values(self.teacher, self.settings) if self.teacher else 0
         return projection + (self.backbone.parameters if self.backbone else 0)
 
     def _backbone_state(self) -> int:
         return 4 * self._trained() * (3 if self.settings.optimizer == "adamw" else 2)
 
-    def _activations(self, backbone: "Footprint") -> int:
+    def _activations(self, backbone: Footprint) -> int:
         settings = self.settings
         saved = backbone.saved_compiled if self.compiles("backbone") else backbone.saved
         if settings.activation_checkpointing:
@@ -206,7 +203,7 @@ class MemoryPlan:
         return self.device == "cpu" and self.value_bytes == 4
 
     def _checkpoint(self) -> int:
-        """A whole copy if `checkpoint_memory_mb` allows one, and otherwise a few files."""
+        """Size what a save holds: a few files, and the head if `checkpoint_memory_mb` allows."""
         settings = self.settings
         backbone = self._backbone_state()
         head = len(shard_of(self.num_classes, 0, settings.world_size)) * row_bytes(settings)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from oneflow_face.engines.collective_trial import COLLECTIVES, try_collectives
+from oneflow_face.engines.collective_check import COLLECTIVES, check_collectives
 from oneflow_face.errors import RankLostError
 from tests.distributed.threads import on_ranks
 
@@ -24,7 +24,7 @@ def run(spoil):
             }
             return spoil(name, found[name]), 0.0
 
-        try_collectives(context, exchange)
+        check_collectives(context, exchange)
         return set(tried), context.trial, context.group.waits_for
 
     return on_ranks(3, rank)

@@ -1,23 +1,21 @@
-"""The checks that need OneFlow. Importing it joins the job, so that is left to `connect`."""
+"""The OneFlow engine's part of `doctor`. Importing OneFlow joins the job, so `connect` does it."""
 
 import math
 from contextlib import closing
-from functools import partial
 from importlib.util import find_spec
 
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.loader.loader import Loader
+from oneflow_face.data.loader.training_data import SyntheticImages
 from oneflow_face.distributed.context import RankContext
-from oneflow_face.distributed.group import require_same
-from oneflow_face.doctor.host import Finding
+from oneflow_face.distributed.shard import shard_of
+from oneflow_face.engines.backend import Finding
 from oneflow_face.engines.centres import initial_centres
-from oneflow_face.engines.collective_trial import Exchange
 from oneflow_face.engines.interface import Rates
-from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION, start_oneflow
+from oneflow_face.engines.oneflow.engine import OneFlowEngine, join_ranks
+from oneflow_face.engines.oneflow.runtime import INSTALL_ADVICE, VERSION
 from oneflow_face.engines.oneflow.support import choose_device
-from oneflow_face.engines.select import held_shard, open_engine
-from oneflow_face.training.inputs import open_training_data
 
 _CLASSES_PER_RANK, _STEPS, _LR, _TOLERANCE = 50, 2, 1e-4, 0.02
 
@@ -53,12 +51,7 @@ class OneFlowChecks:
         return False, f"{found} Use {remedy}."
 
     def connect(self) -> Finding:
-        advice = "Set device=cpu, or mend that node."
-        require_same(self._context.group, {"the device": self._device}, advice)
-        start_oneflow(self._settings, self._context)
-        from oneflow_face.engines.oneflow.collectives import exchange
-
-        self.exchange: Exchange = partial(exchange, self._device)
+        self.run_collective = join_ranks(self._settings, self._context, self._device)
         return True, f"OneFlow {VERSION}."
 
     def _loss(self, graph: bool) -> float:
@@ -75,12 +68,13 @@ class OneFlowChecks:
             precision="fp32",
             graph=graph,
         )
-        shard, spec = held_shard(settings, classes, context), spec_from_settings(settings)
+        shard, spec = shard_of(classes, context.rank, context.size), spec_from_settings(settings)
+        images = SyntheticImages(
+            _STEPS * settings.global_batch, classes, settings.image_size, settings.seed
+        )
         with (
-            closing(open_engine(settings, spec, context, shard, classes)) as engine,
-            closing(
-                Loader(settings, open_training_data(settings, None), shard, context.rank)
-            ) as batches,
+            closing(OneFlowEngine(settings, spec, context, shard, classes)) as engine,
+            closing(Loader(settings, images, shard, context.rank)) as batches,
         ):
             for first, centres in initial_centres(shard, settings.embedding_size, settings.seed):
                 engine.load_rows(first, {"centres": centres})
