@@ -143,12 +143,16 @@ def _call_job(job: JobSpec, context: RankContext) -> JobResult:
 
 
 def set_up_rank_memory() -> None:
-    """Ask for huge pages, and have glibc reuse large blocks. The user's own variables win.
-
-    Call this before the first tensor is made, as PyTorch reads its variable only once.
-    """
+    """Tune the allocator. Call this before the first tensor: PyTorch reads its variable once."""
+    keep_freed_memory()
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Sampled rows miss the TLB on small pages.
-    # Mapping large blocks afresh in each step can cost more than the arithmetic.
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Mapping them afresh each step can cost more than the maths.
+
+    A user's own MALLOC_ variables win.
+    """
     if not any(name.startswith("MALLOC_") for name in os.environ):
         with suppress(OSError, AttributeError):
             libc = ctypes.CDLL("libc.so.6")
