@@ -1,26 +1,17 @@
-"""The README's way from raw photos to a checked model, run as it is written."""
+"""The manual's way from raw photos to a checked model, run as it is written."""
 
 import json
-import re
-import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
 from oneflow_face.data.datasets.open import open_images
+from tests.manual import commands
 
-README = Path(__file__).resolve().parents[1] / "README.md"
 BRIEFLY = [
     *("network=y1", "net_blocks=1,1,1,1", "image_size=32", "graph=False"),
     *("device_num_per_node=1", "batch_size=8", "total_steps=4"),
 ]
-
-
-def commands():
-    section = README.read_text(encoding="utf-8").split("## From photos to a model\n")[1]
-    block = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].replace("\\\n", "")
-    return [shlex.split(line, comments=True)[1:] for line in block.splitlines()]
 
 
 @pytest.mark.slow
@@ -35,11 +26,11 @@ def test_five_commands_lead_from_photos_to_a_checked_onnx_model(shared_data, pro
     shutil.copy(shared_data / "models/edgeface_xs.onnx", tmp_path / "pretrained.onnx")
 
     results = {}
-    for name, *words in commands():
+    for name, *words in commands("docs/photos.md"):
         more = BRIEFLY if name == "train" else []
         results[name] = json.loads(program(name, *words, *more, "--json", cwd=tmp_path).stdout)
 
-    assert len(commands()) <= 5
+    assert len(commands("docs/photos.md")) <= 5
     assert results["audit"]["counts"]["duplicate"] >= 1
     assert copy.name in (tmp_path / "data/skipped.csv").read_text()
     assert len(open_images(tmp_path / "data")) == results["convert"]["images"]
