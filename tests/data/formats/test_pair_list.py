@@ -81,6 +81,7 @@ def test_lists_give_the_same_pairs_however_they_are_saved(read, rows, delimiter)
         ([[*row, str(at % 2)] for at, row in enumerate(PATH_ROWS)], "calls the column .* `same`"),
         ([["a", "b", "fold"], *PATH_ROWS], "calls the column .* `same`"),
         ([["a", "b", "impostor", "n"], *([*row, "5"] for row in PATH_ROWS)], "1 may mean"),
+        ([["a", "b", "same", "n"], [*PATH_ROWS[0][:2], "NaN", "0"]], "line 2: .* is not a pair"),
         ([], "lists no pairs"),
     ],
 )

@@ -112,7 +112,7 @@ def _two_line_pairs(rows: _Rows, path: Path) -> list[_Pair]:
 
 
 def _flagged_pairs(rows: _Rows, header: list[str], path: Path) -> Iterator[_Pair]:
-    column, flags = _flag_column(rows, header, path), set()
+    column, flags = _flag_column(rows, header, path), set[float | None]()
     for line, cells in rows:
         images = list(filter(is_image_name, cells))
         flag = _flag(cells[column]) if column < len(cells) else None
@@ -128,7 +128,7 @@ def _flag_column(rows: _Rows, header: list[str], path: Path) -> int:
     line, first = rows[0]
     header = header if len(header) >= len(first) else [""] * len(first)
     columns = [at for at, cell in enumerate(first) if _flag(cell) is not None]
-    headed = [at for at in columns if plain_heading(header[at]) in _FLAG_HEADINGS]
+    headed = [at for at, cell in enumerate(header) if plain_heading(cell) in _FLAG_HEADINGS]
     columns = [at for at in headed or columns if not _OTHER_HEADINGS.search(header[at])]
     if len(columns) > 1:
         values = {at: {_flag(row[at]) for _, row in rows if at < len(row)} for at in columns}
