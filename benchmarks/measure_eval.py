@@ -61,7 +61,7 @@ def measure(count: int, width: int) -> None:
             EvalModel(embed, RankContext(), 1, 64)
         )
         assert found is not None
-        figures.update(found.details(), intervals=found.estimates())
+        figures.update(found.details(), intervals=found.figures())
 
     ours = timed(score) - making
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

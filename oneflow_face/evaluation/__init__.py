@@ -1,1 +1,1 @@
-"""Verification protocols and rates."""
+"""Scoring a model on evaluation sets, for a training run and for `eval`."""

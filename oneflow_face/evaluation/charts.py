@@ -17,7 +17,7 @@ def roc_chart(
     title: str = "ROC",
     x_name: str = "false accepts",
 ) -> Chart:
-    """Each named (FAR, TAR), from the power of ten below one false accept."""
+    """Draw each named (FAR, TAR) curve, from the power of ten below one false accept."""
     x = rate_axis(1 / non_matches)
     exponents = np.linspace(x.low, 0, _ROC_POINTS)
     # The last step would accept everything, even a search that found the wrong person.
@@ -38,10 +38,10 @@ def cmc_chart(curves: Mapping[str, np.ndarray]) -> Chart:
 
 
 def histogram_chart(trials: Trials, names: tuple[str, str], threshold: float | None) -> Chart:
-    """Shares of each kind, as non-matches may outnumber the matches a million times."""
+    """Draw shares, not counts, as non-matches may outnumber the matches a million times."""
     kinds = dict(zip(names, (trials.matches, trials.non_matches), strict=True))
     lowest = [kind.values[kind.values >= -1.001].min(initial=0.95) for kind in kinds.values()]
-    x = axis_over(max(min(*lowest, 1 if threshold is None else threshold), -1), 1)
+    x = axis_over(max(min([*lowest, 1 if threshold is None else threshold]), -1), 1)
     edges = np.linspace(x.low, x.high, _BINS + 1)
     # Rounding may take a cosine just past 1.
     wider = np.concatenate([[-1.001], edges[1:-1], [1.001]])

@@ -1,53 +1,23 @@
-"""Features of images, as every protocol takes them: the embedding plus that of the mirror image."""
+"""The features that every protocol scores: an image's embedding plus its mirror image's."""
 
-import io
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from hashlib import sha256
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
-from oneflow_face.distributed.group import Group
-from oneflow_face.evaluation.interface import AGAINST, EvalModel, ScoringFailedError
-from oneflow_face.inference.embed import Load, embed_batches, unit
+from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError
+from oneflow_face.evaluation.stats.health import Health
+from oneflow_face.inference.embed import Embed, Load, embed_batches, unit
 
 log = logging.getLogger(__name__)
 
-COLLAPSED_BELOW = 0.05
-"""At this spread the mean squared distance of a pair is half a step of the threshold grid."""
 _NAMED = 10
-"""Images that are named when they are left out. Even a small set may lose this many."""
-
-
-@dataclass(frozen=True)
-class Health:
-    """What the embeddings look like, whatever the labels say."""
-
-    xnorm: float
-    """The mean length of a raw embedding."""
-    spread: float
-    """The RMS distance of the unit features from their mean: 0 if all are equal, 1 at most."""
-    not_finite: int
-    """Embeddings with a NaN or an infinity. They count as zero."""
-
-    def summary(self) -> dict[str, float]:
-        return {"xnorm": self.xnorm, "spread": self.spread}
-
-    def warn(self, name: str) -> None:
-        if self.not_finite:
-            log.warning(
-                f"{name}: {self.not_finite:,} embeddings are not finite, and count as zero. "
-                "The weights or the BatchNorm statistics have diverged."
-            )
-        elif self.spread < COLLAPSED_BELOW:
-            log.warning(
-                f"{name}: the embeddings have collapsed: their spread is {self.spread:.4f}, and a "
-                "healthy one is near 1. An untrained model may do this. Otherwise, lower `lr`, "
-                "or set `warmup_epoch` or `margin_warmup_epoch`."
-            )
+"""A warning names this many images that are left out. Even a small set may lose this many."""
+_REMEMBERED_BYTES = 1 << 29
 
 
 class Extractor:
@@ -61,19 +31,20 @@ class Extractor:
         self._left_out: dict[int, str] = {}
         self._resized = 0
 
-    def features(
-        self, rows: Sequence[int], load: Load, uses: np.ndarray | None = None
-    ) -> Iterator[np.ndarray]:
-        """float32 (n, width) for `rows` in order. `uses` is how often each counts for health.
+    def features(self, rows: Sequence[int], load: Load) -> Iterator[np.ndarray]:
+        """Yield float32 features (n, width) of `rows` in order. An unreadable image is an error.
 
-        All ranks call this together, and take every batch.
+        All ranks call this together, and must take every batch.
         """
-        return (features for _, features in self._batches(rows, load, uses, None))
+        return (features for _, features in self._batches(rows, load, uses=None, leave_out=None))
 
     def readable(
         self, images: Images, rows: Sequence[int], uses: np.ndarray | None = None
     ) -> Iterator[tuple[list[int], np.ndarray]]:
-        """As `features`, with their rows, and without images that are unreadable or faceless."""
+        """Yield rows and their features, and leave out images that are unreadable or faceless.
+
+        `uses` says how often each row counts in the health figures.
+        """
 
         def leave_out(row: int, error: Exception) -> None:
             self._left_out[row] = f"{images.describe(row)}: {error}"
@@ -81,12 +52,11 @@ class Extractor:
         return self._batches(rows, images.load, uses, leave_out, images.load_threads)
 
     def left_out(self, name: str, *, scaling: bool = True) -> dict[int, str]:
-        """What `readable` left out on all ranks, which call this together. Rank 0 warns."""
+        """Return the rows that `readable` left out, with reasons. All ranks call this together."""
         group = self._model.context.group
         shared = group.all_gather_object([self._resized, list(self._left_out.items())])
         left_out = dict(sorted((row, why) for _, items in shared for row, why in items))
-        # The model that is compared meets the same images again.
-        warns = group.rank == 0 and self._model.option != AGAINST
+        warns = group.rank == 0 and not self._model.repeats
         if warns and scaling:
             warn_of_scaling(sum(resized for resized, _ in shared), self._model.image_size)
         if warns and left_out:
@@ -106,15 +76,20 @@ class Extractor:
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         model = self._model
         times = {} if uses is None else dict(zip(rows, uses.tolist(), strict=True))
-        sizes = model.image_size, model.batch_size
         batches = embed_batches(
-            model.embed, load, rows, *sizes, mirror=True, leave_out=leave_out, threads=threads
+            model.embed,
+            load,
+            rows,
+            image_size=model.image_size,
+            batch_size=model.batch_size,
+            mirror=model.mirror,
+            leave_out=leave_out,
+            threads=threads,
         )
         for batch in model.until_stopped(batches):
             counts = np.array([times.get(row, 1) for row in batch.rows])
             self._resized += batch.resized
-            plain, mirrored = (self._measure(view, counts) for view in batch.views)
-            features = plain + mirrored
+            features = np.add.reduce([self._measure(view, counts) for view in batch.views])
             directions = unit(features)
             self._count += int(counts.sum())
             self._directions = self._directions + counts @ directions
@@ -122,7 +97,7 @@ class Extractor:
             yield batch.rows, features
 
     def health(self, name: str) -> Health:
-        """Over the images of all ranks, which call this together. Rank 0 warns of a bad one."""
+        """Measure the embeddings of all ranks, which call this together. Rank 0 warns if needed."""
         group = self._model.context.group
         sums = [self._count, self._not_finite, self._lengths, self._squares]
         shared = group.all_gather_object([sums, self._directions.tolist()])
@@ -130,8 +105,12 @@ class Extractor:
         count = max(count, 1)
         mean = sum(np.array(directions) for _, directions in shared) / count
         variance = max(squares / count - np.square(mean).sum(), 0)
-        health = Health(float(lengths / (2 * count)), float(np.sqrt(variance)), int(not_finite))
-        if group.rank == 0:
+        health = Health(
+            xnorm=float(lengths / (2 * count if self._model.mirror else count)),
+            spread=float(np.sqrt(variance)),
+            not_finite=int(not_finite),
+        )
+        if group.rank == 0 and self._model.mirror:
             health.warn(f"{name}, with {self._model.option}" if self._model.option else name)
         return health
 
@@ -148,7 +127,7 @@ class Extractor:
 def check_left_out(
     name: str, reasons: Mapping[int, str], total: int, reading: SourceOptions
 ) -> None:
-    """Refuse figures that miss many images, as those may be the hardest. All ranks call this."""
+    """Refuse a set that loses many images, since the hardest may be lost. All ranks call this."""
     if not reasons:
         return
     problem = (
@@ -161,24 +140,15 @@ def check_left_out(
         raise ScoringFailedError(str(error)) from None
 
 
-def gather_rows(group: Group, array: np.ndarray) -> np.ndarray:
-    """Rank 0 gets every rank's rows in rank order; the others get none.
+def remembering(embed: Embed) -> Embed:
+    """Keep each batch's embeddings, up to a budget, so that a second pass needs no network."""
+    known: dict[bytes, np.ndarray] = {}
 
-    A rank without rows need not know their width.
-    """
-    pieces = [piece for piece in map(_unpacked, group.gather(_packed(array))) if len(piece)]
-    return np.concatenate(pieces) if pieces else array[:0]
+    def remembered(images: np.ndarray) -> np.ndarray:
+        key = sha256(images.data).digest()
+        embeddings = known[key] if key in known else embed(images)
+        if len(known) * embeddings.nbytes < _REMEMBERED_BYTES:
+            known[key] = embeddings
+        return embeddings
 
-
-def broadcast_array(group: Group, array: np.ndarray) -> np.ndarray:
-    return _unpacked(group.broadcast(_packed(array)))
-
-
-def _packed(array: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array, allow_pickle=False)
-    return buffer.getvalue()
-
-
-def _unpacked(data: bytes) -> np.ndarray:
-    return np.load(io.BytesIO(data), allow_pickle=False)
+    return remembered

@@ -1,30 +1,39 @@
-"""What every kind of evaluation set is given, and what it gives back."""
+"""What a protocol is given, and what it must supply.
 
+A `Protocol` recognises a path and opens it as an `EvaluationSet`. The set scores an `EvalModel`,
+which gives a `Score`. A new protocol defines these three in one file of `protocols/`, and is added
+to `protocols/registry.py`.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
+from oneflow_face.data.datasets.pairs import Pairs
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.evaluation.stats.intervals import Estimate
+from oneflow_face.evaluation.scored_pairs import ScoredPairs
+from oneflow_face.evaluation.stats.figures import Figure
+from oneflow_face.evaluation.stats.groups import GroupErrors, Groups, GroupTable
+from oneflow_face.evaluation.stats.health import Health
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.tile_device import HOST, TileDevice
-
-if TYPE_CHECKING:
-    from oneflow_face.evaluation.stats.groups import GroupTable
-    from oneflow_face.evaluation.stats.trials import Trials
+from oneflow_face.weights.checkpoint import Manifest
 
 Centres = Callable[[], Iterable[tuple[int, np.ndarray]]]
-"""Yields (first class id, float32 block of centres) over this rank's share of the classes."""
+"""Yields (first class id, float32 block of centres) over this rank's shard."""
 
-AGAINST = "--against"
+PAIR_OPTIONS = frozenset({"--threshold", "--scores", "--groups", "--gallery-model"})
+"""The options of `eval` that work on any score that has `scored_pairs`."""
 
 Item = TypeVar("Item")
 
@@ -37,22 +46,28 @@ class ScoringFailedError(UserError):
     """A rank could no longer read a set. All ranks raise this together too."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SetOptions:
-    """What `eval` asks of its sets, beyond the settings that training has too."""
+    """How a set is opened and scored. Each protocol reads the fields that concern it."""
 
-    fars: Sequence[float] | None = None
+    image_size: int | None = None
+    """The model's input size. Without a detector, photos that are far larger are refused."""
+    num_classes: int | None = None
+    folds: int = 10
+    fars: Sequence[float] = ()
+    fpirs: Sequence[float] = ()
     detect: Callable[[Images], Images] | None = None
     """Puts the detector in front of a set's images."""
-    image_size: int | None = None
-    """The model's. Without a detector, photos that are far larger are refused."""
-    threshold: float | None = None
-    groups: "GroupTable | None" = None
+    groups: GroupTable | None = None
     reading: SourceOptions = DEFAULT_OPTIONS
     gallery: Path | None = None
+    same_labels: bool = False
+    """The user says that the set's labels are those of the head's dataset."""
+    validated_on: str | None = None
+    """If a run used the set for validation, the fingerprint of that run's dataset."""
 
     def prepare(self, images: Images) -> Images:
-        """The images as the model is to see them."""
+        """Return the images as the model is to see them."""
         if self.detect:
             return self.detect(images)
         if self.image_size:
@@ -70,20 +85,26 @@ class EvalModel:
     batch_size: int
     centres: Centres | None = None
     normalised: bool = True
-    """Classes are ranked by cosine; if not, by dot product, as plain softmax trains them."""
+    """Whether classes are ranked by cosine. Plain softmax ranks them by dot product."""
     gallery: "EvalModel | None" = None
-    """Another model, for the gallery or the first image of each pair."""
+    """Another model, which embeds the gallery or the first image of each pair."""
     option: str = ""
-    """The option that named it, if it is not the main model."""
+    """The option that named this model, unless it is the main one."""
     device: TileDevice = HOST
     """Where all pairs are scored, and galleries and classes searched."""
+    threshold: float | None = None
+    """The cosine at which the user wants this model's error rates."""
+    mirror: bool = True
+    """Whether a feature includes the mirror image's embedding."""
+    repeats: bool = False
+    """Whether an earlier pass has already warned of the set's images and counted its groups."""
 
     @property
     def enrolling(self) -> "EvalModel":
         return self.gallery or self
 
     def own_range(self, count: int) -> range:
-        """This rank's run of `count` items."""
+        """Return the consecutive items, of `count` in all, that this rank works on."""
         rank, size = self.context.rank, self.context.size
         return range(count * rank // size, count * (rank + 1) // size)
 
@@ -107,53 +128,99 @@ class EvalModel:
             self.context.beat()
 
 
-class Score(Protocol):
-    """The result on one set. `str` gives it as one line."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Score(ABC):
+    """The result on one set. `str` gives it as one line, for a run's log."""
+
+    shown_in_training: ClassVar[bool] = False
+    """Whether a run's `report.html` shows the charts and pictures of `scored_pairs`."""
+
+    health: Health
+    left_out: Sequence[str] = ()
+    """The images that are in no figure, each with the reason."""
+    groups: Sequence[GroupErrors] = ()
+    """Only a protocol that cannot list its pairs has to count its groups itself."""
 
     @property
+    @abstractmethod
     def headline(self) -> float:
         """The one figure that ranks checkpoints; higher is better."""
 
+    @abstractmethod
     def summary(self) -> dict[str, float]:
-        """The figures, by name."""
+        """Return the values that a run logs. They need no intervals, and so are quick."""
 
+    @abstractmethod
     def details(self) -> dict[str, Any]:
-        """The summary and whatever else `eval` prints, as JSON values."""
+        """Return the protocol's own fields of `eval --json`. No other code reads them."""
 
-    def estimates(self) -> dict[str, Estimate]:
-        """The figures that have an interval. The first is the one that compares two models."""
+    @abstractmethod
+    def figures(self) -> list[Figure]:
+        """Return the figures with their intervals, in the order in which they are shown."""
 
+    @abstractmethod
+    def sizes(self) -> list[str]:
+        """Describe the size of the set, in phrases such as "6,000 pairs"."""
 
-@runtime_checkable
-class PairScore(Score, Protocol):
-    """A score that is made of pairs of `images`."""
+    def facts(self) -> list[tuple[str, str]]:
+        """Return further lines for the terminal, each as a title and a text."""
+        return [("Left out", f"{len(self.left_out):,} images")] if self.left_out else []
 
     @property
-    def trials(self) -> "Trials": ...
+    def deciding_figure(self) -> str | None:
+        """The key of the figure that compares two models. None means the first figure."""
+        return None
 
-    @property
-    def images(self) -> Images: ...
-
-
-@dataclass(frozen=True)
-class Result:
-    """What `eval` found on one set."""
-
-    name: str
-    score: Score
-    details: dict[str, Any]
-    """The set's JSON."""
-    against: Score | None = None
+    @cached_property
+    def scored_pairs(self) -> ScoredPairs | None:
+        return None
 
 
-class EvaluationSet(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class EvaluationSet(ABC):
     """A set that has been opened and checked."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    images: Images
+    options: SetOptions
 
     @property
-    def image_count(self) -> int: ...
+    def image_count(self) -> int:
+        """How many images one pass embeds, at most."""
+        return len(self.images)
 
+    @cached_property
+    def groups(self) -> Groups | None:
+        return self.options.groups.of(self.images) if self.options.groups else None
+
+    def for_head(self, checkpoint: Path, manifest: Manifest) -> "EvaluationSet":
+        """Return the set with the class ids of this checkpoint's head, if it needs them."""
+        return self
+
+    @abstractmethod
     def score(self, model: EvalModel) -> Score | None:
-        """All ranks call this together. Rank 0 gets the score."""
+        """All ranks call this together. Rank 0 gets the score, and the others None."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Protocol:
+    """One kind of set, and how it is scored."""
+
+    description: str
+    """It completes the sentence "this set is ..." in messages."""
+    open: Callable[[str, Path, SetOptions], EvaluationSet]
+    """Takes the set's name and path, and refuses whatever would fail during scoring."""
+    recognises: Callable[[Path, SourceOptions], bool] = lambda path, reading: False
+    options: frozenset[str] = frozenset()
+    """The options of `eval` that have an effect on such a set. See `Request.check`."""
+    source_options: tuple[str, ...] = ("max_missing",)
+    """The fields of `SourceOptions` that it uses, beside those that its source's reader takes."""
+    labelled: bool = False
+    """Whether the set is a source of labelled images, which `open_images` opens."""
+    needs_head: bool = False
+    uses_device: bool = False
+    """Whether it multiplies tiles on `EvalModel.device`."""
+    read_pairs: Callable[[Path, SourceOptions], Pairs] | None = None
+    """Reads the pairs of a set that lists them."""
+    own_gallery: "Protocol | None" = None
+    """The protocol that applies instead when `--gallery` names the set itself."""

@@ -12,7 +12,6 @@ import numpy as np
 from oneflow_face.config.json_file import read_saved
 from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import LaunchSettings, ValidationSettings
-from oneflow_face.data.datasets.class_names import labelled_for
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import Source, check_options, find_source
 from oneflow_face.data.formats.dataset_folder import NAME_MAP
@@ -20,12 +19,18 @@ from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.interface import AGAINST, EvalModel, EvaluationSet, SetOptions
-from oneflow_face.evaluation.protocols.classification import LabelledSet
-from oneflow_face.evaluation.request import SEARCHES, Request
-from oneflow_face.evaluation.results import make_result, write_outputs
+from oneflow_face.evaluation.features import remembering
+from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Protocol, SetOptions
+from oneflow_face.evaluation.protocols.all_pairs import ALL_PAIRS
+from oneflow_face.evaluation.protocols.registry import protocol_of
+from oneflow_face.evaluation.report.page import write_report
+from oneflow_face.evaluation.report.plot import plot_roc
+from oneflow_face.evaluation.report.scores import write_scores
+from oneflow_face.evaluation.report.text import describe
+from oneflow_face.evaluation.request import Request
+from oneflow_face.evaluation.results import Comparison, Measured, Result
 from oneflow_face.evaluation.stats.groups import Groups, GroupTable
-from oneflow_face.evaluation.validation import Kind, find_sets, kind_of, open_set, set_in
+from oneflow_face.evaluation.validation import find_sets, set_in
 from oneflow_face.inference.detector import DetectedImages, Detector, open_detector, report_faces
 from oneflow_face.inference.embed import finite
 from oneflow_face.inference.model import Model, open_model
@@ -44,9 +49,7 @@ from oneflow_face.weights.open import (
 
 log = logging.getLogger(__name__)
 
-_LABELLED = {Kind.ALL_PAIRS, Kind.TOP_1, Kind.SEARCH}
-"""The sets that are sources of labelled images."""
-_TILED = {Kind.ALL_PAIRS, Kind.TOP_1, *SEARCHES}
+_AGAINST = "--against"
 
 
 class EvalSettings(LaunchSettings, ValidationSettings):
@@ -54,8 +57,17 @@ class EvalSettings(LaunchSettings, ValidationSettings):
 
 
 @dataclass(frozen=True)
+class _FoundSets:
+    paths: dict[str, Path]
+    gallery: Path | None
+    val_protocol: str
+    are_the_runs_own: bool
+    """Whether the model's run had all of these sets as its `val_targets`."""
+
+
+@dataclass(frozen=True)
 class _Opened:
-    """A model, with its head if a set needs one."""
+    """A model that has been opened. It has its head's checkpoint if a set needs the centres."""
 
     path: Path
     model: Model
@@ -65,9 +77,12 @@ class _Opened:
     def on_rank(
         self, context: RankContext, batch_size: int, advance: Advance, device: TileDevice
     ) -> EvalModel:
+        # The model of --against makes only one pass over a set.
+        network = self.model.embed if self.option == _AGAINST else remembering(self.model.embed)
+
         def embed(images: np.ndarray) -> np.ndarray:
             advance(len(images) * context.size)  # This rank's progress stands for that of all.
-            embeddings = self.model.embed(images)
+            embeddings = network(images)
             with np.errstate(over="ignore"):
                 finite(np.linalg.norm(embeddings, axis=1))
             return embeddings
@@ -77,97 +92,160 @@ class _Opened:
         )
         if not self.head:
             return model
-        normalised = loss_named(self.head[1].settings["loss"]).normalised
-        centres = partial(_read_centres, *self.head, context)
+        checkpoint, manifest = self.head
+        centres = partial(_read_centres, checkpoint, manifest, context)
+        normalised = loss_named(manifest.settings["loss"]).normalised
         return replace(model, centres=centres, normalised=normalised)
-
-    def labelled(self, each: EvaluationSet) -> EvaluationSet:
-        """The set, with this head's class ids if it has any."""
-        if not (self.head and isinstance(each, LabelledSet)):
-            return each
-        return replace(each, dataset=labelled_for(*self.head, each.dataset))
 
 
 @dataclass(frozen=True)
 class _Task:
-    """A set, as each of the compared models sees it."""
-
+    protocol: Protocol
     views: list[EvaluationSet]
+    """The set as each of the compared models sees it, which is with its own head's class ids."""
     groups: Groups | None
-    """Unless the set counts its groups itself."""
     detected: list[DetectedImages]
-    images: Images | None
-    """Unless they are parts, which are scored by top-1."""
+
+    @property
+    def has_thresholds(self) -> bool:
+        return "--threshold" in self.protocol.options
 
 
 def evaluate(
     settings: EvalSettings, context: RankContext, arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Score the model of a `Request` on `val_targets`, or else on the sets of its run."""
+    """Score the model of a `Request` on `val_targets`, or else on the sets of its run.
+
+    Rank 0 returns each set's JSON under `sets`, and the terminal's tables under `tables`.
+    """
     request = Request(**arguments)
     chosen = _choose_together(request.model, context)
-    settings, paths, gallery = _find_sets(settings, chosen.path, request)
-    kinds = {
-        name: kind_of(path, settings.val_protocol, gallery, request.reading)
-        for name, path in paths.items()
+    found = _find_sets(settings, chosen.path, request)
+    protocols = {
+        name: protocol_of(
+            path, reading=request.reading, val_protocol=found.val_protocol, gallery=found.gallery
+        )
+        for name, path in found.paths.items()
     }
-    request.check(kinds)
-    sources = _sources(request, kinds, paths, gallery)
-    options = SetOptions(
-        threshold=request.threshold,
-        groups=GroupTable(Path(request.groups).expanduser()) if request.groups else None,
-        reading=request.reading,
-        gallery=gallery,
+    request.check(protocols)
+    sources = _sources(request, protocols, found)
+    groups = GroupTable(Path(request.groups).expanduser()) if request.groups else None
+    needs_head = any(each.needs_head for each in protocols.values())
+    compared, enrolling = _open_models(request, chosen, context, needs_head)
+    detector = (
+        open_detector(request.detector, request.device, context.local_rank)
+        if request.detector
+        else None
     )
-    compared, enrolling = _open_models(request, chosen, context, Kind.TOP_1 in kinds.values())
-    detector = None
-    if request.detector:
-        detector = open_detector(request.detector, request.device, context.local_rank)
-    tasks = {}
-    for name, kind in kinds.items():
-        own = replace(options, fars=request.fpirs if kind in SEARCHES else request.fars)
-        tasks[name] = _open_task(name, paths[name], kind, settings, own, compared, detector)
+    heads = [each.head[1] for each in compared if each.head]
+    options = SetOptions(
+        image_size=compared[0].model.image_size,
+        num_classes=min((head.num_classes for head in heads), default=None),
+        folds=settings.nrof_folds,
+        fars=request.fars,
+        fpirs=request.fpirs,
+        groups=groups,
+        reading=request.reading,
+        gallery=found.gallery,
+        same_labels=request.same_labels,
+        validated_on=heads[0].fingerprint if heads and found.are_the_runs_own else None,
+    )
+    tasks = [
+        _open_task(name, path, protocols[name], options, compared, detector)
+        for name, path in found.paths.items()
+    ]
     models_read = [each.path for each in (*compared, enrolling) if each]
-    request.prepare_outputs(_inputs(request, models_read, paths, sources, tasks))
-    device = HOST
-    if _TILED.intersection(kinds.values()):
-        device = open_tile_device(request.device, context.local_rank)
+    request.prepare_outputs(_inputs(request, models_read, found.paths, sources, tasks))
+    uses_device = any(each.uses_device for each in protocols.values())
+    device = open_tile_device(request.device, context.local_rank) if uses_device else HOST
 
-    # Every image is embedded with its mirror image, and for all pairs by the gallery's model too.
-    images = sum(
-        task.views[0].image_count * (2 if enrolling and kinds[name] is Kind.ALL_PAIRS else 1)
-        for name, task in tasks.items()
+    # Each model embeds an image and its mirror image, and the unmirrored pass adds one view. On all
+    # pairs, the gallery's model embeds every image as well.
+    views = sum(
+        task.views[0].image_count
+        * (2 * len(compared) + task.has_thresholds)
+        * (2 if enrolling and task.protocol is ALL_PAIRS else 1)
+        for task in tasks
     )
     results = []
-    with progress("Embedding", 2 * images * len(compared)) as advance:
-        place = context, settings.val_batch_size, advance, device
-        second = enrolling.on_rank(*place) if enrolling else None
-        models = [replace(each.on_rank(*place), gallery=second) for each in compared]
-        for name, task in tasks.items():
-            scores = [view.score(model) for view, model in zip(task.views, models, strict=True)]
-            facts = {"step": chosen.step} | _count_faces(task.detected, context)
-            if scores[0]:
-                other = scores[1] if request.against else None
-                results.append(make_result(name, scores[0], other, request, task.groups, facts))
+    with progress("Embedding", views) as advance:
+        on_rank = partial(
+            _Opened.on_rank,
+            context=context,
+            batch_size=settings.val_batch_size,
+            advance=advance,
+            device=device,
+        )
+        for task in tasks:
+            gallery = on_rank(enrolling) if enrolling else None
+            models = [replace(on_rank(each), gallery=gallery) for each in compared]
+            if result := _score(task, models, request, chosen.step):
+                results.append(result)
     if results:
-        write_outputs(request, results)
-    return {result.name: result.details for result in results}
+        _write_outputs(request, results, protocols)
+    return {
+        "sets": {result.name: result.to_json() for result in results},
+        "tables": [table for result in results for table in describe(result)],
+    }
+
+
+def _score(
+    task: _Task, models: Sequence[EvalModel], request: Request, step: int | None
+) -> Result | None:
+    """Make every pass over one set. All ranks call this together, and rank 0 gets the result."""
+
+    def measure(which: int, threshold: float | None, **changes: Any) -> Measured | None:
+        model = models[which]
+        gallery = model.gallery and replace(model.gallery, **changes)
+        model = replace(model, gallery=gallery, threshold=threshold, **changes)
+        score = task.views[which].score(model)
+        return Measured(score, threshold) if score else None
+
+    threshold = request.threshold
+    ours = measure(0, threshold)
+    unmirrored = measure(0, threshold, mirror=False, repeats=True) if task.has_thresholds else None
+    theirs = measure(1, request.other_threshold, repeats=True) if request.against else None
+    face_counts = _count_faces(task.detected, models[0].context)
+    if ours is None:
+        return None
+    groups, pairs = ours.score.groups, ours.score.scored_pairs
+    if task.groups and pairs and threshold is not None and not groups:
+        groups = pairs.by_group(task.groups, threshold)
+    return Result(
+        name=task.views[0].name,
+        measured=ours,
+        unmirrored=unmirrored,
+        against=Comparison(request.against, ours, theirs) if request.against and theirs else None,
+        groups=groups,
+        step=step,
+        gallery_model=request.gallery_model,
+        face_counts=face_counts,
+    )
+
+
+def _write_outputs(
+    request: Request, results: Sequence[Result], protocols: Mapping[str, Protocol]
+) -> None:
+    if request.plot:
+        plotted = [each for each in results if "--plot" in protocols[each.name].options]
+        plot_roc(Path(request.plot), plotted)
+    if request.scores:
+        write_scores(Path(request.scores), results)
+    if request.report:
+        write_report(Path(request.report), request.model, results)
+    for path in request.outputs.values():
+        log.info("Wrote %s", path)
 
 
 def _sources(
-    request: Request, kinds: Mapping[str, Kind], paths: Mapping[str, Path], gallery: Path | None
+    request: Request, protocols: Mapping[str, Protocol], found: _FoundSets
 ) -> list[Source]:
     """Find the sets that are sources of images, and refuse a source option that no set takes."""
-    labelled = [path for name, path in paths.items() if kinds[name] in _LABELLED]
-    searched = Kind.SEARCH in kinds.values()
-    labelled += [gallery] if gallery and searched else []
+    labelled = [path for name, path in found.paths.items() if protocols[name].labelled]
+    labelled += [found.gallery] if found.gallery and labelled else []
     sources = [find_source(path, request.reading) for path in labelled]
-    used = {
-        "max_missing": bool(set(kinds.values()) - {Kind.IJB, Kind.IJB_SEARCH}),
-        "root": Kind.PAIR_LIST in kinds.values(),
-        "shared_names": searched,
-    }
-    check_options(sources, request.reading, also_used=[name for name in used if used[name]])
+    used = [name for protocol in protocols.values() for name in protocol.source_options]
+    check_options(sources, request.reading, also_used=used)
     return sources
 
 
@@ -176,9 +254,9 @@ def _inputs(
     models: Sequence[Path],
     paths: Mapping[str, Path],
     sources: Sequence[Source],
-    tasks: Mapping[str, _Task],
+    tasks: Sequence[_Task],
 ) -> Iterator[str | Path | None]:
-    """Every file that the command reads, and that has a name like one of its results."""
+    """Yield every file that the command reads and that an output could be named like."""
     yield from (request.groups, request.detector, request.reading.landmarks)
     for model in models:
         yield from (*model_files(model), run_files.run_of(model) / NAME_MAP)
@@ -190,7 +268,7 @@ def _inputs(
     if request.plot:
         # A list of pairs locates an image by its file. A source names it below its root.
         roots = [Path(request.reading.root or source.folder) for source in sources]
-        for images in filter(None, (task.images for task in tasks.values())):
+        for images in (task.views[0].images for task in tasks if not task.protocol.needs_head):
             for row in range(len(images)):
                 yield images.locate(row)
                 yield from (root / images.name(row) for root in roots)
@@ -199,8 +277,7 @@ def _inputs(
 def _open_models(
     request: Request, chosen: Chosen, context: RankContext, needs_head: bool
 ) -> tuple[list[_Opened], _Opened | None]:
-    """The model and any that it is compared with, and the gallery's."""
-    place = request.device, context.local_rank
+    """Return the model with any that it is compared with, and the gallery's model."""
 
     def other(option: str, name: str, needs_head: bool) -> _Opened:
         path = _choose_together(name, context).path
@@ -211,16 +288,18 @@ def _open_models(
                 "Add --other-bgr or --other-rgb."
             )
         try:
-            model = open_model(request.other_source(name).at(path), *place)
+            model = open_model(
+                request.other_source(name).at(path), request.device, context.local_rank
+            )
         except UserError as error:
             raise UserError(f"{option}: {error}") from error
         return _Opened(path, model, head, option)
 
     head = _head_of(chosen.path) if needs_head else None
-    first = open_model(request.model_source.at(chosen.path), *place)
+    first = open_model(request.model_source.at(chosen.path), request.device, context.local_rank)
     compared = [_Opened(chosen.path, first, head)]
     if request.against:
-        compared.append(other(AGAINST, request.against, needs_head))
+        compared.append(other(_AGAINST, request.against, needs_head))
     if not request.gallery_model:
         return compared, None
     enrolling = other("--gallery-model", request.gallery_model, needs_head=False)
@@ -237,8 +316,7 @@ def _open_models(
 def _open_task(
     name: str,
     path: Path,
-    kind: Kind,
-    settings: EvalSettings,
+    protocol: Protocol,
     options: SetOptions,
     compared: list[_Opened],
     detector: Detector | None,
@@ -250,42 +328,38 @@ def _open_task(
         detected.append(DetectedImages(images, detector))
         return detected[-1]
 
-    classes = min((each.head[1].num_classes for each in compared if each.head), default=None)
-    size = compared[0].model.image_size
-    options = replace(options, detect=detect if detector else None)
-    opened: Any = open_set(name, path, kind, settings, size, classes, options)
-    groups, other = None, opened
-    if kind is Kind.ALL_PAIRS:
-        other = replace(opened, groups=None)
-    elif options.groups and kind not in (Kind.PAIR_SET, Kind.TOP_1):
-        groups = options.groups.of(getattr(opened.images, "probes", opened.images))
-    views = [each.labelled(view) for each, view in zip(compared, (opened, other), strict=False)]
-    return _Task(views, groups, detected, getattr(opened, "images", None))
+    options = replace(
+        options,
+        detect=detect if detector else None,
+        groups=options.groups if "--groups" in protocol.options else None,
+    )
+    opened = protocol.open(name, path, options)
+    views = [opened.for_head(*each.head) if each.head else opened for each in compared]
+    return _Task(protocol, views, opened.groups, detected)
 
 
 def _count_faces(detected: list[DetectedImages], context: RankContext) -> dict[str, int]:
-    """Over all ranks, of which several may have loaded the same photo."""
+    """Count the photos with no face or several, each once, although two ranks may load it."""
     counts = [0, 0]
     for images in detected:
         for at, rows in enumerate((images.no_face, images.several_faces)):
             counts[at] += len(set().union(*context.group.all_gather_object(list(rows))))
-    return report_faces(*counts) if detected and context.rank == 0 else {}
+    return (
+        report_faces(no_face=counts[0], several_faces=counts[1])
+        if detected and context.rank == 0
+        else {}
+    )
 
 
 def _choose_together(model: str, context: RankContext) -> Chosen:
-    """Rank 0 chooses, as a run that is still training may save between two ranks' looks."""
+    """Choose on rank 0 and broadcast, since a run that is training may save a newer checkpoint."""
     own = choose_model(model) if context.rank == 0 else None
     path, step = context.group.broadcast_object(own and (str(own.path), own.step))
     return Chosen(Path(path), step)
 
 
-def _find_sets(
-    settings: EvalSettings, model: Path, request: Request
-) -> tuple[EvalSettings, dict[str, Path], Path | None]:
-    """The settings with the run's protocol, the sets' paths, and the gallery's.
-
-    Where no set is named, those of the model's run are taken.
-    """
+def _find_sets(settings: ValidationSettings, model: Path, request: Request) -> _FoundSets:
+    """Find the sets that the user named or, if there are none, the sets of the model's run."""
     try:
         run, saved = _run_of(model)
     except UserError as error:
@@ -298,17 +372,20 @@ def _find_sets(
     targets = targets or [_locate(name, folders) for name in saved.get("val_targets", [])]
     if not targets:
         raise UserError(f"{model} has no validation sets of its own. Name a set after the model.")
-    protocol = request.protocol or saved.get("val_protocol", "auto")
-    settings, gallery = settings.changed(val_targets=targets, val_protocol=protocol), None
-    folder = next(iter(folders), None)
+    folder, gallery = next(iter(folders), None), None
     if request.gallery:
         only = settings.changed(val_targets=[_locate(request.gallery, folders, typed=True)])
         (gallery,) = find_sets(only, folder).values()
-    return settings, find_sets(settings, folder), gallery
+    return _FoundSets(
+        paths=find_sets(settings.changed(val_targets=targets), folder),
+        gallery=gallery,
+        val_protocol=request.protocol or saved.get("val_protocol", "auto"),
+        are_the_runs_own=set(settings.val_targets) <= set(saved.get("val_targets", [])),
+    )
 
 
 def _validation_folders(run: Path, saved: Mapping[str, Any]) -> list[Path]:
-    """The folders that the run's sets may be in."""
+    """List the folders that the run's sets may be in."""
     if given := saved.get("val_dataset_dir"):
         root = Path(given).expanduser()
     elif data := saved.get("ofrecord_path"):
@@ -321,7 +398,7 @@ def _validation_folders(run: Path, saved: Mapping[str, Any]) -> list[Path]:
 
 
 def _locate(name: str, folders: Sequence[Path], *, typed: bool = False) -> str:
-    """A name that `find_sets` takes for the one set that is meant. Two such sets are refused.
+    """Return a name by which `find_sets` finds the set, and refuse a name that fits two sets.
 
     A name that was `typed` may also be a path from the current folder.
     """
@@ -340,11 +417,11 @@ def _locate(name: str, folders: Sequence[Path], *, typed: bool = False) -> str:
 
 
 def _run_of(model: Path) -> tuple[Path, dict[str, Any]]:
-    """The run folder and its saved settings, which are empty if there is none."""
+    """Return the model's run folder and saved settings. A model without a run has no settings."""
     for run in [model, *model.absolute().parents][:4]:
         config = run / run_files.CONFIG
         saved = read_saved(config) if config.is_file() else {}
-        if "val_targets" in saved:  # Or else it is another program's.
+        if "val_targets" in saved:  # A config without this key is another program's.
             return run, saved
     return model, {}
 
@@ -369,7 +446,7 @@ def _head_of(model: Path) -> tuple[Path, Manifest]:
 def _read_centres(
     checkpoint: Path, manifest: Manifest, context: RankContext
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """This rank's shard, a file at a time."""
+    """Yield the centres of this rank's shard, a file at a time."""
     shard = shard_of(manifest.num_classes, context.rank, context.size)
     for first, rows in read_rows(checkpoint, manifest, shard.start, shard.stop):
         yield first, to_float32(rows["centres"])

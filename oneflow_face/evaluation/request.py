@@ -8,15 +8,13 @@ from typing import Any
 
 from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.validation import Kind
+from oneflow_face.evaluation.interface import Protocol
+from oneflow_face.evaluation.protocols.all_pairs import ALL_PAIRS
 from oneflow_face.system.destination import check_destination, check_not_input
 from oneflow_face.weights.source import OTHER_MODEL_OPTIONS, ModelSource
 
 log = logging.getLogger(__name__)
 
-SEARCHES = {Kind.SEARCH, Kind.IJB_SEARCH, Kind.TINYFACE}
-_FOLDED = {Kind.PAIR_SET, Kind.NAMED_PAIR_SET, Kind.PAIR_LIST}
-_VERIFICATION = {*_FOLDED, Kind.ALL_PAIRS, Kind.IJB}
 _FOLDS = 10
 _SUFFIXES = {
     "--plot": (".png", ".svg", ".pdf"),
@@ -27,13 +25,14 @@ _SUFFIXES = {
 
 @dataclass(frozen=True)
 class Request:
-    """JSON values, as it travels to the ranks."""
+    """The options of `eval`. They are JSON values, because they travel to the ranks."""
 
     model: str
     network: str | None = None
     bgr: bool | None = None
     device: str = "auto"
     protocol: str | None = None
+    same_labels: bool = False
     folds: int = _FOLDS
     fars: Sequence[float] = ()
     fpirs: Sequence[float] = ()
@@ -69,9 +68,9 @@ class Request:
         return {option: Path(name) for option, name in named.items() if name}
 
     def check_alone(self, overwrite: bool) -> None:
-        """What can be refused before any rank starts."""
+        """Refuse what is wrong whatever the sets are, before any rank starts."""
         for key, value in asdict(self).items():
-            if value == "" and key != "model":  # As from a script's variable that is not set.
+            if value == "" and key != "model":  # A script's variable may be unset.
                 raise UserError(f"--{key.replace('_', '-')} is empty. Fill it in, or leave it out.")
         self._check_thresholds()
         if self.groups and self.threshold is None:
@@ -118,30 +117,29 @@ class Request:
         for path in self.outputs.values():
             path.parent.mkdir(parents=True, exist_ok=True)
 
-    def check(self, kinds: Mapping[str, Kind]) -> None:
+    def check(self, protocols: Mapping[str, Protocol]) -> None:
         """Refuse an option that no set has a use for, and say which sets it passes over."""
-        but_top_1, labelled = set(Kind) - {Kind.TOP_1}, "Add `--protocol all-pairs`"
-        photos = but_top_1 - {Kind.IJB, Kind.IJB_SEARCH}
         uses = {
-            "--plot": (self.plot, _VERIFICATION, "a ROC curve"),
-            "--fpir": (self.fpirs, SEARCHES, "a gallery"),
-            "--threshold": (self.threshold is not None, but_top_1, "pairs"),
-            "--scores": (self.scores, but_top_1, "pairs"),
-            "--groups": (self.groups, but_top_1 - {Kind.PAIR_SET}, "pairs with names"),
-            "--gallery-model": (self.gallery_model, but_top_1, "pairs"),
-            "--detector": (self.detector, photos, "photos that come without landmarks or classes"),
-            "--protocol all-pairs": (self.protocol == "all-pairs", {Kind.ALL_PAIRS}, "labels"),
-            "--folds": (self.folds != _FOLDS, _FOLDED, "listed pairs"),
-            "--far": (self.fars, _VERIFICATION, "pairs (for a gallery, there is --fpir)"),
+            "--plot": (self.plot, "a ROC curve"),
+            "--fpir": (self.fpirs, "a gallery"),
+            "--threshold": (self.threshold is not None, "pairs"),
+            "--scores": (self.scores, "pairs"),
+            "--groups": (self.groups, "pairs with names"),
+            "--gallery-model": (self.gallery_model, "pairs"),
+            "--detector": (self.detector, "photos that come without landmarks or classes"),
+            "--protocol all-pairs": (self.protocol == "all-pairs", "labels"),
+            "--same-labels": (self.same_labels, "a set for top-1"),
+            "--folds": (self.folds != _FOLDS, "listed pairs"),
+            "--far": (self.fars, "pairs (for a gallery, there is --fpir)"),
         }
-        for option, (given, served, needs) in uses.items():
-            others = [name for name, kind in kinds.items() if kind not in served] if given else []
-            for name in others:
-                cause = f"{option} needs {needs}, and {name} is {kinds[name].value}"
-                top_1 = kinds[name] is Kind.TOP_1 and Kind.ALL_PAIRS in served
-                # Scripts may pass these with any set, so they only get a warning.
-                allowed = option == "--folds" or (top_1 and option == "--far")
-                if len(others) == len(kinds) and not allowed:
-                    advice = f"{labelled}, or leave" if top_1 else "Leave"
+        for option, (given, needs) in uses.items():
+            idle = {name: each for name, each in protocols.items() if option not in each.options}
+            for name, protocol in idle.items() if given else ():
+                cause = f"{option} needs {needs}, and {name} is {protocol.description}"
+                by_all_pairs = protocol.needs_head and option in ALL_PAIRS.options
+                # Scripts may pass these two with any set, so they only get a warning.
+                allowed = option == "--folds" or (by_all_pairs and option == "--far")
+                if len(idle) == len(protocols) and not allowed:
+                    advice = "Add `--protocol all-pairs`, or leave" if by_all_pairs else "Leave"
                     raise UserError(f"{cause}. {advice} out {option}.")
                 log.warning("%s, so it is not used there.", cause)

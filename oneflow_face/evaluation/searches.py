@@ -4,21 +4,25 @@ A probe's mates are its person's entries in the gallery. Its rank is 1 plus the 
 entries that score at least as high as its best mate, so that a tie is no success.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.distributed.group import Group
-from oneflow_face.evaluation.features import Health, gather_rows
+from oneflow_face.evaluation.arrays import gather_rows
+from oneflow_face.evaluation.charts import cmc_chart, histogram_chart, roc_chart
+from oneflow_face.evaluation.interface import Score
+from oneflow_face.evaluation.scored_pairs import Card, ScoredPairs
 from oneflow_face.evaluation.stats import intervals, rates
-from oneflow_face.evaluation.stats.intervals import Estimate
+from oneflow_face.evaluation.stats.figures import Figure
 from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.inference.search import Nearest, Pairs, Search
 from oneflow_face.inference.tile_device import HOST, TileDevice
+from oneflow_face.pages.charts import Chart
 
 DEFAULT_FPIRS = (1e-2, 1e-1)
 RANKS = (1, 5)
@@ -27,12 +31,12 @@ DEEPEST_RANK = 20
 Block = tuple[np.ndarray, np.ndarray]
 """Rising rows of the set's images, and their unit features."""
 Copies = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""Which of these (probe's row, mate's row) are one and the same picture."""
+"""Takes the rows of probes and of their mates, and marks the pairs that are the same picture."""
 
 
 @dataclass(frozen=True, eq=False)
 class Searches:
-    """An item for each search. Where there is no such entry, its row is -1 and its cosine -inf."""
+    """Each array has an item for each search. A missing entry has row -1 and cosine -inf."""
 
     probes: np.ndarray
     mates: np.ndarray
@@ -41,16 +45,21 @@ class Searches:
     """The best entry of another person."""
     impostor_cosines: np.ndarray
     ranks: np.ndarray
-    """Any beyond `DEEPEST_RANK` is given as the one after it."""
+    """A rank beyond `DEEPEST_RANK` is given as `DEEPEST_RANK + 1`."""
 
     @property
     def enrolled(self) -> np.ndarray:
         return self.mates >= 0
 
+    def cmc(self) -> np.ndarray:
+        """Return the shares of enrolled probes that are found within rank 1, 2 and so on."""
+        ranks = self.ranks[self.enrolled]
+        return np.bincount(ranks, minlength=DEEPEST_RANK + 2)[1:-1].cumsum() / len(ranks)
+
     @classmethod
     def joined(cls, parts: Sequence["Searches"]) -> "Searches":
         names = [field.name for field in fields(cls)]
-        return cls(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
+        return cls(**{name: np.concatenate([vars(part)[name] for part in parts]) for name in names})
 
 
 def search_gallery(
@@ -97,7 +106,7 @@ def search_gallery(
 
 
 def _joined(blocks: Iterable[Block], least: int) -> Iterator[Block]:
-    """Small blocks joined until they have `least` rows, which makes their product efficient."""
+    """Join small blocks until they have `least` rows, which makes their product efficient."""
     waiting: list[Block] = []
 
     def flush() -> Block:
@@ -122,34 +131,72 @@ def _merge_ranks(nearest: Nearest, group: Group) -> None:
         nearest.merge(Pairs(queries, rows[theirs].ravel(), scores[theirs].ravel()))
 
 
-@dataclass(frozen=True, eq=False)
-class IdentificationScore:
-    rate_names: ClassVar[tuple[str, str]] = ("fpir", "fnir")
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScoredSearches(ScoredPairs):
+    """Each probe is paired with its best mate or, if it is not enrolled, with its best impostor."""
+
+    rate_names = ("fpir", "fnir")
+    grouped_sides = 1
 
     searches: Searches
+
+    def charts(
+        self, models: Mapping[str, "ScoredSearches"], threshold: float | None
+    ) -> list[Chart]:
+        charts = [cmc_chart({name: each.searches.cmc() for name, each in models.items()})]
+        if impostors := self.trials.non_matches.count:
+            curves = {name: each.trials.roc() for name, each in models.items()}
+            charts.append(roc_chart(curves, impostors, "Found first (1 - FNIR)", "FPIR"))
+        return [*charts, histogram_chart(self.trials, ("found first", "not enrolled"), threshold)]
+
+    def hardest(self, count: int, *, same: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+        """Every search gives its best mate and its best impostor, wherever it has them."""
+        found = self.searches
+        rows = found.mates if same else found.impostors
+        cosines = found.mate_cosines if same else found.impostor_cosines
+        order = np.argsort(cosines if same else -cosines, kind="stable")
+        order = order[rows[order] >= 0]
+        return found.probes[order[:count]], rows[order[:count]], cosines[order[:count]], len(order)
+
+    def cards(self, count: int) -> dict[str, list[Card]]:
+        found, misses = self.searches, list[Card]()
+        enrolled = np.flatnonzero(found.enrolled)
+        leads = found.mate_cosines[enrolled] - found.impostor_cosines[enrolled]
+        for at in enrolled[np.argsort(leads, kind="stable")[:count]]:
+            rank = found.ranks[at] if found.ranks[at] <= DEEPEST_RANK else f"over {DEEPEST_RANK}"
+            cosines = f"{found.mate_cosines[at]:.2f} against {found.impostor_cosines[at]:.2f}"
+            rows = found.probes[at], found.mates[at], found.impostors[at]
+            misses.append((rows, f"rank {rank}: {cosines}"))
+        return {
+            "Hardest searches: the probe, its mate and the best other entry": misses,
+            "Not enrolled, highest cosines: the probe and the entry that it found": self._cards(
+                count, same=False
+            ),
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IdentificationScore(Score):
+    searches: Searches
     images: Images
-    """Probes and gallery together, labelled by person."""
+    """The probes and the gallery together, labelled by person."""
     gallery: int
     """How many entries were searched."""
     fpirs: Sequence[float]
-    health: Health
-    left_out: Sequence[str] = ()
 
     @cached_property
-    def trials(self) -> Trials:
-        """A probe with its mate, or with its best rival if it is not enrolled.
-
-        A mate that is not first is missed at every threshold.
-        """
+    def scored_pairs(self) -> ScoredSearches:
         found, people = self.searches, self.images.labels[self.searches.probes]
+        # A mate that is not first is missed at every threshold.
         first = np.where(found.ranks == 1, found.mate_cosines, -np.inf)
         cosines = np.where(found.enrolled, first, found.impostor_cosines)
         rows = found.probes, np.where(found.enrolled, found.mates, found.impostors)
-        return Trials.listed(cosines, found.enrolled, rows=rows, people=(people, people))
+        trials = Trials.listed(cosines, found.enrolled, rows=rows, people=(people, people))
+        return ScoredSearches(trials, self.images, searches=found)
 
     @cached_property
     def notes(self) -> dict[str, str]:
-        """Why a figure has no number."""
+        """For each figure that has no value, the reason."""
         notes = {
             f"rank{rank}": f"the gallery has only {self.gallery} entries"
             for rank in RANKS[1:]
@@ -166,43 +213,42 @@ class IdentificationScore:
 
     @property
     def headline(self) -> float:
-        return float(self.cmc()[0])
+        return float(self.searches.cmc()[0])
 
-    def cmc(self) -> np.ndarray:
-        """The share of enrolled probes found within rank 1, 2 and so on."""
-        ranks = self.searches.ranks[self.searches.enrolled]
-        return np.bincount(ranks, minlength=DEEPEST_RANK + 1).cumsum()[1:][:DEEPEST_RANK] / len(
-            ranks
-        )
-
-    def estimates(self) -> dict[str, Estimate]:
-        found = self.searches
+    def figures(self) -> list[Figure]:
+        found, trials = self.searches, self.scored_pairs.trials
         ranks, people = (
             found.ranks[found.enrolled],
             self.images.labels[found.probes[found.enrolled]],
         )
-        estimates = {
-            f"rank{rank}": intervals.mean(ranks <= rank, people)
-            for rank in RANKS
-            if f"rank{rank}" not in self.notes
-        }
-        return estimates | {
-            _fnir(fpir): self.trials.tar_at(fpir).complement() for fpir in self._supported()
-        }
+        figures = [Figure(f"rank{rank}", intervals.mean(ranks <= rank, people)) for rank in RANKS]
+        figures += [
+            Figure(_fnir(fpir), trials.tar_at(fpir).complement(), trials.point_at(fpir).threshold)
+            for fpir in self._supported()
+        ]
+        missing = [Figure(key, note=note) for key, note in self.notes.items()]
+        return [figure for figure in figures if figure.key not in self.notes] + missing
 
     def summary(self) -> dict[str, float]:
-        figures = {name: estimate.value for name, estimate in self.estimates().items()}
-        return figures | self.health.summary()
+        values = {each.key: each.estimate.value for each in self.figures() if each.estimate}
+        return values | self.health.summary()
+
+    def sizes(self) -> list[str]:
+        return [
+            f"{len(np.unique(self.searches.probes)):,} probes",
+            f"{self.searches.enrolled.sum():,} enrolled",
+            f"a gallery of {self.gallery:,}",
+        ]
 
     def details(self) -> dict[str, Any]:
-        points = {fpir: self.trials.point_at(fpir) for fpir in self._supported()}
+        points = {fpir: self.scored_pairs.trials.point_at(fpir) for fpir in self._supported()}
         return {
             **self.summary(),
             "probes": len(np.unique(self.searches.probes)),
             "gallery": self.gallery,
             "enrolled": int(self.searches.enrolled.sum()),
             "not_enrolled": int((~self.searches.enrolled).sum()),
-            "cmc": self.cmc().tolist(),
+            "cmc": self.searches.cmc().tolist(),
             "search_points": {
                 f"{fpir:g}": {"fnir": 1 - at.tar, "fpir": at.far, "threshold": at.threshold}
                 for fpir, at in points.items()

@@ -1,10 +1,9 @@
 """Every pair of a set's features, scored in tiles, so that memory does not follow the pairs.
 
 Cosines are rounded up to steps of 2^-22, about the error of a float32 product, and each step has a
-counter. The bulk of the non-matches lies below any threshold that is asked for, so only their
-number is counted, and their shape is taken from the sample. What is left to do beside the product
-is then two comparisons for each pair. The counters lie on the device, and only the sample leaves
-it.
+counter. Most non-matches lie below a floor that is under every threshold of interest. They are
+counted together, and their distribution is taken from the sample. Beside the matrix product, a pair
+then costs two comparisons. The counters lie on the device, and only the sample leaves it.
 """
 
 import math
@@ -14,7 +13,7 @@ from itertools import islice
 
 import numpy as np
 
-from oneflow_face.evaluation.features import gather_rows
+from oneflow_face.evaluation.arrays import gather_rows
 from oneflow_face.evaluation.interface import EvalModel
 from oneflow_face.evaluation.stats.sampler import Sampler
 from oneflow_face.evaluation.stats.trials import Scores, Trials
@@ -23,7 +22,7 @@ from oneflow_face.inference.tile_device import DeviceArray, TileDevice
 _STEPS = 1 << 22
 _PILOT_PAIRS = 1 << 14
 _PILOT_MARGIN = 2.5
-"""Over the root of the pilot's size, at least five standard deviations of a share."""
+"""Divided by the root of the pilot's size, this is five standard deviations of a share or more."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +34,7 @@ class Embedded:
     first: np.ndarray
     """Unit float32 features, for the first image of a pair."""
     second: np.ndarray
-    """The same array, unless there are two models. Then both orders of a pair count."""
+    """The same array as `first`, unless there are two models. Then both orders of a pair count."""
 
     def __getitem__(self, which: np.ndarray) -> "Embedded":
         first = self.first[which]
@@ -49,16 +48,14 @@ class Embedded:
         return ordered // 2 if self.second is self.first else ordered
 
 
-def score_curve(
-    model: EvalModel, images: Embedded, far: float, threshold: float | None = None
-) -> Trials | None:
-    """Exact up to this FAR, at the equal error rate, and at the threshold.
+def score_curve(model: EvalModel, images: Embedded, far: float) -> Trials | None:
+    """Count all pairs, exactly up to this FAR, at the equal error rate and at `model.threshold`.
 
     All ranks call this together, and rank 0 gets the result.
     """
     group, matches = model.context.group, _scan(model, images, same=True)
     floor = group.broadcast_object(matches and _floor(images, matches, far))
-    floor = floor if threshold is None else min(floor, _step_below(threshold))
+    floor = floor if model.threshold is None else min(floor, _step_below(model.threshold))
     others = _scan(model, images, same=False, floor=floor)
     if group.broadcast_object(matches and others and not _reaches(others, matches, far, floor)):
         others = _scan(model, images, same=False)
@@ -66,14 +63,14 @@ def score_curve(
 
 
 def score_threshold(model: EvalModel, images: Embedded, threshold: float) -> Trials | None:
-    """As `score_curve`, but exact only from this threshold up."""
+    """Count all pairs as `score_curve` does, but exactly only from this threshold up."""
     matches = _scan(model, images, same=True)
     others = _scan(model, images, same=False, floor=_step_below(threshold))
     return Trials(matches, others) if matches and others else None
 
 
 def _floor(images: Embedded, matches: Scores, far: float) -> float:
-    """A cosine that is all but surely below the thresholds of that FAR and of equal errors."""
+    """Use a pilot sample to find a cosine below the thresholds of this FAR and of equal errors."""
     one, other = np.random.default_rng(0).integers(len(images.rows), size=(2, _PILOT_PAIRS))
     cosines = np.einsum("ij,ij->i", images.first[one], images.second[other])
     falling = np.sort(cosines[images.people[one] != images.people[other]])[::-1]
@@ -99,7 +96,7 @@ def _steps(cosines: np.ndarray) -> np.ndarray:
 def _scan(
     model: EvalModel, images: Embedded, *, same: bool, floor: float = -math.inf
 ) -> Scores | None:
-    """One kind of pair. Matches are negated on the way, so that the hardest are the highest."""
+    """Count the matches or the non-matches. Matches are negated, so the hardest are highest."""
     group, total, sign = model.context.group, images.pairs(same), -1 if same else 1
     device, side = model.device, min(group.all_gather_object(model.device.tile))
     sampler, counts = Sampler(total, device), device.put(np.zeros(2 * _STEPS + 1, np.int64))
@@ -120,7 +117,7 @@ def _scan(
     hardness, places, weights = sampler.sample()
     steps = _steps(sign * hardness)
     if rest := total - int(tallies[:, 1].sum()):
-        # The last entry takes what the sample cannot: all, if it has nothing below the floor.
+        # Spread the pairs below the floor as the sample is. If it has none, they lie on the floor.
         low = hardness <= floor
         ends = np.append(np.cumsum(weights[low]) * rest // max(weights[low].sum(), 1), rest)
         spread = np.append(steps[low], _steps(np.array(floor))), np.diff(ends, prepend=0)
@@ -133,7 +130,7 @@ def _scan(
 
 
 def _tiles(images: Embedded, same: bool, side: int) -> Iterator[tuple[slice, slice]]:
-    """The rows and columns of the tiles that may hold pairs of this kind."""
+    """Yield the rows and columns of the tiles that may hold pairs of this kind."""
     count, both_orders = len(images.rows), images.second is not images.first
     for top in range(0, count, side):
         for left in range(0 if both_orders else top, count, side):
@@ -150,7 +147,7 @@ def _share_people(images: Embedded, down: slice, across: slice) -> bool:
 def _hardness(
     images: Embedded, down: slice, across: slice, same: bool, device: TileDevice
 ) -> DeviceArray:
-    """A flat tile on the device, with -inf for all but the pairs of this kind."""
+    """Return a flat tile on the device, with -inf for all but the pairs of this kind."""
     tile = device.product(device.put(images.first[down]), device.put(images.second[across]))
     if same:
         tile *= -1
@@ -169,7 +166,7 @@ def _padded(images: Embedded, side: int) -> int:
 
 
 def _pairs_at(images: Embedded, places: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Places count through the tiles, each as if it were whole, and then through a tile's rows."""
+    """Find the images at these places, which count through whole tiles and then a tile's rows."""
     tile, inside = np.divmod(places, side * side)
     top, left = (side * each for each in np.divmod(tile, _padded(images, side) // side))
     down, across = np.divmod(inside, np.minimum(len(images.rows) - left, side))

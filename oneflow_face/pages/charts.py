@@ -1,4 +1,4 @@
-"""Line charts, which `figures.html` draws. Inside training matplotlib is too slow."""
+"""Line charts, which `figures.html` draws. Matplotlib is too slow to run inside training."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class Axis:
 def axis_over(
     low: float, high: float, label: Callable[[float], str] = short, *, exact: bool = False
 ) -> Axis:
-    """An axis with round ticks, widened to the outer ones unless it is `exact`."""
+    """Make an axis with round ticks. Unless it is `exact`, it is widened to the outer ticks."""
     if high - low < 1e-12:
         high = low + 1
     rough = (high - low) / 5
@@ -47,7 +47,7 @@ def axis_over(
 
 
 def rate_axis(lowest: float) -> Axis:
-    """For log10 of rates, from the power of ten below `lowest` up to 100%."""
+    """Make an axis for log10 of rates, from the power of ten below `lowest` up to 100%."""
     low = min(-1, math.floor(math.log10(lowest) + 1e-9))
 
     def label(exponent: float) -> str:
@@ -65,7 +65,7 @@ class Trace:
 
 
 def outline(counts: np.ndarray, edges: np.ndarray, name: str = "") -> Trace:
-    """A histogram, from what `np.histogram` gives."""
+    """Trace the outline of a histogram, from what `np.histogram` returns."""
     corners = zip(np.repeat(edges, 2)[1:-1], np.repeat(counts, 2), strict=True)
     return Trace(list(corners), name, filled=True)
 

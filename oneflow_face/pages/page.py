@@ -29,9 +29,9 @@ def write_page(
     like: Iterable[Path] | None = None,
     **values: object,
 ) -> None:
-    """`template` lies in the `templates` folder of `package`.
+    """Write a page from `template`, which lies in the `templates` folder of `package`.
 
-    A page with faces on it is private, or as open as the files that they came from, `like`.
+    A page with faces on it gets the permissions of the files in `like`, or else is private.
     """
     stamp = {"written": time.strftime("%Y-%m-%d at %H:%M:%S %Z")}
     page = _templates(package).get_template(template).render(values | stamp)
@@ -43,7 +43,7 @@ def write_page(
 
 
 def thumbnail(pixels: np.ndarray) -> str:
-    """An image's `src`. It is made from uint8 RGB, so that no file's metadata reaches the page."""
+    """Encode uint8 RGB as an image's `src`. No file's metadata reaches the page this way."""
     jpeg = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality=80)
     return _PICTURE + base64.b64encode(jpeg).decode()
 

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.protocols import all_pairs
 from oneflow_face.evaluation.protocols.all_pairs import open_all_pairs
 from oneflow_face.evaluation.stats import sampler
-from oneflow_face.evaluation.stats.groups import GroupTable
+from oneflow_face.evaluation.stats.groups import GroupTable, groups_json
 from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.inference.tile_device import NumpyDevice
 
@@ -90,8 +91,8 @@ def test_figures_equal_scikit_learns_and_intervals_do_not_depend_on_the_ranks(
     assert list(one.details()["operating_points"]) == ["0.0001", "0.001", "0.01", "0.1"]
     assert_equals_reference(one.details(), *every_pair(labels, features, old))
     assert three.points == one.points
-    for name, estimate in one.estimates().items():
-        assert three.estimates()[name].interval() == estimate.interval()
+    for ours, theirs in zip(one.figures(), three.figures(), strict=True):
+        assert theirs.estimate.interval() == ours.estimate.interval()
 
 
 def test_the_hardest_pairs_are_the_true_ones_with_their_own_images(device_with):
@@ -157,7 +158,7 @@ def test_equal_scores_are_all_rejected_and_do_not_pile_up(value):
     score = opened.score(model_of(np.full_like(features, value)))
     assert (score.summary()["tar_at_far_0.1"], score.summary()["eer"]) == (0, 0.5)
     assert len(score.trials.non_matches.cosines) < 2 * sampler.KEPT
-    json.dumps([each.interval() for each in score.estimates().values()], allow_nan=False)
+    json.dumps([each.estimate.interval() for each in score.figures()], allow_nan=False)
 
 
 def test_unreadable_images_are_left_out_and_listed(on_ranks, warnings_logged):
@@ -176,12 +177,14 @@ def test_groups_have_the_counts_of_their_own_pairs_and_the_worst_is_named(tmp_pa
     (tmp_path / "g.csv").write_text(
         "person,site\n" + "".join(map("{},{}\n".format, range(37), sites))
     )
-    options = SetOptions(threshold=-0.1, groups=GroupTable(tmp_path / "g.csv"))
+    options = SetOptions(groups=GroupTable(tmp_path / "g.csv"))
     opened = open_all_pairs("people", Numbered(labels), options)
-    score = on_ranks(2, lambda context: opened.score(model_of(features, context)))[0]
+    score = on_ranks(
+        2, lambda context: opened.score(replace(model_of(features, context), threshold=-0.1))
+    )[0]
     cosines, same = every_pair(labels, features)
     assert score.trials.far(-0.1).value == np.mean(cosines[~same] > -0.1)
-    found = score.details()["groups"]["site"]
+    found = groups_json(score.groups)["groups"]["site"]
     for site, group in found.items():
         inside = sites[labels] == site
         cosines, same = every_pair(labels[inside], features[inside])
@@ -191,7 +194,7 @@ def test_groups_have_the_counts_of_their_own_pairs_and_the_worst_is_named(tmp_pa
     assert (found["east"]["far"], found["east"]["people"]) == (None, 2)
     assert "too few" in found["east"]["notes"]["far"]
     worst = max(("north", "south"), key=lambda site: found[site]["far"])
-    assert score.details()["worst_groups"]["far"]["group"] == worst
+    assert groups_json(score.groups)["worst_groups"]["far"]["group"] == worst
 
 
 def test_too_few_people_or_pairs_give_notes_and_no_numbers():

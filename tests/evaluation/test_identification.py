@@ -9,11 +9,8 @@ from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
-from oneflow_face.evaluation.protocols.identification import (
-    is_tinyface,
-    open_identification,
-    open_tinyface,
-)
+from oneflow_face.evaluation.protocols.identification import SEARCH
+from oneflow_face.evaluation.protocols.tinyface import TINYFACE
 from oneflow_face.inference.tile_device import HOST
 
 SIZE = 8
@@ -63,7 +60,7 @@ def score(opened, context=None, embed=None, old=None, device=HOST):
 
 
 def open_set(root, probes="probes", gallery="gallery"):
-    return open_identification("set", root / probes, root / gallery, SetOptions(FPIRS))
+    return SEARCH.open("set", root / probes, SetOptions(fpirs=FPIRS, gallery=root / gallery))
 
 
 @pytest.mark.parametrize(("ranks", "old"), [(1, 0), (3, 0), (3, 1)])
@@ -81,7 +78,7 @@ def test_the_figures_match_a_full_sort(root, on_ranks, search_reference, device_
     assert (details["enrolled"], details["not_enrolled"], details["gallery"]) == (60, 30, 60)
     assert "fnir_at_fpir_0.01" not in details
     assert "at least 100" in details["notes"]["fnir_at_fpir_0.01"]
-    for name, estimate in found.estimates().items():
+    for name, estimate in ((each.key, each.estimate) for each in found.figures() if each.estimate):
         low, high = estimate.interval()
         assert low < details[name] < high
 
@@ -113,7 +110,9 @@ def test_a_person_whose_only_entry_is_unreadable_is_not_enrolled(root, on_ranks)
 def test_more_ranks_than_probes(root, on_ranks):
     (root / "few.txt").write_text("probes/p12/0.png p12\nprobes/p13/0.png p13\n")
     spread = on_ranks(3, lambda context: score(open_set(root, "few.txt"), context))[0]
-    assert spread.cmc().tolist() == score(open_set(root, "few.txt")).cmc().tolist()
+    assert (
+        spread.searches.cmc().tolist() == score(open_set(root, "few.txt")).searches.cmc().tolist()
+    )
 
 
 def test_a_list_of_numbers_meets_folders_that_are_padded(root):
@@ -133,8 +132,8 @@ def test_the_user_decides_whether_names_that_nearly_agree_are_one_person(root, s
     with pytest.raises(UserError, match=rf"'p12' in .*'{spelling}' in .*--shared-names"):
         open_set(root)
     for answer, enrolled in (("merge", 60), ("apart", 57)):
-        options = SetOptions(reading=SourceOptions(shared_names=answer))
-        opened = open_identification("set", root / "probes", root / "gallery", options)
+        options = SetOptions(gallery=root / "gallery", reading=SourceOptions(shared_names=answer))
+        opened = SEARCH.open("set", root / "probes", options)
         assert score(opened).details()["enrolled"] == enrolled
 
 
@@ -164,8 +163,10 @@ def tinyface(tmp_path):
 
 
 def test_tinyface_searches_its_distractors_too(tinyface, search_reference):
-    assert [is_tinyface(path) for path in (tinyface.parent, tinyface / "Probe")] == [True, False]
-    details = score(open_tinyface("tinyface", tinyface.parent, SetOptions())).details()
+    assert [
+        TINYFACE.recognises(path, SourceOptions()) for path in (tinyface.parent, tinyface / "Probe")
+    ] == [True, False]
+    details = score(TINYFACE.open("tinyface", tinyface.parent, SetOptions())).details()
     probes, gallery = sorted(tinyface.glob("Probe/*")), sorted(tinyface.glob("Gallery_*/*"))
     mates = np.array([[one.name[:3] == other.name[:3] for other in gallery] for one in probes])
     expected = search_reference([(features(probes) @ features(gallery).T, mates)], ())
@@ -184,4 +185,4 @@ def test_tinyface_searches_its_distractors_too(tinyface, search_reference):
 def test_a_damaged_tinyface_is_refused_at_the_start(tinyface, damage, reason):
     damage(tinyface)
     with pytest.raises(UserError, match=reason):
-        open_tinyface("tinyface", tinyface, SetOptions())
+        TINYFACE.open("tinyface", tinyface, SetOptions())

@@ -10,7 +10,7 @@ from oneflow_face.data.images.align import TEMPLATE, align
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvalModel, SetOptions
-from oneflow_face.evaluation.protocols.ijb import open_ijb, open_ijb_search
+from oneflow_face.evaluation.protocols.ijb import IJB, IJB_SEARCH
 from oneflow_face.evaluation.validation import open_validation, score_sets
 
 SIZE = 32
@@ -93,7 +93,7 @@ def test_the_curve_and_the_table_match_a_plain_reference(folder, on_ranks, ranks
     found = on_ranks(ranks, lambda context: score(folder, context))[0]
     far, tar = plain_reference(folder)
     assert 0.6 < auc(far, tar) < 0.999
-    assert np.array_equal(found.roc(), (far, tar))
+    assert np.array_equal(found.curve[:2], (far, tar))
     details = found.details()
     assert details["auc"] == pytest.approx(auc(far, tar))
     for target in FARS[1:]:
@@ -139,7 +139,7 @@ def test_a_missing_image_is_refused_at_the_start_and_a_broken_one_is_named(folde
 def test_intervals_come_from_the_people_that_the_pairs_join(folder):
     found = score(folder, RankContext())
     assert sorted(found.images.names.values()) == [str(500 + person) for person in range(9)]
-    for name, estimate in found.estimates().items():
+    for name, estimate in ((each.key, each.estimate) for each in found.figures() if each.estimate):
         low, high = estimate.interval()
         assert low < found.details()[name] == estimate.value <= high
 
@@ -149,13 +149,13 @@ def two_models(context):
 
 
 def test_a_gallery_model_embeds_the_first_template_of_each_pair(folder):
-    found = open_ijb("IJBC", folder, FARS).score(two_models(RankContext()))
-    assert np.array_equal(found.roc(), plain_reference(folder, older))
+    found = IJB.open("IJBC", folder, SetOptions(fars=FARS)).score(two_models(RankContext()))
+    assert np.array_equal(found.curve[:2], plain_reference(folder, older))
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_each_probe_searches_both_galleries(folder, on_ranks, search_reference, ranks):
-    opened = open_ijb_search("IJBC", folder, SetOptions([0.1]))
+    opened = IJB_SEARCH.open("IJBC", folder, SetOptions(fpirs=[0.1]))
     details = on_ranks(ranks, lambda context: opened.score(two_models(context)))[0].details()
 
     def listed(name, templates):
@@ -186,4 +186,4 @@ def test_each_probe_searches_both_galleries(folder, on_ranks, search_reference, 
 def test_a_wrong_search_list_is_refused(folder, text, reason):
     (folder / "meta/ijbc_1N_gallery_G2.csv").write_text(text)
     with pytest.raises(UserError, match=f"G2.csv.*{reason}"):
-        open_ijb_search("IJBC", folder, SetOptions())
+        IJB_SEARCH.open("IJBC", folder, SetOptions())

@@ -23,6 +23,12 @@ def test_independent_trials_get_wilsons_interval_even_with_no_error():
         assert found == pytest.approx(tuple(expected), rel=2e-3)
 
 
+def test_two_people_give_students_quantile_at_one_degree_of_freedom():
+    estimate = mean(np.array([True, False]), np.array([0, 1]))
+    # With one degree of freedom, Student's distribution is Cauchy's.
+    assert estimate.quantile == pytest.approx(np.tan(np.pi * 0.475))
+
+
 def test_copies_of_each_trial_add_no_certainty():
     hits, people = np.arange(50) < 40, np.arange(50)
     many = mean(hits.repeat(100), people.repeat(100))

@@ -9,6 +9,7 @@ from PIL import Image
 
 from oneflow_face.cli.app import main
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_folder import write_name_map
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
@@ -36,6 +37,9 @@ def run(tmp_path_factory):
     (data / "val").mkdir()
     records = [encode_record({"encoded": images[k], "label": k}) for k in range(12)]
     (data / "val" / "part-0").write_bytes(b"".join(records))
+    shutil.copytree(data / "val", data / "train")
+    with (data / "train" / "part-0").open("ab") as part:
+        part.write(encode_record({"encoded": images[12], "label": 0}))
 
     weights, folder = trained_weights(SPEC), run_files.checkpoint_folder(run, 5)
     pixels = np.stack([decode(image) for image in images[:12]])
@@ -50,7 +54,8 @@ def run(tmp_path_factory):
     settings = Settings(ofrecord_path="data/train", val_targets=("faces",))
     (run / "config.json").write_text(settings.model_dump_json())
     files = {path.name: checkpoint.FileRecord.of(path.read_bytes()) for path in folder.iterdir()}
-    facts = {"step": 5, "position": 0, "num_classes": 12, "model": SPEC, "fingerprint": ""}
+    facts = {"step": 5, "position": 0, "num_classes": 12, "model": SPEC}
+    facts["fingerprint"] = open_images(data).fingerprint
     manifest = checkpoint.Manifest(**facts, settings=settings.model_dump(), files=files)
     checkpoint.write_manifest(folder, manifest)
     return run
@@ -222,6 +227,31 @@ def test_top_1_is_refused_where_a_label_has_gone_to_someone_else(run, command, t
     shifted = [(k, f"person {k + (k >= 3)}", "", 1) for k in range(12)]
     write_name_map(copy / "data" / "classes.csv", shifted)
     assert "label 3 is 'person 3'" in command(*arguments, status=2)
+
+
+@pytest.mark.parametrize("names", [None, "{}", "person {}"])
+@pytest.mark.parametrize("alone", [False, True])
+def test_top_1_on_another_datasets_numbers_needs_the_users_word(
+    run, command, tmp_path, names, alone
+):
+    other = shutil.copytree(run.parent / "data", tmp_path / "other")
+    shutil.rmtree(other / "train")
+    if not alone:
+        shutil.copytree(other / "val", other / "train")
+    if names:  # The run has no names to compare these with.
+        write_name_map(other / "classes.csv", [(k, names.format(k), "", 1) for k in range(12)])
+    assert "add --same-labels" in command("eval", run, other / "val", status=2)
+    assert command("eval", run, other / "val", "--same-labels", "--json")["val"]["top1"] == 1
+
+
+def test_a_runs_own_set_needs_no_option_until_its_dataset_is_replaced(run, command, tmp_path):
+    copy = shutil.copytree(run.parent, tmp_path / "copy")
+    settings = Settings(ofrecord_path=str(copy / "data"), val_targets=("val",))
+    (copy / "run" / "config.json").write_text(settings.model_dump_json())
+    shutil.rmtree(copy / "data" / "train")
+    assert command("eval", copy / "run", "--json")["val"]["top1"] == 1
+    shutil.copytree(copy / "data" / "val", copy / "data" / "train")
+    assert "add --same-labels" in command("eval", copy / "run", status=2)
 
 
 @pytest.mark.parametrize(("other", "named"), [("data/faces.bin", []), ("faces.bin", ["faces"])])

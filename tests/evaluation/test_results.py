@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,18 @@ from PIL import Image
 
 from oneflow_face.cli.app import main
 from oneflow_face.config.settings import ValidationSettings
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.formats.pairs import write_bin
 from oneflow_face.distributed.context import RankContext
-from oneflow_face.evaluation import job, results
-from oneflow_face.evaluation.interface import EvalModel
-from oneflow_face.evaluation.validation import Kind, kind_of, open_validation, score_sets
+from oneflow_face.evaluation import job
+from oneflow_face.evaluation.features import Extractor
+from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Protocol, Score
+from oneflow_face.evaluation.protocols import registry, ten_fold
+from oneflow_face.evaluation.report import scores
+from oneflow_face.evaluation.stats.figures import Figure
+from oneflow_face.evaluation.stats.intervals import mean
+from oneflow_face.evaluation.validation import open_validation, score_sets
 from oneflow_face.inference.detector import NoFaceError
 from oneflow_face.inference.model import Model
 from oneflow_face.prepare.convert.convert import convert
@@ -123,10 +130,10 @@ def test_a_folder_a_list_and_parts_give_the_same_figures_also_in_training(comman
         for key, (low, high) in folder["intervals"].items():
             assert low <= found[key] == folder[key] <= high
     settings = ValidationSettings(val_targets=("val", "people"), val_protocol="all-pairs")
-    scores = score_sets(
+    found = score_sets(
         open_validation(settings, data, 8, 3), EvalModel(embed, RankContext(), 8, 64)
     )
-    assert {score.headline for score in scores.values()} == {folder["tar_at_far_0.01"]}
+    assert {score.headline for score in found.values()} == {folder["tar_at_far_0.01"]}
 
 
 @pytest.mark.parametrize("name", ["pairs.txt", "paths.csv", "cplfw.txt"])
@@ -147,7 +154,7 @@ def test_a_pair_list_keeps_its_names_and_people(command, tmp_path, name):
 def test_a_set_without_names_resamples_pairs_under_any_file_name(command, data, tmp_path):
     assert command("new faces.bin --json")["resampled"] == "pairs"
     (tmp_path / "faces.pkl").write_bytes((data / "faces.bin").read_bytes())
-    assert kind_of(tmp_path / "faces.pkl") is Kind.PAIR_SET
+    assert registry.protocol_of(tmp_path / "faces.pkl") is ten_fold.PAIR_SET
 
 
 def test_a_packed_list_of_pairs_is_scored_and_named_as_the_list_is(command, data, tmp_path):
@@ -183,7 +190,7 @@ def test_groups_of_a_list_that_names_no_people_count_only_images(command, tmp_pa
 
 
 def test_of_too_many_pairs_the_hardest_are_written(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "MOST_PAIRS", 200)
+    monkeypatch.setattr(scores, "MOST_PAIRS", 200)
     command(f"new people --scores {tmp_path}/s.csv")
     rows = list(csv.DictReader((tmp_path / "s.csv").read_text().splitlines()))
     assert [row["same"] for row in rows] == ["1"] * 144 + ["0"] * 200
@@ -214,6 +221,93 @@ def test_each_model_has_its_own_threshold(command):
     assert figures["far"]["value"] == pytest.approx(np.mean(cosines[~same] > 0.5))
     assert figures["frr"]["value"] == pytest.approx(np.mean(cosines[same] <= 0.5))
     assert (found["at_threshold"]["threshold"], found["against"]["threshold"]) == (0.3, 0.5)
+
+
+def plain_cosines():
+    """What a user gets from `embed` with its defaults."""
+    plain = embed(PIXELS).astype(float)
+    plain /= np.linalg.norm(plain, axis=1, keepdims=True)
+    return plain @ plain.T
+
+
+def test_thresholds_are_also_given_for_embeddings_without_their_mirror_images(command):
+    found = command("new people --threshold 0.3 --json")
+    pairs, unmirrored = np.triu_indices(96, 1), found["unmirrored"]
+    cosines, same = plain_cosines()[pairs], (LABELS[:, None] == LABELS)[pairs]
+    threshold = np.sort(cosines[~same])[-int(0.01 * (~same).sum()) - 1]
+    assert unmirrored["operating_points"]["0.01"]["threshold"] == pytest.approx(threshold, abs=1e-6)
+    assert abs(found["operating_points"]["0.01"]["threshold"] - threshold) > 0.01
+    assert unmirrored["far"] == pytest.approx(np.mean(cosines[~same] > 0.3))
+    assert unmirrored["xnorm"] == pytest.approx(np.linalg.norm(embed(PIXELS), axis=1).mean())
+
+    listed, matching = plain_cosines()[tuple(PAIRS.T)], np.arange(80) < 40
+    best = max(np.mean((listed > each) == matching) for each in listed)
+    threshold = command("new faces.bin --json")["unmirrored"]["threshold"]
+    assert np.mean((listed > threshold) == matching) == best
+    _, labelled = command("new faces.bin").split("Without mirror images, as `embed`")
+    assert f"cosine threshold {threshold:.3f}" in labelled
+
+
+@pytest.mark.parametrize("name", ["people", "pairs.txt", "people --gallery people"])
+def test_the_unmirrored_figures_cost_no_further_run_of_the_network(command, monkeypatch, name):
+    batches = []
+
+    def counted(pixels):
+        batches.append(pixels.tobytes())
+        return embed(pixels)
+
+    monkeypatch.setattr(job, "open_model", lambda *_: Model(8, 32, counted))
+    assert "unmirrored" in command(f"new {name} --json")
+    assert len(batches) == len(set(batches))
+
+
+def test_a_new_protocol_needs_only_its_own_code_and_one_entry(command, data, tmp_path, monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class SignScore(Score):
+        hits: np.ndarray
+        people: np.ndarray
+
+        @property
+        def headline(self):
+            return float(self.hits.mean())
+
+        def summary(self):
+            return {"positive": self.headline}
+
+        details = summary
+
+        def figures(self):
+            return [Figure("positive", mean(self.hits, self.people))]
+
+        def sizes(self):
+            return [f"{len(self.hits)} signs"]
+
+    class SignSet(EvaluationSet):
+        def score(self, model):
+            extractor = Extractor(model)
+            features = np.vstack(list(extractor.features(range(96), self.images.load)))
+            health = extractor.health(self.name)
+            return SignScore(hits=features[:, 0] > 0, people=self.images.labels, health=health)
+
+    toy = Protocol(
+        description="a toy",
+        recognises=lambda path, reading: path.suffix == ".toy",
+        open=lambda name, path, options: SignSet(
+            name=name, images=open_images(path.read_text()), options=options
+        ),
+    )
+    monkeypatch.setattr(registry, "PROTOCOLS", (toy, *registry.PROTOCOLS))
+    (path := tmp_path / "signs.toy").write_text(str(data / "people"))
+    expected = np.mean((embed(PIXELS) + embed(PIXELS[:, :, ::-1]))[:, 0] > 0)
+
+    found = command(f"new {path} --against old --json --report {tmp_path}/r.html")
+    assert found["intervals"]["positive"][0] < found["positive"] == expected
+    assert found["against"]["figure"] == "positive"
+    assert "<dt>Positive</dt>" in (tmp_path / "r.html").read_text()
+    assert "signs: 96 signs\n  Positive" in command(f"new {path}")
+    assert "signs is a toy. Leave out --far" in command(f"new {path} --far 0.1", status=2)
+    sets = open_validation(ValidationSettings(val_targets=(str(path),)), None, 8)
+    assert score_sets(sets, EvalModel(embed, RankContext(), 8, 64))["signs"].headline == expected
 
 
 def test_bgr_is_neither_passed_on_nor_withheld_unasked(command, monkeypatch):
@@ -323,6 +417,7 @@ def test_a_photo_without_a_face_is_listed_and_its_pairs_are_counted(command, mon
         ("people --against old --other-threshold 0.3", "needs both --against and --threshold"),
         ("people --threshold 0.3 --other-threshold 0.3", "needs both --against and --threshold"),
         ("people --against old --threshold 0 --other-threshold 2", "from -1 to 1"),
+        ("people --same-labels", "--same-labels needs a set for top-1"),
         ("people --other-rgb", "--other-rgb describes"),
         ("faces.bin --person-depth 2", "--person-depth is for"),
         ("people --against diverged", "NaN or infinity"),

@@ -29,7 +29,7 @@ def made_up(count, size=SIZE):
     return [encode(image) for pair in pixels for image in pair], same
 
 
-def sets_in(folder, *targets, fars=None, **settings):
+def sets_in(folder, *targets, fars=(), **settings):
     return open_validation(
         ValidationSettings(val_targets=targets, **settings), folder, SIZE, fars=fars
     )

@@ -1,6 +1,5 @@
 """`oneflow-face eval`."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
@@ -21,7 +20,6 @@ from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.errors import UserError
 
 _SETS, _MODELS, _FILES = "Sets", "A second model", "Files to write"
-_ACCEPTED, _REJECTED = "{false_accepts:,} of {non_matches:,}", "{false_rejects:,} of {matches:,}"
 
 Value = TypeVar("Value")
 
@@ -58,8 +56,15 @@ def command(
         list[Path] | None, _option("A CSV of people or images and their groups, for --threshold.")
     ] = None,
     protocol: Annotated[
-        ProtocolName | None, _option("`all-pairs` scores labelled parts so, not by top-1.", _SETS)
+        ProtocolName | None,
+        _option("`all-pairs` scores every pair of labelled parts, not top-1.", _SETS),
     ] = None,
+    same_labels: Annotated[
+        bool,
+        _option(
+            "For top-1: another dataset's labels are the run's own people.", _SETS, "--same-labels"
+        ),
+    ] = False,
     gallery: Annotated[
         list[str] | None, _option("Search this set for the others' people.", _SETS)
     ] = None,
@@ -70,9 +75,12 @@ def command(
     gallery_model: Annotated[
         str | None, _option("A model for the gallery, or one side of each pair.", _MODELS)
     ] = None,
-    other_network: Annotated[str | None, _option("--network, for those.", _MODELS)] = None,
+    other_network: Annotated[
+        str | None, _option("--network, for the second model.", _MODELS)
+    ] = None,
     other_bgr: Annotated[
-        bool | None, _option("--bgr or --rgb, for those.", _MODELS, "--other-bgr/--other-rgb")
+        bool | None,
+        _option("--bgr or --rgb, for the second model.", _MODELS, "--other-bgr/--other-rgb"),
     ] = None,
     other_threshold: Annotated[
         list[float] | None, _option("--threshold, for the model of --against.", _MODELS)
@@ -80,7 +88,7 @@ def command(
     plot: Annotated[Path | None, _option("ROC curves, as .png, .svg or .pdf.", _FILES)] = None,
     scores: Annotated[Path | None, _option("Named pairs and cosines, as .csv.", _FILES)] = None,
     report: Annotated[Path | None, _option("Charts and the worst pairs, as .html.", _FILES)] = None,
-    overwrite: Annotated[bool, _option("Replace them.", _FILES, "--overwrite")] = False,
+    overwrite: Annotated[bool, _option("Replace files that exist.", _FILES, "--overwrite")] = False,
     devices: Annotated[int, typer.Option(min=1, max=256, help="Ranks to spread over.")] = 1,
     device: DeviceOption = Device.AUTO,
     batch_size: Annotated[int, typer.Option(min=1, help="Images per rank at a time.")] = 64,
@@ -100,6 +108,7 @@ def command(
         bgr=bgr,
         device=device.value,
         protocol=protocol and protocol.value,
+        same_labels=same_labels,
         folds=folds,
         fars=_rates("--far", far),
         fpirs=_rates("--fpir", fpir),
@@ -125,12 +134,12 @@ def command(
         result = evaluate(settings, RankContext(), asdict(request))
     else:
         result = run_job(evaluate, settings, asdict(request))
-    text = "\n".join(line for name, found in result.items() for line in _describe(name, found))
-    print_result(result, text, as_json=as_json)
+    text = "\n".join(table(**arguments) for arguments in result["tables"])
+    print_result(result["sets"], text, as_json=as_json)
 
 
 def _one(option: str, values: list[Value] | None) -> Value | None:
-    """These read as if they could be repeated, as `--far` can, and the last must not just win."""
+    """Refuse a repeated option, where the last value would otherwise win without a word."""
     if values and len(values) > 1:
         raise UserError(f"{option} is given {len(values)} times. Run `eval` once for each.")
     return values[0] if values else None
@@ -150,82 +159,3 @@ def _rates(option: str, lists: list[str] | None) -> list[float]:
         raise UserError(f"{option} has {word!r}. Give rates between 0 and 1, such as 1e-3,1e-2.")
 
     return sorted({rate(word) for words in lists or () for word in words.split(",")})
-
-
-def _describe(name: str, found: dict[str, Any]) -> Iterator[str]:
-    from oneflow_face.evaluation.report.figures import sizes
-
-    yield f"{name}: {', '.join(sizes(found))}"
-    yield table([*_figures(found), *_facts(found)], indent=2)
-    if "groups" in found:
-        yield from _groups(found)
-    if "against" in found:
-        yield from _comparison(found["against"])
-
-
-def _figures(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    from oneflow_face.evaluation.report.figures import figures, title
-
-    errors = dict.fromkeys(("far", "fpir"), _ACCEPTED) | dict.fromkeys(("frr", "fnir"), _REJECTED)
-    for figure in figures(found):
-        at = None if figure.threshold is None else f"at cosine {figure.threshold:.3f}"
-        if figure.key in errors:
-            at = f"{errors[figure.key]} at cosine {{threshold:g}}".format(**found["at_threshold"])
-        yield title(figure.key), ", ".join(filter(None, (figure.shown, at, figure.note)))
-
-
-def _facts(found: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if "std" in found:
-        yield (
-            "Folds",
-            "standard deviation {std:.3f}, cosine threshold {threshold:.3f}".format(**found),
-        )
-    if found["intervals"]:
-        yield "Intervals", f"95%, from resampling {found['resampled']}"
-    if found.get("left_out"):
-        pairs = sum(found.get("left_out_pairs", {}).values())
-        yield (
-            "Left out",
-            f"{len(found['left_out']):,} images" + (f", in {pairs:,} pairs" * bool(pairs)),
-        )
-    yield "Embeddings", "mean length {xnorm:.2f}, spread {spread:.3f}".format(**found)
-    if found["step"] is not None:
-        yield "Weights", f"step {found['step']}"
-    if "gallery_model" in found:
-        yield "Enrolled by", found["gallery_model"]
-
-
-def _groups(found: dict[str, Any]) -> Iterator[str]:
-    from oneflow_face.evaluation.stats.intervals import show
-
-    rates = ("far", "frr") if "far" in found["at_threshold"] else ("fpir", "fnir")
-    rows = [("group", "people", rates[0].upper(), "accepted", rates[1].upper(), "rejected")]
-    for column, named in found["groups"].items():
-        for name, group in named.items():
-            false, missed = (
-                "too few" if group[key] is None else show(group[key], group["intervals"][key])
-                for key in rates
-            )
-            accepts, rejects = _ACCEPTED.format(**group), _REJECTED.format(**group)
-            people = "?" if group["people"] is None else f"{group['people']:,}"
-            rows.append((f"{column}: {name}", people, false, accepts, missed, rejects))
-    yield f"  At cosine {found['at_threshold']['threshold']:g}"
-    yield table(rows, right=(1, 3, 5), indent=4)
-    for key, worst in found["worst_groups"].items():
-        yield f"    The highest {key.upper()} is that of {worst['column']}: {worst['group']}."
-
-
-def _comparison(against: dict[str, Any]) -> Iterator[str]:
-    from oneflow_face.evaluation.report.figures import title
-    from oneflow_face.evaluation.stats.intervals import show
-
-    by = f", by {title(against['figure'])}" if against["figure"] else ""
-    yield f"  Against {against['model']}: {against['verdict']}{by}"
-    rows = [
-        (title(key), show(each["difference"], each["interval"], sign="+"), each["verdict"])
-        for key, each in against["figures"].items()
-    ]
-    if rows:
-        yield table(rows, indent=4)
-    if against["threshold"] is not None:
-        yield f"    Its error rates are at cosine {against['threshold']:g}."

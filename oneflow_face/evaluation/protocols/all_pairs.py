@@ -2,25 +2,32 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, count_labels
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import (
-    Extractor,
-    Health,
-    broadcast_array,
-    check_left_out,
-    gather_rows,
+from oneflow_face.evaluation.arrays import broadcast_array, gather_rows
+from oneflow_face.evaluation.features import Extractor, check_left_out
+from oneflow_face.evaluation.interface import (
+    PAIR_OPTIONS,
+    EvalModel,
+    EvaluationSet,
+    Protocol,
+    Score,
+    ScoringFailedError,
+    SetOptions,
 )
-from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
+from oneflow_face.evaluation.scored_pairs import ScoredPairs
 from oneflow_face.evaluation.stats import rates
-from oneflow_face.evaluation.stats.groups import Groups
-from oneflow_face.evaluation.stats.intervals import MIN_PEOPLE, Estimate
+from oneflow_face.evaluation.stats.figures import Figure
+from oneflow_face.evaluation.stats.groups import GroupErrors
+from oneflow_face.evaluation.stats.health import Health
+from oneflow_face.evaluation.stats.intervals import MIN_PEOPLE
 from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.evaluation.tiles import Embedded, score_curve, score_threshold
 from oneflow_face.inference.embed import unit
@@ -29,23 +36,24 @@ log = logging.getLogger(__name__)
 
 MAX_IMAGES = 1_000_000
 _ROUND_IMAGES = 8192
-"""Images whose features travel between the ranks at once."""
+"""The features of this many images travel between the ranks at once."""
 _HIGHEST_FAR = 0.1
 _HEADLINE_FAR = 1e-4
 _STEADY_FALSE_ACCEPTS = 10
 _MANY_PAIRS = 10**9
 
 
-@dataclass(frozen=True, eq=False)
-class AllPairsScore:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AllPairsScore(Score):
     trials: Trials
     images: Images
     rows: np.ndarray
-    """Those of the images that were scored."""
-    health: Health
+    """The rows of the images that were scored."""
     fars: list[float]
-    left_out: list[str] = field(default_factory=list)
-    groups: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def scored_pairs(self) -> ScoredPairs:
+        return ScoredPairs(self.trials, self.images)
 
     @cached_property
     def _too_few(self) -> str | None:
@@ -64,7 +72,7 @@ class AllPairsScore:
 
     @cached_property
     def _headline_far(self) -> float | None:
-        """The nearest to 1e-4, which papers quote, that does not rest on a handful of pairs."""
+        """The FAR nearest to 1e-4, which papers quote, among those with enough false accepts."""
         least = _STEADY_FALSE_ACCEPTS / self.trials.non_matches.count
         steady = [far for far in self.fars if far >= least]
         return min(steady, key=lambda far: abs(math.log(far / _HEADLINE_FAR)), default=None)
@@ -74,61 +82,63 @@ class AllPairsScore:
         far = self._headline_far
         return self.trials.point_at(far).tar if far else 1 - self.trials.equal_error_rate()
 
-    def roc(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.trials.roc()
+    @property
+    def deciding_figure(self) -> str:
+        return f"tar_at_far_{self._headline_far:g}" if self._headline_far else "eer"
+
+    @property
+    def _eer_threshold(self) -> float:
+        return self.trials.non_matches.threshold_at(self.trials.equal_error_rate())
+
+    @property
+    def _counts(self) -> dict[str, int]:
+        return {
+            "images": len(self.rows),
+            "people": len(np.unique(self.images.labels[self.rows])),
+            "pairs": self.trials.matches.count + self.trials.non_matches.count,
+        }
 
     def summary(self) -> dict[str, float]:
         eer = {} if self._too_few else {"eer": self.trials.equal_error_rate()}
         return {**rates.summarise_points(self.points), **eer, **self.health.summary()}
 
     def details(self) -> dict[str, Any]:
-        matches, non_matches = self.trials.matches.count, self.trials.non_matches.count
-        eer_threshold = self.trials.non_matches.threshold_at(self.trials.equal_error_rate())
+        eer = (
+            {"notes": {"eer": self._too_few}}
+            if self._too_few
+            else {"eer_threshold": self._eer_threshold}
+        )
         return {
             **self.summary(),
-            **(
-                {"notes": {"eer": self._too_few}}
-                if self._too_few
-                else {"eer_threshold": eer_threshold}
-            ),
-            "images": len(self.rows),
-            "people": len(np.unique(self.images.labels[self.rows])),
-            "pairs": matches + non_matches,
-            "matches": matches,
-            "non_matches": non_matches,
+            **eer,
+            **self._counts,
+            "matches": self.trials.matches.count,
+            "non_matches": self.trials.non_matches.count,
             "operating_points": rates.tabulate_points(self.points),
-            "left_out": self.left_out,
+            "left_out": list(self.left_out),
             "skipped": [f"{where}: {reason}" for where, reason in self.images.skipped],
-            **self.groups,
         }
 
-    def estimates(self) -> dict[str, Estimate]:
-        if self._too_few:
-            return {}
-        tars = self.trials.tars_at(self.points)
-        estimates = {**tars, "eer": self.trials.eer()}
-        first = f"tar_at_far_{self._headline_far:g}" if self._headline_far else "eer"
-        return {first: estimates[first], **estimates}
+    def figures(self) -> list[Figure]:
+        eer = (
+            Figure("eer", note=self._too_few)
+            if self._too_few
+            else Figure("eer", self.trials.eer(), self._eer_threshold)
+        )
+        return [*self.trials.tar_figures(self.points), eer]
+
+    def sizes(self) -> list[str]:
+        return [f"{count:,} {what}" for what, count in self._counts.items()]
 
     def __str__(self) -> str:
         if self._too_few:
             return self._too_few
-        far, pairs = self._headline_far, self.trials.matches.count + self.trials.non_matches.count
+        far, pairs = self._headline_far, self._counts["pairs"]
         start = f"TAR {self.headline:.4f} at FAR {far:g}, " if far else ""
         return f"{start}EER {self.trials.equal_error_rate():.4f}, on all {pairs:,} pairs"
 
 
-@dataclass(frozen=True)
-class AllPairsSet:
-    name: str
-    images: Images
-    options: SetOptions
-    groups: Groups | None = None
-
-    @property
-    def image_count(self) -> int:
-        return len(self.images)
-
+class AllPairsSet(EvaluationSet):
     def score(self, model: EvalModel) -> AllPairsScore | None:
         embedded, health, left_out = self._embedded(model)
         if problem := _missing_kind(embedded.people):
@@ -136,21 +146,29 @@ class AllPairsSet:
                 f"{self.name}: without the {len(left_out):,} images that are left out, {problem}. "
                 f"The first is {left_out[0]}."
             )
-        different, threshold = embedded.pairs(same=False), self.options.threshold
+        different, threshold = embedded.pairs(same=False), model.threshold
         if different >= _MANY_PAIRS:
             log.info(f"{self.name}: scoring {different + embedded.pairs(same=True):,} pairs.")
         fars = list(self.options.fars or _supported_fars(different))
-        trials = score_curve(model, embedded, max(*fars, _HIGHEST_FAR), threshold)
-        groups = {}
-        if self.groups and threshold is not None:
+        trials = score_curve(model, embedded, max([*fars, _HIGHEST_FAR]))
+        groups: list[GroupErrors] = []
+        if self.groups and threshold is not None and not model.repeats:
 
             def within(members: np.ndarray) -> Trials | None:
                 return score_threshold(model, embedded[members[embedded.rows]], threshold)
 
-            groups = self.groups.details(within, threshold, embedded.rows)
+            groups = self.groups.errors(within, threshold, embedded.rows)
         if trials is None:
             return None
-        return AllPairsScore(trials, self.images, embedded.rows, health, fars, left_out, groups)
+        return AllPairsScore(
+            trials=trials,
+            images=self.images,
+            rows=embedded.rows,
+            health=health,
+            fars=fars,
+            left_out=left_out,
+            groups=groups,
+        )
 
     def _embedded(self, model: EvalModel) -> tuple[Embedded, Health, list[str]]:
         order = np.argsort(self.images.labels, kind="stable")
@@ -169,7 +187,7 @@ class AllPairsSet:
         return embedded, health, list(left_out.values())
 
     def _features(self, model: EvalModel, extractor: Extractor, order: np.ndarray) -> np.ndarray:
-        """Unit features of the rows in `order`, on every rank. Those left out are zero."""
+        """Return the unit features of the rows in `order` on every rank, and zeros if left out."""
         group, places = model.context.group, np.argsort(order)
         features = np.empty((len(order), 0), np.float32)
         for start in range(0, len(order), _ROUND_IMAGES):
@@ -194,11 +212,9 @@ def open_all_pairs(name: str, images: Images, options: SetOptions) -> AllPairsSe
     if problem := _missing_kind(images.labels):
         raise UserError(f"{images.path}: {problem}. Add images.")
     if skipped := images.skipped:
-        log.info(
-            "%s: entries passed over: %d. The first is %s: %s.", name, len(skipped), *skipped[0]
-        )
-    groups = options.groups.of(images) if options.groups else None
-    return AllPairsSet(name, options.prepare(images), options, groups)
+        where, reason = skipped[0]
+        log.info(f"{name}: entries passed over: {len(skipped)}. The first is {where}: {reason}.")
+    return AllPairsSet(name=name, images=options.prepare(images), options=options)
 
 
 def _missing_kind(labels: np.ndarray) -> str | None:
@@ -209,6 +225,18 @@ def _missing_kind(labels: np.ndarray) -> str | None:
 
 
 def _supported_fars(different: int) -> list[float]:
-    """Rising powers of ten, from the last that allows one false accept."""
+    """Return rising powers of ten, from the smallest that allows one false accept."""
     lowest = max(len(str(different)) - 1, 1)
     return [float(f"1e-{power}") for power in range(lowest, 0, -1)]
+
+
+ALL_PAIRS = Protocol(
+    description="scored on all pairs",
+    recognises=lambda path, reading: True,
+    open=lambda name, path, options: open_all_pairs(
+        name, open_images(path, options.reading), options
+    ),
+    options=PAIR_OPTIONS | {"--plot", "--far", "--detector", "--protocol all-pairs"},
+    labelled=True,
+    uses_device=True,
+)

@@ -1,31 +1,36 @@
-"""1:N on images: probes against a gallery of the user's, or against TinyFace's."""
+"""1:N identification: each probe image is searched for in a gallery of images."""
 
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.files import LooseImages, UnlabelledImages
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import open_images
-from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
-from oneflow_face.data.formats import tinyface
-from oneflow_face.data.formats.image_folder import PathList
+from oneflow_face.data.datasets.options import UndecidedError
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import Extractor, broadcast_array, check_left_out, gather_rows
-from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.arrays import broadcast_array, gather_rows
+from oneflow_face.evaluation.features import Extractor, check_left_out
+from oneflow_face.evaluation.interface import (
+    PAIR_OPTIONS,
+    EvalModel,
+    EvaluationSet,
+    Protocol,
+    SetOptions,
+)
 from oneflow_face.evaluation.searches import (
     DEFAULT_FPIRS,
     Block,
     IdentificationScore,
     search_gallery,
 )
+from oneflow_face.evaluation.stats.groups import Groups
 from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
@@ -34,7 +39,7 @@ _DIGESTS_KEPT = 1 << 16
 
 
 class SearchImages(Images):
-    """The probes and then the gallery. Whoever has no probe shares the label after the last."""
+    """The probes and then the gallery. People without a probe all share one further label."""
 
     kind = "search"
 
@@ -82,18 +87,15 @@ class _Copies:
         return equal
 
 
-@dataclass(frozen=True)
-class IdentificationSet:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class IdentificationSet(EvaluationSet):
     images: SearchImages
-    fpirs: Sequence[float]
-    reading: SourceOptions
     published: bool = False
     """A published protocol is scored as it is, whatever its images' sizes and copies."""
 
-    @property
-    def image_count(self) -> int:
-        return len(self.images)
+    @cached_property
+    def groups(self) -> Groups | None:
+        return self.options.groups.of(self.images.probes) if self.options.groups else None
 
     def score(self, model: EvalModel) -> IdentificationScore | None:
         images, context, count = self.images, model.context, len(self.images.probes)
@@ -109,7 +111,7 @@ class IdentificationSet:
         left_out = probing.left_out(self.name, scaling=not self.published)
         if not len(rows):
             raise UserError(f"{self.name}: no probe can be used: {left_out[0]}.")
-        check_left_out(self.name, left_out, count, self.reading)
+        check_left_out(self.name, left_out, count, self.options.reading)
         health = probing.health(self.name)
 
         share, copies = model.own_range(len(images.gallery)), _Copies(images)
@@ -124,7 +126,9 @@ class IdentificationSet:
             device=model.device,
         )
         not_enrolled = enrolling.left_out(f"{self.name}'s gallery", scaling=not self.published)
-        check_left_out(f"{self.name}'s gallery", not_enrolled, len(images.gallery), self.reading)
+        check_left_out(
+            f"{self.name}'s gallery", not_enrolled, len(images.gallery), self.options.reading
+        )
         copied = sum(context.group.all_gather_object(copies.count))
         if context.group.broadcast_object(not searches.enrolled.any()):
             raise UserError(
@@ -133,33 +137,38 @@ class IdentificationSet:
             )
         if context.rank:
             return None
-        if copied:
+        if copied and not model.repeats:
             log.warning(
                 f"{self.name}: the gallery has a probe's own file {copied:,} times. "
                 "No probe is matched with its own file."
             )
-        entries = len(images.gallery) - len(not_enrolled)
-        reasons = [*left_out.values(), *not_enrolled.values()]
-        return IdentificationScore(searches, images, entries, self.fpirs, health, reasons)
+        return IdentificationScore(
+            searches=searches,
+            images=images,
+            gallery=len(images.gallery) - len(not_enrolled),
+            fpirs=self.options.fpirs or (() if self.published else DEFAULT_FPIRS),
+            health=health,
+            left_out=[*left_out.values(), *not_enrolled.values()],
+        )
 
     def _blocks(self, extractor: Extractor, rows: range) -> Iterator[Block]:
         for loaded, features in extractor.readable(self.images, rows):
             yield np.array(loaded), unit(features, np.float32)
 
 
-def open_identification(
-    name: str, probes: Path, gallery: Path, options: SetOptions
-) -> IdentificationSet:
+def _open(name: str, probes: Path, options: SetOptions) -> IdentificationSet:
+    gallery = options.gallery
+    assert gallery is not None
     probing, enrolled = (open_images(path, options.reading) for path in (probes, gallery))
     if (enrolled.labels == enrolled.labels[0]).all():
         raise UserError(f"{gallery} has only one person, so a search cannot go wrong. Enrol more.")
     people = _match_people(probing, enrolled, options.reading.shared_names)
     images = SearchImages(options.prepare(probing), options.prepare(enrolled), people)
-    return IdentificationSet(name, images, options.fars or DEFAULT_FPIRS, options.reading)
+    return IdentificationSet(name=name, images=images, options=options)
 
 
 def _match_people(probes: Images, gallery: Images, shared_names: str | None) -> np.ndarray:
-    """For each image of the gallery, its person's label among the probes, or -1."""
+    """Return for each image of the gallery its person's label among the probes, or -1."""
     by_number = not (probes.names and gallery.names)
 
     def person(names: Mapping[int, str], label: int) -> str:
@@ -197,30 +206,11 @@ def _loosely(name: str) -> str:
     return re.sub(r"[\W_]|(?<!\d)0+(?=\d)", "", name.casefold())
 
 
-class _TinyFaceImages(LooseImages):
-    kind = "tinyface"
-
-    def __init__(self, folder: Path, paths: Sequence[str], people: np.ndarray) -> None:
-        self.path = self.folder = folder
-        self.paths, self.labels = PathList(), people
-        for path in paths:
-            self.paths.append(path)
-
-
-def is_tinyface(path: Path) -> bool:
-    return tinyface.testing_set(path) is not None
-
-
-def open_tinyface(name: str, path: Path, options: SetOptions) -> IdentificationSet:
-    folder = tinyface.testing_set(path) or path
-    probes, mates = (tinyface.read_list(folder, role) for role in (tinyface.PROBES, tinyface.MATES))
-    if not (folder / tinyface.DISTRACTORS).is_dir():
-        raise UserError(f"{folder / tinyface.DISTRACTORS} is missing. Unpack the whole set again.")
-    others = UnlabelledImages(folder / tinyface.DISTRACTORS)
-    paths = [f"{tinyface.DISTRACTORS}/{others.paths[row]}" for row in range(len(others))]
-    known = np.where(np.isin(mates.people, probes.people), mates.people, -1)
-    people = np.concatenate([known, np.full(len(paths), -1, np.int32)])
-    probing = _TinyFaceImages(folder, probes.paths, probes.people)
-    gallery = _TinyFaceImages(folder, mates.paths + paths, people)
-    images = SearchImages(options.prepare(probing), options.prepare(gallery), people)
-    return IdentificationSet(name, images, options.fars or (), options.reading, published=True)
+SEARCH = Protocol(
+    description="searched for in a gallery",
+    open=_open,
+    options=PAIR_OPTIONS | {"--fpir", "--detector"},
+    source_options=("max_missing", "shared_names"),
+    labelled=True,
+    uses_device=True,
+)

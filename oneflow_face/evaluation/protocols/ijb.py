@@ -1,7 +1,7 @@
 """The 1:1 and 1:N protocols of IJB-B and IJB-C.
 
-A template's feature is a weighted sum of its faces' features, so those are added as they come and
-never held. Each rank takes whole templates.
+A template's feature is a weighted sum of its faces' features, so each face's feature is added as it
+comes and is never held. Each rank takes whole templates.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +18,7 @@ from oneflow_face.data.formats.ijb import (
     IjbFaces,
     IjbPairs,
     IjbSearchLists,
+    is_ijb,
     read_faces,
     read_pairs,
     read_search_lists,
@@ -26,8 +27,17 @@ from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
 from oneflow_face.distributed.group import Group
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import Extractor, Health, gather_rows
-from oneflow_face.evaluation.interface import EvalModel, SetOptions
+from oneflow_face.evaluation.arrays import gather_rows
+from oneflow_face.evaluation.features import Extractor
+from oneflow_face.evaluation.interface import (
+    PAIR_OPTIONS,
+    EvalModel,
+    EvaluationSet,
+    Protocol,
+    Score,
+    SetOptions,
+)
+from oneflow_face.evaluation.scored_pairs import ScoredPairs
 from oneflow_face.evaluation.searches import (
     DEFAULT_FPIRS,
     IdentificationScore,
@@ -35,18 +45,19 @@ from oneflow_face.evaluation.searches import (
     search_gallery,
 )
 from oneflow_face.evaluation.stats import rates
-from oneflow_face.evaluation.stats.intervals import Estimate
+from oneflow_face.evaluation.stats.figures import Figure
+from oneflow_face.evaluation.stats.health import Health
 from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.inference.embed import unit
 
 DEFAULT_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)
 _QUOTED = "tar_at_far_0.0001"
 _PAIRS_AT_ONCE = 256
-"""Few enough that both sides' features stay in the CPU's cache."""
+"""The features of this many pairs stay in the CPU's cache."""
 
 
 class Templates(Images):
-    """A row for each template, which its first face stands for."""
+    """Each row is a template, and is shown as the template's first face."""
 
     kind = "ijb"
 
@@ -63,68 +74,73 @@ class Templates(Images):
 
     @cached_property
     def names(self) -> Mapping[int, str]:
-        """A person's subject id in the 1:N lists. Without those, the id of their first template."""
+        """People go by their subject ids in the 1:N lists, or else by their first template's id."""
         people, firsts = np.unique(self.labels, return_index=True)
         listed = all(path.is_file() for path in self._faces.search_lists)
         ids = read_search_lists(self._faces).subjects if listed else self._faces.template_ids
         return dict(zip(people.tolist(), map(str, ids[firsts]), strict=True))
 
 
-@dataclass(frozen=True, eq=False)
-class IjbScore:
-    images: Templates
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IjbScore(Score):
+    images: Images
     pairs: IjbPairs
     cosines: np.ndarray
     fars: Sequence[float]
-    health: Health
 
     @cached_property
-    def trials(self) -> Trials:
+    def scored_pairs(self) -> ScoredPairs:
         first, second, people = self.pairs.first, self.pairs.second, self.images.labels
-        return Trials.listed(
+        trials = Trials.listed(
             self.cosines,
             self.pairs.same,
             rows=(first, second),
             people=(people[first], people[second]),
         )
+        return ScoredPairs(trials, self.images)
 
     @cached_property
     def points(self) -> rates.Points:
-        far, tar, thresholds = self._curve
+        far, tar, thresholds = self.curve
         different = len(self.cosines) - int(self.pairs.same.sum())
         points: dict[float, rates.OperatingPoint | str] = {}
         for target in self.fars:
             # The nearest point may lie above the target. Of two as near, the last has most TAR.
             nearest = len(far) - 1 - np.abs(far[::-1] - target).argmin()
-            point = tar[nearest], far[nearest], min(thresholds[nearest], 1)
-            too_small = rates.too_small(target, different)
-            points[target] = too_small or rates.OperatingPoint(*map(float, point))
+            points[target] = rates.too_small(target, different) or rates.OperatingPoint(
+                tar=float(tar[nearest]),
+                far=float(far[nearest]),
+                threshold=float(min(thresholds[nearest], 1)),
+            )
         return points
 
     @cached_property
-    def _curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return rates.roc_points(self.cosines, self.pairs.same)
 
     @property
     def headline(self) -> float:
-        """TAR at FAR 1e-4, which papers quote; the AUC of a set that is too small for that."""
-        summary = self.summary()
-        return summary.get(_QUOTED, summary["auc"])
+        return self.summary()[self.deciding_figure]
 
-    def roc(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._curve[:2]
+    @property
+    def deciding_figure(self) -> str:
+        """Papers quote the TAR at FAR 1e-4. A set that is too small for that has its AUC."""
+        return _QUOTED if _QUOTED in self.summary() else "auc"
 
     def summary(self) -> dict[str, float]:
         return {
             **rates.summarise_points(self.points),
-            "auc": rates.area_under(*self.roc()),
+            "auc": rates.area_under(far=self.curve[0], tar=self.curve[1]),
             **self.health.summary(),
         }
 
-    def estimates(self) -> dict[str, Estimate]:
-        auc = replace(self.trials.auc(), value=rates.area_under(*self.roc()))
-        estimates = {"auc": auc} | self.trials.tars_at(self.points)
-        return dict(sorted(estimates.items(), key=lambda item: item[0] != _QUOTED))
+    def figures(self) -> list[Figure]:
+        trials = self.scored_pairs.trials
+        auc = replace(trials.auc(), value=self.summary()["auc"])
+        return [*trials.tar_figures(self.points), Figure("auc", auc)]
+
+    def sizes(self) -> list[str]:
+        return [f"{len(self.images):,} templates", f"{len(self.cosines):,} pairs"]
 
     def details(self) -> dict[str, Any]:
         return {
@@ -141,55 +157,38 @@ class IjbScore:
         return f"{start}AUC {summary['auc']:.4f}, on {len(self.cosines):,} pairs of templates"
 
 
-@dataclass(frozen=True)
-class IjbSet:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class _TemplateSet(EvaluationSet):
     faces: IjbFaces
-    pairs: IjbPairs
-    fars: Sequence[float]
 
     @property
     def image_count(self) -> int:
         return len(self.faces.names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IjbSet(_TemplateSet):
+    pairs: IjbPairs
 
     def score(self, model: EvalModel) -> IjbScore | None:
         faces, pairs = self.faces, self.pairs
         enrolled, probes, health = _both_sides(self.name, faces, model, pairs.first, pairs.second)
         if model.context.rank:
             return None
-        cosines = _cosines(enrolled, probes, pairs, model.context.beat)
-        return IjbScore(self.images, pairs, cosines, self.fars, health)
-
-    @cached_property
-    def images(self) -> Templates:
-        """The templates that matching pairs join are one person's."""
-        from scipy.sparse import coo_matrix
-        from scipy.sparse.csgraph import connected_components
-
-        faces, pairs, count = self.faces, self.pairs, len(self.faces.template_ids)
-        ends = pairs.first[pairs.same], pairs.second[pairs.same]
-        links = coo_matrix((np.ones(len(ends[0])), ends), (count, count))
-        return Templates(faces, connected_components(links, directed=False)[1])
+        return IjbScore(
+            images=self.images,
+            pairs=pairs,
+            cosines=_cosines(enrolled, probes, pairs, model.context.beat),
+            fars=self.options.fars or DEFAULT_FARS,
+            health=health,
+        )
 
 
-@dataclass(frozen=True)
-class IjbSearchSet:
-    """Each probe searches both galleries, which share nobody: it is enrolled in one of them."""
+@dataclass(frozen=True, kw_only=True)
+class IjbSearchSet(_TemplateSet):
+    """Each probe searches both galleries. They share nobody, so it is enrolled in only one."""
 
-    name: str
-    faces: IjbFaces
     lists: IjbSearchLists
-    fpirs: Sequence[float]
-
-    @property
-    def image_count(self) -> int:
-        return len(self.faces.names)
-
-    @cached_property
-    def images(self) -> Templates:
-        """Templates that no list has share the label after the last subject."""
-        subjects = self.lists.subjects
-        return Templates(self.faces, np.where(subjects < 0, subjects.max() + 1, subjects))
 
     def score(self, model: EvalModel) -> IdentificationScore | None:
         lists, entries = self.lists, np.concatenate(self.lists.galleries)
@@ -208,26 +207,40 @@ class IjbSearchSet:
             for rows in lists.galleries
         ]
         return IdentificationScore(
-            Searches.joined(searches), self.images, len(entries), self.fpirs, health
+            searches=Searches.joined(searches),
+            images=self.images,
+            gallery=len(entries),
+            fpirs=self.options.fpirs or DEFAULT_FPIRS,
+            health=health,
         )
 
 
-def open_ijb(name: str, folder: Path, fars: Sequence[float] | None) -> IjbSet:
+def _open(name: str, folder: Path, options: SetOptions) -> IjbSet:
+    from scipy.sparse import coo_matrix
+    from scipy.sparse.csgraph import connected_components
+
     faces = read_faces(folder)
-    pairs = read_pairs(faces)
+    pairs, count = read_pairs(faces), len(faces.template_ids)
     check_kinds(pairs.same, 1, str(folder))
     _check_images(faces)
-    return IjbSet(name, faces, pairs, fars or DEFAULT_FARS)
+    # Templates that are joined by matching pairs belong to one person.
+    ends = pairs.first[pairs.same], pairs.second[pairs.same]
+    links = coo_matrix((np.ones(len(ends[0])), ends), (count, count))
+    images = Templates(faces, connected_components(links, directed=False)[1])
+    return IjbSet(name=name, images=images, options=options, faces=faces, pairs=pairs)
 
 
-def open_ijb_search(name: str, folder: Path, options: SetOptions) -> IjbSearchSet:
+def _open_search(name: str, folder: Path, options: SetOptions) -> IjbSearchSet:
     faces = read_faces(folder)
     lists = read_search_lists(faces)
     enrolled = lists.subjects[np.concatenate(lists.galleries)]
     if not np.isin(lists.subjects[lists.probes], enrolled).any():
         raise UserError(f"no probe of {folder} is in a gallery. Fetch the meta folder again.")
     _check_images(faces)
-    return IjbSearchSet(name, faces, lists, options.fars or DEFAULT_FPIRS)
+    # Templates that are in no list share the label after the last subject's.
+    people = np.where(lists.subjects < 0, lists.subjects.max() + 1, lists.subjects)
+    images = Templates(faces, people)
+    return IjbSearchSet(name=name, images=images, options=options, faces=faces, lists=lists)
 
 
 def _check_images(faces: IjbFaces) -> None:
@@ -241,7 +254,7 @@ def _check_images(faces: IjbFaces) -> None:
 def _both_sides(
     name: str, faces: IjbFaces, model: EvalModel, enrolled: np.ndarray, probes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, Health]:
-    """On rank 0, features by template for the enrolled side and for the probes' side."""
+    """Return on rank 0 the templates' features for the enrolled side and for the probes' side."""
     if model.gallery is None:
         features, health = _embed(name, faces, model, np.arange(len(faces.template_ids)))
         return features, features, health
@@ -252,7 +265,7 @@ def _both_sides(
 def _embed(
     name: str, faces: IjbFaces, model: EvalModel, wanted: np.ndarray
 ) -> tuple[np.ndarray, Health]:
-    """On rank 0, a row for every template, of which those that are `wanted` are filled."""
+    """Return on rank 0 a row for every template. Only the `wanted` rows are filled."""
     order = np.argsort(faces.templates, kind="stable")
     order = order[np.isin(faces.templates[order], wanted)]
     # A rank takes the templates that start in its share of the faces.
@@ -277,7 +290,7 @@ def _load(faces: IjbFaces, face: int, out: np.ndarray) -> None:
 
 
 def pool(faces: IjbFaces, rows: np.ndarray, batches: Iterable[np.ndarray]) -> np.ndarray:
-    """Unit features of the templates of `rows`, from the features of those faces in order.
+    """Pool the features of the faces in `rows`, which come in order, into unit templates.
 
     A template is the sum, over its media, of the mean of feature times detector score.
     """
@@ -307,3 +320,20 @@ def _cosines(
         )
         beat()
     return cosines
+
+
+IJB_SEARCH = Protocol(
+    description="IJB's 1:N protocol",
+    open=_open_search,
+    options=PAIR_OPTIONS | {"--fpir"},
+    source_options=(),
+    uses_device=True,
+)
+IJB = Protocol(
+    description="IJB's 1:1 protocol",
+    recognises=lambda path, reading: is_ijb(path),
+    open=_open,
+    options=PAIR_OPTIONS | {"--plot", "--far"},
+    source_options=(),
+    own_gallery=IJB_SEARCH,
+)

@@ -1,62 +1,71 @@
 """Ten-fold verification on a pair set. Images stay encoded, and ranks exchange only cosines."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images
+from oneflow_face.data.datasets.open import find_source, is_dataset
 from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
-from oneflow_face.data.datasets.pairs import Pairs
-from oneflow_face.data.formats.pairs import PairSet
+from oneflow_face.data.datasets.pairs import Pairs, is_pair_list, listed_pairs, packed_pairs
+from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
+from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import Extractor, Health, check_left_out, gather_rows
-from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError, SetOptions
+from oneflow_face.evaluation.arrays import gather_rows
+from oneflow_face.evaluation.features import Extractor, check_left_out
+from oneflow_face.evaluation.interface import (
+    PAIR_OPTIONS,
+    EvalModel,
+    EvaluationSet,
+    Protocol,
+    Score,
+    ScoringFailedError,
+    SetOptions,
+)
+from oneflow_face.evaluation.scored_pairs import ScoredPairs
 from oneflow_face.evaluation.stats import rates
-from oneflow_face.evaluation.stats.intervals import ClusteredSample, Estimate
+from oneflow_face.evaluation.stats.figures import Figure
+from oneflow_face.evaluation.stats.health import Health
+from oneflow_face.evaluation.stats.intervals import ClusteredSample
 from oneflow_face.evaluation.stats.trials import Sides, Trials
 from oneflow_face.inference.embed import unit
 
 log = logging.getLogger(__name__)
 
 DEFAULT_FARS = (1e-3, 1e-2, 1e-1)
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\(\(l|\(lp|[(\]]\]?q")
 
 
-@dataclass(frozen=True, eq=False)
-class VerificationScore:
-    pairs: PairSet
-    named: Pairs
-    """The same pairs, with whatever names they have."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class VerificationScore(Score):
+    shown_in_training = True
+
+    pairs: Pairs
     cosines: np.ndarray
-    """One for each pair."""
-    health: Health
     folds: int = 10
     fars: Sequence[float] = DEFAULT_FARS
-    missing: dict[str, Any] = field(default_factory=dict)
-    """The images and pairs that were left out."""
-
-    @property
-    def images(self) -> Images:
-        return self.named.images
+    left_out_pairs: dict[str, int] = field(default_factory=dict)
 
     @cached_property
     def _people(self) -> Sides | None:
-        first, second = self.images.labels[self.named.rows.T]
-        return (first, second) if self.images.knows_people else None
+        first, second = self.pairs.images.labels[self.pairs.rows.T]
+        return (first, second) if self.pairs.images.knows_people else None
 
     @cached_property
-    def trials(self) -> Trials:
-        first, second = self.named.rows.T
-        return Trials.listed(self.cosines, self.pairs.same, (first, second), self._people)
+    def scored_pairs(self) -> ScoredPairs:
+        first, second = self.pairs.rows.T
+        trials = Trials.listed(self.cosines, self.pairs.same, (first, second), self._people)
+        return ScoredPairs(trials, self.pairs.images, self.threshold)
 
     @cached_property
     def accuracies(self) -> np.ndarray:
-        """One for each fold."""
         return rates.fold_accuracies(self.cosines, self.pairs.same, self.folds)
 
     @cached_property
@@ -78,58 +87,61 @@ class VerificationScore:
     def headline(self) -> float:
         return float(self.accuracies.mean())
 
-    def roc(self) -> tuple[np.ndarray, np.ndarray]:
-        """(FAR, TAR) over all pairs, both rising from 0 to 1."""
-        return rates.roc_points(self.cosines, self.pairs.same)[:2]
+    @cached_property
+    def auc(self) -> float:
+        far, tar, _ = rates.roc_points(self.cosines, self.pairs.same)
+        return rates.area_under(far, tar)
 
     def summary(self) -> dict[str, float]:
         return {
             "accuracy": self.headline,
             "std": float(self.accuracies.std()),
             "threshold": self.threshold,
-            "auc": rates.area_under(*self.roc()),
+            "auc": self.auc,
             **rates.summarise_points(self.points),
             **self.health.summary(),
         }
 
     def details(self) -> dict[str, Any]:
+        missing = {"left_out": list(self.left_out), "left_out_pairs": self.left_out_pairs}
         return {
             **self.summary(),
             "pairs": len(self.cosines),
             "fold_accuracies": self.accuracies.tolist(),
             "operating_points": rates.tabulate_points(self.points),
-            **self.missing,
+            **(missing if self.left_out else {}),
         }
 
-    def estimates(self) -> dict[str, Estimate]:
+    def figures(self) -> list[Figure]:
         hits = np.concatenate(rates.fold_hits(self.cosines, self.pairs.same, self.folds))
-        pairs = np.arange(len(hits))
-        return {
-            "accuracy": ClusteredSample(*(self._people or (pairs, pairs))).mean(
-                hits, self.headline
-            ),
-            "auc": replace(self.trials.auc(), value=rates.area_under(*self.roc())),
-            **self.trials.tars_at(self.points),
-        }
+        first, second = self._people or (np.arange(len(hits)),) * 2
+        trials = self.scored_pairs.trials
+        return [
+            Figure("accuracy", ClusteredSample(first, second).mean(hits, self.headline)),
+            *trials.tar_figures(self.points),
+            Figure("auc", replace(trials.auc(), value=self.auc)),
+        ]
+
+    def sizes(self) -> list[str]:
+        return [f"{len(self.cosines):,} pairs"]
+
+    def facts(self) -> list[tuple[str, str]]:
+        folds = (
+            f"standard deviation {self.accuracies.std():.3f}, cosine threshold {self.threshold:.3f}"
+        )
+        lost = f"{len(self.left_out):,} images, in {sum(self.left_out_pairs.values()):,} pairs"
+        return [("Folds", folds), *([("Left out", lost)] if self.left_out else [])]
 
     def __str__(self) -> str:
         return (
-            "accuracy {accuracy:.4f} +/- {std:.4f}, cosine threshold {threshold:.3f}, "
-            "AUC {auc:.4f}, XNorm {xnorm:.2f}"
+            "accuracy {accuracy:.4f} +/- {std:.4f}, cosine threshold {threshold:.3f} with "
+            "mirror images, AUC {auc:.4f}, XNorm {xnorm:.2f}"
         ).format(**self.summary())
 
 
-@dataclass(frozen=True)
-class VerificationSet:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class VerificationSet(EvaluationSet):
     pairs: Pairs
-    folds: int
-    fars: Sequence[float]
-    reading: SourceOptions
-
-    @property
-    def images(self) -> Images:
-        return self.pairs.images
 
     @property
     def image_count(self) -> int:
@@ -143,13 +155,13 @@ class VerificationSet:
         if model.gallery:
             first, _, more = self._embed(model.gallery, own[:, 0])
             left_out |= more
-        check_left_out(self.name, left_out, len(np.unique(rows)), self.reading)
-        scorable = ~np.logical_or(*np.isin(rows.T, list(left_out)))
+        check_left_out(self.name, left_out, len(np.unique(rows)), self.options.reading)
+        scorable = ~np.isin(rows, list(left_out)).any(axis=1)
         pairs = self.pairs[scorable]
         if left_out:
             lost = f"{self.name}, without {(~scorable).sum():,} pairs whose images are left out,"
             try:
-                check_kinds(pairs.same, self.folds, lost)
+                check_kinds(pairs.same, self.options.folds, lost)
             except UserError as error:
                 cause = next(iter(left_out.values()))
                 raise ScoringFailedError(f"{error} The first such image is {cause}.") from error
@@ -162,21 +174,25 @@ class VerificationSet:
             return None
         unscored = self.pairs.same[~scorable]
         counts = {"matches": int(unscored.sum()), "non_matches": int((~unscored).sum())}
-        if left_out and not model.option:
+        if left_out and not model.repeats:
             log.warning(
                 "{}: {matches:,} matching and {non_matches:,} non-matching pairs lack an image, "
                 "and are in no figure.".format(self.name, **counts)
             )
-        missing = {"left_out": list(left_out.values()), "left_out_pairs": counts}
         return VerificationScore(
-            *(pairs.as_set(self.name), pairs, gathered, health, self.folds, self.fars),
-            missing=missing if left_out else {},
+            pairs=pairs,
+            cosines=gathered,
+            health=health,
+            folds=self.options.folds,
+            fars=self.options.fars or DEFAULT_FARS,
+            left_out=list(left_out.values()),
+            left_out_pairs=counts,
         )
 
     def _embed(
         self, model: EvalModel, rows: np.ndarray
     ) -> tuple[dict[int, np.ndarray], Health, dict[int, str]]:
-        """Pairs repeat their images, and each distinct one is embedded once."""
+        """Embed each distinct image once, however many pairs it is in."""
         distinct, uses = np.unique(rows, return_counts=True)
         extractor, features = Extractor(model), dict[int, np.ndarray]()
         for loaded, batch in extractor.readable(self.images, distinct.tolist(), uses):
@@ -184,14 +200,17 @@ class VerificationSet:
         return features, extractor.health(self.name), extractor.left_out(self.name, scaling=False)
 
 
-def open_verification(
-    name: str, pairs: Pairs, image_size: int, folds: int, options: SetOptions
-) -> VerificationSet:
-    """Refuse now whatever would fail when the pairs are scored."""
-    images, path = pairs.images, pairs.images.path
+def _open(name: str, pairs: Pairs, options: SetOptions) -> VerificationSet:
+    images, path, folds, image_size = (
+        pairs.images,
+        pairs.images.path,
+        options.folds,
+        options.image_size,
+    )
+    assert image_size is not None
     check_kinds(pairs.same, folds, str(path))
     if not is_balanced(pairs.same, folds, slack=0.3):
-        # A fold's threshold comes from the others, which must be like it.
+        # A fold's threshold comes from the other folds, so all must have a like share of matches.
         pairs = pairs.balanced(folds)
     prepared = options.prepare(images)
     out = np.empty((image_size, image_size, 3), np.uint8)
@@ -207,5 +226,53 @@ def open_verification(
             f"{path}: {resized:,} of {len(images):,} images are not {image_size}x{image_size}, "
             "and are resized to fit."
         )
-    fars = options.fars or DEFAULT_FARS
-    return VerificationSet(name, replace(pairs, images=prepared), folds, fars, options.reading)
+    pairs = replace(pairs, images=prepared)
+    return VerificationSet(name=name, images=prepared, options=options, pairs=pairs)
+
+
+def _is_packed(path: Path, reading: SourceOptions) -> bool:
+    """Recognise a pair set, one part of validation records, or a `.bin` under another name."""
+    if is_pair_set(path) or is_dataset(path):
+        return is_pair_set(path)
+    with path.open("rb") as file:
+        is_part = path.name.startswith("part-") and is_pair_set(path.parent)
+        return is_part or bool(_PICKLE.match(file.read(3)))
+
+
+def _read_packed(path: Path, reading: SourceOptions) -> Pairs:
+    pairs = packed_pairs(read_pair_set(path), path)
+    # Only we store paths beside a set, and we pack whole photos only when the user asks for it.
+    pairs.images.meant_whole = paths_file(path).is_file()
+    return pairs
+
+
+def _read_list(path: Path, reading: SourceOptions) -> Pairs:
+    return listed_pairs(path, Path(reading.root).expanduser() if reading.root else None)
+
+
+NAMED_PAIR_SET = Protocol(
+    description="a pair set with its images' paths",
+    recognises=lambda path, reading: _is_packed(path, reading) and paths_file(path).is_file(),
+    open=lambda name, path, options: _open(name, _read_packed(path, options.reading), options),
+    options=PAIR_OPTIONS | {"--plot", "--far", "--detector", "--folds"},
+    read_pairs=_read_packed,
+)
+PAIR_SET = replace(
+    NAMED_PAIR_SET,
+    description="a pair set",
+    recognises=_is_packed,
+    options=NAMED_PAIR_SET.options - {"--groups"},
+)
+PAIR_LIST = Protocol(
+    description="a list of pairs",
+    # `find_source` refuses a file that can be no list, such as an archive or a model.
+    recognises=lambda path, reading: (
+        not is_dataset(path) and is_pair_list(find_source(path, reading).path)
+    ),
+    open=lambda name, path, options: _open(
+        name, _read_list(path, options.reading).balanced(options.folds), options
+    ),
+    options=NAMED_PAIR_SET.options,
+    source_options=("max_missing", "root"),
+    read_pairs=_read_list,
+)

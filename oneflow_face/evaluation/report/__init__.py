@@ -1,1 +1,1 @@
-"""The page that `eval --report` writes."""
+"""How `eval` presents its results: as text, a page, a plot and a table of scores."""

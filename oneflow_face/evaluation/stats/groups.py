@@ -6,7 +6,7 @@ A pair belongs to a group when both of its images do, and a 1:N search when its 
 import logging
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice
 from pathlib import Path
@@ -25,18 +25,26 @@ from oneflow_face.data.formats.lists.table import (
     tidy_path,
 )
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.stats.intervals import TOO_FEW
-from oneflow_face.evaluation.stats.trials import RATES, Trials
+from oneflow_face.evaluation.stats.trials import RATES, Errors, Trials, errors_json
 
 log = logging.getLogger(__name__)
 
 MAX_GROUPS = 250
-"""In one column. More are names, notes or measurements."""
+"""A column with more values than this holds names, notes or measurements, and no groups."""
 _MAX_BYTES = 1 << 30
 _TITLE_ROWS = 5
 _IMAGE_HEADINGS = ("image", "path", "file", "filename", "imagepath", "filepath", "photo")
 _KEY_HEADINGS = (*_IMAGE_HEADINGS, "person", "identity", "subject", "personid", "subjectid", "name")
 _FORM = "It needs a heading such as `person,region` or `image,lighting`, and a line for each."
+
+
+@dataclass(frozen=True)
+class GroupErrors:
+    column: str
+    name: str
+    people: int | None
+    images: int
+    errors: Errors
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,54 +54,57 @@ class Groups:
     labels: np.ndarray | None
     """None if the set does not say who is who."""
     columns: dict[str, tuple[list[str], np.ndarray]]
-    """Each column's groups, and each image's place among them, or -1."""
+    """For each column, the names of its groups and each image's index into them, or -1."""
 
-    def details(
+    def errors(
         self,
         within: Callable[[np.ndarray], Trials | None],
         threshold: float,
         scored: np.ndarray,
-        rates: tuple[str, str] = RATES,
-    ) -> dict[str, Any]:
-        """`within` gives the pairs of the images in a mask; on ranks but the first, None."""
-        groups: dict[str, dict[str, Any]] = {column: {} for column in self.columns}
+        rate_names: tuple[str, str] = RATES,
+    ) -> list[GroupErrors]:
+        """Count each group's errors. `scored` has the rows of the images that count.
+
+        `within` takes a mask of images and returns their pairs on rank 0, and None elsewhere.
+        """
+        found = []
         for column, (names, places) in self.columns.items():
             for place, name in enumerate(names):
                 if trials := within(places == place):
                     rows = scored[places[scored] == place]
                     people = None if self.labels is None else len(np.unique(self.labels[rows]))
-                    sizes = {"people": people, "images": len(rows)}
-                    groups[column][name] = _rates(trials, threshold, rates) | sizes
-        worst = {}
-        for rate in rates:
-            found = [
-                {"column": column, "group": name, "value": group[rate]}
-                for column, named in groups.items()
-                for name, group in named.items()
-                if group[rate]
-            ]
-            if found:
-                worst[rate] = max(found, key=lambda each: each["value"])
-        return {"groups": groups, "worst_groups": worst}
-
-    def of_listed(self, trials: Trials, threshold: float, rates: tuple[str, str]) -> dict[str, Any]:
-        assert trials.listing is not None
-        sides = trials.listing[2][: 2 if rates == RATES else 1]
-
-        def within(members: np.ndarray) -> Trials:
-            return trials.only(np.logical_and.reduce([members[rows] for rows in sides]))
-
-        return self.details(within, threshold, np.flatnonzero(np.bincount(np.hstack(sides))), rates)
+                    errors = trials.errors_at(threshold, rate_names)
+                    found.append(GroupErrors(column, name, people, len(rows), errors))
+        return found
 
 
-def _rates(trials: Trials, threshold: float, names: tuple[str, str]) -> dict[str, Any]:
-    counts, rates = trials.errors_at(threshold, names)
+def worst_groups(groups: Sequence[GroupErrors]) -> dict[str, GroupErrors]:
+    """Return the group with the highest rate of each kind of error, unless that rate is zero."""
+    worst = (max(groups, key=lambda group: group.errors[kind].value or 0) for kind in (0, 1))
     return {
-        **{key: rate and rate.value for key, rate in rates.items()},
-        **counts,
-        "intervals": {key: list(rate.interval() or ()) for key, rate in rates.items() if rate},
-        "notes": {key: TOO_FEW for key, rate in rates.items() if not rate},
+        group.errors[kind].key: group
+        for kind, group in enumerate(worst if groups else ())
+        if group.errors[kind].value
     }
+
+
+def groups_json(groups: Sequence[GroupErrors]) -> dict[str, Any]:
+    columns: dict[str, dict[str, Any]] = {}
+    for group in groups:
+        columns.setdefault(group.column, {})[group.name] = {
+            **errors_json(group.errors),
+            "intervals": {
+                rate.key: rate.estimate.interval() for rate in group.errors if rate.estimate
+            },
+            "notes": {rate.key: rate.note for rate in group.errors if rate.note},
+            "people": group.people,
+            "images": group.images,
+        }
+    worst = {
+        key: {"column": each.column, "group": each.name, "value": errors_json(each.errors)[key]}
+        for key, each in worst_groups(groups).items()
+    }
+    return {"groups": columns, "worst_groups": worst}
 
 
 class GroupTable:
@@ -187,7 +198,7 @@ class GroupTable:
 
 
 def _from_heading(rows: Rows) -> Rows:
-    """Without the titles above it, which have one cell or come before a row like `person,...`."""
+    """Skip the title lines, which have one cell or come before a row like `person,...`."""
     top = list(islice(dropwhile(lambda row: sum(map(bool, row[1])) < 2, rows), _TITLE_ROWS))
     known = (at for at, row in enumerate(top) if plain_heading(row[1][0]) in _KEY_HEADINGS)
     return chain(top[next(known, 0) :], rows)
@@ -205,7 +216,7 @@ class _Finder:
             self._loose[_loosely(name)] = -1 if _loosely(name) in self._loose else place
 
     def find(self, name: str) -> int:
-        """A path may start further up than the set's own."""
+        """Return the name's index, or -1. A path may start in a folder above the set's own."""
         parts = tidy_path(name).split("/")
         for text in (name, *("/".join(parts[start:]) for start in range(len(parts)))):
             if (place := self._exact.get(text, self._loose.get(_loosely(text), -1))) >= 0:
@@ -221,7 +232,7 @@ def _loosely(name: str) -> str:
 
 
 def _numbered(values: list[str]) -> tuple[list[str], np.ndarray]:
-    """The groups in order, by their first spelling, and each value's place; -1 for a blank."""
+    """Return the sorted groups, each as first spelt, and each value's index, or -1 if blank."""
     spellings = {value.casefold(): value for value in reversed(values) if value}
     order = {key: place for place, key in enumerate(natural_order(spellings))}
     places = [order.get(value.casefold(), -1) for value in values]

@@ -13,7 +13,7 @@ two models, the shares on which they agree cancel, and what is left gets Student
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from oneflow_face.data.datasets.images import count_labels, positions_in
 
 MIN_PEOPLE = 5
 TOO_FEW = f"too few: it needs at least {MIN_PEOPLE} people, or pairs if the set names no people"
+NO_INTERVAL = f"no interval, as there are {TOO_FEW}"
 
 _Z = 1.959964
 _LOWER_IS_BETTER = ("eer", "far", "frr", "fnir", "fpir")
@@ -34,10 +35,11 @@ class Estimate:
     margins: tuple[float, float] | None
     """How far the interval reaches below and above the value. None if the people are too few."""
     couples: np.ndarray
-    """Distinct, each as `lower id << 32 | higher id`."""
+    """The distinct couples of people, each as `lower id << 32 | higher id`."""
     shares: np.ndarray
+    """Each couple's share of the error."""
     step: float = 0
-    """What one trial adds."""
+    """How much one trial can change the value."""
 
     def interval(self) -> Interval | None:
         if self.margins is None:
@@ -52,8 +54,13 @@ class Estimate:
         if margins:
             below, above = margins if factor >= 0 else margins[::-1]
             margins = abs(factor) * below, abs(factor) * above
-        scaled = factor * self.shares, abs(factor) * self.step
-        return Estimate(factor * self.value, margins, self.couples, *scaled)
+        return Estimate(
+            value=factor * self.value,
+            margins=margins,
+            couples=self.couples,
+            shares=factor * self.shares,
+            step=abs(factor) * self.step,
+        )
 
     def __add__(self, other: "Estimate") -> "Estimate":
         couples, slots = np.unique(np.append(self.couples, other.couples), return_inverse=True)
@@ -73,15 +80,18 @@ class Estimate:
 
     @cached_property
     def variance(self) -> float:
-        # No less than if the couples were independent, which a noisy estimate could be.
+        # A noisy estimate could fall below the variance of independent couples, so that bounds it.
         return float(max(self._variances.sum(), self.shares @ self.shares))
 
     @cached_property
     def quantile(self) -> float:
-        """Student's, for as many people as the variance rests on (Satterthwaite)."""
+        """The 97.5% quantile of Student's t, with Satterthwaite's degrees of freedom."""
+        from scipy.special import stdtrit  # Only rank 0 comes here, and the import is slow.
+
         people = len(self._variances)
         noise = people * float(self._variances.var())
-        return _student(min(2 * self.variance**2 / noise if noise else people, people - 1))
+        freedom = min(2 * self.variance**2 / noise if noise else people, people - 1)
+        return float(stdtrit(max(freedom, 1), 0.975))
 
     @cached_property
     def _variances(self) -> np.ndarray:
@@ -92,7 +102,7 @@ class Estimate:
 
 
 class ClusteredSample:
-    """Whose each trial is, and how many trials it stands for."""
+    """Trials that are clustered by their two people. A weight is how many trials one stands for."""
 
     def __init__(self, first: np.ndarray, second: np.ndarray, weights: np.ndarray | None = None):
         low, high = np.minimum(first, second).astype(np.int64), np.maximum(first, second)
@@ -103,14 +113,14 @@ class ClusteredSample:
         people = _people_of(self._couples)
         parts = _sum_by_person(people, np.bincount(self._slots, self._weights))
         self._enough = len(parts) >= MIN_PEOPLE
-        # Without a person, the rest of the trials make up the whole.
+        # When the jackknife leaves a person out, it divides by the share of trials that remain.
         self._rest = np.maximum(1 - parts[people].mean(axis=0), 0.1)
         count = float(parts.sum() ** 2 / np.square(parts).sum())
         couples = count if (low == high).any() else count * (count - 1) / 2
         self._independent = min(couples, self._trials)
 
     def mean(self, outcomes: np.ndarray, value: float | None = None) -> Estimate:
-        """The mean of outcomes between 0 and 1. Of a sample, `value` gives the exact one."""
+        """Estimate the mean of outcomes between 0 and 1. `value` is the exact mean, if known."""
         sampled = float(np.clip(self._weights @ outcomes, 0, 1))
         value = sampled if value is None else value
         shares = np.bincount(self._slots, self._weights * (outcomes - sampled)) / self._rest
@@ -118,44 +128,53 @@ class ClusteredSample:
         if not self._enough:
             return estimate
         if estimate.variance < 1e-24 or not 0 < value < 1:
-            # With no error to show how errors cluster, each person or couple is one trial.
+            # No error shows how errors cluster, so each person or couple counts as one trial.
             return replace(estimate, margins=_wilson(value, self._independent, _Z))
         trials = value * (1 - value) / estimate.variance
         return replace(estimate, margins=_wilson(value, trials, estimate.quantile))
 
 
 def mean(hits: np.ndarray, people: np.ndarray) -> Estimate:
-    """The share of hits among trials that each belong to one person."""
+    """Estimate the share of hits among trials that each belong to one person."""
     return ClusteredSample(people, people).mean(hits, float(np.mean(hits)))
 
 
-def compare(name: str, ours: Estimate, theirs: Estimate) -> dict[str, Any]:
-    """The paired difference of one figure, which both models got from the same people."""
+class Difference(TypedDict):
+    """Our figure minus the other model's `value`."""
+
+    value: float
+    difference: float
+    interval: Interval | None
+    verdict: str
+
+
+def compare(name: str, ours: Estimate, theirs: Estimate) -> Difference:
+    """Estimate the paired difference of one figure, which both models got from the same people."""
     difference = ours + theirs * -1
     value, interval, verdict = difference.value, None, "cannot tell"
     if difference.margins:
-        # Models that never disagree here may still do so on a few trials in as many.
+        # Two models that always agree on this set may still disagree on a few trials of another.
         spread = difference.quantile * math.sqrt(difference.variance)
         margin = math.hypot(spread, _Z**2 * difference.step)
-        interval = [max(value - margin, -1), min(value + margin, 1)]
+        interval = max(value - margin, -1), min(value + margin, 1)
         if abs(value) > margin:
             verdict = "better" if (value < 0) == name.startswith(_LOWER_IS_BETTER) else "worse"
     return {"value": theirs.value, "difference": value, "interval": interval, "verdict": verdict}
 
 
 def show(value: float, interval: Interval | None, sign: str = "") -> str:
-    """The value and its interval, to the first or second digit of the margin."""
+    """Write the value and its interval, to the first or second digit of the margin."""
     if not interval:
         return f"{value:{sign}.2f}"
     low, high = interval
     digits = math.ceil(-math.log10(max(high - low, 1e-12) / 7))
-    # Outwards, so that what is printed holds the interval.
+    # The ends are rounded outwards, so that what is printed holds the interval.
     low, high = math.floor(low * 10**digits) / 10**digits, math.ceil(high * 10**digits) / 10**digits
-    return "{} ({} to {})".format(*(f"{each:{sign}.{digits}f}" for each in (value, low, high)))
+    return f"{value:{sign}.{digits}f} ({low:{sign}.{digits}f} to {high:{sign}.{digits}f})"
 
 
 def _people_of(couples: np.ndarray) -> np.ndarray:
-    """(2, couples), numbered without gaps."""
+    """Return the two people of each couple, as (2, couples), numbered without gaps."""
     ids = np.concatenate([couples >> 32, couples & 0xFFFFFFFF])
     return positions_in(count_labels(ids)[0], ids).reshape(2, -1)
 
@@ -169,9 +188,3 @@ def _wilson(rate: float, trials: float, z: float) -> tuple[float, float]:
     shift = (0.5 - rate) * pull / (1 + pull)
     half = math.sqrt(rate * (1 - rate) * pull + pull * pull / 4) / (1 + pull)
     return max(half - shift, 0), max(half + shift, 0)
-
-
-def _student(freedom: float) -> float:
-    """The 97.5% quantile of Student's t, by the Cornish-Fisher series."""
-    freedom = max(freedom, 1)
-    return _Z + 2.3723 / freedom + 2.8225 / freedom**2 + 2.5558 / freedom**3

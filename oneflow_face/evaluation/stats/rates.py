@@ -17,7 +17,7 @@ _FAR_GRID = np.arange(0, 4, 0.001)
 
 @dataclass(frozen=True)
 class OperatingPoint:
-    """What is accepted above a cosine threshold."""
+    """The shares of matches and of non-matches that lie above a cosine threshold."""
 
     tar: float
     far: float
@@ -34,7 +34,7 @@ def fold_accuracies(cosines: np.ndarray, same: np.ndarray, folds: int) -> np.nda
 
 
 def fold_hits(cosines: np.ndarray, same: np.ndarray, folds: int) -> list[np.ndarray]:
-    """Which of each fold's pairs are right at the first threshold that is best on the others."""
+    """Mark each fold's correct pairs, at the first threshold that is best on the other folds."""
     distances = _distances(cosines)
     hits = []
     for train, test in _folds(len(same), folds):
@@ -44,7 +44,7 @@ def fold_hits(cosines: np.ndarray, same: np.ndarray, folds: int) -> list[np.ndar
 
 
 def best_threshold(cosines: np.ndarray, same: np.ndarray) -> float:
-    """The cosine to use: the middle of the first run of thresholds that are best on all pairs."""
+    """Return the middle of the first run of cosine thresholds that are best on all pairs."""
     correct = _correct(_distances(cosines), same)
     first = correct.argmax()
     length = np.append(correct[first:] == correct[first], False).argmin()
@@ -65,18 +65,19 @@ def fold_operating_point(
             continue
         threshold = _distance_at(distances[train & ~same], far)
         accepted = distances < threshold
-        rates = accepted[test & same].mean(), accepted[test & ~same].mean()
-        points.append((*rates, 1 - threshold / 2))
+        points.append(
+            (accepted[test & same].mean(), accepted[test & ~same].mean(), 1 - threshold / 2)
+        )
     return OperatingPoint(*np.mean(points, axis=0).tolist()) if points else None
 
 
 def pairs_needed(far: float) -> int:
-    """The fewest non-matching pairs among which one false accept is no more than `far`."""
+    """Return the fewest non-matching pairs among which one false accept is no more than `far`."""
     return math.ceil(round(1 / far, 6))
 
 
 def too_small(far: float, different: int) -> str | None:
-    """Why `different` non-matching pairs cannot show this FAR, if they cannot."""
+    """Say why `different` non-matching pairs are too few for this FAR, or return None."""
     if different >= pairs_needed(far):
         return None
     return (
@@ -101,7 +102,7 @@ def tabulate_points(points: Points) -> dict[str, dict[str, Any]]:
 
 
 def roc_points(cosines: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(FAR, TAR, cosine threshold) at the corners of the ROC curve, by rising FAR."""
+    """Return (FAR, TAR, cosine threshold) at the corners of the ROC curve, by rising FAR."""
     # scikit-learn takes a second to import, and only rank 0 comes here.
     from sklearn.metrics import roc_curve
 
@@ -117,7 +118,7 @@ def _distances(cosines: np.ndarray) -> np.ndarray:
 
 
 def _folds(count: int, folds: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Masks (train, test) over contiguous blocks. A single fold is tested on itself."""
+    """Return masks (train, test) over contiguous blocks. A single fold is tested on itself."""
     blocks = np.array_split(np.arange(count), folds)
     tests = [np.isin(np.arange(count), block) for block in blocks]
     return [(~test if folds > 1 else test, test) for test in tests]

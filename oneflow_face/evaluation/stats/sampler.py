@@ -7,11 +7,11 @@ has room for all that it sees. So every tail is known to about the same relative
 import numpy as np
 
 from oneflow_face.distributed.group import Group
-from oneflow_face.evaluation.features import gather_rows
+from oneflow_face.evaluation.arrays import gather_rows
 from oneflow_face.inference.tile_device import HOST, DeviceArray, TileDevice
 
 KEPT = 1 << 17
-"""Scores in each level."""
+"""Each level keeps this many scores."""
 _THINNING = 8
 
 
@@ -27,10 +27,10 @@ class Sampler:
         self._sizes = [0] * levels
 
     def add(self, scores: DeviceArray, start: int) -> None:
-        """Take flat scores on the device. Their places count from `start`, which seeds the draw.
+        """Add flat scores that lie on the device. A score of -inf is ignored.
 
-        So two models are sampled at the same places, whichever rank comes to them. A score of -inf
-        is no score.
+        The scores' places count from `start`, which also seeds the draw. Two models are therefore
+        sampled at the same places, whichever rank scores them.
         """
         device = self._device
         high = device.flatnonzero(scores > self._cuts[0])
@@ -46,14 +46,14 @@ class Sampler:
             scores = scores[: random.binomial(len(scores), 1 / _THINNING)]
 
     def merge_on_rank_0(self, group: Group) -> None:
-        """Rank 0 gets what one sampler would hold of all ranks' scores."""
+        """Leave on rank 0 the sample that a single sampler would hold of all ranks' scores."""
         for level in range(len(self._cuts)):
             self._prune(level)
             self._cuts[level] = max(group.all_gather_object(self._cuts[level]))
             self._kept[level] = [gather_rows(group, self._prune(level))]
 
     def sample(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Scores from the highest down, their places, and how many scores each stands for."""
+        """Return the scores in falling order, their places, and how many scores each stands for."""
         kept, ceiling = [], np.inf
         for level in range(len(self._cuts)):
             rows = self._prune(level)

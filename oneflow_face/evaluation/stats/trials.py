@@ -5,17 +5,21 @@ that also knows each pair's images and people. A pair is accepted above a thresh
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from oneflow_face.evaluation.stats import rates
-from oneflow_face.evaluation.stats.intervals import ClusteredSample, Estimate
+from oneflow_face.evaluation.stats.figures import Figure
+from oneflow_face.evaluation.stats.intervals import TOO_FEW, ClusteredSample, Estimate
 from oneflow_face.evaluation.stats.sampler import Sampler
 
 Sides = tuple[np.ndarray, np.ndarray]
-"""Something about the first and the second image of each pair."""
+"""Two arrays, with an item for the first and for the second image of each pair."""
+Errors = tuple[Figure, Figure]
+"""The rates of false accepts and of false rejects at one threshold."""
 
 RATES = ("far", "frr")
 
@@ -25,13 +29,13 @@ _SCORES_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Pairs of one kind."""
+    """The cosines of the matching pairs, or of the non-matching ones."""
 
     values: np.ndarray
     """The distinct cosines, rising."""
     counts: np.ndarray
     cosines: np.ndarray
-    """Those of the sample, the hardest first. The fields below are about the same pairs."""
+    """The cosines of the sampled pairs, hardest first. The fields below describe the same pairs."""
     weights: np.ndarray
     rows: Sides
     people: Sides
@@ -42,7 +46,7 @@ class Scores:
 
     @cached_property
     def sample(self) -> ClusteredSample:
-        return ClusteredSample(*self.people, self.weights)
+        return ClusteredSample(self.people[0], self.people[1], self.weights)
 
     @property
     def count(self) -> int:
@@ -59,7 +63,7 @@ class Scores:
         return self.sample.mean(self.cosines > threshold, self.share_above(threshold))
 
     def threshold_at(self, rate: float) -> float:
-        """The lowest cosine that at most this share of the pairs lie above."""
+        """Return the lowest cosine that has at most this share of the pairs above it."""
         allowed = min(math.floor(round(rate * self.count, 6)), self.count - 1)
         return float(self.values[np.searchsorted(self._below, self.count - allowed) - 1])
 
@@ -67,7 +71,7 @@ class Scores:
         return np.histogram(self.values, edges, weights=self.counts)[0]
 
     def hardest(self, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows of both images and the cosines, for at most `sampler.KEPT` pairs."""
+        """Return the rows of both images and the cosines, for at most `sampler.KEPT` pairs."""
         return self.rows[0][:count], self.rows[1][:count], self.cosines[:count]
 
 
@@ -77,13 +81,13 @@ class Trials:
     non_matches: Scores
     names_people: bool = True
     listing: tuple[np.ndarray, np.ndarray, Sides, Sides | None] | None = None
-    """What `listed` was given."""
+    """The arguments of `listed`, from which `only` takes a subset."""
 
     @classmethod
     def listed(
         cls, cosines: np.ndarray, same: np.ndarray, rows: Sides, people: Sides | None
     ) -> "Trials":
-        """Without `people`, each pair counts as a person of its own."""
+        """Count the listed pairs. Without `people`, each pair is a person of its own."""
 
         def scores(pairs: np.ndarray, hard: int) -> Scores:
             own = np.maximum(cosines[pairs], _BELOW_ANY_COSINE)
@@ -97,11 +101,15 @@ class Trials:
             images = rows[0][kept], rows[1][kept]
             return Scores(values.astype(float), counts, hard * hardness, weights, images, whose)
 
-        kinds = scores(np.flatnonzero(same), -1), scores(np.flatnonzero(~same), 1)
-        return cls(*kinds, people is not None, (cosines, same, rows, people))
+        return cls(
+            matches=scores(np.flatnonzero(same), hard=-1),
+            non_matches=scores(np.flatnonzero(~same), hard=1),
+            names_people=people is not None,
+            listing=(cosines, same, rows, people),
+        )
 
     def only(self, pairs: np.ndarray) -> "Trials":
-        """Some of the pairs that were listed."""
+        """Return the trials of the listed pairs that the mask `pairs` marks."""
         assert self.listing is not None
         cosines, same, (first, second), people = self.listing
         whose = people and (people[0][pairs], people[1][pairs])
@@ -114,7 +122,7 @@ class Trials:
         return self.matches.accepted(threshold).complement()
 
     def point_at(self, far: float) -> rates.OperatingPoint:
-        """The highest TAR with no more than this FAR."""
+        """Return the point with the highest TAR and no more than this FAR."""
         threshold = self.non_matches.threshold_at(far)
         return rates.OperatingPoint(
             tar=self.matches.share_above(threshold),
@@ -123,9 +131,9 @@ class Trials:
         )
 
     def tar_at(self, far: float) -> Estimate:
-        """Other people would give other matches, and another threshold too."""
+        """Estimate the TAR at a FAR. The interval covers the threshold's own uncertainty too."""
         threshold = self.non_matches.threshold_at(far)
-        # With the pair on the threshold, so that there is always one.
+        # The pair on the threshold counts here, so that there is always a false accept.
         false = self.far(math.nextafter(threshold, -math.inf))
         true = self.matches.accepted(threshold)
         if false.margins is None:
@@ -141,40 +149,40 @@ class Trials:
             low, moved = 0, replace(moved, step=high)
         return true + replace(moved, value=0, margins=(true.value - low, high - true.value))
 
-    def tars_at(self, points: rates.Points) -> dict[str, Estimate]:
-        """Around the points' own TARs, as protocols differ in how they choose a threshold."""
-        return {
-            f"tar_at_far_{far:g}": replace(self.tar_at(far), value=point.tar)
+    def tar_figures(self, points: rates.Points) -> list[Figure]:
+        """Put intervals around the points' own TARs, as protocols choose thresholds differently."""
+        return [
+            Figure(f"tar_at_far_{far:g}", note=point)
+            if isinstance(point, str)
+            else Figure(
+                f"tar_at_far_{far:g}", replace(self.tar_at(far), value=point.tar), point.threshold
+            )
             for far, point in points.items()
-            if isinstance(point, rates.OperatingPoint)
-        }
+        ]
 
-    def errors_at(
-        self, threshold: float, names: tuple[str, str] = RATES
-    ) -> tuple[dict[str, int], dict[str, Estimate | None]]:
-        """The counts, and both rates, which are None where they rest on too few people."""
+    def errors_at(self, threshold: float, names: tuple[str, str] = RATES) -> Errors:
+        """Count both kinds of error. A rate that rests on too few people gets no estimate."""
         same, different = self.matches, self.non_matches
-        counts = {
-            "false_accepts": int(different.above(threshold)),
-            "non_matches": different.count,
-            "false_rejects": same.count - int(same.above(threshold)),
-            "matches": same.count,
-        }
-        rates = {
-            names[0]: self.far(threshold) if different.count else None,
-            names[1]: self.frr(threshold) if same.count else None,
-        }
-        return counts, {key: rate if rate and rate.margins else None for key, rate in rates.items()}
+
+        def figure(key: str, rate: Callable[[float], Estimate], errors: int, pairs: int) -> Figure:
+            if pairs and (estimate := rate(threshold)).margins:
+                return Figure(key, estimate, threshold, counts=(errors, pairs))
+            return Figure(key, threshold=threshold, note=TOO_FEW, counts=(errors, pairs))
+
+        return (
+            figure(names[0], self.far, int(different.above(threshold)), different.count),
+            figure(names[1], self.frr, same.count - int(same.above(threshold)), same.count),
+        )
 
     def equal_error_rate(self) -> float:
-        """Where the ROC curve, joined by straight lines, has FAR = 1 - TAR."""
+        """Return the FAR at which the ROC curve, joined by straight lines, has FAR = 1 - TAR."""
         far, tar = self.roc()
         return float(np.interp(1, far + tar, far))
 
     def eer(self) -> Estimate:
         rate = self.equal_error_rate()
         threshold = self.non_matches.threshold_at(rate)
-        # The curve is nearly straight in log FAR, so a long chord gives its slope, and steadily.
+        # The curve is nearly straight in log FAR, so a long chord gives a steady slope.
         low, high = rate / 4, min(4 * rate, (1 + rate) / 2)
         rise = self.point_at(high).tar - self.point_at(low).tar
         slope = rise / (rate * math.log(high / low)) if rate else 0
@@ -182,7 +190,7 @@ class Trials:
         return replace(errors, value=rate)
 
     def auc(self) -> Estimate:
-        """Each pair's share is from its place among the other kind, as in DeLong's method."""
+        """Estimate the AUC from each pair's rank among the other kind, as DeLong's method does."""
 
         def outscored(by: Scores, cosines: np.ndarray) -> np.ndarray:
             return (by.above(cosines) + by.above(cosines, or_on=True)) / (2 * by.count)
@@ -194,11 +202,17 @@ class Trials:
         return replace(first + second, value=value)
 
     def roc(self) -> tuple[np.ndarray, np.ndarray]:
-        """(FAR, TAR) just above and on each match's cosine, from (0, 0) to (1, 1)."""
+        """Return (FAR, TAR) just above and on each match's cosine, from (0, 0) to (1, 1)."""
         falling = self.matches.values[::-1]
 
-        def rates(kind: Scores) -> np.ndarray:
+        def accepted(kind: Scores) -> np.ndarray:
             steps = np.column_stack([kind.above(falling), kind.above(falling, or_on=True)])
             return np.concatenate([[0], steps.ravel() / kind.count, [1]])
 
-        return rates(self.non_matches), rates(self.matches)
+        return accepted(self.non_matches), accepted(self.matches)
+
+
+def errors_json(errors: Errors) -> dict[str, float | None]:
+    names = ("false_accepts", "non_matches", "false_rejects", "matches")
+    counts = (count for rate in errors for count in rate.counts or ())
+    return {rate.key: rate.value for rate in errors} | dict(zip(names, counts, strict=True))

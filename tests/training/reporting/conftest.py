@@ -8,8 +8,8 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.pairs import packed_pairs
 from oneflow_face.data.formats.pairs import PairSet
 from oneflow_face.demo.faces import draw_face
-from oneflow_face.evaluation.features import Health
 from oneflow_face.evaluation.protocols.ten_fold import VerificationScore
+from oneflow_face.evaluation.stats.health import Health
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Progress, Run
 
@@ -54,7 +54,7 @@ def score():
     images = [draw_face(index, 0, 96) for index in range(80)]
     pairs = PairSet("faces", images, same)
     return VerificationScore(
-        pairs, packed_pairs(pairs, Path("faces")), cosines, Health(10.0, 0.9, 0)
+        pairs=packed_pairs(pairs, Path("faces")), cosines=cosines, health=Health(10.0, 0.9, 0)
     )
 
 

@@ -43,7 +43,7 @@ def test_the_page_holds_every_chart_and_asks_for_nothing(start, at, score, folde
     reporter.validation(20, {"lfw": score})
     page = Page(folder)
     assert page.values("aria-label") == [
-        *("Loss", "Accuracy", "Learning rate", "Images per second", "Data wait", "ROC", "Pairs")
+        *("Loss", "Accuracy", "Learning rate", "Images per second", "Data wait", "ROC", "Scores")
     ]
     assert f"lfw\n{score.headline:.2%}" in page.text
     assert "network\nr18" in page.text
@@ -58,7 +58,7 @@ def test_the_hardest_pairs_come_first(start, score, folder):
     def pixels(image):
         return np.asarray(Image.open(io.BytesIO(image)), float)
 
-    originals = np.stack([pixels(image) for image in score.pairs.images])
+    originals = np.stack([pixels(score.pairs.images.image(row)) for row in range(80)])
     indices = [np.abs(originals - pixels(image)).mean((1, 2, 3)).argmin() for image in shown]
     assert indices[:4] == [8, 9, 0, 1]
     assert indices[6:10] == [14, 15, 78, 79]
@@ -119,7 +119,7 @@ def test_passwords_are_left_out(start, at, folder):
 
 def test_labelled_sets_have_curves_but_no_pairs(start, folder):
     class TopK:
-        headline = 0.5
+        headline, shown_in_training = 0.5, False
 
         def summary(self):
             return {"top1": 0.5, "top5": 0.75}
@@ -166,7 +166,9 @@ def test_the_first_outcome_stands(start, score, folder):
 
 
 def test_a_set_without_an_accuracy_is_followed_by_its_tar(start, folder):
-    score = SimpleNamespace(headline=0.6, summary=lambda: {"tar_at_far_0.01": 0.6, "eer": 0.1})
+    score = SimpleNamespace(
+        shown_in_training=False, headline=0.6, summary=lambda: {"tar_at_far_0.01": 0.6, "eer": 0.1}
+    )
     start().validation(5, {"held": score})
     assert "held tar_at_far_0.01\n60.00%" in Page(folder).text
     assert "160%" not in Page(folder).text

@@ -10,7 +10,7 @@ MOST_POINTS = 400
 
 
 class Curve:
-    """Points that are averaged in twos whenever there are too many, so that it does not grow."""
+    """A curve that averages its points in twos whenever it has too many, and so never grows."""
 
     def __init__(self) -> None:
         self._sums = np.zeros((MOST_POINTS, 3))  # Each point's count, steps and values.

@@ -7,18 +7,18 @@ from collections.abc import Mapping
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.evaluation.interface import Score
-from oneflow_face.evaluation.protocols.ten_fold import VerificationScore
+from oneflow_face.evaluation.report.pairs import PairSection, pair_section
 from oneflow_face.pages.charts import Chart, Trace, axis_over, percent
 from oneflow_face.pages.page import write_page
 from oneflow_face.training.reporting import metrics
 from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 from oneflow_face.training.reporting.redact import public_settings
 from oneflow_face.training.reporting.report.curve import Curve
-from oneflow_face.training.reporting.report.pairs import PairSection, pair_section
 from oneflow_face.weights.run_files import REPORT
 
 LEAST_SECONDS_BETWEEN = 10.0
 MOST_SHARE_OF_TIME = 0.002
+HARDEST = 3
 # Key in the metrics: its title, and how its latest value is written.
 _FIGURES = {
     "loss": ("Loss", "{:.3f}"),
@@ -48,17 +48,18 @@ class History:
 
 
 def _is_tar(key: str, line: metrics.Line) -> bool:
-    """Only a set that has no accuracy, as one scored on all pairs, is followed by its TARs."""
+    """The page draws a set's TARs only if the set has no accuracy, as with all pairs."""
     return key.startswith("tar_at_far") and "accuracy" not in line
 
 
 class ReportWriter(Reporter):
-    """Open it after `MetricsFile`, which leaves the history that the run goes on from."""
+    """Open this after `MetricsFile`, which first drops the steps that a resumed run repeats."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._history = History()
-        self._sections: dict[str, PairSection] = {}
+        self._sections: dict[str, tuple[str, PairSection]] = {}
+        """Each set's latest caption and section."""
         self._due = 0.0
         for line in metrics.read_lines(run.folder):
             self._history.add(line)
@@ -72,8 +73,9 @@ class ReportWriter(Reporter):
         for line in metrics.validation_lines(step, scores):
             self._history.add(line)
         for name, score in scores.items():
-            if isinstance(score, VerificationScore):
-                self._sections[name] = pair_section(step, score)
+            if score.shown_in_training and score.scored_pairs:
+                section = pair_section(score.scored_pairs, HARDEST)
+                self._sections[name] = f"step {step:,}: {score}", section
         self._write("training")
 
     def close(self, outcome: Outcome) -> None:
@@ -154,7 +156,7 @@ def _charts(run: Run, history: History) -> list[Chart]:
 
 
 def _settings(settings: Settings) -> tuple[dict[str, str], dict[str, str]]:
-    """As text: those that were chosen, and those at their defaults."""
+    """Return as text the settings that were chosen, and the settings that have their defaults."""
     chosen: dict[str, str] = {}
     defaults: dict[str, str] = {}
     for key, value in sorted(public_settings(settings).items()):

@@ -1,0 +1,79 @@
+"""A set's result for the terminal. Rank 0 makes these tables, and the command prints them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from oneflow_face.evaluation.results import Comparison, Measured, Result
+from oneflow_face.evaluation.stats.figures import Figure, title
+from oneflow_face.evaluation.stats.groups import GroupErrors, worst_groups
+from oneflow_face.evaluation.stats.intervals import show
+
+MIRRORED = "with mirror images added, as by `embed --mirror`"
+UNMIRRORED = "Without mirror images, as `embed` and `load_model` give them by default"
+
+Table = dict[str, Any]
+"""The keyword arguments of the command line's `table`."""
+
+
+def describe(result: Result) -> Iterator[Table]:
+    measured, score = result.measured, result.measured.score
+    has_intervals = any(each.estimate and each.estimate.margins for each in measured.figures)
+    facts = {
+        "Intervals": has_intervals and f"95%, from resampling {measured.resampled}",
+        "Cosines": result.unmirrored and MIRRORED,
+        "Embeddings": f"mean length {score.health.xnorm:.2f}, spread {score.health.spread:.3f}",
+        "Weights": result.step is not None and f"step {result.step}",
+        "Enrolled by": result.gallery_model,
+    }
+    yield _line(f"{result.name}: {', '.join(score.sizes())}", indent=0)
+    yield {"rows": [*_rows(measured), *(row for row in facts.items() if row[1])], "indent": 2}
+    if result.groups:
+        yield _line(f"At cosine {measured.threshold:g}", indent=2)
+        yield from _groups(result.groups)
+    if result.against:
+        yield from _comparison(result.against)
+    if result.unmirrored:
+        yield _line(UNMIRRORED, indent=2)
+        yield {"rows": _rows(result.unmirrored), "indent": 4}
+
+
+def _line(text: str, indent: int) -> Table:
+    return {"rows": [[text]], "indent": indent}
+
+
+def _rows(measured: Measured) -> list[tuple[str, str]]:
+    rows = []
+    for figure in measured.figures:
+        at = None if figure.threshold is None else f"at cosine {figure.threshold:.3f}"
+        if figure.counts:
+            at = f"{_counts(figure)} at cosine {figure.threshold:g}"
+        rows.append((title(figure.key), ", ".join(filter(None, (figure.shown, at, figure.remark)))))
+    return rows + measured.score.facts()
+
+
+def _counts(rate: Figure) -> str:
+    return " of ".join(f"{count:,}" for count in rate.counts or ())
+
+
+def _groups(groups: Sequence[GroupErrors]) -> Iterator[Table]:
+    accepts, rejects = groups[0].errors
+    rows = [["group", "people", title(accepts.key), "accepted", title(rejects.key), "rejected"]]
+    for group in groups:
+        cells = [cell for rate in group.errors for cell in (rate.shown or "too few", _counts(rate))]
+        people = "?" if group.people is None else f"{group.people:,}"
+        rows.append([f"{group.column}: {group.name}", people, *cells])
+    yield {"rows": rows, "right": [1, 3, 5], "indent": 4}
+    for key, worst in worst_groups(groups).items():
+        yield _line(f"The highest {title(key)} is that of {worst.column}: {worst.name}.", indent=4)
+
+
+def _comparison(against: Comparison) -> Iterator[Table]:
+    by = f", by {title(against.figure)}" if against.figure else ""
+    yield _line(f"Against {against.model}: {against.verdict}{by}", indent=2)
+    if rows := [
+        (title(key), show(each["difference"], each["interval"], sign="+"), each["verdict"])
+        for key, each in against.differences.items()
+    ]:
+        yield {"rows": rows, "indent": 4}
+    if against.theirs.threshold is not None:
+        yield _line(f"Its error rates are at cosine {against.theirs.threshold:g}.", indent=4)
