@@ -51,22 +51,6 @@ class Pairs:
         log.info("%s: dealing its pairs into %d balanced folds.", self.images.path, folds)
         return self[deal_folds(self.same, folds, 0)]
 
-    def as_set(self, name: str) -> PairSet:
-        return PairSet(name, _Encoded(self.images, self.rows.ravel()), self.same)
-
-
-class _Encoded(Sequence[bytes]):
-    """A sequence that reads its files on demand, as a list may name gigabytes of photos."""
-
-    def __init__(self, images: Images, rows: np.ndarray) -> None:
-        self._images, self._rows = images, rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> bytes:  # type: ignore[override]
-        return self._images.image(int(self._rows[index]))
-
 
 class _PackedImages(EncodedImages):
     """The images at some `places` of a pair set."""

@@ -1,6 +1,7 @@
 """Which names are one person, and which folder of a path names the person."""
 
 import logging
+import re
 import unicodedata
 from array import array
 from collections import Counter
@@ -15,13 +16,19 @@ from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_SPLIT_FOLDER = re.compile(r"^(train(ing)?|val(id|idation)?|dev|test|gallery|probe)/", re.I)
+
 
 def is_number(name: str) -> bool:
     return name.isascii() and name.isdigit()
 
 
 def name_key(name: str) -> str:
-    """Map names that may be one person's to one key: Ann Lee and ann_lee, or 007 and 7."""
+    """Map names that may be one person's to one key.
+
+    Examples are Ann Lee and ann_lee, 007 and 7, and train/ann and val/ann.
+    """
+    name = _SPLIT_FOLDER.sub("", name)
     if is_number(name):
         return name.lstrip("0")
     return " ".join(unicodedata.normalize("NFKD", name).casefold().split()).replace("_", " ")

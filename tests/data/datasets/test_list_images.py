@@ -105,7 +105,7 @@ def test_the_depth_says_which_folder_of_a_listed_path_is_the_person(listed):
     with pytest.raises(UserError, match="--person-depth"):
         listed(row)
     assert list(listed(row, person_depth=1).names.values()) == ["train", "val"]
-    assert listed(row, person_depth=2).names[5] == "val/Cy"
+    assert listed(row, person_depth=2, shared_names="apart").names[5] == "val/Cy"
     with pytest.raises(UserError, match="has no label"):
         listed(row, person_depth=3)
 

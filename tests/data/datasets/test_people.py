@@ -163,3 +163,11 @@ def test_one_folder_of_people_among_people_is_refused(tmp_path):
     write_people(tmp_path, {"ann": 4, "bea": 4, "more/dan": 1, "more/eve": 1})
     with pytest.raises(UndecidedError, match="--person-depth 2 if it is 'more/dan'"):
         open_images(tmp_path)
+
+
+def test_a_name_under_two_split_folders_is_not_two_people_unasked(tmp_path):
+    write_people(tmp_path, {"train/ann": 2, "train/bea": 2, "val/ann": 1})
+    with pytest.raises(UndecidedError, match="'train/ann' and 'val/ann'"):
+        open_images(tmp_path, person_depth=2)
+    merged = open_images(tmp_path, person_depth=2, shared_names="merge")
+    assert merged.labels.tolist() == [0, 0, 1, 1, 0]
