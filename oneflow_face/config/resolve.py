@@ -225,7 +225,8 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         yield "AdamW's decay is always decoupled", ["weight_decay_mode"]
     else:
         yield "the optimiser is SGD", ["adam_beta2", "adam_eps"]
-    if not (settings.resume or settings.head_init == "keep"):
+    has_old_centres = settings.resume or settings.head_init == "keep"
+    if not (has_old_centres or (settings.same_labels and settings.val_targets)):
         yield "no centres are resumed or kept", ["same_labels"]
     if not settings.resume:
         yield "the job does not resume", ["change_teacher"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from oneflow_face.config.settings import DataSettings, Settings
 from oneflow_face.data.datasets.class_names import HeadClasses, check_names, known_ids, relabelled
-from oneflow_face.data.datasets.images import count_labels
+from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.datasets.open import Source, find_source
 from oneflow_face.data.datasets.options import pointing_to_convert
@@ -22,7 +22,7 @@ from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvaluationSet
-from oneflow_face.evaluation.protocols.classification import LabelledSet
+from oneflow_face.evaluation.protocols.classification import LabelledSet, labels_are_known
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.training.init.growth import Growth, broadcast_growth, broadcast_ids, find_growth
@@ -70,22 +70,54 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
     facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
     require_same(context.group, facts, "Copy the same data to every node.")
-    names_file = dataset.names_file if dataset else None
+    names_file = dataset.names_file if dataset and not growth else None
+    top_1_sets = [each.images for each in sets if isinstance(each, LabelledSet)]
     if growth:
         head = growth.classes(training_data.fingerprint)
         sets = [_with_class_ids(each, head, context.group) for each in sets]
-    elif dataset and names_file and context.rank == 0:
-        for each in sets:
-            if isinstance(each, LabelledSet):
-                check_names(dataset.names, names_file, each.dataset)
-    return Inputs(training_data, shard, sets, None if growth else names_file, dataset, growth)
+    if top_1_sets and dataset and context.rank == 0:
+        if not growth:
+            head = HeadClasses(
+                names=dataset.names,
+                count=training_data.num_classes,
+                origin=dataset.path,
+                fingerprint=training_data.fingerprint,
+                labels_are_ids=True,
+            )
+        for images in top_1_sets:
+            if names_file:
+                check_names(dataset.names, names_file, images)
+            _check_same_people(settings, head, images, folder, context.launch_id)
+    return Inputs(training_data, shard, sets, names_file, dataset, growth)
+
+
+def _check_same_people(
+    settings: Settings, head: HeadClasses, images: Images, folder: Path | None, launch_id: str
+) -> None:
+    """Refuse a top-1 set whose numbered labels may be other people than the head's classes."""
+    in_dataset = folder is not None and images.path.resolve().is_relative_to(folder.resolve())
+    if settings.same_labels or labels_are_known(head, images, vouched=in_dataset):
+        return
+    # A run that was already validated like this has had its answer.
+    if resumed := latest_checkpoint(settings, launch_id):
+        saved, now = resumed[1], settings.model_dump(mode="json")
+        keys = ("val_targets", "val_dataset_dir", "val_protocol")
+        if saved.fingerprint == head.fingerprint and all(
+            saved.settings.get(key, now[key]) == now[key] for key in keys
+        ):
+            return
+    raise UserError(
+        f"{images.path} is no split of the training set, and no names show whether their labels "
+        "are the same people. If each label is the same person in both, add same_labels=True. "
+        "For other people, set val_protocol=all-pairs."
+    )
 
 
 def _with_class_ids(each: EvaluationSet, head: HeadClasses, group: Group) -> EvaluationSet:
     if not isinstance(each, LabelledSet):
         return each
-    ids = broadcast_ids(known_ids(head, each.dataset) if group.rank == 0 else None, group)
-    return replace(each, dataset=relabelled(each.dataset, ids))
+    ids = broadcast_ids(known_ids(head, each.images) if group.rank == 0 else None, group)
+    return replace(each, images=relabelled(each.images, ids))
 
 
 def find_training_set(settings: DataSettings) -> Source | None:

@@ -208,18 +208,17 @@ class Profiler:
     def __init__(self, engine: Engine, steps: range, run_folder: Path, rank: int) -> None:
         self._engine, self._steps = engine, steps
         self._folder, self._rank = run_folder / PROFILE, rank
-        self._tracing: ExitStack | None = None
+        self._tracing, self._started = ExitStack(), False
 
     @contextmanager
     def around(self, step: int) -> Iterator[None]:
-        if step in self._steps and self._tracing is None:
+        if step in self._steps and not self._started:
             path = self._folder / f"steps-{step}-{self._steps[-1]}-rank-{self._rank}.json"
-            self._tracing = ExitStack()
+            self._started = True
             self._tracing.enter_context(self._engine.trace(path))
         yield
         if step + 1 not in self._steps:
             self.close()
 
     def close(self) -> None:
-        if self._tracing is not None:
-            self._tracing.close()
+        self._tracing.close()

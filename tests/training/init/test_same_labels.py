@@ -166,3 +166,19 @@ def test_real_centres_are_not_trained_on_random_images(runs, tmp_path, way):
     changes = {way: str(runs["names"]), "head_init": "random" if way == "resume" else "keep"}
     with pytest.raises(UserError, match="on random images"):
         run(tmp_path, "", use_synthetic_data=True, num_classes=3, **changes)
+
+
+def test_top_1_on_another_datasets_numbers_needs_an_answer_once(tmp_path):
+    data, other = faces(tmp_path / "data", [0, 1, 2]), faces(tmp_path / "other", [7, 8])
+    theirs = {"val_targets": (str(other / "val"),)}
+    with pytest.raises(UserError, match=r"same_labels=True.*val_protocol=all-pairs"):
+        run(tmp_path / "run", data, **theirs)
+    for fine in ({"val_targets": ("val",)}, theirs | {"val_protocol": "all-pairs"}):
+        assert open_inputs(settings_for(tmp_path / "run", data, **fine), RankContext()).sets
+
+    run(tmp_path / "run", data, **theirs, same_labels=True, max_steps=1)
+    resumed = settings_for(tmp_path / "run", data, **theirs, resume=True)
+    assert open_inputs(resumed, RankContext()).sets
+    third = faces(tmp_path / "third", [5, 6])
+    with pytest.raises(UserError, match="no split of the training set"):
+        open_inputs(resumed.changed(val_targets=(str(third / "val"),)), RankContext())
