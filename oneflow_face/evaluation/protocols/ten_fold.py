@@ -156,7 +156,7 @@ class VerificationSet(EvaluationSet):
             first, _, more = self._embed(model.gallery, own[:, 0])
             left_out |= more
         check_left_out(self.name, left_out, len(np.unique(rows)), self.options.reading)
-        scorable = ~np.isin(rows, list(left_out)).any(axis=1)
+        scorable = np.isin(rows, list(left_out)).sum(axis=1) == 0
         pairs = self.pairs[scorable]
         if left_out:
             lost = f"{self.name}, without {(~scorable).sum():,} pairs whose images are left out,"

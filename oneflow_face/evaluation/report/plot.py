@@ -14,7 +14,7 @@ def plot_roc(path: Path, results: Sequence[Result]) -> None:
     """Draw a curve for each set and model, with the FAR on a logarithmic axis."""
     from matplotlib.figure import Figure
 
-    curves = {}
+    curves: dict[str, tuple[np.ndarray, np.ndarray]] = {}
     for result in results:
         models = {result.name: result.measured}
         if result.against:
