@@ -1,4 +1,4 @@
-"""Making a pair set, or rewriting one in the other format."""
+"""Make a pair set, or rewrite one in the other format."""
 
 import hashlib
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Images, map_images, warn_of_scaling
+from oneflow_face.data.datasets.images import EncodedImages, Images, map_images, warn_of_scaling
 from oneflow_face.data.datasets.missing import check_readable, report_skipped
 from oneflow_face.data.datasets.open import check_options, find_source, is_dataset
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
@@ -22,6 +22,8 @@ from oneflow_face.data.images.decode import decode, image_shape
 from oneflow_face.data.images.file import read_image_file
 from oneflow_face.data.images.normalise import encode, normalise
 from oneflow_face.errors import UserError
+from oneflow_face.evaluation.protocols.registry import protocol_of
+from oneflow_face.evaluation.protocols.ten_fold import PAIR_LIST
 from oneflow_face.inference.detector import (
     DetectedImages,
     detection_counts,
@@ -33,7 +35,7 @@ from oneflow_face.system.destination import PathLike, check_destination, local_p
 log = logging.getLogger(__name__)
 
 _CANDIDATES = 50_000
-"""Of a larger source, about this many images are checked and drawn from."""
+"""About this many images of a larger source are checked, and pairs are drawn from them."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class PairsReport:
     reordered: bool
     skipped: list[str]
     detection: dict[str, int] = field(default_factory=dict)
-    """With a detector, the photos that had `no_face` or `several_faces`."""
+    """With a detector, how many photos had `no_face` or `several_faces`."""
 
 
 def make_pairs(
@@ -62,9 +64,10 @@ def make_pairs(
 ) -> PairsReport:
     """Write a `.bin`, or validation records if `destination` is the name of a folder.
 
-    `balance` deals uneven folds again. Unset, a list gets that and a pair set keeps its order.
-    A `label_column` says that the source is a list of labelled images, and not of pairs.
-    With a `detector` faces are aligned, and a pair with a photo that has none is left out.
+    `balance` deals uneven folds again. If it is None, a list is dealt and a pair set keeps its
+    order. A text file is a list of pairs, unless `reading.label_column` makes it one of labelled
+    images. With a `detector` the faces are aligned, and a pair is left out if one of its photos
+    shows no face.
     """
     source = source.expanduser()
     if not source.exists():
@@ -73,20 +76,20 @@ def make_pairs(
     destination = _check_destination(destination, inputs, overwrite)
     size, resized, skipped = image_size or 112, 0, list[Skipped]()
     finder = None if detector is None else open_detector(detector)
-    if is_pair_set(source):
+    protocol = protocol_of(source, reading=reading)
+    if protocol.read_pairs and protocol is not PAIR_LIST:
         check_options([], reading)
         unused = {"--count": count, "--whole-images": reading.whole_images}
-        _refuse("a pair set", unused | {"--image-size": not finder and image_size})
+        _refuse_unused("a pair set", unused | {"--image-size": not finder and image_size})
         pair_set = read_pair_set(source)
         encoded, same = pair_set.images, pair_set.same
-        dataset, rows = (
-            with_detector(_StoredPairs(source, encoded), finder),
-            np.arange(len(encoded)),
-        )
+        stored = EncodedImages(source, encoded)
+        stored.packed, stored.lengths = source.absolute(), np.array(list(map(len, encoded)))
+        dataset, rows = with_detector(stored, finder), np.arange(len(encoded))
         if finder:
             encoded, resized = _normalised(dataset, first_mentions(encoded), size, skipped)
     elif is_dataset(source) or reading.label_column:
-        _refuse("a dataset", {"--keep-order": balance is False})
+        _refuse_unused("a dataset", {"--keep-order": balance is False})
         found = find_source(source, reading)
         check_options([found], reading, also_used=["max_missing"])
         dataset = with_detector(found.open(), finder)
@@ -98,7 +101,7 @@ def make_pairs(
         rows = usable[np.column_stack([first, second]).ravel()]
         encoded, resized = _normalised(dataset, rows.tolist(), size, skipped)
     else:
-        _refuse("a list of pairs", {"--count": count})
+        _refuse_unused("a list of pairs", {"--count": count})
         check_options([], reading, also_used=["root"])
         listed = _ListedPairs(source, Path(reading.root).expanduser() if reading.root else None)
         dataset, rows = with_detector(listed, finder), np.arange(len(listed.files))
@@ -110,7 +113,7 @@ def make_pairs(
     if skipped and not all(encoded):
         whole = [pair for pair in range(len(same)) if encoded[2 * pair] and encoded[2 * pair + 1]]
         log.warning(f"{len(same) - len(whole):,} of {len(same):,} pairs go with those photos.")
-        encoded, rows, same = _taken(encoded, rows, same, np.array(whole, int))
+        encoded, rows, same = _select_pairs(encoded, rows, same, np.array(whole, int))
     check_kinds(same, folds, str(source))
     warn_of_scaling(resized, size)
     if twins := sum(encoded[2 * pair] == encoded[2 * pair + 1] for pair in range(len(same))):
@@ -119,14 +122,14 @@ def make_pairs(
             "They are kept as given; remove them unless they belong to a standard set."
         )
     if reordered := bool(balance) and not is_balanced(same, folds):
-        encoded, rows, same = _taken(encoded, rows, same, deal_folds(same, folds, seed))
+        encoded, rows, same = _select_pairs(encoded, rows, same, deal_folds(same, folds, seed))
     _write(destination, encoded, same, list(map(dataset.source_path, rows.tolist())))
     detection = detection_counts(dataset)
     reasons = [f"{where}: {reason}" for where, reason in skipped]
     return PairsReport(len(same), int(same.sum()), resized, reordered, reasons, detection)
 
 
-def _taken(
+def _select_pairs(
     encoded: Sequence[bytes], rows: np.ndarray, same: np.ndarray, pairs: np.ndarray
 ) -> tuple[list[bytes], np.ndarray, np.ndarray]:
     places = [2 * pair + side for pair in pairs for side in (0, 1)]
@@ -139,16 +142,9 @@ def _write(destination: Path, encoded: Sequence[bytes], same: np.ndarray, paths:
     if any(paths):
         write_paths(destination.absolute(), paths, [len(each) for each in encoded])
     else:
-        paths_file(destination.absolute()).unlink(missing_ok=True)  # Of a set that was replaced.
-
-
-class _StoredPairs(Images):
-    def __init__(self, path: Path, encoded: Sequence[bytes]) -> None:
-        self.path, self._encoded, self.labels = path, encoded, np.arange(len(encoded))
-        self.packed, self.lengths = path.absolute(), np.array([len(each) for each in encoded])
-
-    def image(self, row: int) -> bytes:
-        return self._encoded[row]
+        paths_file(destination.absolute()).unlink(
+            missing_ok=True
+        )  # A replaced set may have had one.
 
 
 class _ListedPairs(Images):
@@ -181,10 +177,10 @@ def _prepared(images: Images, row: int, encoded: bytes, size: int) -> bytes:
 def _usable_rows(
     images: Images, rows: list[int], size: int, options: SourceOptions
 ) -> tuple[np.ndarray, list[Skipped]]:
-    """The candidates that can be decoded and repeat no other, and what is left out."""
+    """Return the `rows` that can be decoded and repeat no other, and the images left out."""
 
     def digest(row: int, encoded: bytes) -> bytes:
-        # Of the pixels that a model would see, since copies may differ in their metadata.
+        # The pixels are hashed and not the file, since copies may differ in their metadata.
         return hashlib.sha256(decode(_prepared(images, row, encoded, size)).tobytes()).digest()
 
     left_out, unreadable = list(images.skipped), []
@@ -201,7 +197,10 @@ def _usable_rows(
 
 
 def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:
-    """All images, or else those of random people, none of whom has over a hundredth of `most`."""
+    """Choose about `most` rows to draw pairs from, or all rows of a small source.
+
+    They belong to random people, none of whom gives over a hundredth of them.
+    """
     if len(labels) <= most:
         return list(range(len(labels)))
     order = np.argsort(labels, kind="stable")
@@ -217,9 +216,9 @@ def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:
 def _normalised(
     images: Images, rows: list[int], size: int, skipped: list[Skipped]
 ) -> tuple[Sequence[bytes], int]:
-    """The images at `size`, and how many distinct ones were scaled whole.
+    """Return the images at `size`, and how many distinct ones were scaled whole.
 
-    A photo with no face is empty, and is added to `skipped`.
+    A photo with no face gives empty bytes, and is added to `skipped`.
     """
     faceless = images.no_face if isinstance(images, DetectedImages) else None
 
@@ -255,6 +254,6 @@ def _check_destination(given: Path, inputs: Sequence[PathLike | None], overwrite
     return path
 
 
-def _refuse(kind: str, options: Mapping[str, object]) -> None:
+def _refuse_unused(kind: str, options: Mapping[str, object]) -> None:
     if given := [name for name, value in options.items() if value]:
         raise UserError(f"{given[0]} has no effect when the source is {kind}. Leave it out.")

@@ -1,4 +1,4 @@
-"""`oneflow-face pairs`."""
+"""`pairs`: make a verification set."""
 
 from dataclasses import asdict
 from pathlib import Path

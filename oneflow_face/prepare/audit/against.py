@@ -1,6 +1,5 @@
-"""The sets that a source is held against, as images of people, whatever form they come in."""
+"""Open the sets of `--against` as images of people, whatever form they come in."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,28 +8,30 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import find_source, is_dataset
 from oneflow_face.data.datasets.options import SourceOptions
-from oneflow_face.data.datasets.pairs import Pairs, is_pair_list, listed_pairs, packed_pairs
-from oneflow_face.data.formats.ijb import is_ijb, read_faces
+from oneflow_face.data.datasets.pairs import Pairs
+from oneflow_face.data.datasets.view import ImagesView
+from oneflow_face.data.formats.ijb import IjbFaces, read_faces
 from oneflow_face.data.formats.image_folder import is_image_name
-from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
-from oneflow_face.data.formats.tinyface import testing_set
 from oneflow_face.data.images.file import read_image_file
 from oneflow_face.errors import UserError
+from oneflow_face.evaluation.protocols.ijb import IJB
+from oneflow_face.evaluation.protocols.registry import protocol_of
 from oneflow_face.prepare.audit.checksums import file_hash
 from oneflow_face.prepare.audit.components import component_labels
 
 
 def open_against(path: Path, options: SourceOptions) -> Images:
-    """Open a set with the source's `options`, as far as they can be meant for it.
+    """Open a set with those of the source's `options` that can be meant for it.
 
-    The source may be laid out differently. So a list's paths start wherever its images are, at
-    `--root` or beside it, and a column or depth is used only if the set cannot do without.
+    The set may be laid out differently from the source. So a list's paths start wherever its images
+    are found: at `--root`, or beside the list.
     """
     if not path.exists():
         raise UserError(f"--against {path} does not exist. Give a dataset, or a set of pairs.")
     options = replace(options, landmarks=None)
     opened, errors = [], []
-    for root in dict.fromkeys([options.root if _is_list(path) else None, None]):
+    tries_root = options.root and "root" in options_taken(path, options)
+    for root in (options.root, None) if tries_root else (None,):
         try:
             opened.append(_open_decided(path, replace(options, root=root)))
         except UserError as error:
@@ -46,19 +47,19 @@ def open_against(path: Path, options: SourceOptions) -> Images:
 
 
 def options_taken(path: Path, options: SourceOptions) -> set[str]:
-    """The fields of `options` that can have an effect on this set."""
+    """List the fields of `options` that can have an effect on this set."""
     taken = {"max_missing"}
-    if _is_list(path) or (is_dataset(path) and not is_ijb(path)):
-        source = find_source(path, options)
-        taken.update(source.reader.takes(source.path))
+    if not is_image_name(path.name):
+        protocol = protocol_of(path, reading=options)
+        taken.update(protocol.source_options)
+        if protocol.labelled:
+            source = find_source(path, options)
+            taken.update(source.reader.takes(source.path))
     return taken - {"landmarks"}
 
 
-def _is_list(path: Path) -> bool:
-    return not (is_dataset(path) or is_pair_set(path) or is_image_name(path.name))
-
-
 def _open_decided(path: Path, options: SourceOptions) -> Images:
+    """Use the source's label column and person depth only if the set cannot be read without."""
     try:
         return _open(path, replace(options, label_column=None, person_depth=None))
     except UserError:
@@ -68,57 +69,51 @@ def _open_decided(path: Path, options: SourceOptions) -> Images:
 
 
 def _open(path: Path, options: SourceOptions) -> Images:
-    """Where a set does not say who is who, a template or a chain of matching pairs is a person."""
-    if is_ijb(path):
-        ijb = read_faces(path)
-        files = [ijb.image_folder / name for name in ijb.names]
-        faces = _Grouped(
-            path, ijb.names.tolist(), ijb.templates, lambda row: read_image_file(files[row])
-        )
-        faces.landmarks = ijb.landmarks
-        return faces
-    if is_pair_set(path):
-        return _people_of(packed_pairs(read_pair_set(path), path))
-    if is_image_name(path.name) or (path.is_dir() and (_is_flat(path) or testing_set(path))):
-        loose = find_source(path, options, labelled=False).open()
-        names = [loose.name(row) for row in range(len(loose))]
-        return _Grouped(path, names, np.arange(len(loose)), loose.image)
-    source = find_source(path, options)
-    if not is_dataset(path) and is_pair_list(path):
-        root = Path(options.root).expanduser() if options.root else None
-        return _people_of(listed_pairs(path, root))
-    return source.open()
+    """Open a set as images of people. In a set that names nobody, each image is a person."""
+    if not is_image_name(path.name):
+        protocol = protocol_of(path, reading=options)
+        if protocol is IJB:
+            faces = read_faces(path)
+            return _grouped(_IjbImages(path, faces), faces.templates)
+        if protocol.read_pairs:
+            return _people_of(protocol.read_pairs(path, options))
+        if protocol.labelled and not _is_flat(path):
+            return find_source(path, options).open()
+    loose = find_source(path, options, labelled=False).open()
+    return _grouped(loose, np.arange(len(loose)))
 
 
-class _Grouped(Images):
-    """A person goes by the name of their first image."""
-
-    def __init__(
-        self, path: Path, files: list[str], people: np.ndarray, read: Callable[[int], bytes]
-    ) -> None:
-        self.path, self._files, self._read = path, files, read
-        _, firsts, self.labels = np.unique(people, return_index=True, return_inverse=True)
-        self.names = {label: files[row] for label, row in enumerate(firsts.tolist())}
+class _IjbImages(Images):
+    def __init__(self, path: Path, faces: IjbFaces) -> None:
+        self.path, self._faces = path, faces
+        self.labels, self.landmarks = faces.templates, faces.landmarks
 
     def image(self, row: int) -> bytes:
-        return self._read(row)
+        return read_image_file(self._faces.image_folder / self.name(row))
 
     def name(self, row: int) -> str:
-        return self._files[row]
+        return str(self._faces.names[row])
+
+
+def _grouped(images: Images, groups: np.ndarray) -> Images:
+    """Make each group of images a person, who goes by the name of the group's first image."""
+    view = ImagesView(images)
+    _, firsts, view.labels = np.unique(groups, return_index=True, return_inverse=True)
+    view.names = dict(enumerate(map(images.name, firsts.tolist())))
+    return view
 
 
 def _is_flat(folder: Path) -> bool:
-    """Whether it holds images of its own, and no dataset or folders of people."""
+    """Say whether a path is a folder of images, with no dataset or folders of people in it."""
     names = [path.name for path in folder.glob("[!.]*")]
     others = (folder / name for name in names if not is_image_name(name))
     return any(map(is_image_name, names)) and not any(map(is_dataset, others))
 
 
 def _people_of(pairs: Pairs) -> Images:
-    images = pairs.images
-    if images.knows_people:
-        return images
-    kept = np.unique(pairs.originals).tolist()
-    people = component_labels(pairs.originals[pairs.rows[pairs.same]], len(images))[kept]
-    names = list(map(images.name, kept))
-    return _Grouped(images.path, names, people, lambda row: images.image(kept[row]))
+    """Where the images' paths do not show who is who, matching pairs link them into people."""
+    if pairs.images.knows_people:
+        return pairs.images
+    people = component_labels(pairs.originals[pairs.rows[pairs.same]], len(pairs.images))
+    distinct = np.unique(pairs.originals)
+    return _grouped(ImagesView(pairs.images, distinct), people[distinct])

@@ -150,11 +150,13 @@ class _Auditor:
     """Holds the model, and the images and the store of the source and of each `--against` set."""
 
     def __init__(self, request: Request, local_rank: int = 0) -> None:
-        self._request, place = request, (request.device, local_rank)
-        self._detector = open_detector(request.detector, *place) if request.detector else None
+        self._request, device = request, request.device
+        self._detector = (
+            open_detector(request.detector, device, local_rank) if request.detector else None
+        )
         self._model = NO_MODEL
         if request.model_source:
-            self._model = open_model(request.model_source, request.device, local_rank)
+            self._model = open_model(request.model_source, device, local_rank)
         self.source = find_source(request.source, request.options)
         opened = _open_sets(request, self.source)
         if request.model and not request.detector:
@@ -275,8 +277,13 @@ def _convert_command(request: Request, source: Source) -> str:
 
 def _check_out(request: Request) -> None:
     out = check_output_folder(request.out)
-    inputs = [request.source, *request.against, request.model, request.detector]
-    inputs.append(request.reading.get("landmarks"))
+    inputs = [
+        request.source,
+        *request.against,
+        request.model,
+        request.detector,
+        request.options.landmarks,
+    ]
     for name in (FINDINGS, REVIEW):
         check_destination(out / name, inputs=inputs, overwrite=True)
     check_not_input(out / CACHE, inputs)

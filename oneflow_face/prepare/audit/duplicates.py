@@ -76,7 +76,9 @@ class Copies:
         the person has no other image. If the fits do not show whose picture it is, no copy is
         dropped.
         """
-        copies = {}
+        copies = {
+            copy: self._finding(copy, kept, score) for copy, (kept, score) in self._repeats.items()
+        }
         for group in self._groups:
             distinct = group[[place not in self._repeats for place in group.tolist()]]
             # A lone image is kept before a copy that is wrongly filed, and after a right one.
@@ -85,14 +87,12 @@ class Copies:
                 sure = fits[kept] > least_fit or (np.isnan(fits[kept]) and fits[copy] <= least_fit)
                 note = "under two names" if sure else "under two names, and either may be right"
                 copies[copy] = self._finding(copy, kept, score, note, for_review=not sure)
-        for copy, (kept, score) in self._repeats.items():
-            copies[copy] = self._finding(copy, kept, score, "", for_review=False)
         findings = [copies[place] for place in sorted(copies)]
         dropped = [place for place, finding in copies.items() if not finding.for_review]
         return Found("duplicate", findings, self.threshold, self.sample), dropped
 
     def _finding(
-        self, copy: int, kept: int, score: float, note: str, *, for_review: bool
+        self, copy: int, kept: int, score: float, note: str = "", *, for_review: bool = False
     ) -> Finding:
         row, other = self._store.rows[[copy, kept]].tolist()
         return Finding(score, self._store.label(copy), row, other, note=note, for_review=for_review)

@@ -85,8 +85,8 @@ def examine(
         np.full_like(fit, np.nan) if outlier.doubt else fit, least_fit
     )
     misfit, trusted = _misfit_and_trusted(store, counted, fit <= least_fit, copied)
-    split = np.isin(store.people, undecided(store, trusted, misfit, least_fit))
-    misfit, trusted = misfit | (trusted & split), trusted & ~split
+    disputed = np.isin(store.people, undecided(store, trusted, misfit, least_fit))
+    misfit, trusted = misfit | (trusted & disputed), trusted & ~disputed
 
     person_means, suspects = means(store, trusted), np.flatnonzero(misfit)
     own, everyone = store.people[suspects], np.arange(len(person_means))
@@ -101,8 +101,8 @@ def examine(
     outliers = []
     for at, place in enumerate(suspects.tolist()):
         named = likely.scores[at, 0] >= same_person
-        # A lower score is enough for an image that looks like nobody, not even its person.
-        if not (named or split[place]) and junk[place] >= usual_junk.towards(quality.score, 0.4):
+        # An image that resembles nobody is listed under quality at a lower junk score.
+        if not (named or disputed[place]) and junk[place] >= usual_junk.towards(quality.score, 0.4):
             poor[place] = True
             continue
         outliers.append(
@@ -111,8 +111,10 @@ def examine(
                 person=store.label(place),
                 row=int(store.rows[place]),
                 other=int(store.labels[likely.rows[at, 0]]) if named else None,
-                note="the images disagree, and any may be right" if split[place] else outlier.doubt,
-                for_review=bool(split[place] or outlier.doubt),
+                note="the images disagree, and any may be right"
+                if disputed[place]
+                else outlier.doubt,
+                for_review=bool(disputed[place] or outlier.doubt),
             )
         )
     doubt = TOO_FEW if not has_impostors else TOO_ALIKE if weak or same_person >= 1 else ""
@@ -124,7 +126,7 @@ def examine(
     ]
     if against:
         overlap = threshold("overlap", same_person, doubt)
-        unsure = np.flatnonzero(misfit & split)
+        unsure = np.flatnonzero(misfit & disputed)
         found.insert(3, _overlaps(store, person_means, unsure, against, overlap, device))
     return found
 
@@ -153,7 +155,7 @@ def _least_fit(impostors: RobustStats, genuine: RobustStats) -> float:
 def _misfit_and_trusted(
     store: Store, counted: np.ndarray, misfit: np.ndarray, copied: list[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Mask the images that do not fit, and those that stand for their person."""
+    """Return two masks: the images that do not fit, and those that make up a person's mean."""
     left = counted.copy()
     left[copied] = False
     # An image that disagreed only with a copy of someone else's picture is now alone.

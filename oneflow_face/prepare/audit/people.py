@@ -5,6 +5,7 @@ images, which does not grow with how many there are, so that one scale serves ev
 """
 
 import numpy as np
+from scipy.sparse import csr_matrix
 
 from oneflow_face.inference.search import Nearest, search
 from oneflow_face.inference.tile_device import TileDevice
@@ -40,17 +41,16 @@ def fits(store: Store, counted: np.ndarray) -> np.ndarray:
     return result
 
 
-def undecided(
-    store: Store, trusted: np.ndarray, misfit: np.ndarray, least_fit: float
-) -> np.ndarray:
+def undecided(store: Store, trusted: np.ndarray, misfit: np.ndarray, least_fit: float) -> list[int]:
     """List the people whose images have no majority that shows whom the name belongs to.
 
     Their `trusted` images agree with each other no more often than their `misfit` ones do. Two
     photos of two people are the plainest case.
     """
 
-    def agreeing(places: np.ndarray) -> int:
-        if len(places) < 2:
+    def agreeing(person: int, mask: np.ndarray) -> int:
+        places = store.places_of(person)
+        if len(places := places[mask[places]]) < 2:
             return 0
         embeddings = store.embeddings[places].astype(np.float32)
         own = _fits(embeddings, np.zeros(len(places), int), np.ones(len(places), bool))
@@ -59,12 +59,8 @@ def undecided(
     good, bad = (
         np.bincount(store.people[each], minlength=len(store.labels)) for each in (trusted, misfit)
     )
-    found = []
-    for person in np.flatnonzero((bad > 0) & (bad >= good)).tolist():
-        places = store.places_of(person)
-        if agreeing(places[trusted[places]]) <= agreeing(places[misfit[places]]):
-            found.append(person)
-    return np.array(found, int)
+    doubtful = np.flatnonzero((bad > 0) & (bad >= good)).tolist()
+    return [each for each in doubtful if agreeing(each, trusted) <= agreeing(each, misfit)]
 
 
 def nearest(
@@ -100,8 +96,6 @@ def _fits(embeddings: np.ndarray, people: np.ndarray, usable: np.ndarray) -> np.
 def _sums(
     embeddings: np.ndarray, people: np.ndarray, counted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    starts = np.flatnonzero(np.diff(people, prepend=-1)).tolist()
-    weights, spans = counted.astype(np.float32), map(slice, starts, [*starts[1:], None])
-    # These products are several times as fast as np.add.reduceat, which goes down the columns.
-    sums = np.stack([weights[span] @ embeddings[span] for span in spans])
-    return sums, np.add.reduceat(weights, starts)
+    """Sum and count each person's `counted` embeddings. `people` ascend without gaps."""
+    owners = csr_matrix((counted, (people - people[0], np.arange(len(people)))), dtype=np.float32)
+    return owners @ embeddings, owners @ np.ones(len(people), np.float32)

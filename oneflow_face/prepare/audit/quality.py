@@ -26,12 +26,13 @@ def embed_degraded(images: Images, store: Store, model: Model) -> tuple[np.ndarr
     """Embed degraded copies of a few pictures. Return the embeddings, and the person of each."""
     random = np.random.default_rng(0)
     pixels = np.empty((model.image_size, model.image_size, 3), np.uint8)
-    embeddings, people = [], []
-    for place in store.sample_by_person(_PICTURES, random):
+    embeddings, places = [], store.sample_by_person(_PICTURES, random)
+    for place in places:
         images.load(int(store.rows[place]), pixels)
         embeddings.append(unit(finite(model.embed(np.stack(list(_degraded(pixels, random)))))))
-        people += [store.people[place]] * len(embeddings[-1])
-    return np.concatenate(embeddings).astype(np.float32), np.array(people)
+    return np.concatenate(embeddings).astype(np.float32), store.people[places].repeat(
+        len(embeddings[0])
+    )
 
 
 def junk_scores(

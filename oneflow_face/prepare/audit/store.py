@@ -77,7 +77,10 @@ class Store:
         file.
         """
         facts = {"version": _VERSION, "images": len(self), "width": self.width, **facts}
-        path, sizes = self.folder / "store.json", self._sizes()
+        path = self.folder / "store.json"
+        sizes = {
+            self.folder / name: len(self) * kind.itemsize for name, kind in self._types.items()
+        }
         is_reusable = False
         with suppress(OSError, ValueError, KeyError, AttributeError, TypeError):
             stored = json.loads(path.read_text(encoding="utf-8"))
@@ -147,9 +150,6 @@ class Store:
 
     def label(self, place: int) -> int:
         return int(self.labels[self.people[place]])
-
-    def _sizes(self) -> dict[Path, int]:
-        return {self.folder / name: len(self) * kind.itemsize for name, kind in self._types.items()}
 
     def _map(self, name: str) -> np.ndarray:
         return np.asarray(np.memmap(self.folder / name, self._types[name], "r"))

@@ -60,9 +60,12 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         replaced = check_replaceable(target, found, options)
         detector = _open_detector(options.detector)
         # Parts beside their .rec record the files that list its images, to notice a later edit.
-        recs = [each for each in found if each.reader is RecordIOImages]
-        rec = next((each.path for each in recs if each.folder.samefile(target.folder)), None)
-        checksums = {"source_checksums": listing_checksums(rec)} if rec else {}
+        in_place = [
+            each.path
+            for each in found
+            if each.reader is RecordIOImages and each.folder.samefile(target.folder)
+        ]
+        checksums = {"source_checksums": listing_checksums(in_place[0])} if in_place else {}
         opened = [source.open() for source in found]
         check_merge(opened, options.reading)
         fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
@@ -113,8 +116,6 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
 def _find_sources(
     paths: Sequence[Path], destination: Path, options: ConvertOptions
 ) -> list[Source]:
-    if not paths:
-        raise UserError("Give at least one source, and then the folder to write.")
     if options.fixes and len(paths) > 1:
         raise UserError(
             "--fixes names the images of one source, as `audit` read it. Convert each source "
@@ -193,12 +194,11 @@ def _prepare(
         reading = replace(options.reading, max_missing=0)
         request = repr(replace(options, overwrite=False, fixes=None, reading=reading))
         images = spooled = SpooledImages(source, size, spool, request, detector)
-        rows, marks, no_face = spooled.source_rows, spooled.marks, spooled.no_face
+        rows, marks, no_face = spooled.rows, spooled.marks, spooled.no_face
         check_readable(spooled.unreadable, len(source), source.path, options.reading)
     if fixes:
-        images = fixed = FixedImages(
-            images, np.arange(len(source)) if rows is None else rows, fixes
-        )
+        rows = np.arange(len(source)) if rows is None else rows
+        images = fixed = FixedImages(images, rows, fixes)
         marks = marks[fixed.rows]
     return _Prepared(images, marks, no_face)
 

@@ -161,7 +161,7 @@ def _is_users_name_map(folder: Path) -> bool:
 
 
 def keeps_name_map(folder: Path, *, renumbered: bool) -> bool:
-    """Say whether the folder has the user's own `classes.csv`. Refuse to change labels under one."""
+    """Say whether the folder has the user's own `classes.csv`, and refuse new labels if so."""
     if (is_users := _is_users_name_map(folder)) and renumbered:
         raise UserError(
             f"This conversion gives people new labels, and would replace {folder / NAME_MAP}, "

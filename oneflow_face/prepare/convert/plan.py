@@ -35,10 +35,7 @@ def make_plan(merged: MergedSources, options: ConvertOptions) -> SplitPlan:
     rows, skipped = _usable_rows(merged, options.min_images, options.reading)
     splits = {"train": rows}
     if shares := options.shares:
-        by_identity = options.split_by == "identity"
-        splits, copies = split_rows(
-            merged, rows, shares, by_identity=by_identity, seed=options.seed
-        )
+        splits, copies = split_rows(merged, rows, shares, by=options.split_by, seed=options.seed)
         skipped += copies
     people, images = count_labels(merged.people[splits["train"]])
     renumbered = (

@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 
 
 def split_rows(
-    merged: MergedSources, rows: np.ndarray, shares: Shares, *, by_identity: bool, seed: int
+    merged: MergedSources, rows: np.ndarray, shares: Shares, *, by: str, seed: int
 ) -> tuple[dict[str, np.ndarray], list[Skipped]]:
     """Return the rows of each split, and the held-out images that are left out as copies."""
-    digests = _digests(merged, rows)
+    digests, by_identity = _digests(merged, rows), by == "identity"
     if by_identity:
         chosen = _split_people(merged, rows, digests, shares, seed)
     else:

@@ -54,18 +54,18 @@ class _Result(NamedTuple):
     mark: Mark = Mark.NONE
 
 
-class SpooledImages(Images):
+class SpooledImages(ImagesView):
     """The source's readable images, as RGB at `size`.
 
     The work of an interrupted conversion is reused if its `request` was the same.
     """
 
     lengths: np.ndarray
+    photo, load = Images.photo, Images.load  # These read the new bytes, and not the source's.
 
     def __init__(
         self, source: Images, size: int, scratch: Path, request: str, detector: Detector | None
     ) -> None:
-        self.path, self.names, self.numbered = source.path, source.names, source.numbered
         # Another release of a codec may give other bytes.
         codecs = [__version__, version("pillow"), version("simplejpeg")]
         codecs += [detector.digest] if detector else []
@@ -80,7 +80,7 @@ class SpooledImages(Images):
                 journal.flush()
             journal.seek(len(header))
             self._read_journal(source, journal)
-        self._source, self._file = source, OpenFile(scratch)
+        self._file = OpenFile(scratch)
 
     def read(self, rows: np.ndarray) -> list[bytes]:
         return self._file.read_spans(self._starts[rows], self.lengths[rows])
@@ -89,10 +89,7 @@ class SpooledImages(Images):
         return self.read(np.array([row]))[0]
 
     def locate(self, row: int) -> str:
-        return self._source.describe(int(self.source_rows[row]))
-
-    def source_path(self, row: int) -> str:
-        return self._source.source_path(self.source_rows.item(row))
+        return self.describe(row)
 
     def _read_journal(self, source: Images, journal: BinaryIO) -> None:
         lengths, reasons, marks = array("i"), [], array("B")
@@ -101,6 +98,7 @@ class SpooledImages(Images):
             reasons += block.reasons
             marks.extend(block.marks)
         intact = np.asarray(lengths) > 0
+        super().__init__(source, np.flatnonzero(intact))
         self.marks = np.asarray(marks)[intact]
         """Each row's `Mark`."""
         where = map(source.describe, np.flatnonzero(~intact).tolist())
@@ -108,8 +106,7 @@ class SpooledImages(Images):
         self.unreadable = list(compress(left_out, np.asarray(marks)[~intact] != Mark.NO_FACE))
         self.no_face = len(left_out) - len(self.unreadable)
         self.skipped = [*source.skipped, *left_out]
-        self.source_rows = np.flatnonzero(intact)
-        self.labels, self.lengths = source.labels[intact], np.asarray(lengths)[intact]
+        self.lengths, self.landmarks = np.asarray(lengths)[intact], None
         self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
 
 

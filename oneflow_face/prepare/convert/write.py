@@ -28,7 +28,7 @@ from oneflow_face.data.formats.ofrecord.samples import frame_samples
 from oneflow_face.data.formats.recordio import records as recordio
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.merge import MergedSources
-from oneflow_face.prepare.convert.options import ConvertOptions
+from oneflow_face.prepare.convert.options import DEFAULT_IMAGE_SIZE, ConvertOptions
 from oneflow_face.prepare.convert.plan import SplitPlan
 from oneflow_face.system import atomic
 from oneflow_face.system.console import Advance, progress
@@ -83,10 +83,14 @@ def write_splits(
                 suffix_length=options.suffix_length,
             )
             packed[folder / name] = rows
-        elif options.to == "rec":
-            packed[folder / "train.rec"] = _write_recordio(folder, merged, plan)
         else:
-            _write_folders(folder, merged, plan)
+            by_label = rows[np.argsort(merged.people[rows], kind="stable")]
+            samples = _samples(merged, plan, by_label)
+            if options.to == "rec":
+                recordio.write_dataset(folder, samples, _image_shape(merged.read(rows[:1])[0]))
+                packed[folder / "train.rec"] = by_label
+            else:
+                _write_folders(folder, samples, _folder_names(merged, plan))
     return Written(facts, packed, np.concatenate(list(written.values())))
 
 
@@ -167,33 +171,26 @@ def _write_pieces(descriptor: int, pieces: list[bytes]) -> int:
     return total
 
 
-def _write_recordio(folder: Path, merged: MergedSources, plan: SplitPlan) -> np.ndarray:
-    """Write `train.rec` with its index, and return the merged rows in the order of its records."""
+def _image_shape(image: bytes) -> tuple[int, int]:
+    """Return the height and width for a `.rec`'s property file. A broken image gets the usual."""
     from oneflow_face.data.images.decode import ImageError, image_shape  # Slow to load.
 
     try:
-        shape = image_shape(merged.read(plan.rows["train"][:1])[0])
+        return image_shape(image)
     except ImageError:
-        shape = (112, 112)
-    recordio.write_dataset(folder, _by_label(merged, plan), shape)
-    return _rows_by_label(merged, plan)
+        return DEFAULT_IMAGE_SIZE, DEFAULT_IMAGE_SIZE
 
 
-def _write_folders(folder: Path, merged: MergedSources, plan: SplitPlan) -> None:
-    groups = groupby(_by_label(merged, plan), itemgetter(0))
-    for name, (_, samples) in zip(_folder_names(merged, plan), groups, strict=True):
+def _write_folders(folder: Path, samples: Iterator[tuple[int, bytes]], names: list[str]) -> None:
+    for name, (_, own) in zip(names, groupby(samples, itemgetter(0)), strict=True):
         (folder / name).mkdir()
-        for number, (_, image) in enumerate(samples):
+        for number, (_, image) in enumerate(own):
             (folder / name / f"{number:04}{_SUFFIXES.get(image[:2], '.jpg')}").write_bytes(image)
 
 
-def _rows_by_label(merged: MergedSources, plan: SplitPlan) -> np.ndarray:
-    rows = plan.rows["train"]
-    return rows[np.argsort(merged.people[rows], kind="stable")]
-
-
-def _by_label(merged: MergedSources, plan: SplitPlan) -> Iterator[tuple[int, bytes]]:
-    rows = _rows_by_label(merged, plan)
+def _samples(
+    merged: MergedSources, plan: SplitPlan, rows: np.ndarray
+) -> Iterator[tuple[int, bytes]]:
     with progress("Writing train", len(rows)) as advance:
         for chunk in merged.chunks(rows):
             labels = plan.labels[merged.people[rows[chunk]]].tolist()

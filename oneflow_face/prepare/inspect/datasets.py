@@ -44,7 +44,7 @@ def describe_dataset(images: Images, verify: bool, sheet: Path | None) -> dict[s
     if sheet:
         rows = _some_of_each(images.labels, used)
         captions = [f"{label} {images.names.get(label, '')}" for label in images.labels[rows]]
-        _draw(sheet, images, rows, captions)
+        write_sheet(sheet, images, rows, captions)
     return facts | _describe_images(images, verify)
 
 
@@ -56,7 +56,7 @@ def describe_pairs(path: Path, verify: bool, sheet: Path | None) -> dict[str, An
         shown = [int(kind[at]) for kind in kinds for at in _evenly(len(kind), _SHEET_PEOPLE)]
         rows = [2 * pair + side for pair in shown for side in (0, 1)]
         captions = [f"{row // 2} {'same' if pairs.same[row // 2] else 'different'}" for row in rows]
-        _draw(sheet, images, rows, captions)
+        write_sheet(sheet, images, rows, captions)
     facts = {
         "kind": "pair set",
         "images": len(images),
@@ -91,11 +91,6 @@ def _describe_images(images: Images, verify: bool) -> dict[str, Any]:
         "verified": verify,
         "unreadable": unreadable,
     }
-
-
-def _draw(sheet: Path, images: Images, rows: Sequence[int], captions: Sequence[str]) -> None:
-    found = map_images(images, rows, lambda row, image: image, "Drawing")
-    write_sheet(sheet, [b"" if isinstance(image, Skipped) else image for image in found], captions)
 
 
 def _some_of_each(labels: np.ndarray, used: np.ndarray) -> list[int]:
