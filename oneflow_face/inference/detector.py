@@ -10,7 +10,7 @@ import hashlib
 import logging
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import product
@@ -66,11 +66,19 @@ class Detector:
     def digest(self) -> str:
         return hashlib.sha256(self.path.read_bytes()).hexdigest()
 
-    def aligned(self, image: bytes | np.ndarray, size: int) -> tuple[np.ndarray, int]:
-        """Return the main face of a file or uint8 RGB, aligned, and the number of faces seen."""
+    def aligned(
+        self,
+        image: bytes | np.ndarray,
+        size: int,
+        find: Callable[[Photo], tuple[Face, int]] | None = None,
+    ) -> tuple[np.ndarray, int]:
+        """Return the main face of a file or uint8 RGB, aligned, and the number of faces seen.
+
+        A caller that may know the face already gives its own `find`.
+        """
         photo = Photo(image)
         with self._room_for(photo.width * photo.height + _WORKSPACE_PIXELS):
-            face, count = self.find(photo)
+            face, count = (find or self.find)(photo)
             points = np.column_stack([face.landmarks.real, face.landmarks.imag])
             scale, shift = similarity(points, TEMPLATE * (size / 112))
             return photo.view(scale, shift, size), count
@@ -226,11 +234,16 @@ def _tilt(face: Face) -> float:
 
 
 class DetectedImages(ImagesView):
-    """A view whose `load` gives aligned faces. An image's own landmarks spare it the detector."""
+    """A view whose `load` gives aligned faces. An image's own landmarks spare it the detector.
 
-    def __init__(self, images: Images, detector: Detector) -> None:
+    With `remember`, each photo is searched only once, and later loads of any size only align it.
+    """
+
+    def __init__(self, images: Images, detector: Detector, *, remember: bool = False) -> None:
         super().__init__(images)
-        self.detector, self.load_threads = detector, min(16, rank_cpus())
+        self.detector, self.load_threads, self._remember = detector, min(16, rank_cpus()), remember
+        self._found: dict[int, tuple[Face, int, int] | str] = {}
+        """Each row's face, count of faces and `Photo.divisor`, or else why it has no face."""
         self.no_face: set[int] = set()
         self.several_faces: set[int] = set()
 
@@ -238,13 +251,26 @@ class DetectedImages(ImagesView):
         if self.landmarks_of(row) is not None:
             return super().load(row, out)
         try:
-            out[...], count = self.detector.aligned(self.photo(row), len(out))
+            find = partial(self._find_once, row) if self._remember else None
+            out[...], count = self.detector.aligned(self.photo(row), len(out), find)
         except NoFaceError:
             self.no_face.add(row)
             raise
         if count > 1:
             self.several_faces.add(row)
         return False
+
+    def _find_once(self, row: int, photo: Photo) -> tuple[Face, int]:
+        if row not in self._found:
+            try:
+                self._found[row] = *self.detector.find(photo), photo.divisor
+            except NoFaceError as error:
+                self._found[row] = str(error)
+        if isinstance(found := self._found[row], str):
+            raise NoFaceError(found)
+        face, count, divisor = found
+        photo.decode_at(1 / divisor)  # As finely as the search did, so that the pixels are equal.
+        return face, count
 
 
 def with_detector(images: Images, detector: Detector | None) -> Images:

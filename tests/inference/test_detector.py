@@ -14,7 +14,8 @@ from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.photo import Photo
 from oneflow_face.errors import UserError
 from oneflow_face.inference import detector as module
-from oneflow_face.inference.detector import NoFaceError, open_detector
+from oneflow_face.inference.detector import DetectedImages, NoFaceError, open_detector
+from oneflow_face.inference.images import GivenImages
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.prepare.make_pairs import make_pairs
 
@@ -115,6 +116,21 @@ def test_a_photo_with_no_face_is_never_used_whole(detector, shape):
 def test_a_tiny_face_is_refused(detector, portrait):
     with pytest.raises(NoFaceError, match="too small"):
         detector.aligned(np.asarray(scene((120, 120), (portrait, 42, (60, 60)))), 112)
+
+
+def test_remembered_photos_are_searched_once_and_give_equal_pixels(detector, portrait, monkeypatch):
+    # The search decodes the first photo more finely than a face of 32 pixels needs.
+    photos = [jpeg(scene((900, 700), (portrait, 300, (450, 350)))), jpeg(scene((120, 120)))]
+    expected = [detector.aligned(photos[0], size)[0] for size in (112, 32)]
+    searched, find = [], detector.find
+    monkeypatch.setattr(detector, "find", lambda photo: searched.append(photo) or find(photo))
+    images = DetectedImages(GivenImages(photos), detector, remember=True)
+    for face in expected:
+        images.load(0, out := np.empty_like(face))
+        assert np.array_equal(out, face)
+        with pytest.raises(NoFaceError, match="no face was found"):
+            images.load(1, out)
+    assert (len(searched), images.no_face) == (2, {1})
 
 
 def test_threads_wait_while_too_many_pixels_are_at_work(detector, portrait, monkeypatch):

@@ -23,7 +23,7 @@ class Photo:
     def __init__(self, image: bytes | np.ndarray) -> None:
         """`image` is a file, of which only the header is read now, or uint8 RGB."""
         self._image, self._pixels, self._turns = image, np.empty((0, 0, 3), np.uint8), 0
-        self._divisor = 0
+        self.divisor = 0
         """The side of the square that a decoded pixel stands for."""
         self._orientation: int | None = None
         """This is set only for a JPEG, which can be decoded at a smaller scale."""
@@ -40,8 +40,8 @@ class Photo:
 
     def scaled(self, scale: float) -> np.ndarray:
         """Return the whole picture at `scale`, as uint8 RGB."""
-        self._decode(scale)
-        pixels, factor = self._pixels, scale * self._divisor
+        self.decode_at(scale)
+        pixels, factor = self._pixels, scale * self.divisor
         if factor != 1:
             size = [max(1, round(side * factor)) for side in pixels.shape[1::-1]]
             picture = Image.fromarray(pixels)
@@ -51,18 +51,18 @@ class Photo:
 
     def view(self, scale: complex, shift: complex, size: int) -> np.ndarray:
         """Return a uint8 square in which z lies at `scale * z + shift`, with a black border."""
-        self._decode(abs(scale))
+        self.decode_at(abs(scale))
         # Decoded pixel p is at the place turn * (divisor * p + middle) + corner.
-        turn, middle = (1, -1j, -1, 1j)[self._turns], (self._divisor - 1) * (0.5 + 0.5j)
+        turn, middle = (1, -1j, -1, 1j)[self._turns], (self.divisor - 1) * (0.5 + 0.5j)
         right, bottom = self.width - 1, (self.height - 1) * 1j
         corner = (0, bottom, right + bottom, right)[self._turns]
         shift += scale * (turn * middle + corner)
-        return warp(self._pixels, scale * turn * self._divisor, shift, size, antialias=True)
+        return warp(self._pixels, scale * turn * self.divisor, shift, size, antialias=True)
 
-    def _decode(self, scale: float) -> None:
+    def decode_at(self, scale: float) -> None:
         """Decode at least `scale` of the full resolution, and keep the finest result so far."""
         divisor = next((each for each in (8, 4, 2) if each * scale <= 1), 1)
-        if 0 < self._divisor <= divisor:
+        if 0 < self.divisor <= divisor:
             return
         image = self._image
         if self._orientation and not isinstance(image, np.ndarray):
@@ -73,7 +73,7 @@ class Photo:
                 # A picture of a few pixels may come at another scale.
                 if pixels.shape[:2] == shape:
                     self._pixels = pixels[:, ::-1] if self._orientation in _MIRRORED else pixels
-                    self._divisor, self._turns = divisor, _QUARTER_TURNS[self._orientation - 1]
+                    self.divisor, self._turns = divisor, _QUARTER_TURNS[self._orientation - 1]
                     return
         self._pixels = image if isinstance(image, np.ndarray) else decode(image)
-        self._divisor, self._turns = 1, 0
+        self.divisor, self._turns = 1, 0
