@@ -325,7 +325,7 @@ def _open_task(
 
     def detect(images: Images) -> Images:
         assert detector is not None
-        detected.append(DetectedImages(images, detector))
+        detected.append(DetectedImages(images, detector, remember=True))
         return detected[-1]
 
     options = replace(

@@ -5,6 +5,7 @@ import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from oneflow_face.evaluation.report import scores
 from oneflow_face.evaluation.stats.figures import Figure
 from oneflow_face.evaluation.stats.intervals import mean
 from oneflow_face.evaluation.validation import open_validation, score_sets
+from oneflow_face.inference import detector
 from oneflow_face.inference.detector import NoFaceError
 from oneflow_face.inference.model import Model
 from oneflow_face.prepare.convert.convert import convert
@@ -330,7 +332,7 @@ def test_people_two_folders_deep_are_scored_at_the_depth_that_is_given(command, 
 @pytest.mark.parametrize("name", ["people", "pairs.txt", "people --gallery people"])
 def test_figures_that_would_miss_many_faces_are_refused(command, monkeypatch, name):
     class Detector:
-        def aligned(self, photo, size):
+        def aligned(self, photo, size, find):
             pixels = np.asarray(Image.open(io.BytesIO(photo)))
             if (pixels == PIXELS[:16]).all(axis=(1, 2, 3)).any():
                 raise NoFaceError("no face was found")
@@ -339,6 +341,21 @@ def test_figures_that_would_miss_many_faces_are_refused(command, monkeypatch, na
     monkeypatch.setattr(job, "open_detector", lambda *_: Detector())
     assert "add --max-missing 0." in command(f"new {name} --detector d", status=2)
     assert len(command(f"new {name} --detector d --max-missing 0.3 --json")["left_out"]) >= 16
+
+
+def test_each_photo_is_searched_once_however_many_models_score_it(command, monkeypatch):
+    searched = []
+
+    def find(self, photo):
+        searched.append(photo.scaled(1))
+        if len(searched) == 1:
+            raise NoFaceError("no face was found")
+        return SimpleNamespace(landmarks=detector.TEMPLATE @ [1, 1j] / 14), 1
+
+    monkeypatch.setattr(detector, "DetectorNetwork", lambda *_: None)
+    monkeypatch.setattr(detector.Detector, "find", find)
+    found = command("new people --against old --gallery-model old --detector list.txt --json")
+    assert (len(searched), found["no_face"], found["unmirrored"]["images"]) == (96, 1, 95)
 
 
 def test_our_own_pair_set_gets_no_warning_at_another_size(data, tmp_path, warnings_logged):
@@ -377,7 +394,7 @@ def test_every_option_works_with_the_others(command, tmp_path, name):
 
 def test_a_photo_without_a_face_is_listed_and_its_pairs_are_counted(command, monkeypatch, data):
     class Detector:
-        def aligned(self, photo, size):
+        def aligned(self, photo, size, find):
 
             pixels = (
                 np.asarray(Image.open(io.BytesIO(photo))) if isinstance(photo, bytes) else photo
