@@ -1,11 +1,11 @@
 """An ONNX file in int8, made with onnxruntime, and how it compares with the fp32 one."""
 
 import logging
-import statistics
 import tempfile
-import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -161,10 +161,6 @@ def _float_convolutions(graph: Any) -> list[str]:
 def _latencies(paths: list[Path], feed: dict[str, np.ndarray]) -> list[float]:
     """Time each file's median run on one thread, in ms. They take turns, to share other load."""
     sessions = [open_session(path, "cpu", 0, threads=1) for path in paths]
-    times: list[list[float]] = [[] for _ in paths]
-    for _ in range(_TIMED_RUNS):
-        for session, taken in zip(sessions, times, strict=True):
-            start = time.perf_counter()
-            session.run(None, feed)
-            taken.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(taken) for taken in times]
+    runs = [partial(session.run, None, feed) for session in sessions]
+    seconds = [[timeit(run, number=1) for run in runs] for _ in range(_TIMED_RUNS)]
+    return (1000 * np.median(seconds, axis=0)).tolist()

@@ -16,6 +16,12 @@ from oneflow_face.weights.foreign.onnx_graph import require_onnx
 _STRIDES = (8, 16, 32, 64, 128)
 _YUNET_OUTPUTS = [f"{kind}_{s}" for kind in ("cls", "obj", "bbox", "kps") for s in _STRIDES[:3]]
 _SMALLEST_FIXED_SIDE = 160
+_LOOKALIKES = {
+    1: "it has one output, as a recognition model does",
+    6: "it looks like an SCRFD without landmarks",
+    10: "it looks like an SCRFD without landmarks",
+}
+"""What a wrong file probably is, by its number of outputs."""
 
 
 @dataclass(frozen=True)
@@ -212,11 +218,7 @@ def _recognise(path: Path, session: Any) -> tuple[Any, list[str], _Family]:
         return inputs[0], _YUNET_OUTPUTS, _YUNET
     if len(names) in _SCRFD_BY_OUTPUTS:
         return inputs[0], names, _SCRFD_BY_OUTPUTS[len(names)]
-    if len(names) in (6, 10):
-        raise _not_a_detector(path, "it looks like an SCRFD without landmarks")
-    if len(names) == 1:
-        raise _not_a_detector(path, "it has one output, as a recognition model does")
-    raise _not_a_detector(path, f"it has {len(names)} outputs")
+    raise _not_a_detector(path, _LOOKALIKES.get(len(names), f"it has {len(names)} outputs"))
 
 
 def _not_a_detector(path: Path, reason: str) -> UserError:

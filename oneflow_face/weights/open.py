@@ -60,14 +60,14 @@ def kind_of(path: Path) -> Literal["checkpoint", "run", "model"] | None:
         return "run"
     is_oneflow = (path / DONE_FILE).is_file() or (path / PICKLE_FILE).is_file()
     is_model_file = path.is_file() and (
-        path.suffix.lower() in MODEL_SUFFIXES or _has_signature(path)
+        path.suffix.lower() in MODEL_SUFFIXES or _SIGNATURES.match(_first_bytes(path))
     )
     return "model" if is_oneflow or is_model_file else None
 
 
-def _has_signature(path: Path) -> bool:
+def _first_bytes(path: Path) -> bytes:
     with path.open("rb") as file:
-        return bool(_SIGNATURES.match(file.read(512)))
+        return file.read(512)
 
 
 def is_onnx(path: Path) -> bool:
@@ -223,8 +223,7 @@ def _locate(path: Path) -> Path:
 
 
 def _is_safetensors(path: Path) -> bool:
-    with path.open("rb") as file:
-        return path.suffix.lower() == ".safetensors" or file.read(10)[8:] == b'{"'
+    return path.suffix.lower() == ".safetensors" or _first_bytes(path)[8:10] == b'{"'
 
 
 def _read_file(source: ModelSource, like: ModelSpec | None) -> tuple[ModelSpec, Weights]:
@@ -258,8 +257,7 @@ def _refuse_bgr(source: ModelSource) -> None:
 
 def _refuse_placeholder(path: Path) -> None:
     """Refuse a Git LFS pointer or a web page, which a failed download leaves in a model's place."""
-    with path.open("rb") as file:
-        start = file.read(64).lstrip().lower()
+    start = _first_bytes(path).lstrip().lower()
     if start.startswith(b"version https://git-lfs.github.com"):
         raise UserError(f"{path} is only a Git LFS pointer to the model. Run: git lfs pull")
     if start.startswith((b"<!doctype html", b"<html")):

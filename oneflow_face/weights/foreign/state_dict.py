@@ -49,18 +49,19 @@ def find_backbone(saved: object, kind: type[Tensor], source: ModelSource) -> dic
 
 def find_prefix(tensors: Mapping[str, object], markers: Iterable[str], source: ModelSource) -> str:
     """Find the prefix, such as `module.`, that sets the backbone apart from head and optimiser."""
-    path = source.path
     prefixes = [key.removesuffix(each) for each in markers for key in tensors if key.endswith(each)]
     if not tensors:
-        raise UserError(f"{path} holds no tensors. Give the backbone's weights, such as model.pt.")
+        raise UserError(
+            f"{source.path} holds no tensors. Give the backbone's weights, such as model.pt."
+        )
     if not prefixes:
         raise UserError(
-            f"{path} holds no ResNet, MobileFaceNet or ViT that is known here (its keys start with "
-            f"{', '.join(list(tensors)[:3])}). Is it a backbone of another kind? "
+            f"{source.path} holds no ResNet, MobileFaceNet or ViT that is known here (its keys "
+            f"start with {', '.join(list(tensors)[:3])}). Is it a backbone of another kind? "
             f"{_other_routes(source)}"
         )
     if len(prefixes) > 1:
-        raise several_backbones(prefixes, path)
+        raise several_backbones(prefixes, source.path)
     return prefixes[0]
 
 
