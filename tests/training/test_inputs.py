@@ -74,7 +74,11 @@ def test_new_parts_are_never_staged_with_an_old_index(converted, tmp_path):
 
 
 def test_a_job_that_loses_its_data_saves_and_says_why(tmp_path, few_descriptors, monkeypatch):
-    faces, data, sync = write_faces(tmp_path / "faces", 4, 4), tmp_path / "data", Meter.sync
+    faces, data, sync = (
+        write_faces(tmp_path / "faces", 4, 4),
+        tmp_path / "data",
+        Meter.all_gather_status,
+    )
     job = STORED | {"ofrecord_path": str(data), "num_epoch": 2, "decode_threads": 1}
 
     def convert_and_sync(meter, batch, **more):
@@ -84,7 +88,7 @@ def test_a_job_that_loses_its_data_saves_and_says_why(tmp_path, few_descriptors,
 
     convert([faces], data, num_parts=8)
     with monkeypatch.context() as patch:
-        patch.setattr(Meter, "sync", convert_and_sync)
+        patch.setattr(Meter, "all_gather_status", convert_and_sync)
         with pytest.raises(JobError, match="converted, staged"):
             train_here(tmp_path / "run", **job)
     assert saved_steps(tmp_path / "run")[-1] < 8
