@@ -34,8 +34,11 @@ def validation_lines(
 
     A resumed job may validate its first step again, which must not be recorded twice.
     """
-    new = {name: score for name, score in scores.items() if (step, name) not in scored}
-    return [_finite({"step": step, "set": name, **s.summary()}) for name, s in new.items()]
+    return [
+        _finite({"step": step, "set": name, **score.summary()})
+        for name, score in scores.items()
+        if (step, name) not in scored
+    ]
 
 
 def figures_of(line: Line) -> dict[str, float]:
