@@ -14,8 +14,8 @@ from oneflow_face.errors import UserError
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.resources import host_memory, rank_cpus
 from oneflow_face.training.init.growth import find_growth
+from oneflow_face.training.init.inputs import find_training_set, open_training_data
 from oneflow_face.training.init.teacher import open_teacher
-from oneflow_face.training.inputs import find_training_set, open_training_data
 from oneflow_face.training.memory.check import (
     available_memory,
     certain_plan,
@@ -84,12 +84,10 @@ def cpus_for_rank(settings: Settings, device: str) -> int:
 def plan_job(
     settings: Settings,
     memory: int | None = None,
-    ranks: int | None = None,
     node_memory: int | None = None,
     speed: str | None = None,
 ) -> Result:
     """Plan a job for a rank's `memory` and a node's `node_memory`, by default this machine's."""
-    settings = on_ranks(settings, ranks or settings.world_size)
     images, per_node = _images_if_here(settings), settings.device_num_per_node
     num_classes, num_images = counts(settings, images)
     plan = replace(

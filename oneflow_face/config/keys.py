@@ -7,12 +7,12 @@ from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from oneflow_face.config.foreign_names import FOREIGN_NAMES
-from oneflow_face.config.legacy.keys import ALIASES, MEANS_DEFAULT, NO_EFFECT, OlderKeys
+from oneflow_face.config.older_keys import ALIASES, MEANS_DEFAULT, NO_EFFECT, OlderKeys
 from oneflow_face.config.secrets import MONGO_PASSWORD, redacted
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
@@ -78,11 +78,7 @@ def typed_value(key: str, given: Any, label: str) -> Any:
 
 @cache
 def _adapter(key: str) -> TypeAdapter[Any]:
-    field = FIELDS[key]
-    kind: Any = field.annotation
-    for bound in field.metadata:
-        kind = Annotated[kind, bound]
-    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
+    return TypeAdapter(FIELDS[key].rebuild_annotation(), config=ConfigDict(allow_inf_nan=False))
 
 
 def _kinds(annotation: Any) -> tuple[Any, ...]:

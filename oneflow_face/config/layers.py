@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oneflow_face.config.keys import FIELDS, key_of, typed_value
-from oneflow_face.config.legacy.keys import NO_EFFECT, ONLY_VALUE
+from oneflow_face.config.older_keys import NO_EFFECT, ONLY_VALUE
 from oneflow_face.config.overrides import COMMAND_LINE
 from oneflow_face.errors import UserError
 

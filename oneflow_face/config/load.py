@@ -39,7 +39,7 @@ def load_settings(
     else:
         file = run_file(path)
         read = _from_table if table_file.is_table_file(file) else _from_flat
-        (layered, run_name), path = read(file, typed), file.path
+        layered, run_name = read(file, typed)
     if not needs_addresses:
         _make_up_addresses(layered)
     return resolve(layered, str(path), run_name)
@@ -63,8 +63,7 @@ def _from_table(file: PythonFile, typed: dict[str, Any]) -> tuple[LayeredConfig,
     """Layer a table file's rows and the overrides, and name the run after those rows."""
     rows, run_name = table_file.choose_rows(file, typed)
     rest = {key: value for key, value in typed.items() if key not in table_file.TABLES}
-    layered = LayeredConfig([table_file.DIALECT.layer(file.path), rows, Layer(COMMAND_LINE, rest)])
-    table_file.DIALECT.announce(file.path, layered)
+    layered = table_file.DIALECT.layered(file.path, [rows, Layer(COMMAND_LINE, rest)])
     table_file.divide_validation_batch(layered)
     return layered, run_name
 
@@ -74,8 +73,7 @@ def _from_flat(file: PythonFile, typed: dict[str, Any]) -> tuple[LayeredConfig, 
     layers = _flat_layers(file, typed)
     values = _merged(layers)
     if dialect := arcface_torch.dialect_of(values, typed):
-        layered = LayeredConfig([dialect.layer(file.path), *layers, Layer(COMMAND_LINE, typed)])
-        dialect.announce(file.path, layered)
+        layered = dialect.layered(file.path, [*layers, Layer(COMMAND_LINE, typed)])
         arcface_torch.drop_sgd_momentum(layered)
         # arcface_torch's later files often share network, loss and dataset, so the run is named
         # after the file.

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oneflow_face.config.keys import is_known, is_switch, key_of
-from oneflow_face.config.legacy.keys import NO_EFFECT
+from oneflow_face.config.older_keys import NO_EFFECT
 from oneflow_face.config.secrets import redacted
 from oneflow_face.errors import UserError
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from oneflow_face.config.legacy.keys import ALIASES, NO_EFFECT, ONLY_VALUE, OlderKeys
+from oneflow_face.config.older_keys import ALIASES, NO_EFFECT, ONLY_VALUE, OlderKeys
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 

@@ -26,7 +26,7 @@ _NEEDS_NO_PASSWORD = re.compile(r"authMechanism=(GSSAPI|MONGODB-(X509|OIDC))", r
 
 
 def split_address(address: str) -> tuple[str, str, str]:
-    """Return the scheme with its `://`, the login without its `@`, and the rest, or "" for each."""
+    """Split an address into `scheme://`, the login and the rest. A missing part is empty."""
     found = _ADDRESS.fullmatch(address)
     assert found
     return found["scheme"], found["login"] or "", found["servers"]

@@ -19,10 +19,10 @@ from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.inference.tile_device import open_tile_device
 from oneflow_face.launch.requeue import check_requeue
+from oneflow_face.training.init.inputs import Inputs, open_inputs
 from oneflow_face.training.init.resume import find_checkpoints
 from oneflow_face.training.init.start import begin_job
 from oneflow_face.training.init.teacher import open_teacher
-from oneflow_face.training.inputs import Inputs, open_inputs
 from oneflow_face.training.loop import Loop
 from oneflow_face.training.memory.check import check_memory
 from oneflow_face.training.meter import Meter
@@ -103,7 +103,8 @@ def _set_up(
     reporter = Reporter()
     if run:  # Nothing is left to refuse, so rank 0 may now change the run folder.
         step = start.state.step
-        run.begin(settings, start.names_file, start.resumed_from, inputs.growth)
+        write_names = inputs.growth.write_names if inputs.growth and inputs.growth.names else None
+        run.begin(settings, start.names_file, start.resumed_from, write_names)
         log_file.open(folder)
         run.tidy(step)
         log_job(settings, inputs, schedule, start.engine.description, teacher)

@@ -158,14 +158,15 @@ class StatsReader:
 
     def __init__(self, engine: Engine, step: int) -> None:
         self._engine = engine
-        self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW
+        self._read_at = step
         self._in_a_row = 0
         self._readings: list[tuple[StepStats, int]] = []
         """The readings since the last `take`, each with its number of applied steps."""
 
     def diverged(self, step: int) -> bool:
         """Return whether too many steps in a row were skipped. All ranks call this together."""
-        if step >= self._due and step > self._read_at:
+        unread = step - self._read_at
+        if unread > 0 and self._in_a_row + unread >= MOST_SKIPPED_IN_A_ROW:
             self._read(step)
         return self._in_a_row >= MOST_SKIPPED_IN_A_ROW
 
@@ -194,7 +195,7 @@ class StatsReader:
         stats = self._engine.read_stats()
         self._readings.append((stats, step - self._read_at - stats.skipped))
         self._in_a_row = stats.skipped_in_a_row
-        self._read_at, self._due = step, step + MOST_SKIPPED_IN_A_ROW - self._in_a_row
+        self._read_at = step
 
 
 def _weighted_mean(means: Iterable[tuple[float | None, int]]) -> float | None:

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.system.destination import check_output_folder, create_file
-from oneflow_face.training.init.growth import Growth
 from oneflow_face.weights import run_files
 
 log = logging.getLogger(__name__)
@@ -89,15 +89,16 @@ class RunFolder:
         settings: Settings,
         names_file: Path | None,
         resumed_from: Path | None,
-        growth: Growth | None = None,
+        write_names: Callable[[Path], None] | None = None,
     ) -> None:
         """Mark the folder as this job's, and write its config and class names.
 
-        This is the first method that changes a run's files.
+        This is the first method that changes a run's files. A grown head's names lie in no file
+        yet, so `write_names` then writes them to a path.
         """
-        if growth and growth.names:
+        if write_names:
             with atomic.scratch(self.path / NAME_MAP) as grown:
-                growth.write_names(grown)
+                write_names(grown)
                 self.begin(settings, grown, resumed_from)
             return
         names = self.path / NAME_MAP

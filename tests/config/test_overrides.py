@@ -8,8 +8,8 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from oneflow_face.config.keys import FIELDS
-from oneflow_face.config.legacy.keys import ALIASES, NO_EFFECT
 from oneflow_face.config.load import load_settings
+from oneflow_face.config.older_keys import ALIASES, NO_EFFECT
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 

@@ -1,6 +1,6 @@
 import pytest
 
-from oneflow_face.bench.plan import plan_job
+from oneflow_face.bench.plan import on_ranks, plan_job
 from oneflow_face.config.load import load_settings
 from oneflow_face.config.model_spec import spec_from_settings
 from oneflow_face.config.presets import preset_names
@@ -13,7 +13,7 @@ def test_a_preset_fits_eight_large_devices(name):
     settings = load_settings(name)
     spec_from_settings(settings)
     counted = settings.changed(num_classes=settings.num_classes or 10_000, teacher=None)
-    plan = plan_job(counted, memory=80 * GIB, ranks=8)
+    plan = plan_job(on_ranks(counted, 8), memory=80 * GIB)
     assert plan["complete"]
     assert plan["fits"], plan["parts_mb"]
 

@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from oneflow_face.config import reference
-from oneflow_face.config.legacy.keys import ALIASES, NO_EFFECT, OlderKeys
+from oneflow_face.config.older_keys import ALIASES, NO_EFFECT, OlderKeys
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import LaunchSettings, Settings
 from oneflow_face.errors import UserError

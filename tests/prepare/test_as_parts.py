@@ -9,7 +9,7 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.prepare import as_parts
 from oneflow_face.prepare.convert.convert import convert
-from oneflow_face.training.inputs import open_inputs, open_training_set
+from oneflow_face.training.init.inputs import open_inputs, open_training_set
 from tests.data.samples import files_in, numbered, picture, write_people, write_rec
 
 

@@ -14,7 +14,7 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.prepare.make_pairs import make_pairs
-from oneflow_face.training.inputs import open_inputs
+from oneflow_face.training.init.inputs import open_inputs
 from oneflow_face.training.meter import Meter
 from tests.data.samples import numbered, write_parts, write_people, write_rec
 from tests.training.tiny import TINY, assert_same_state, saved_steps, train_here, write_faces

@@ -1,7 +1,7 @@
 """Another trainer's kind of config file, and the settings that it takes for granted."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,9 @@ class Dialect:
     trainer: str
     implied: Mapping[str, Any]
 
-    def layer(self, path: Path) -> Layer:
-        """Return the implied settings as a layer, which must be the config's lowest."""
-        return Layer(str(path), self.implied, explicit=False)
-
-    def announce(self, path: Path, config: LayeredConfig) -> None:
-        """List the implied settings that nothing has overridden."""
+    def layered(self, path: Path, layers: Sequence[Layer]) -> LayeredConfig:
+        """Put the implied settings below the layers, and warn of those that nothing overrides."""
+        config = LayeredConfig([Layer(str(path), self.implied, explicit=False), *layers])
         kept = [
             f"{key}={value}" for key, value in self.implied.items() if config.priority(key) == 0
         ]
@@ -32,3 +29,4 @@ class Dialect:
                 self.trainer,
                 ", ".join(kept),
             )
+        return config

@@ -8,8 +8,8 @@ from typing import Any
 from oneflow_face.config.keys import typed_value
 from oneflow_face.config.layers import Layer, LayeredConfig
 from oneflow_face.config.legacy.dialect import Dialect
-from oneflow_face.config.legacy.keys import ALIASES
 from oneflow_face.config.losses import LOSSES
+from oneflow_face.config.older_keys import ALIASES
 from oneflow_face.config.python_file import PythonFile, running
 from oneflow_face.errors import UserError
 

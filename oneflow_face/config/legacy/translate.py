@@ -5,8 +5,8 @@ from typing import Any
 
 from oneflow_face.config.layers import LayeredConfig
 from oneflow_face.config.legacy.arcface_torch import count_in_steps, replace_dali_aug
-from oneflow_face.config.legacy.keys import OLD_SETS
 from oneflow_face.config.losses import LOSS_KEYS
+from oneflow_face.config.older_keys import OLD_SETS
 from oneflow_face.errors import UserError
 
 _ONEFLOW_FACE_KEYS = {"eval_ofrecord_path", "train_data_part_num", "part_name_suffix_length"}

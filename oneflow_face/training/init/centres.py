@@ -14,8 +14,8 @@ from oneflow_face.inference.embed import unit
 from oneflow_face.training.init import resume
 from oneflow_face.training.init.embed_rows import embed_rows
 from oneflow_face.training.init.growth import Growth
+from oneflow_face.training.init.inputs import Inputs
 from oneflow_face.training.init.resume import ACCUMULATOR
-from oneflow_face.training.inputs import Inputs
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import read_rows
 

@@ -16,9 +16,9 @@ from oneflow_face.errors import UserError
 from oneflow_face.training.init import resume
 from oneflow_face.training.init.centres import init_centres
 from oneflow_face.training.init.growth import check_resumable
+from oneflow_face.training.init.inputs import Inputs
 from oneflow_face.training.init.pretrained import read_pretrained
 from oneflow_face.training.init.same_labels import check_synthetic, resumed_names
-from oneflow_face.training.inputs import Inputs
 from oneflow_face.weights.checkpoint import Manifest
 
 log = logging.getLogger(__name__)

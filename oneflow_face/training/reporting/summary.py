@@ -8,7 +8,7 @@ from oneflow_face.data.datasets.images import count_labels
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Teacher
-from oneflow_face.training.inputs import Inputs
+from oneflow_face.training.init.inputs import Inputs
 from oneflow_face.training.schedule import Schedule
 
 log = logging.getLogger(__name__)

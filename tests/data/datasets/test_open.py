@@ -17,7 +17,7 @@ from oneflow_face.data.images.align import TEMPLATE
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.prepare.inspect.inspect import inspect
-from oneflow_face.training.inputs import open_training_set
+from oneflow_face.training.init.inputs import open_training_set
 from tests.data.samples import files_in, numbered, picture, samples_in, write_people, write_rec
 
 

@@ -17,8 +17,8 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.launch.launcher import run_job
 from oneflow_face.training import job
+from oneflow_face.training.init.inputs import open_inputs
 from oneflow_face.training.init.start import begin_job
-from oneflow_face.training.inputs import open_inputs
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import read_manifest
 from tests.distributed.threads import on_ranks

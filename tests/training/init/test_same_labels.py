@@ -12,7 +12,7 @@ from oneflow_face.data.formats.dataset_folder import write_name_map
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.training import job
-from oneflow_face.training.inputs import open_inputs
+from oneflow_face.training.init.inputs import open_inputs
 from oneflow_face.weights.checkpoint import read_manifest
 from tests.training.init.test_growth import centres, faces, names_of, run, settings_for
 from tests.training.tiny import assert_same_state
