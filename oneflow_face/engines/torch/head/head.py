@@ -9,11 +9,11 @@ Shapes: N ranks each bring b images, so the global batch is B = N * b. D is the 
 With the scale s and the margin function f (`margin.py`), and j running over all ranks' centres:
 
     z[i, j]       = s * x[i] . W[j], but for the target: z[i, y[i]] = s * f(x[i] . W[y[i]])
-    loss          = mean over i of (logsumexp over j of z[i, j]) - z[i, y[i]]
+    loss          = mean over the readable images i of (logsumexp over j of z[i, j]) - z[i, y[i]]
     G[i, j]       = d loss / d cosine = s * softmax(z[i])[j] / B, but for the target:
                     s * (softmax(z[i])[y[i]] - 1) * f' / B
     d loss / d x  = the sum over the ranks of G W       (B, D)
-    d loss / d W  = G' x                                (R, D), which never leaves the rank
+    d loss / d W  = G^T x                               (R, D), which never leaves the rank
 
 `Head.forward` has three collectives:
 
@@ -21,11 +21,12 @@ With the scale s and the margin function f (`margin.py`), and j running over all
     2. all-gather      each shard's log-sum-exp, and its target cosines  (2, B) -> (2 * N, B)
     3. reduce-scatter  G W                                               (B, D) -> (b, D)
 
-Labels are not sent, as every rank works out the whole batch's.
+The log-sum-exp of 2 leaves the target out, so that each rank can add it with its margin afterwards.
+The trainer sends no labels, as every rank works out the whole batch's.
 
 Neither z nor a gradient of the whole shard is ever built. The forward pass is an online softmax
 over tiles of centres. It accumulates G W as it goes, as FlashAttention does its output. Once the
-step is known to be finite, `Head.update` makes G' x tile by tile and steps those rows in place.
+step is known to be finite, `Head.update` makes G^T x tile by tile, and steps those rows.
 """
 
 from collections.abc import Sequence
@@ -56,8 +57,8 @@ class SavedForUpdate:
 
     tiles: list[Tile]
     samples: Samples
-    norms: Tensor
-    """(B,) the embeddings' lengths."""
+    norms_and_weights: Tensor
+    """(B, 2) each embedding's length, and its image's weight."""
     logit_grads: LogitGrads
     grad_scale: Tensor
 
@@ -87,7 +88,7 @@ class SavedForUpdate:
         return cls(
             tiles=list(map(join_tile, zip(*(each.tiles for each in passes), strict=True))),
             samples=Samples._make(join([each.samples for each in passes])),
-            norms=torch.cat([each.norms for each in passes]),
+            norms_and_weights=torch.cat([each.norms_and_weights for each in passes]),
             logit_grads=LogitGrads._make(join([each.logit_grads for each in passes])),
             grad_scale=1 / torch.stack([1 / each.grad_scale for each in passes]).sum(),
         )
@@ -186,8 +187,17 @@ class Head:
             embeddings=embeddings,
             margin=margin,
         )
-        norms = packed[:, -2]
-        return loss, gradient, SavedForUpdate(saved, samples, norms, logit_grads, grad_scale)
+        return (
+            loss,
+            gradient,
+            SavedForUpdate(
+                tiles=saved,
+                samples=samples,
+                norms_and_weights=packed[:, -2:],
+                logit_grads=logit_grads,
+                grad_scale=grad_scale,
+            ),
+        )
 
     def update(self, saved: SavedForUpdate, *, lr: Tensor, finite: Tensor, seed: Tensor) -> None:
         """Step the rows that `forward` used, if `finite`. `seed` decides the rounding to bf16."""
@@ -211,7 +221,7 @@ class Head:
                 optimiser=self._optimiser,
             )
         if self._margin.adaptive:
-            self._update_quality(saved.norms, finite)
+            self._update_quality(saved.norms_and_weights, finite)
 
     def classes(self, start: int, stop: int) -> State:
         """Return views of the centres and the optimiser's state, with one row for each class id."""

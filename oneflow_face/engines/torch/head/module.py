@@ -91,6 +91,7 @@ class PartialFC(nn.Module):
         shard = shard_of(num_classes, self._collectives.rank, self._collectives.size)
         self.classes = range(shard.start, shard.stop)
         """The class ids of the rows of `centres`."""
+        self._batch_size = batch_size
         self._passes, batch = gradient_acc, batch_size * self._collectives.size
         # A step's later passes can bring positives that were not drawn, so places are left free.
         self._places = min((gradient_acc - 1) * batch, len(shard)) if sample_rate < 1 else 0
@@ -158,6 +159,8 @@ class PartialFC(nn.Module):
                 "or discard() if they are not, or raise gradient_acc"
             )
         self._check_ranks(len(embeddings), len(labels))
+        if earlier and self._places and len(embeddings) > self._batch_size:
+            raise ValueError("a step's later passes must have at most batch_size embeddings each")
         labels = self._collectives.all_gather_stacked(
             labels.to(embeddings.device, torch.int64)
         ).flatten()
@@ -210,8 +213,7 @@ class PartialFC(nn.Module):
             )
         own = labels[(labels >= shard.start) & (labels < shard.stop)] - shard.start
         new, rows = np.setdiff1d(own, earlier), earlier.copy()
-        if len(new) > len(free := np.flatnonzero(rows == len(shard))):
-            raise ValueError("a step's later passes must have at most batch_size embeddings each")
+        free = np.flatnonzero(rows == len(shard))
         rows[free[: len(new)]] = new
         return rows
 
@@ -302,9 +304,9 @@ def _margin(margins: Any, adaface_m: float, **options: Any) -> Margin:
         return OwnMargin(function=margins, **options).checked(name)
     if margins == "adaface":
         return Margin(m2=0, adaptive=adaface_m, **options)
-    if isinstance(margins, str):
+    if isinstance(margins, str) or len(margins) != 3:
         raise ValueError("margins must be (m1, m2, m3), a function, or 'adaface'")
-    return Margin(**dict(zip(("m1", "m2", "m3"), margins, strict=False)), **options)
+    return Margin(**dict(zip(("m1", "m2", "m3"), margins, strict=True)), **options)
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -19,7 +19,12 @@ class Quality:
         mean, deviation = self.statistics
         return ((norms - mean) / (deviation + 1e-3) * self._h).clamp(-1, 1) * (mean > 0)
 
-    def update(self, norms: Tensor, finite: Tensor) -> None:
-        old, batch = self.statistics, torch.stack([norms.mean(), norms.std(correction=0)])
+    def update(self, norms_and_weights: Tensor, finite: Tensor) -> None:
+        """Move the statistics towards this batch's. Unreadable images have weight 0."""
+        norms, weights = norms_and_weights.unbind(1)
+        shares = weights / weights.sum()
+        mean = (shares * norms).sum()
+        deviation = (shares * (norms - mean).square()).sum().sqrt()
+        old, batch = self.statistics, torch.stack([mean, deviation])
         new = torch.where(old[0] > 0, _MEMORY * old + (1 - _MEMORY) * batch, batch)
-        old.copy_(torch.where(finite, new, old))
+        old.copy_(torch.where(finite & weights.any(), new, old))

@@ -67,7 +67,10 @@ class Storage(NamedTuple):
 
     tensors: State
     aliases: State
-    """The same memory as other tensors. Inductor would copy a tile that it reads and scatters."""
+    """Second names for the same memory, through which the update reads.
+
+    If it read and scattered one and the same tensor, Inductor would first copy the tile.
+    """
     frozen: Tensor
     """(rows,) whether a centre is held still."""
 
@@ -149,8 +152,9 @@ def update(
 ) -> None:
     """The backward pass: make the gradient of a tile's centres, and step them in place.
 
-    No order of kernels can read an alias too late. A state's old values are read only by the store
-    that replaces them, and the centres are stored last, as they need the state that was stored.
+    The compiler does not know that the aliases change, so data dependencies must put each read of
+    an old value before its store. Old state is read only by the store that replaces it. The centres
+    are stored last, because their new values are computed from the stored state.
     """
     rows, index, embeddings = tile.rows, tile.rows.long(), samples.embeddings
     factor = grads.others * (tile.max_logit - grads.log_total).exp()

@@ -157,6 +157,17 @@ def test_adaface_tracks_the_norms_and_ignores_a_bad_step():
     assert torch.allclose(head.quality.statistics, expected)
 
 
+def test_adafaces_statistics_leave_out_unreadable_images():
+    embeddings, centres, labels = problem(Margin())
+    head, weights = make_head(centres, MARGINS["adaface"]), torch.ones(len(labels))
+    take_step(head, embeddings, labels, weights=0 * weights)
+    embeddings[:3], weights[:3] = 100, 0
+    take_step(head, embeddings, labels, weights=weights)
+    norms = embeddings[3:].double().norm(dim=1)
+    expected = [float(norms.mean()), float(norms.std(correction=0))]
+    assert head.quality.statistics.tolist() == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("kind", [torch.int32, torch.int64])
 def test_the_rounding_noise_is_a_32_bit_hash_of_the_seed_the_row_and_the_column(monkeypatch, kind):
     arange = torch.arange  # The columns' type differs between a CPU and a GPU.

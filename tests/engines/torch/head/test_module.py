@@ -154,3 +154,17 @@ def test_another_ranks_rows_are_refused():
 
 def test_a_factor_that_is_not_finite_changes_no_centre():
     assert not velocity_after(torch.inf, loss_scale=1)[0].any()
+
+
+@pytest.mark.parametrize("margins", [(1.0, 0.5), (1.0, 0.5, 0.0, 0.1)])
+def test_margins_must_be_three_numbers(margins):
+    with pytest.raises(ValueError, match=r"\(m1, m2, m3\)"):
+        PartialFC(10, 4, 2, margins=margins)
+
+
+def test_a_later_pass_that_is_too_large_is_refused_whatever_its_labels():
+    """If the labels decided, one rank could raise and leave the others in a collective."""
+    head = PartialFC(100, 4, 2, sample_rate=0.1, gradient_acc=2)
+    head(torch.randn(2, 4), torch.zeros(2, dtype=torch.int64))
+    with pytest.raises(ValueError, match="at most batch_size"):
+        head(torch.randn(3, 4), torch.zeros(3, dtype=torch.int64))
