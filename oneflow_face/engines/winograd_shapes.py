@@ -32,7 +32,10 @@ def chunk_tiles(stride: int) -> int:
 
 
 def scratch_values(inputs: int, outputs: int, stride: int) -> int:
-    """Room for the transformed filters and one chunk's inputs and outputs, with their padding."""
+    """Count the values of the transformed filters, and of one chunk's inputs and outputs.
+
+    The kernels may pad each matrix by a row and a panel of channels, to spread it over the cache.
+    """
     filters = (inputs + 1) * (outputs + 1) + _CHANNEL_MULTIPLE
     tiles = (chunk_tiles(stride) + 1) * (inputs + outputs) + 2 * _CHANNEL_MULTIPLE
     return _FILTER_ELEMENTS * filters + _TILE_ELEMENTS[stride] * tiles

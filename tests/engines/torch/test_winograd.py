@@ -142,6 +142,11 @@ def test_shapes_alone_choose_the_path_and_the_layer_computes_the_same(conv, shap
     assert layer.state_dict().keys() == plain.state_dict().keys()
 
 
+def test_the_filters_gradient_is_refused_where_its_kernel_would_leave_gaps():
+    with pytest.raises(ValueError, match="3x3"):
+        distance_from_float64(4, 32, 32, 2, 9, stride=1)
+
+
 def test_an_input_with_other_channels_is_refused_as_pytorch_refuses_it():
     layer = torch.nn.Conv2d(32, 32, 3, padding=1)
     speed_up(layer, torch.float32)

@@ -30,7 +30,13 @@ INLINE Vector& vector_at(const float* first) { return *(Vector*)first; }
 // F(m, r) interpolates at the first m + r - 1 points, so F(2, 3) can use F(4, 3)'s transformed
 // filters. These points round less than the usual 1 and 2. The second one stands for infinity.
 constexpr int INFINITE = 1;
-constexpr double POINTS[] = {0, 0, 0.625, -0.625, 1.5, -1.5};
+constexpr double POINTS[] = {0, /* infinity */ 0, 0.625, -0.625, 1.5, -1.5};
+
+// The indices first, first + step, and so on.
+struct Indices {
+    int first, step;
+    constexpr int operator[](int i) const { return first + i * step; }
+};
 
 template <int Rows, int Columns>
 struct Matrix {
@@ -44,13 +50,13 @@ struct Matrix {
         return result;
     }
 
-    // Write `part` from (row, column) on, with so many steps between its rows and its columns.
+    // Return a copy that has `part` in those rows and columns.
     template <class Part>
-    constexpr Matrix with(Part part, int row, int row_step, int column, int column_step) const {
+    constexpr Matrix with(Part part, Indices to_rows, Indices to_columns) const {
         Matrix result = *this;
         for (int i = 0; i < Part::rows; i++)
             for (int j = 0; j < Part::columns; j++)
-                result.at[row + i * row_step][column + j * column_step] = part.at[i][j];
+                result.at[to_rows[i]][to_columns[j]] = part.at[i][j];
         return result;
     }
 };
@@ -105,31 +111,34 @@ struct Same {
     static constexpr int filter_of(int element) { return element; }
 };
 
-// At stride 2, the outer taps meet every other pixel, which is F(4, 2) in five elements. The middle
-// tap meets the pixels in between, in four more.
+// At stride 2, the filter's outer taps g0 and g2 meet every other pixel, which is F(4, 2) in the
+// first five elements. The middle tap g1 meets the pixels in between, in four more elements.
+constexpr Indices ALL{0, 1}, EVEN{0, 2}, ODD{1, 2}, OUTER{0, 1}, MIDDLE{5, 1};
+
 struct Strided {
     static constexpr int elements = 9;
     static constexpr auto outer_Bt = interpolation<5>();
     static constexpr auto outer_At = evaluation<5, 4>().transposed();
-    static constexpr auto middle = identity<4>();
+    static constexpr auto copy = identity<4>();
     static constexpr auto G = Matrix<FILTER_SIDE, 3>()
-                                  .with(evaluation<5, 2>(), 0, 1, 0, 2)
-                                  .with(identity<1>(), 5, 1, 1, 1);
+                                  .with(evaluation<5, 2>(), OUTER, EVEN)
+                                  .with(identity<1>(), MIDDLE, ODD);
     static constexpr int filter_of(int element) { return element < 5 ? element : 5; }
 };
 
-// The convolution at stride 2: nine pixels give four.
+// The convolution: y[i] = g0 d[2i] + g2 d[2i + 2] + g1 d[2i + 1]. Nine pixels give four.
 struct Halving : Strided {
     static constexpr int input_step = 8, output_step = 4, padding = 1;
-    static constexpr auto Bt = Matrix<9, 9>().with(outer_Bt, 0, 1, 0, 2).with(middle, 5, 1, 1, 2);
-    static constexpr auto At = Matrix<4, 9>().with(outer_At, 0, 1, 0, 1).with(middle, 0, 1, 5, 1);
+    static constexpr auto Bt = Matrix<9, 9>().with(outer_Bt, OUTER, EVEN).with(copy, MIDDLE, ODD);
+    static constexpr auto At = Matrix<4, 9>().with(outer_At, ALL, OUTER).with(copy, ALL, MIDDLE);
 };
 
-// The gradient of its input: five pixels give eight.
+// Its input's gradient, with the filter turned round: y[2i + 1] = g0 d[i] + g2 d[i + 1], and
+// y[2i] = g1 d[i]. Five pixels give eight.
 struct Doubling : Strided {
     static constexpr int input_step = 4, output_step = 8, padding = 0;
-    static constexpr auto Bt = Matrix<9, 5>().with(outer_Bt, 0, 1, 0, 1).with(middle, 5, 1, 0, 1);
-    static constexpr auto At = Matrix<8, 9>().with(outer_At, 1, 2, 0, 1).with(middle, 0, 2, 5, 1);
+    static constexpr auto Bt = Matrix<9, 5>().with(outer_Bt, OUTER, ALL).with(copy, MIDDLE, ALL);
+    static constexpr auto At = Matrix<8, 9>().with(outer_At, ODD, OUTER).with(copy, EVEN, MIDDLE);
 };
 
 template <const auto& matrix>

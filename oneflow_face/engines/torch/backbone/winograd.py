@@ -1,7 +1,7 @@
 """Winograd convolutions for fp32 on a CPU, as PyTorch operators. `winograd.cpp` has the maths.
 
-They take a quarter of the multiplications of a plain 3x3 convolution. The kernels are compiled for
-the CPU's vectors at first use, which takes a few seconds, and are kept in the user's cache.
+At stride 1 they take a quarter of the multiplications of a plain 3x3 convolution. The kernels are
+compiled for the CPU's vectors at first use, in a few seconds, and are kept in the user's cache.
 """
 
 import ctypes
@@ -56,9 +56,9 @@ def is_available() -> bool:
 
 
 def _distance_from_float64() -> float:
-    """The largest relative distance of a result, at a size that has every kind of tile."""
+    """Return the largest relative distance, at a size with several chunks and every tile."""
     generator, distances = torch.Generator().manual_seed(0), []
-    x = torch.randn(3, 32, 6, 13, generator=generator)
+    x = torch.randn(5, 32, 22, 25, generator=generator)
     weight = torch.randn(64, 32, 3, 3, generator=generator)
     for stride in (1, 2):
         y = _forward(x, weight, stride)
@@ -137,6 +137,8 @@ def _input_gradient(gradient: Tensor, x: Tensor, weight: Tensor, stride: int) ->
 
 
 def _weight_gradient(gradient: Tensor, x: Tensor, weight: Tensor, stride: int) -> Tensor:
+    if min(x.shape[2:]) < 3:
+        raise ValueError("the kernel for the filters' gradient needs at least 3x3 pixels")
     result = _new_weight_gradient(gradient, x, weight, stride)
     _call(_kernels().filter_gradient, x, result, gradient, stride)
     return result
