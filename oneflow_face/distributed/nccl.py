@@ -78,7 +78,8 @@ def fallback_to_tcp(transports: Collection[str]) -> str | None:
         f"NCCL sends between nodes over TCP, which is slower, although the RDMA link of "
         f"{adapters[0]} is up. NCCL needs libibverbs (or the network's plugin on "
         "LD_LIBRARY_PATH), the devices in /dev/infiniband and `ulimit -l unlimited`. "
-        "NCCL_DEBUG=INFO shows what it lacks, and NCCL_IB_DISABLE=1 accepts TCP."
+        "NCCL_DEBUG=INFO shows what it lacks, in a log that then replaces this check. "
+        "NCCL_IB_DISABLE=1 accepts TCP."
     )
 
 

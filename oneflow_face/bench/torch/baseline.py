@@ -77,7 +77,7 @@ class Baseline:
     collectives: Collectives
 
     def head_step(self, inputs: Iterator[tuple[Tensor, Tensor]]) -> Step:
-        """`inputs` are this rank's embeddings and labels."""
+        """Return a function that steps the head on this rank's next embeddings and labels."""
         head = self._head()
         optimiser = self._optimiser(head)
 

@@ -63,7 +63,7 @@ class ImagesView(Images):
 
     @cached_property
     def path(self) -> Path:  # type: ignore[override]
-        """This is looked up on demand, since images that a caller hands over have no path."""
+        """The source's path. It is read only when asked for, as images in memory have none."""
         return self.source.path
 
     @cached_property
