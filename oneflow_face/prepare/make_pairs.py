@@ -13,13 +13,12 @@ from oneflow_face.data.datasets.missing import check_readable, report_skipped
 from oneflow_face.data.datasets.open import check_options, find_source, is_dataset
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
-from oneflow_face.data.datasets.pairs import find_listed, first_mentions, path_below
+from oneflow_face.data.datasets.pairs import ListedImages, find_listed, first_mentions
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
 from oneflow_face.data.formats.source_paths import is_paths_file, paths_file, write_paths
 from oneflow_face.data.images.decode import decode, image_shape
-from oneflow_face.data.images.file import read_image_file
 from oneflow_face.data.images.normalise import encode, normalise
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.protocols.registry import protocol_of
@@ -142,25 +141,18 @@ def _write(destination: Path, encoded: Sequence[bytes], same: np.ndarray, paths:
     if any(paths):
         write_paths(destination.absolute(), paths, [len(each) for each in encoded])
     else:
-        paths_file(destination.absolute()).unlink(
-            missing_ok=True
-        )  # A replaced set may have had one.
+        # A replaced set may have had one.
+        paths_file(destination.absolute()).unlink(missing_ok=True)
 
 
-class _ListedPairs(Images):
+class _ListedPairs(ListedImages):
     """Pair k is rows 2k and 2k + 1."""
 
     def __init__(self, path: Path, root: Path | None) -> None:
-        self.path, (self._root, self._pairs) = path, find_listed(path, root)
-        self.files = [file for pair in self._pairs for file in (pair.first, pair.second)]
+        root, self._pairs = find_listed(path, root)
+        files = [file for pair in self._pairs for file in (pair.first, pair.second)]
+        super().__init__(path, root, files)
         self.same = np.array([pair.same for pair in self._pairs])
-        self.labels = np.arange(len(self.files))
-
-    def image(self, row: int) -> bytes:
-        return read_image_file(self.files[row])
-
-    def source_path(self, row: int) -> str:
-        return path_below(self._root, self.files[row])
 
     def locate(self, row: int) -> str:
         return f"{self.path}, line {self._pairs[row // 2].line}: {self.files[row]}"

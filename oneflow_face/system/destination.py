@@ -37,18 +37,17 @@ def check_destination(
     inputs: Iterable[PathLike | None],
     overwrite: bool,
     folder: bool = False,
-    option: str = "--overwrite",
 ) -> Path:
     """Return the path of a result that replaces whatever has its name, or refuse it.
 
     The result is a file, or with `folder` a whole folder. `inputs` are all the paths that the
-    command reads. `option` is how the user asks for `overwrite`. Nothing is created.
+    command reads. Nothing is created.
     """
     path = _check_kind(local_path(given), folder=folder)
     if path.exists():
         check_not_input(path, inputs)
         if not overwrite:
-            raise UserError(f"{path} already exists. Choose another name, or add {option}.")
+            raise UserError(f"{path} already exists. Choose another name, or add --overwrite.")
     return path
 
 

@@ -1,6 +1,7 @@
 """Unpickling that calls only what it is allowed to, and believes no length in the file."""
 
 import io
+import itertools
 import pickle
 import pickletools
 from collections.abc import Mapping
@@ -69,8 +70,7 @@ class _Unpickler(pickle.Unpickler):
 def _check_lengths(file: BinaryIO, end: int) -> None:
     """Walk the opcodes, because the unpickler allocates what a length or memo index claims."""
     offset = frame_end = file.tell()
-    count = 0
-    while True:
+    for count in itertools.count():
         opcode = _OPCODES.get(file.read(1))
         if opcode is None:
             found = "it ends early" if offset >= end else "there is an unknown instruction"
@@ -90,7 +90,6 @@ def _check_lengths(file: BinaryIO, end: int) -> None:
             if index > count:
                 raise ValueError(f"the memo index at offset {offset} is impossible")
         offset = file.seek(claimed, io.SEEK_CUR) if claimed else after
-        count += 1
 
 
 def _read_argument(file: BinaryIO, opcode: pickletools.OpcodeInfo) -> tuple[bytes, int]:

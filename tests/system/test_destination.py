@@ -60,13 +60,13 @@ def test_a_folder_that_holds_an_input_or_the_link_to_it_is_never_replaced(tmp_pa
 def test_what_is_in_the_way_is_named_and_nothing_is_created(tmp_path):
     (tmp_path / "a").touch()
     for out, message in [
-        (tmp_path / "a", "add overwrite=True"),
+        (tmp_path / "a", "add --overwrite"),
         (tmp_path / "a/b/c", "a is a file"),
         (tmp_path, "is a folder"),
         (os.devnull, "device"),
     ]:
         with pytest.raises(UserError, match=message):
-            check_destination(out, inputs=[], overwrite=False, option="overwrite=True")
+            check_destination(out, inputs=[], overwrite=False)
     assert not check_destination(tmp_path / "b/c", inputs=[], overwrite=False).parent.exists()
 
 

@@ -43,6 +43,7 @@ class LooseImages(Reader):
 
     folder: Path
     paths: PathList
+    has_paths = True
 
     def file(self, row: int) -> Path:
         relative = self.paths[row]
@@ -54,10 +55,6 @@ class LooseImages(Reader):
 
     def source_path(self, row: int) -> str:
         return self.paths[row]
-
-    @property
-    def has_paths(self) -> bool:
-        return True
 
     def locate(self, row: int) -> str:
         return str(self.folder / self.paths[row])

@@ -249,6 +249,13 @@ def positions_in(used: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return table[labels]
 
 
+def among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """Compute `np.isin` without making sorted copies of both arrays."""
+    if not len(ascending):
+        return np.zeros(len(values), bool)
+    return ascending.take(np.searchsorted(ascending, values), mode="clip") == values
+
+
 def _is_dense(labels: np.ndarray) -> bool:
     """Tell whether a table with a row for every label up to the largest is affordable."""
     return len(labels) > 0 and labels.max() < 4 * len(labels)

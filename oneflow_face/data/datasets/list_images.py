@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.files import LooseImages, hashes_of
-from oneflow_face.data.datasets.images import sample_rows
+from oneflow_face.data.datasets.images import among, sample_rows
 from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.people import number_people
@@ -111,13 +111,9 @@ class ListImages(LooseImages):
         ordered = np.sort(hashes)
         repeated = ordered[1:][ordered[1:] == ordered[:-1]]
         del ordered
-        if not len(repeated):
-            return
         firsts: dict[tuple[str, bytes], int] = {}
         repeats = []
-        # np.isin would sort a copy of all the hashes.
-        is_repeated = repeated.take(np.searchsorted(repeated, hashes), mode="clip") == hashes
-        for row in np.flatnonzero(is_repeated).tolist():
+        for row in np.flatnonzero(among(hashes, repeated)).tolist():
             # One photo may show several people, told apart by their landmarks.
             face = b"" if self.landmarks is None else self.landmarks[row].tobytes()
             first = firsts.setdefault((self.paths[row], face), row)

@@ -71,20 +71,22 @@ class _PackedImages(EncodedImages):
         return f"{self.path}: image {self._places[row]}, of pair {self._places[row] // 2}"
 
 
-class _ListedImages(Images):
+class ListedImages(Images):
+    """The files that a list of pairs names, with their paths below `root`."""
+
     kind, knows_people = "list", False
 
     def __init__(self, path: Path, root: Path, files: list[Path]) -> None:
-        self.path, self._root, self._files, self.labels = path, root, files, np.arange(len(files))
+        self.path, self._root, self.files, self.labels = path, root, files, np.arange(len(files))
 
     def image(self, row: int) -> bytes:
-        return read_image_file(self._files[row])
+        return read_image_file(self.files[row])
 
     def source_path(self, row: int) -> str:
-        return path_below(self._root, self._files[row])
+        return Path(os.path.relpath(self.files[row], self._root)).as_posix()
 
     def locate(self, row: int) -> str:
-        return str(self._files[row])
+        return str(self.files[row])
 
 
 def packed_pairs(pair_set: PairSet, path: Path) -> Pairs:
@@ -106,12 +108,8 @@ def listed_pairs(path: Path, root: Path | None) -> Pairs:
     rows = np.array(
         [[files.setdefault(file, len(files)) for file in (p.first, p.second)] for p in listed]
     )
-    same, images = np.array([pair.same for pair in listed]), _ListedImages(path, root, list(files))
+    same, images = np.array([pair.same for pair in listed]), ListedImages(path, root, list(files))
     return _with_people(Pairs(images, rows, same, np.arange(len(files))))
-
-
-def path_below(root: Path, file: Path) -> str:
-    return Path(os.path.relpath(file, root)).as_posix()
 
 
 def first_mentions(items: Iterable[Hashable]) -> list[int]:

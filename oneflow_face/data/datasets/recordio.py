@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from oneflow_face.data.datasets.images import Reader, sample_rows
+from oneflow_face.data.datasets.images import Reader, among, sample_rows
 from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions, UndecidedError
 from oneflow_face.data.datasets.people import check_depth, label_by_folder
@@ -224,8 +224,8 @@ def _keys_of(records: Records, idx: Path, path: Path) -> np.ndarray:
     This also refuses a `.rec` that was cut between two records, which only the `.idx` can show.
     """
     keys, offsets = read_idx(idx)
-    is_image = _among(offsets, records.starts)
-    strays = np.sort(offsets[~is_image & ~_among(offsets, records.metadata)])
+    is_image = among(offsets, records.starts)
+    strays = np.sort(offsets[~is_image & ~among(offsets, records.metadata)])
     if len(strays):
         size = path.stat().st_size
         problem = (
@@ -238,13 +238,6 @@ def _keys_of(records: Records, idx: Path, path: Path) -> np.ndarray:
     found = np.full(len(records.starts), -1)
     found[np.searchsorted(records.starts, offsets[is_image])] = keys[is_image]
     return found
-
-
-def _among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    """Compute `np.isin` without making sorted copies of both arrays."""
-    if not len(ascending):
-        return np.zeros(len(values), bool)
-    return ascending.take(np.searchsorted(ascending, values), mode="clip") == values
 
 
 def _check_classes(path: Path, classes: int, options: SourceOptions) -> None:

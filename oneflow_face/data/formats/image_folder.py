@@ -95,19 +95,24 @@ def scan_folder(root: Path, depth: int = 1) -> FolderScan:
     return scan
 
 
+def _entries(folder: Path) -> dict[str, os.DirEntry[str]]:
+    """Return a folder's entries by name, in `natural_order`."""
+    with os.scandir(folder) as found:
+        entries = {entry.name: entry for entry in found}
+    return {name: entries[name] for name in natural_order(entries)}
+
+
 def _subfolders(root: Path, folder: str, reached: set[Path], scan: FolderScan) -> list[str]:
     """List a folder's subfolders. Follow a link unless it would show an image twice."""
     try:
-        with os.scandir(root / folder) as found:
-            entries = {entry.name: entry for entry in found}
+        entries = _entries(root / folder)
     except OSError as error:
         if not folder:
             raise
         scan.skipped.append(Skipped(str(root / folder), f"{_UNREACHABLE}: {error.strerror}"))
         return []
     folders = []
-    for name in natural_order(entries):
-        entry = entries[name]
+    for name, entry in entries.items():
         if is_hidden(name):
             reason = "a hidden or system file"
         elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 - loops too.
@@ -139,14 +144,12 @@ def _follow(link: Path, root: Path, reached: set[Path]) -> bool:
 
 def _scan_person(root: Path, folder: str) -> tuple[list[str], list[Skipped]]:
     try:
-        with os.scandir(root / folder) as found:
-            entries = {entry.name: entry for entry in found}
+        entries = _entries(root / folder)
     except OSError as error:
         return [], [Skipped(str(root / folder), f"{_UNREACHABLE}: {error.strerror}")]
     images: list[str] = []
     skipped: list[Skipped] = []
-    for name in natural_order(entries):
-        entry = entries[name]
+    for name, entry in entries.items():
         if is_hidden(name):
             skipped.append(Skipped(entry.path, "a hidden or system file"))
         elif entry.is_dir(follow_symlinks=False):

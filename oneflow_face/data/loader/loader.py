@@ -4,7 +4,7 @@ A batch is a pure function of the seed and the position in the run, so no rank a
 """
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -53,7 +53,7 @@ def batches_ahead(settings: Settings) -> int:
     return decode_threads(settings) + 2
 
 
-class Loader:
+class Loader(Iterator[Batch]):
     """An endless iterator over one rank's batches.
 
     It starts after `step`, at `position` images into the run. Each thread makes whole batches, so
@@ -80,9 +80,6 @@ class Loader:
         self._threads = ThreadPoolExecutor(decode_threads(settings), "decode")
         self._requests = self._request_from(step, position)
         self._ahead = deque(next(self._requests) for _ in range(batches_ahead(settings)))
-
-    def __iter__(self) -> "Loader":
-        return self
 
     def __next__(self) -> Batch:
         self._ahead.append(next(self._requests))

@@ -15,9 +15,7 @@ from oneflow_face.data.datasets.missing import check_readable, report_skipped
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source, check_options, find_source
 from oneflow_face.data.datasets.recordio import RecordIOImages, before_conversion, listing_checksums
-from oneflow_face.data.formats.dataset_folder import (
-    SKIPPED,
-)
+from oneflow_face.data.formats.dataset_folder import SKIPPED
 from oneflow_face.data.formats.source_paths import SUFFIX, paths_file, write_paths
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.audit.fixes import Fixes, read_fixes
@@ -32,10 +30,7 @@ from oneflow_face.prepare.convert.marks import Mark
 from oneflow_face.prepare.convert.merge import MergedSources, check_merge
 from oneflow_face.prepare.convert.options import DEFAULT_IMAGE_SIZE, ConvertOptions
 from oneflow_face.prepare.convert.plan import make_plan
-from oneflow_face.prepare.convert.write import (
-    write_splits,
-    write_tables,
-)
+from oneflow_face.prepare.convert.write import write_splits, write_tables
 from oneflow_face.system.destination import check_output_folder
 
 if TYPE_CHECKING:

@@ -83,8 +83,8 @@ def read_landmarks(path: Path) -> Iterator[tuple[str, list[float]]]:
 def split_numbers(cells: list[str]) -> tuple[list[str], list[float]]:
     """Split a row into its first cells, of which there is at least one, and its last numbers."""
     numbers: list[float] = []
-    while len(numbers) < len(cells) - 1:
-        if (number := parse_number(cells[-1 - len(numbers)])) is None:
+    for cell in reversed(cells[1:]):
+        if (number := parse_number(cell)) is None:
             break
         numbers.append(number)
     return cells[: len(cells) - len(numbers)], numbers[::-1]
