@@ -5,7 +5,7 @@ import json
 import pytest
 
 from oneflow_face.bench.job import bench
-from oneflow_face.bench.plan import plan_job
+from oneflow_face.bench.plan import on_ranks, plan_job
 from oneflow_face.cli.app import main
 from oneflow_face.config.settings import Settings
 from oneflow_face.distributed.context import RankContext
@@ -154,7 +154,7 @@ def test_hours_come_from_a_benchmark_of_the_same_job_only(tmp_path):
     hours = plan_job(settings, speed=str(file))["hours"]
     assert hours == pytest.approx(900 * measured["step_ms"] / 3_600_000)
     with pytest.raises(UserError, match="ranks is 1 there and 4 here"):
-        plan_job(settings, ranks=4, speed=str(file))
+        plan_job(on_ranks(settings, 4), speed=str(file))
     with pytest.raises(UserError, match="only one of them is on GPUs"):
         plan_job(settings.changed(device="cuda"), speed=str(file))
     for text, cause in [(json.dumps(measured | {"part": "head"}), "only the head"), ("[]", "no ")]:
