@@ -1,18 +1,12 @@
 """What the commands that run a trained model have in common."""
 
-from enum import Enum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-
-class Device(str, Enum):
-    AUTO = "auto"
-    CPU = "cpu"
-    CUDA = "cuda"
-
-
-DeviceOption = Annotated[Device, typer.Option(help="`auto` takes a GPU if there is one.")]
+DeviceOption = Annotated[
+    Literal["auto", "cpu", "cuda"], typer.Option(help="`auto` takes a GPU if there is one.")
+]
 NetworkOption = Annotated[str | None, typer.Option(help="The network of foreign weights.")]
 BgrOption = Annotated[
     bool | None,

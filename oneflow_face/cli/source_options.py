@@ -2,25 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from enum import Enum
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 
 Command = Callable[..., None]
-
-
-class SharedNames(str, Enum):
-    MERGE = "merge"
-    APART = "apart"
-
-
-class Unlisted(str, Enum):
-    KEEP = "keep"
-    DROP = "drop"
 
 
 _OPTIONS: dict[str, Any] = {
@@ -40,11 +29,12 @@ _OPTIONS: dict[str, Any] = {
         Option(min=1, help="Which folder is the person: 1 in person/video/, 2 in group/person/."),
     ],
     "shared_names": Annotated[
-        SharedNames | None,
+        Literal["merge", "apart"] | None,
         Option(help="Whether a name in two sources, or as Ann and ann, is one person or two."),
     ],
     "unlisted": Annotated[
-        Unlisted | None, Option(help="What to do with a .rec's images that its .idx leaves out.")
+        Literal["keep", "drop"] | None,
+        Option(help="What to do with a .rec's images that its .idx leaves out."),
     ],
     "max_missing": Annotated[
         float, Option(help="The share of a source's images that may be missing, from 0 to 1.")
@@ -78,8 +68,7 @@ def reads_sources(*, without: Collection[str] = ()) -> Callable[[Command], Comma
         @wraps(command)
         def run(**arguments: Any) -> None:
             given = {option.name: arguments.pop(option.name) for option in options}
-            plain = {k: v.value if isinstance(v, Enum) else v for k, v in given.items()}
-            command(**arguments, reading=SourceOptions(**plain))
+            command(**arguments, reading=SourceOptions(**given))
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
         run.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]

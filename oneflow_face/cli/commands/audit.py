@@ -7,13 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from oneflow_face.cli.model_options import (
-    BgrOption,
-    DetectorOption,
-    Device,
-    DeviceOption,
-    NetworkOption,
-)
+from oneflow_face.cli.model_options import BgrOption, DetectorOption, DeviceOption, NetworkOption
 from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.cli.source_options import reads_sources
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
@@ -56,7 +50,7 @@ def command(
     network: NetworkOption = None,
     bgr: BgrOption = None,
     devices: Annotated[int, Option(min=1, max=256, help="Ranks to spread the images over.")] = 1,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = "auto",
     batch_size: Annotated[int, Option(min=1, max=1024, help="Images per rank at a time.")] = 64,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace edited findings.")] = False,
     as_json: JsonFlag = False,
@@ -76,7 +70,7 @@ def command(
         detector=detector,
         network=network,
         bgr=bgr,
-        device=device.value,
+        device=device,
         batch_size=batch_size,
         reading=reading.given(),
         merge_aliases=merge_aliases,

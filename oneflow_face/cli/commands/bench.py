@@ -1,8 +1,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,15 +12,12 @@ from oneflow_face.errors import UserError
 Result = Mapping[str, Any]
 
 
-class Part(str, Enum):
-    head = "head"
-    data = "data"
-
-
 def command(
     context: typer.Context,
     config: Config,
-    only: Annotated[Part | None, typer.Option(help="Time one part of the step.")] = None,
+    only: Annotated[
+        Literal["head", "data"] | None, typer.Option(help="Time one part of the step.")
+    ] = None,
     baseline: Annotated[
         bool, typer.Option("--baseline", help="Also time the usual way, in turns with ours.")
     ] = False,
@@ -55,7 +51,7 @@ def command(
 
     settings = job_settings(config, context.args, node_rank)
     options = BenchOptions(
-        only=only and only.value,
+        only=only,
         baseline=baseline,
         steps=steps,
         seconds=seconds,
@@ -69,7 +65,7 @@ def command(
         job = JobSpec(bench, settings, asdict(options))
         launch(job, describe, node_rank=node_rank, dry_run=dry_run, as_json=as_json)
         return
-    if only == Part.data or node_rank is not None or dry_run:
+    if only == "data" or node_rank is not None or dry_run:
         raise UserError("--sweep does not go with --only data, --node-rank or --dry-run.")
     kinds = sweeping.parse_heads(heads, options.measured(settings).world_size)
     jobs = sweeping.points(settings, sweeping.parse_counts(sweep), kinds)

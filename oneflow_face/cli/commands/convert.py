@@ -1,8 +1,7 @@
 """`convert`: pack datasets as OFRecord parts, or unpack them."""
 
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -12,24 +11,15 @@ from oneflow_face.cli.source_options import reads_sources
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 
 
-class Format(str, Enum):
-    OFRECORD = "ofrecord"
-    REC = "rec"
-    FOLDERS = "folders"
-
-
-class SplitBy(str, Enum):
-    IDENTITY = "identity"
-    IMAGE = "image"
-
-
 @reads_sources()
 def command(
     sources: Annotated[
         list[Path], Argument(help="RecordIO, OFRecord, a folder per person, or a list of images.")
     ],
     dest: Annotated[Path, Argument(help="The folder to write.")],
-    to: Annotated[Format, Option(help="The format to write.")] = Format.OFRECORD,
+    to: Annotated[
+        Literal["ofrecord", "rec", "folders"], Option(help="The format to write.")
+    ] = "ofrecord",
     num_parts: Annotated[
         int | None, Option(min=1, max=100_000, help="Unset, a part for each 512 MiB.")
     ] = None,
@@ -52,8 +42,9 @@ def command(
         str | None, Option(help="Shares for training, validation and test: 0.9,0.05,0.05.")
     ] = None,
     split_by: Annotated[
-        SplitBy, Option(help="identity gives .bin pair sets, and image labelled parts.")
-    ] = SplitBy.IDENTITY,
+        Literal["identity", "image"],
+        Option(help="identity gives .bin pair sets, and image labelled parts."),
+    ] = "identity",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the dataset in DEST.")] = False,
     reading: SourceOptions = DEFAULT_OPTIONS,
     as_json: JsonFlag = False,
@@ -64,7 +55,7 @@ def command(
     facts = convert(
         sources,
         dest,
-        to=to.value,
+        to=to,
         num_parts=num_parts,
         suffix_length=suffix_length,
         shuffle=shuffle,
@@ -75,7 +66,7 @@ def command(
         min_images=min_images,
         renumber=renumber,
         split=split,
-        split_by=split_by.value,
+        split_by=split_by,
         overwrite=overwrite,
         reading=reading,
     )

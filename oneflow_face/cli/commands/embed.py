@@ -5,13 +5,7 @@ from typing import Annotated
 
 import typer
 
-from oneflow_face.cli.model_options import (
-    BgrOption,
-    DetectorOption,
-    Device,
-    DeviceOption,
-    NetworkOption,
-)
+from oneflow_face.cli.model_options import BgrOption, DetectorOption, DeviceOption, NetworkOption
 from oneflow_face.cli.output import JsonFlag, print_result
 from oneflow_face.cli.source_options import reads_sources
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
@@ -33,7 +27,7 @@ def command(
     max_bad_images: Annotated[
         int, typer.Option(min=0, help="Unreadable images to leave out before stopping.")
     ] = 100,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = "auto",
     network: NetworkOption = None,
     bgr: BgrOption = None,
     detector: DetectorOption = None,
@@ -61,7 +55,7 @@ def command(
     inputs = [found.path, *found.sidecars, *model_files(chosen.path)]
     inputs += [resolve_path(name) for name in (detector, reading.landmarks) if name]
     out = check_embeddings_path(out, inputs=inputs, overwrite=overwrite)
-    finder = None if detector is None else open_detector(detector, device.value)
+    finder = None if detector is None else open_detector(detector, device)
     images = with_detector(found.open(), finder)
     options = EmbedOptions(
         mirror=mirror,
@@ -70,7 +64,7 @@ def command(
         max_bad_images=max_bad_images,
         whole_images=reading.whole_images,
     )
-    opened = open_model(ModelSource(chosen.path, network, bgr), device.value)
+    opened = open_model(ModelSource(chosen.path, network, bgr), device)
     result = save_embeddings(opened, images, out, options) | {"step": chosen.step}
     text = "Wrote {images:,} embeddings of {embedding_size} values to {path}, and names to {names}."
     if result["left_out"]:

@@ -1,19 +1,12 @@
 """`oneflow-face eval`."""
 
 from dataclasses import asdict
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
-from oneflow_face.cli.model_options import (
-    BgrOption,
-    DetectorOption,
-    Device,
-    DeviceOption,
-    NetworkOption,
-)
+from oneflow_face.cli.model_options import BgrOption, DetectorOption, DeviceOption, NetworkOption
 from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.cli.source_options import reads_sources
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
@@ -22,11 +15,6 @@ from oneflow_face.errors import UserError
 _SETS, _MODELS, _FILES = "Sets", "A second model", "Files to write"
 
 Value = TypeVar("Value")
-
-
-class ProtocolName(str, Enum):
-    AUTO = "auto"
-    ALL_PAIRS = "all-pairs"
 
 
 def _option(text: str, panel: str | None = None, *names: str) -> Any:
@@ -56,7 +44,7 @@ def command(
         list[Path] | None, _option("A CSV of people or images and their groups, for --threshold.")
     ] = None,
     protocol: Annotated[
-        ProtocolName | None,
+        Literal["auto", "all-pairs"] | None,
         _option("`all-pairs` scores every pair of labelled parts, not top-1.", _SETS),
     ] = None,
     same_labels: Annotated[
@@ -90,7 +78,7 @@ def command(
     report: Annotated[Path | None, _option("Charts and the worst pairs, as .html.", _FILES)] = None,
     overwrite: Annotated[bool, _option("Replace files that exist.", _FILES, "--overwrite")] = False,
     devices: Annotated[int, typer.Option(min=1, max=256, help="Ranks to spread over.")] = 1,
-    device: DeviceOption = Device.AUTO,
+    device: DeviceOption = "auto",
     batch_size: Annotated[int, typer.Option(min=1, help="Images per rank at a time.")] = 64,
     as_json: JsonFlag = False,
     reading: SourceOptions = DEFAULT_OPTIONS,
@@ -106,8 +94,8 @@ def command(
         model=model,
         network=network,
         bgr=bgr,
-        device=device.value,
-        protocol=protocol and protocol.value,
+        device=device,
+        protocol=protocol,
         same_labels=same_labels,
         folds=folds,
         fars=_rates("--far", far),

@@ -1,8 +1,7 @@
 """`oneflow-face export`."""
 
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -13,19 +12,13 @@ from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions, f
 from oneflow_face.errors import UserError
 
 
-class Format(str, Enum):
-    ONNX = "onnx"
-    ARCFACE_TORCH = "arcface_torch"
-    ONEFLOW = "oneflow"
-    SAFETENSORS = "safetensors"
-
-
 @reads_sources(without=("person_depth", "shared_names"))
 def command(
     model: Annotated[str, typer.Argument(help="A run, RUN:best, a checkpoint or weights.")],
     out: Annotated[Path, typer.Argument(help="NAME.onnx, NAME.pt, NAME.safetensors or a folder.")],
     file_format: Annotated[
-        Format | None, typer.Option("--format", help="Unset, by OUT's suffix.")
+        Literal["onnx", "arcface_torch", "oneflow", "safetensors"] | None,
+        typer.Option("--format", help="Unset, by OUT's suffix."),
     ] = None,
     network: NetworkOption = None,
     bgr: BgrOption = None,
@@ -55,7 +48,7 @@ def command(
     result = export_model(
         ModelSource(Path(model), network, bgr),
         out,
-        file_format=file_format.value if file_format else None,
+        file_format=file_format,
         overwrite=overwrite,
         calibration=source,
     )
