@@ -1,8 +1,10 @@
 """Collectives for NumPy arrays, over the control plane."""
 
 import io
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from oneflow_face.distributed.group import Group
 
@@ -16,8 +18,10 @@ def gather_rows(group: Group, array: np.ndarray) -> np.ndarray:
     return np.concatenate(pieces) if pieces else array[:0]
 
 
-def broadcast_array(group: Group, array: np.ndarray) -> np.ndarray:
-    return _unpacked(group.broadcast(_packed(array)))
+def all_gather_rows(group: Group, pieces: Iterable[ArrayLike]) -> np.ndarray:
+    """Every rank gets the rows of every rank's pieces, in rank order. A rank may have no pieces."""
+    own = np.concatenate(list(pieces) or [[]])
+    return _unpacked(group.broadcast(_packed(gather_rows(group, own))))
 
 
 def _packed(array: np.ndarray) -> bytes:

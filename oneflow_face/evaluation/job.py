@@ -46,6 +46,7 @@ from oneflow_face.weights.open import (
     model_files,
     records_colours,
 )
+from oneflow_face.weights.source import OTHER_MODEL_OPTIONS, ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -287,16 +288,16 @@ def _open_models(
                 f"--bgr is for the first model alone, and {name} does not record its colour order. "
                 "Add --other-bgr or --other-rgb."
             )
+        source = ModelSource(path, request.other_network, request.other_bgr, OTHER_MODEL_OPTIONS)
         try:
-            model = open_model(
-                request.other_source(name).at(path), request.device, context.local_rank
-            )
+            model = open_model(source, request.device, context.local_rank)
         except UserError as error:
             raise UserError(f"{option}: {error}") from error
         return _Opened(path, model, head, option)
 
     head = _head_of(chosen.path) if needs_head else None
-    first = open_model(request.model_source.at(chosen.path), request.device, context.local_rank)
+    source = ModelSource(chosen.path, request.network, request.bgr)
+    first = open_model(source, request.device, context.local_rank)
     compared = [_Opened(chosen.path, first, head)]
     if request.against:
         compared.append(other(_AGAINST, request.against, needs_head))
@@ -340,15 +341,13 @@ def _open_task(
 
 def _count_faces(detected: list[DetectedImages], context: RankContext) -> dict[str, int]:
     """Count the photos with no face or several, each once, although two ranks may load it."""
-    counts = [0, 0]
-    for images in detected:
-        for at, rows in enumerate((images.no_face, images.several_faces)):
-            counts[at] += len(set().union(*context.group.all_gather_object(list(rows))))
-    return (
-        report_faces(no_face=counts[0], several_faces=counts[1])
-        if detected and context.rank == 0
-        else {}
-    )
+
+    def on_all_ranks(rows: set[int]) -> int:
+        return len(set().union(*context.group.all_gather_object(list(rows))))
+
+    no_face = sum(on_all_ranks(images.no_face) for images in detected)
+    several_faces = sum(on_all_ranks(images.several_faces) for images in detected)
+    return report_faces(no_face, several_faces) if detected and context.rank == 0 else {}
 
 
 def _choose_together(model: str, context: RankContext) -> Chosen:

@@ -11,7 +11,6 @@ from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import Protocol
 from oneflow_face.evaluation.protocols.all_pairs import ALL_PAIRS
 from oneflow_face.system.destination import check_destination, check_not_input
-from oneflow_face.weights.source import OTHER_MODEL_OPTIONS, ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +50,6 @@ class Request:
     report: str | None = None
 
     @property
-    def model_source(self) -> ModelSource:
-        return ModelSource(Path(self.model), self.network, self.bgr)
-
-    def other_source(self, name: str) -> ModelSource:
-        """Describe the model of --against or --gallery-model."""
-        return ModelSource(Path(name), self.other_network, self.other_bgr, OTHER_MODEL_OPTIONS)
-
-    @property
     def reading(self) -> SourceOptions:
         return SourceOptions(**self.source_options)
 
@@ -78,11 +69,13 @@ class Request:
                 "--groups compares groups at one threshold, so it needs --threshold. Without "
                 "both, `eval` prints the cosine for each FAR."
             )
-        if not (self.against or self.gallery_model):
-            if self.other_network:
-                raise UserError("--other-network describes --against or --gallery-model. Give one.")
-            if self.other_bgr is not None:
-                option = "--other-bgr" if self.other_bgr else "--other-rgb"
+        of_other_model = {
+            "--other-network": self.other_network,
+            "--other-bgr": self.other_bgr is True,
+            "--other-rgb": self.other_bgr is False,
+        }
+        for option, given in of_other_model.items():
+            if given and not (self.against or self.gallery_model):
                 raise UserError(f"{option} describes --against or --gallery-model. Give one.")
         if self.detector and self.reading.whole_images:
             raise UserError("--detector finds faces and --whole-images does not. Choose one.")

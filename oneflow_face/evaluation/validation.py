@@ -16,12 +16,9 @@ def open_validation(
     default_folder: Path | None,
     image_size: int,
     num_classes: int | None = None,
-    fars: Sequence[float] = (),
 ) -> list[EvaluationSet]:
     """Open the sets that `val_targets` names, and refuse now whatever would fail when scored."""
-    options = SetOptions(
-        image_size=image_size, num_classes=num_classes, folds=settings.nrof_folds, fars=fars
-    )
+    options = SetOptions(image_size=image_size, num_classes=num_classes, folds=settings.nrof_folds)
     with pointing_to_convert():
         return [
             protocol_of(path, val_protocol=settings.val_protocol).open(name, path, options)

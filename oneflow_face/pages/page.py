@@ -2,7 +2,6 @@
 
 import base64
 import time
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -21,23 +20,17 @@ _PICTURE = "data:image/jpeg;base64,"
 
 
 def write_page(
-    path: Path,
-    package: str,
-    template: str,
-    *,
-    durable: bool = True,
-    like: Iterable[Path] | None = None,
-    **values: object,
+    path: Path, package: str, template: str, *, durable: bool = True, **values: object
 ) -> None:
     """Write a page from `template`, which lies in the `templates` folder of `package`.
 
-    A page with faces on it gets the permissions of the files in `like`, or else is private.
+    A page with faces on it is private.
     """
     stamp = {"written": time.strftime("%Y-%m-%d at %H:%M:%S %Z")}
     page = _templates(package).get_template(template).render(values | stamp)
     with atomic.replacing(path, durable=durable) as temporary:
         if _PICTURE in page:
-            create_file(temporary, like=like)
+            create_file(temporary)
         # A path may hold bytes that are not UTF-8.
         temporary.write_text(page, encoding="utf-8", errors="replace")
 

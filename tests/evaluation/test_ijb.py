@@ -84,7 +84,7 @@ def plain_reference(folder, enrol=embed):
 
 
 def score(folder, context):
-    sets = open_validation(ValidationSettings(val_targets=(str(folder),)), None, SIZE, fars=FARS)
+    sets = [IJB.open("IJBC", folder, SetOptions(image_size=SIZE, fars=FARS))]
     return score_sets(sets, EvalModel(embed, context, SIZE, 11)).get("IJBC")
 
 

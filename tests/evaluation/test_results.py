@@ -22,6 +22,7 @@ from oneflow_face.evaluation.features import Extractor
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Protocol, Score
 from oneflow_face.evaluation.protocols import registry, ten_fold
 from oneflow_face.evaluation.report import scores
+from oneflow_face.evaluation.stats import sampler
 from oneflow_face.evaluation.stats.figures import Figure
 from oneflow_face.evaluation.stats.intervals import mean
 from oneflow_face.evaluation.validation import open_validation, score_sets
@@ -223,6 +224,14 @@ def test_each_model_has_its_own_threshold(command):
     assert figures["far"]["value"] == pytest.approx(np.mean(cosines[~same] > 0.5))
     assert figures["frr"]["value"] == pytest.approx(np.mean(cosines[same] <= 0.5))
     assert (found["at_threshold"]["threshold"], found["against"]["threshold"]) == (0.3, 0.5)
+
+
+def test_on_all_pairs_the_other_model_is_counted_exactly_at_its_own_threshold(command, monkeypatch):
+    # This threshold lies far below those of the curve, where a small sample would miss the count.
+    monkeypatch.setattr(sampler, "KEPT", 100)
+    found = command("new people --against old --threshold 0.3 --other-threshold=-0.1 --json")
+    cosines = cosines_of("old", "old")[LABELS[:, None] < LABELS]
+    assert found["against"]["figures"]["far"]["value"] == np.mean(cosines > -0.1)
 
 
 def plain_cosines():

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,9 +31,8 @@ def made_up(count, size=SIZE):
 
 
 def sets_in(folder, *targets, fars=(), **settings):
-    return open_validation(
-        ValidationSettings(val_targets=targets, **settings), folder, SIZE, fars=fars
-    )
+    sets = open_validation(ValidationSettings(val_targets=targets, **settings), folder, SIZE)
+    return [replace(each, options=replace(each.options, fars=fars)) for each in sets]
 
 
 def score(folder, embed=embed, context=None, batch_size=7, **more):

@@ -11,7 +11,7 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.arrays import broadcast_array, gather_rows
+from oneflow_face.evaluation.arrays import all_gather_rows
 from oneflow_face.evaluation.features import Extractor, check_left_out
 from oneflow_face.evaluation.interface import (
     PAIR_OPTIONS,
@@ -194,8 +194,8 @@ class AllPairsSet(EvaluationSet):
             some = order[start : start + _ROUND_IMAGES]
             share = model.own_range(len(some))
             batches = list(extractor.readable(self.images, some[share.start : share.stop].tolist()))
-            own = (np.concatenate([batch[k] for batch in batches] or [[]]) for k in (0, 1))
-            rows, found = (broadcast_array(group, gather_rows(group, each)) for each in own)
+            rows = all_gather_rows(group, (loaded for loaded, _ in batches))
+            found = all_gather_rows(group, (batch for _, batch in batches))
             if len(rows):
                 if not features.size:
                     features = np.zeros((len(order), found.shape[1]), np.float32)

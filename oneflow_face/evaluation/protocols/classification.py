@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import find_source, is_dataset, open_images
 from oneflow_face.data.images.decode import ImageError
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.arrays import broadcast_array, gather_rows
+from oneflow_face.evaluation.arrays import all_gather_rows, gather_rows
 from oneflow_face.evaluation.features import Extractor, check_left_out
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Protocol, Score, SetOptions
 from oneflow_face.evaluation.stats.figures import Figure
@@ -113,8 +112,7 @@ class LabelledSet(EvaluationSet):
         for start in range(0, self.image_count, _ROUND_IMAGES):
             labels = self.images.labels[start : start + _ROUND_IMAGES]
             indices = [start + index for index in model.own_range(len(labels))]
-            own = np.array(list(chain.from_iterable(extractor.features(indices, load))))
-            features = broadcast_array(group, gather_rows(group, own))
+            features = all_gather_rows(group, extractor.features(indices, load))
             scores, classes = (
                 gather_rows(group, best.T).T for best in _best_classes(features, model)
             )

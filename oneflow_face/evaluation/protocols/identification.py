@@ -15,7 +15,7 @@ from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.datasets.options import UndecidedError
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.arrays import broadcast_array, gather_rows
+from oneflow_face.evaluation.arrays import all_gather_rows
 from oneflow_face.evaluation.features import Extractor, check_left_out
 from oneflow_face.evaluation.interface import (
     PAIR_OPTIONS,
@@ -100,13 +100,9 @@ class IdentificationSet(EvaluationSet):
     def score(self, model: EvalModel) -> IdentificationScore | None:
         images, context, count = self.images, model.context, len(self.images.probes)
         probing, enrolling = Extractor(model), Extractor(model.enrolling)
-        own = list(self._blocks(probing, model.own_range(count))) or [
-            (np.empty(0, int), np.empty(0))
-        ]
-        rows, features = (
-            broadcast_array(context.group, gather_rows(context.group, np.concatenate(pieces)))
-            for pieces in zip(*own, strict=True)
-        )
+        own = list(self._blocks(probing, model.own_range(count)))
+        rows = all_gather_rows(context.group, (loaded for loaded, _ in own))
+        features = all_gather_rows(context.group, (block for _, block in own))
         del own
         left_out = probing.left_out(self.name, scaling=not self.published)
         if not len(rows):

@@ -201,14 +201,9 @@ class VerificationSet(EvaluationSet):
 
 
 def _open(name: str, pairs: Pairs, options: SetOptions) -> VerificationSet:
-    images, path, folds, image_size = (
-        pairs.images,
-        pairs.images.path,
-        options.folds,
-        options.image_size,
-    )
+    images, folds, image_size = pairs.images, options.folds, options.image_size
     assert image_size is not None
-    check_kinds(pairs.same, folds, str(path))
+    check_kinds(pairs.same, folds, str(images.path))
     if not is_balanced(pairs.same, folds, slack=0.3):
         # A fold's threshold comes from the other folds, so all must have a like share of matches.
         pairs = pairs.balanced(folds)
@@ -223,8 +218,8 @@ def _open(name: str, pairs: Pairs, options: SetOptions) -> VerificationSet:
             raise UserError(f"{images.locate(row)}: {error}. {advice}") from error
     if resized and prepared is images:
         log.info(
-            f"{path}: {resized:,} of {len(images):,} images are not {image_size}x{image_size}, "
-            "and are resized to fit."
+            f"{images.path}: {resized:,} of {len(images):,} images are not "
+            f"{image_size}x{image_size}, and are resized to fit."
         )
     pairs = replace(pairs, images=prepared)
     return VerificationSet(name=name, images=prepared, options=options, pairs=pairs)

@@ -144,9 +144,7 @@ class _Walk:
 
     def _block(self) -> Weights:
         # A shortcut ends in anything but a 3x3 convolution.
-        self.value, shortcut = sorted(self._graph.producer(self.value).input, key=self._kernel)[
-            ::-1
-        ]
+        shortcut, self.value = sorted(self._graph.producer(self.value).input, key=self._kernel)
         weights, stride = self._normed_conv("conv2", "bn3", 3, (1, 2))
         weights |= self._activation() | self._normed_conv("conv1", "bn2", 3, (1,))[0]
         if not (norm := self._norm()):
