@@ -40,6 +40,13 @@ def test_a_table_gives_the_same_groups_however_it_was_saved(tmp_path, text, enco
     assert groups_in(tmp_path, text, encoding) == {"site": ["North", "North", "South", "North"]}
 
 
+def test_a_table_may_cover_a_small_part_of_the_set_or_far_more_than_the_set(tmp_path):
+    assert groups_in(tmp_path, "person,site\nbob,North\n") == {"site": [None, None, None, "North"]}
+    others = "".join(f"other{number},East\n" for number in range(20))
+    found = groups_in(tmp_path, f"person,site\nbob,North\n007,South\n{others}")
+    assert found == {"site": [None, None, "South", "North"]}
+
+
 def test_nobodys_group_is_guessed(tmp_path, warnings_logged):
     found = groups_in(tmp_path, "person,site,age\nbob,North\n007,,old\nann,South,old\n")
     assert found == {"site": [None, None, None, "North"], "age": [None, None, "old", None]}
@@ -54,6 +61,8 @@ def test_nobodys_group_is_guessed(tmp_path, warnings_logged):
         ("person,site\n", "no column with"),
         ("bob,North\n007,South\n", "not a heading"),
         ("person,site\nann,North\n", "names nothing in people"),
+        ("person,site\nbob,North\nzoe,South\nbond,South\n", "only 1 of the 3 people.*3, 'zoe'"),
+        ("image,site\nbob/3.jpg,North\na.jpg,South\nb.jpg,South\n", "only 1 of the 4 images"),
         ("person,site\nbob,North\nbob,South\n", "line 2: 'bob' has another 'site'"),
         ("person,site\nbob,North,East\n", "line 2 has 3 cells"),
         ("person,site,site\nbob,North,East\n", "two columns called 'site'"),

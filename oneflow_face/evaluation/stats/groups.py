@@ -166,15 +166,25 @@ class GroupTable:
             )
         if finder.find(self._heading) >= 0:
             raise UserError(f"{self.path} starts with {self._heading!r}, not a heading. {_FORM}")
+        count = int(owners.max()) + 1
         if len(unknown := np.flatnonzero(found < 0)):
             line, name = self._lines[unknown[0]]
+            known = len(np.unique(found[found >= 0]))
+            # Either may cover a part of the other. If neither does, the names are spelt otherwise.
+            if len(unknown) > len(found) / 2 and known < count / 2:
+                raise UserError(
+                    f"{self.path} names only {known:,} of the {count:,} {kind} of {images.path}, "
+                    f"and {len(unknown):,} of its {len(found):,} lines name none of them. The "
+                    f"first is line {line}, {name!r}. Spell the names as the set does, or remove "
+                    "the lines that are not about this set."
+                )
             log.warning(
                 f"{self.path}: {len(unknown):,} lines name {kind} that {images.path} does not "
                 f"have. The first is line {line}, {name!r}."
             )
         columns = {}
         for heading, (names, places) in self._columns.items():
-            each = self._by_owner(heading, found, places, int(owners.max()) + 1)
+            each = self._by_owner(heading, found, places, count)
             if missing := int((each < 0).sum()):
                 log.warning(f"{self.path}: {missing:,} {kind} have no {heading!r}, and no group.")
             columns[heading] = names, each[owners]
