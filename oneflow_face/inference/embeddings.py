@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
-from oneflow_face.data.datasets.options import SourceOptions
+from oneflow_face.data.datasets.missing import check_readable
+from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.whole_photos import check_cropped
+from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import DetectedImages, NoFaceError, detection_counts
 from oneflow_face.inference.embed import EmbeddedBatch, embed_batches, finite, unit
@@ -31,12 +33,13 @@ class EmbedOptions:
     """Add the embedding of the mirror image, as verification does."""
     normalise: bool = False
     batch_size: int = 64
-    max_bad_images: int = 0
-    """How many unreadable images may be named and left out before the work stops."""
+    max_bad_images: int | None = 0
+    """How many unreadable images may be named and left out. With None, `max_missing` decides."""
     leave_out_faceless: bool = True
     """Name and leave out any number of photos in which a detector finds no face."""
     whole_images: bool = False
     """Shrink large photos whole, where there is no detector."""
+    max_missing: float = DEFAULT_OPTIONS.max_missing
 
     def __post_init__(self) -> None:
         if self.batch_size < 1:
@@ -95,26 +98,29 @@ def save_embeddings(
 
 
 def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[EmbeddedBatch]:
+    reading = SourceOptions(whole_images=options.whole_images, max_missing=options.max_missing)
     if not isinstance(images, DetectedImages):
-        check_cropped(images, model.image_size, SourceOptions(whole_images=options.whole_images))
+        check_cropped(images, model.image_size, reading)
     _name_skipped(images)
-    unreadable, limit = count(1), options.max_bad_images
+    unreadable, limit = list[Skipped](), options.max_bad_images
 
     def leave_out(row: int, error: Exception) -> None:
         fault = f"{images.describe(row)}: {error}"
         if isinstance(error, NoFaceError):
             if not options.leave_out_faceless:
                 raise UserError(f"{fault}. Leave it out, or give a photo that shows the face.")
-        elif not limit:
+        elif limit == 0:
             raise UserError(f"{fault}. Mend it, or leave it out.")
-        elif next(unreadable) > limit:
+        elif len(unreadable) == limit:
             raise UserError(
                 f"{fault}. That makes more than {limit} unreadable images. "
                 "Mend them, or raise --max-bad-images."
             )
+        else:
+            unreadable.append(Skipped(images.describe(row), str(error)))
         log.warning("%s. It is left out.", fault)
 
-    return embed_batches(
+    yield from embed_batches(
         model.embed,
         images.load,
         rows=range(len(images)),
@@ -124,6 +130,8 @@ def _batches(model: Model, images: Images, options: EmbedOptions) -> Iterator[Em
         leave_out=leave_out,
         threads=images.load_threads,
     )
+    if limit is None and len(unreadable) < len(images):  # No share would allow all of them.
+        check_readable(unreadable, len(images), images.path, reading)
 
 
 def _name_skipped(images: Images) -> None:

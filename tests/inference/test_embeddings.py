@@ -86,6 +86,17 @@ def test_unreadable_images_are_left_out_of_both_files_up_to_a_limit(tmp_path, fa
     assert np.array_equal(found, PIXELS[3:, 0, 0])
 
 
+def test_without_a_count_the_share_of_unreadable_images_decides(tmp_path, faces):
+    for number in range(10):
+        (faces / f"bad{number}.png").write_bytes(b"no image")
+    assert run(faces, tmp_path / "few.npy", max_bad_images=None)[2] == NAMES
+    (faces / "bad10.png").write_bytes(b"no image")
+    with pytest.raises(UserError, match=r"11 of the 16 images.*--max-missing 0\.69"):
+        run(faces, tmp_path / "out.npy", max_bad_images=None)
+    assert not list(tmp_path.glob("*out*"))
+    assert run(faces, tmp_path / "out.npy", max_bad_images=None, max_missing=0.69)[2] == NAMES
+
+
 def test_a_model_that_gives_only_zeros_writes_nothing(tmp_path, faces):
     zeros = Model(16, 3, lambda pixels: np.zeros((len(pixels), 3), np.float32))
     with pytest.raises(UserError, match="only zeros"):
