@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.data.datasets.images import EncodedImages, Images, map_images, warn_of_scaling
-from oneflow_face.data.datasets.missing import check_readable, report_skipped
+from oneflow_face.data.datasets.missing import check_faceless, check_readable, report_skipped
 from oneflow_face.data.datasets.open import check_options, find_source, is_dataset
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
@@ -75,9 +75,10 @@ def make_pairs(
     destination = _check_destination(destination, inputs, overwrite)
     size, resized, skipped = image_size or 112, 0, list[Skipped]()
     finder = None if detector is None else open_detector(detector)
+    for_detector = ["max_missing"] if finder else []
     protocol = protocol_of(source, reading=reading)
     if protocol.read_pairs and protocol is not PAIR_LIST:
-        check_options([], reading)
+        check_options([], reading, also_used=for_detector)
         unused = {"--count": count, "--whole-images": reading.whole_images}
         _refuse_unused("a pair set", unused | {"--image-size": not finder and image_size})
         pair_set = read_pair_set(source)
@@ -86,7 +87,7 @@ def make_pairs(
         stored.packed, stored.lengths = source.absolute(), np.array(list(map(len, encoded)))
         dataset, rows = with_detector(stored, finder), np.arange(len(encoded))
         if finder:
-            encoded, resized = _normalised(dataset, first_mentions(encoded), size, skipped)
+            encoded, resized = _normalised(dataset, first_mentions(encoded), size, reading, skipped)
     elif is_dataset(source) or reading.label_column:
         _refuse_unused("a dataset", {"--keep-order": balance is False})
         found = find_source(source, reading)
@@ -98,15 +99,17 @@ def make_pairs(
         usable, skipped = _usable_rows(dataset, candidates, size, reading)
         first, second, same = draw_pairs(dataset.labels[usable], count, folds, seed)
         rows = usable[np.column_stack([first, second]).ravel()]
-        encoded, resized = _normalised(dataset, rows.tolist(), size, skipped)
+        encoded, resized = _normalised(dataset, rows.tolist(), size, reading, skipped)
     else:
         _refuse_unused("a list of pairs", {"--count": count})
-        check_options([], reading, also_used=["root"])
+        check_options([], reading, also_used=["root", *for_detector])
         listed = _ListedPairs(source, Path(reading.root).expanduser() if reading.root else None)
         dataset, rows = with_detector(listed, finder), np.arange(len(listed.files))
         if not finder:
             check_cropped(listed, size, reading)
-        encoded, resized = _normalised(dataset, first_mentions(listed.files), size, skipped)
+        encoded, resized = _normalised(
+            dataset, first_mentions(listed.files), size, reading, skipped
+        )
         same, balance = listed.same, balance is not False
     report_skipped(skipped, "--json lists them all")
     if skipped and not all(encoded):
@@ -185,6 +188,8 @@ def _usable_rows(
         elif (first := firsts.setdefault(result, row)) != row:
             left_out.append(Skipped(images.locate(row), f"a copy of {images.locate(first)}"))
     check_readable(unreadable, len(rows), images.path, options)
+    if isinstance(images, DetectedImages):
+        check_faceless(len(images.no_face), len(rows), images.path, options)
     return np.fromiter(firsts.values(), np.int64), left_out
 
 
@@ -206,7 +211,7 @@ def _candidates(labels: np.ndarray, most: int, seed: int) -> list[int]:
 
 
 def _normalised(
-    images: Images, rows: list[int], size: int, skipped: list[Skipped]
+    images: Images, rows: list[int], size: int, options: SourceOptions, skipped: list[Skipped]
 ) -> tuple[Sequence[bytes], int]:
     """Return the images at `size`, and how many distinct ones were scaled whole.
 
@@ -229,6 +234,8 @@ def _normalised(
             skipped.append(result)
         else:
             raise UserError(f"{result.where}: {result.reason}. Replace that image.")
+    lost = sum(not image for image in loaded.values())
+    check_faceless(lost, len(distinct), images.path, options)
     return [loaded[row] for row in rows], resized
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 import oneflow_face
 from oneflow_face.data.datasets.open import open_images
+from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.formats.pairs import read_pair_set, write_bin
 from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.photo import Photo
@@ -202,6 +203,26 @@ def test_pairs_go_without_their_faceless_photos(photos, yunet, tmp_path, kind):
     made = read_pair_set(tmp_path / "out.bin")
     assert {decode(image).shape for image in made.images} == {(112, 112, 3)}
     assert made.same.sum() == 2
+
+
+@pytest.mark.parametrize("kind", ["convert", "folder", "list"])
+def test_many_faceless_photos_need_max_missing(photos, yunet, tmp_path, kind):
+    lines = ["gul/1.jpg gul/2.jpg 1", "gul/1.jpg reid/1.jpg 0"]
+    for number in range(11):
+        (photos / f"reid/wall{number}.jpg").write_bytes(jpeg(scene((40, 40))))
+        lines.append(f"gul/1.jpg reid/wall{number}.jpg 0")
+    (photos / "list").write_text("\n".join(lines))
+
+    def run(**options):
+        if kind == "convert":
+            return convert([photos], tmp_path / "data", detector=yunet, **options)["no_face"]
+        source = photos if kind == "folder" else photos / "list"
+        report = make_pairs(source, tmp_path / "out.bin", folds=1, detector=yunet, **options)
+        return report.detection["no_face"]
+
+    with pytest.raises(UserError, match=r"No face was found in 1[12] .* --max-missing 0\.7"):
+        run()
+    assert run(reading=SourceOptions(max_missing=0.8)) == (11 if kind == "list" else 12)
 
 
 def test_a_bgr_model_is_given_the_channels_reversed(shared_data, portrait):

@@ -25,7 +25,7 @@ from oneflow_face.data.formats.image_folder import (
 from oneflow_face.data.formats.lists.landmarks import check_faces, landmark_key, read_landmarks
 from oneflow_face.data.formats.lists.table import find_file
 from oneflow_face.data.formats.source_paths import paths_file
-from oneflow_face.data.images.file import read_image_file
+from oneflow_face.data.images.file import ImageError, read_image_file
 from oneflow_face.errors import UserError
 
 _OTHER_PICTURES = re.compile(
@@ -44,6 +44,8 @@ class LooseImages(Reader):
     folder: Path
     paths: PathList
     has_paths = True
+    _not_faces: frozenset[int] = frozenset()
+    """The rows whose landmarks do not form a face. They count as unreadable."""
 
     def file(self, row: int) -> Path:
         relative = self.paths[row]
@@ -51,6 +53,8 @@ class LooseImages(Reader):
         return found or self.folder / relative
 
     def image(self, row: int) -> bytes:
+        if row in self._not_faces:
+            raise ImageError("its landmarks do not form a face")
         return read_image_file(self.file(row))
 
     def source_path(self, row: int) -> str:
@@ -88,7 +92,7 @@ class LooseImages(Reader):
                     "landmarks. Keep only the line of the labelled person's face."
                 )
         landmarks[found] = points[order[first]]
-        check_faces(landmarks, path)
+        self._not_faces = check_faces(landmarks, path)
         self.landmarks = landmarks
 
 
@@ -186,12 +190,12 @@ def _check_complete(root: Path, scan: FolderScan, options: SourceOptions) -> Non
             f"({lost[0].reason}). Restore them, or check their permissions."
         )
         check_missing(len(lost), len(lost) + len(scan.people), options, problem, spare=1)
-    if (outside := scan.loose_images) > len(scan.paths):
+    if outside := scan.loose_images:
         problem = (
-            f"{outside:,} images in {root} are in nobody's folder, and only {len(scan.paths):,} "
+            f"{outside:,} images in {root} are in nobody's folder, and {len(scan.paths):,} "
             "are in someone's. Move them there, or check --person-depth."
         )
-        check_missing(outside, outside + len(scan.paths), options, problem)
+        check_missing(outside, outside + len(scan.paths), options, problem, spare=1)
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:

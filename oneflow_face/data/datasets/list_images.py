@@ -57,7 +57,6 @@ class ListImages(LooseImages):
         if points:
             points.extend(_NO_LANDMARKS * (len(paths) - len(points) // 10))
             self.landmarks = np.asarray(points).reshape(-1, 5, 2)
-            check_faces(self.landmarks, path)
         first_lines = {text: line for text, (_, line) in firsts.items()}
         merge = options.shared_names == "merge"
         numbers, self.names = number_labels(entries.table, first_lines, merge_zeros=merge)
@@ -66,6 +65,8 @@ class ListImages(LooseImages):
             numbers = people[numbers]
         self.labels, self.numbered = numbers[np.asarray(spellings)], not self.names
         self._drop_repeats()
+        if self.landmarks is not None:
+            self._not_faces = check_faces(self.landmarks, path)
         if options.labelled:
             log.info(
                 f"{path}: the labels are from {self.label_column}, like "

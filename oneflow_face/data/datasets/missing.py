@@ -42,6 +42,18 @@ def check_readable(
         check_missing(len(unreadable), total, options, problem, spare=_SPARE_UNREADABLE)
 
 
+def check_faceless(
+    faceless: int, total: int, source: Path, options: SourceOptions, spare: int = _SPARE_UNREADABLE
+) -> None:
+    """Count the photos in which a detector found no face as missing."""
+    if faceless:
+        problem = (
+            f"No face was found in {faceless:,} of {total:,} photos of {source}, so the result "
+            "would lack its hardest images. Check the photos, or try another --detector."
+        )
+        check_missing(faceless, total, options, problem, spare=spare)
+
+
 def report_skipped(skipped: Sequence[Skipped], whole_list: str) -> None:
     """Name the first few. `whole_list` is a clause that says where to find the others."""
     for entry in skipped[:_SKIPPED_SHOWN]:

@@ -45,7 +45,8 @@ class RecordIOImages(Reader):
     @classmethod
     def takes(cls, path: Path) -> tuple[str, ...]:
         for_a_list = ("person_depth", "max_missing") if path.with_name(PATH_LIST).is_file() else ()
-        return "unlisted", "shared_names", *for_a_list
+        for_a_count = ("max_missing",) if path.with_name("property").is_file() else ()
+        return "unlisted", "shared_names", *for_a_list, *for_a_count
 
     @classmethod
     def find(cls, path: Path, options: SourceOptions) -> Path | None:
@@ -79,7 +80,7 @@ class RecordIOImages(Reader):
         self._listed: tuple[PathList, np.ndarray] | None = None
         """The paths in `list.txt`, and each record's place among them."""
         self.labels, self.lengths = records.labels, records.lengths
-        _check_classes(path, int(records.labels.max()) + 1, options)
+        _check_classes(path, records, options)
         keys = _keys_of(records, idx, path) if (idx := _idx_of(path)).is_file() else None
         if keys is not None and (unlisted := keys < 0).any():
             self._leave_out(unlisted, idx, options)
@@ -240,7 +241,8 @@ def _keys_of(records: Records, idx: Path, path: Path) -> np.ndarray:
     return found
 
 
-def _check_classes(path: Path, classes: int, options: SourceOptions) -> None:
+def _check_classes(path: Path, records: Records, options: SourceOptions) -> None:
+    classes = int(records.labels.max()) + 1
     if classes > EXACT_LABELS + 1 and options.labelled and options.shared_names != "merge":
         raise UndecidedError(
             f"{path} has labels above {EXACT_LABELS:,}, which RecordIO's float32 rounds, so "
@@ -253,7 +255,10 @@ def _check_classes(path: Path, classes: int, options: SourceOptions) -> None:
     if declared is None:
         log.warning("%s has no line of classes,height,width. It is not used.", facts)
     elif classes > 1 and declared != classes:
-        log.warning(
-            f"{facts} declares {declared} classes, but the labels run to {classes - 1}. "
-            "The labels are used."
-        )
+        found = f"{facts} declares {declared} classes, but the labels run to {classes - 1}."
+        # Only an .idx, or the metadata that follows the images, shows that the file is whole.
+        ends_in_metadata = (records.metadata > records.starts[-1]).any()
+        if declared > classes and not (ends_in_metadata or _idx_of(path).is_file()):
+            problem = f"{found} {path.name} may be cut short. Copy it again, or correct the count."
+            check_missing(declared - classes, declared, options, problem, spare=1)
+        log.warning("%s The labels are used.", found)

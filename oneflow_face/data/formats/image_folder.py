@@ -8,7 +8,6 @@ from array import array
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +17,8 @@ IMAGE_SUFFIXES = tuple(
 
 _DIGITS = re.compile(r"([0-9]{1,200})")
 _UNREACHABLE = "cannot be listed"
+_LEADS_NOWHERE = f"{_UNREACHABLE}: the link leads nowhere"
+_READ_ALREADY = "a link to a folder that is read already, or to one above it"
 _THREADS = 8
 _PEOPLE_AT_ONCE = 1024
 
@@ -84,7 +85,7 @@ def scan_folder(root: Path, depth: int = 1) -> FolderScan:
     with ThreadPoolExecutor(_THREADS) as pool:
         for start in range(0, len(candidates), _PEOPLE_AT_ONCE):
             batch = candidates[start : start + _PEOPLE_AT_ONCE]
-            found = pool.map(partial(_scan_person, root), batch)
+            found = pool.map(lambda person: _scan_person(root, person, reached, set()), batch)
             for person, (images, left_out) in zip(batch, found, strict=True):
                 scan.skipped += left_out
                 if images:
@@ -116,12 +117,12 @@ def _subfolders(root: Path, folder: str, reached: set[Path], scan: FolderScan) -
         if is_hidden(name):
             reason = "a hidden or system file"
         elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 - loops too.
-            reason = f"{_UNREACHABLE}: the link leads nowhere"
+            reason = _LEADS_NOWHERE
         elif not entry.is_dir():
             reason = "not in a person's folder"
             scan.loose_images += is_image_name(name)
-        elif entry.is_symlink() and not _follow(Path(entry), root, reached):
-            reason = "a link to a folder that is read already, or to one above it"
+        elif entry.is_symlink() and not _follow(Path(entry), root, reached, reached):
+            reason = _READ_ALREADY
         else:
             folders.append(posixpath.join(folder, name))
             continue
@@ -129,20 +130,24 @@ def _subfolders(root: Path, folder: str, reached: set[Path], scan: FolderScan) -
     return folders
 
 
-def _follow(link: Path, root: Path, reached: set[Path]) -> bool:
+def _follow(link: Path, root: Path, reached: set[Path], followed: set[Path]) -> bool:
+    """Tell whether a link leads outside both sets of folders. If so, add it to `followed`."""
     target = link.resolve()
     if any(each.resolve().is_relative_to(target) for each in (root, link.parent)):
         return False
     for folder in (target, *target.parents):
-        if folder in reached:
+        if folder in reached or folder in followed:
             return False
         if is_hidden(folder.name):  # The scan does not get there by itself.
             break
-    reached.add(target)
+    followed.add(target)
     return True
 
 
-def _scan_person(root: Path, folder: str) -> tuple[list[str], list[Skipped]]:
+def _scan_person(
+    root: Path, folder: str, reached: set[Path], followed: set[Path]
+) -> tuple[list[str], list[Skipped]]:
+    """List the images below a folder. `followed` holds the targets of this person's links."""
     try:
         entries = _entries(root / folder)
     except OSError as error:
@@ -152,14 +157,18 @@ def _scan_person(root: Path, folder: str) -> tuple[list[str], list[Skipped]]:
     for name, entry in entries.items():
         if is_hidden(name):
             skipped.append(Skipped(entry.path, "a hidden or system file"))
-        elif entry.is_dir(follow_symlinks=False):
-            deeper, left_out = _scan_person(root, f"{folder}/{name}")
+        elif is_image_name(name) and not entry.is_dir(follow_symlinks=False):
+            images.append(f"{folder}/{name}")
+        elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 - loops too.
+            skipped.append(Skipped(entry.path, _LEADS_NOWHERE))
+        elif not entry.is_dir():
+            skipped.append(Skipped(entry.path, "not an image file"))
+        elif entry.is_symlink() and not _follow(Path(entry), root, reached, followed):
+            skipped.append(Skipped(entry.path, _READ_ALREADY))
+        else:
+            deeper, left_out = _scan_person(root, f"{folder}/{name}", reached, followed)
             images += deeper
             skipped += left_out
-        elif is_image_name(name):
-            images.append(f"{folder}/{name}")
-        else:
-            skipped.append(Skipped(entry.path, "not an image file"))
     if not images:
         skipped.append(Skipped(str(root / folder), "a folder with no images"))
     return images, skipped

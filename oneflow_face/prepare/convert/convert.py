@@ -11,7 +11,7 @@ import numpy as np
 
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
-from oneflow_face.data.datasets.missing import check_readable, report_skipped
+from oneflow_face.data.datasets.missing import check_faceless, check_readable, report_skipped
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source, check_options, find_source
 from oneflow_face.data.datasets.recordio import RecordIOImages, before_conversion, listing_checksums
@@ -191,6 +191,8 @@ def _prepare(
         images = spooled = SpooledImages(source, size, spool, request, detector)
         rows, marks, no_face = spooled.rows, spooled.marks, spooled.no_face
         check_readable(spooled.unreadable, len(source), source.path, options.reading)
+        # Gathered photos often include some without a face, which training can do without.
+        check_faceless(no_face, len(source), source.path, options.reading, spare=len(source) // 2)
     if fixes:
         rows = np.arange(len(source)) if rows is None else rows
         images = fixed = FixedImages(images, rows, fixes)

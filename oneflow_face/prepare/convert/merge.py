@@ -13,7 +13,9 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images, count_labels, positions_in
 from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
 from oneflow_face.data.datasets.people import is_number, name_key
+from oneflow_face.data.datasets.recordio import RecordIOImages
 from oneflow_face.data.formats.dataset_folder import read_dataset_manifest
+from oneflow_face.data.formats.recordio.records import EXACT_LABELS
 from oneflow_face.data.formats.source_paths import paths_file, read_paths
 from oneflow_face.errors import UserError
 
@@ -32,6 +34,13 @@ def check_merge(sources: Sequence[Images], options: SourceOptions) -> None:
     shared: dict[str, str] = {}
     for source in sources:
         labels = count_labels(source.labels)[0].tolist()
+        # In a merge, --shared-names answers another question, so it cannot vouch for these labels.
+        if isinstance(source, RecordIOImages) and labels[-1] > EXACT_LABELS:
+            raise UserError(
+                f"{source.path} has labels above {EXACT_LABELS:,}, which RecordIO's float32 "
+                "rounds, so neighbouring people may share one. If each label is still one person, "
+                "convert it by itself with --shared-names merge, and merge the result."
+            )
         names = [name for label in labels if (name := _real_name(source, label))]
         if len(labels) == 1 and source.numbered and not names:
             raise UserError(

@@ -33,7 +33,7 @@ from oneflow_face.system.destination import create_folder
 
 log = logging.getLogger(__name__)
 
-_VERSION = 3
+_VERSION = 4
 _BLOCK_ROWS = 256
 
 

@@ -301,3 +301,18 @@ def test_one_row_without_numbers_does_not_hide_the_landmarks(listed):
     points = " ".join(map(str, FACE.ravel()))
     with pytest.raises(UserError, match="line 10: found 'nan'"):
         listed("{i}.jpg {n} {name}", names=[points, points, "nan " * 10], label_column="2")
+
+
+def test_an_image_whose_landmarks_form_no_face_is_unreadable(listed, tmp_path):
+    good, bad = (" ".join(map(str, points.ravel())) for points in (FACE, FACE / 1000))
+    rows = [f"{i}.jpg {PEOPLE[i]} {bad if i == 3 else good}" for i in (0, *range(12))]
+    in_file = listed("{i}.jpg {n}")
+    (tmp_path / "points").write_text(
+        "\n".join(f"{row.split()[0]} {row.split(' ', 2)[2]}" for row in rows)
+    )
+    in_file.add_landmarks(tmp_path / "points")
+    (tmp_path / "both").write_text("\n".join(rows))
+    for images in (in_file, open_images(tmp_path / "both")):
+        assert images.image(2) == images.image(4) == b""
+        with pytest.raises(UserError, match="do not form a face"):
+            images.image(3)

@@ -171,3 +171,28 @@ def test_a_name_under_two_split_folders_is_not_two_people_unasked(tmp_path):
         open_images(tmp_path, person_depth=2)
     merged = open_images(tmp_path, person_depth=2, shared_names="merge")
     assert merged.labels.tolist() == [0, 0, 1, 1, 0]
+
+
+def test_images_above_the_peoples_folders_count_as_missing(root):
+    write_people(root, {"asia/ann": 4, "asia/bob": 3, "cat": 3})
+    with pytest.raises(UndecidedError, match=r"3 images .* nobody's folder.* --max-missing 0\.3"):
+        open_images(root, person_depth=2)
+    assert people_in(root, person_depth=2, max_missing=0.3) == [("asia/ann", 4), ("asia/bob", 3)]
+
+
+def test_links_in_a_persons_folder_are_followed_once(root, tmp_path):
+    write_people(tmp_path, {"store/v1": 2, "store/v2": 1, "faces/ann": 0, "faces/bob": 1})
+    links = {
+        "faces/ann/v1": "store/v1",
+        "faces/ann/v1_again": "store/v1",
+        "faces/ann/bob": "faces/bob",
+        "store/v1/next": "store/v2",
+        "store/v2/back": "store/v1",
+    }
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert people_in(root, person_depth=1) == [("ann", 3), ("bob", 1)]
+    for name in ("v3", "v4"):
+        (root / "ann" / name).symlink_to(tmp_path / "unmounted")
+    with pytest.raises(UndecidedError, match="leads nowhere"):
+        open_images(root, person_depth=1)

@@ -127,3 +127,20 @@ def test_labels_that_float32_may_have_rounded_need_an_answer(tmp_path):
     with pytest.raises(UndecidedError, match="float32"):
         open_images(tmp_path)
     assert len(open_images(tmp_path, shared_names="merge")) == 4
+
+
+def test_merging_names_does_not_vouch_for_rounded_labels(tmp_path):
+    large = write_rec(tmp_path / "large", [(2**24 + at, b"image") for at in range(4)])
+    sources = [write_rec(tmp_path / "small", SAMPLES), large]
+    with pytest.raises(UserError, match=r"float32 .* by itself"):
+        convert(sources, tmp_path / "out", reading=SourceOptions(shared_names="merge"))
+
+
+def test_without_an_idx_the_property_file_shows_a_cut(tmp_path):
+    write_rec(tmp_path, [(label, b"image") for label in range(6)])
+    (tmp_path / "property").write_text("10,112,112")
+    assert len(open_images(tmp_path)) == 6
+    (tmp_path / "train.idx").unlink()
+    with pytest.raises(UndecidedError, match=r"cut short.* --max-missing 0\.4"):
+        open_images(tmp_path)
+    assert len(open_images(tmp_path, max_missing=0.4)) == 6

@@ -1,6 +1,5 @@
 """The columns that hold a face's five landmarks, and the file that `--landmarks` names."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -20,8 +19,6 @@ from oneflow_face.data.formats.lists.table import (
 from oneflow_face.data.images.align import misfit
 from oneflow_face.errors import UserError
 
-log = logging.getLogger(__name__)
-
 COORDINATES = 10
 ADVICE = (
     "Give the eyes, the nose and the mouth's corners in pixels, the picture's left first, under "
@@ -37,19 +34,18 @@ _FACES_AT_ONCE = 1 << 16
 _NUMBERED = re.compile(r"(?:p|pt|point|lm|lmk|kp|landmark)?(?:([xy])(\d)|(\d)([xy]))")
 
 
-def check_faces(landmarks: np.ndarray, path: Path) -> None:
-    """Refuse landmarks (rows, 5, 2) of which more than a few are not faces."""
-    faces = odd = 0
-    for start in range(0, len(landmarks), _FACES_AT_ONCE):
-        some = landmarks[start : start + _FACES_AT_ONCE]
-        some = some[~np.isnan(some[:, 0, 0])]
-        faces += len(some)
-        odd += len(some) - int(np.count_nonzero(_are_faces(some)))
-    problem = f"{path}: the landmarks of {odd:,} of {faces:,} images do not form a face."
-    if odd > max(_ODD_SHARE * faces, min(1, faces / 2)):
-        raise UserError(f"{problem} {ADVICE} Remove the rows of faces that were not found.")
-    if odd:
-        log.warning("%s Their crops may be of no use.", problem)
+def check_faces(landmarks: np.ndarray, path: Path) -> frozenset[int]:
+    """Return the rows of `landmarks` (rows, 5, 2) that are not faces. Refuse more than a few."""
+    given, odd = np.flatnonzero(~np.isnan(landmarks[:, 0, 0])), list[int]()
+    for start in range(0, len(given), _FACES_AT_ONCE):
+        rows = given[start : start + _FACES_AT_ONCE]
+        odd += rows[~_are_faces(landmarks[rows])].tolist()
+    if len(odd) > max(_ODD_SHARE * len(given), min(1, len(given) / 2)):
+        raise UserError(
+            f"{path}: the landmarks of {len(odd):,} of {len(given):,} images do not form a face. "
+            f"{ADVICE} Remove the rows of faces that were not found."
+        )
+    return frozenset(odd)
 
 
 def _are_faces(points: np.ndarray) -> np.ndarray:
