@@ -83,7 +83,8 @@ class Loop:
     def validate(self, step: int) -> float | None:
         """Score the validation sets, and broadcast the mean of their headline figures.
 
-        The result is None if there are no sets, or if the validation was cut short.
+        The result is None if there are no sets, if the validation was cut short, or if any
+        embedding was not finite. Such a step is never the best.
         """
         if self.score_sets is None:
             return None
@@ -103,7 +104,9 @@ class Loop:
         self.owes_validation = False
         self.reporter.validation(step, self.scores)
         headlines = [score.headline for score in self.scores.values()]
-        return self.context.group.broadcast_object(fmean(headlines) if headlines else None)
+        diverged = any(score.health.not_finite for score in self.scores.values())
+        mean = fmean(headlines) if headlines and not diverged else None
+        return self.context.group.broadcast_object(mean)
 
     def _take_step(self, step: int, batches: Iterator[Batch]) -> bool:
         """Take one step, and return whether the job must save and stop."""
