@@ -123,6 +123,7 @@ def usage(parameter):
 
 @pytest.mark.parametrize("name", expected("commands"))
 def test_a_command_keeps_its_arguments_flags_and_defaults(name):
+    """But for `embed --max-bad-images`, whose default of 100 gave way to `--max-missing`."""
     program = get_command(app)
     now, position = {}, 0
     for parameter in (program if name == "oneflow-face" else program.commands[name]).params:

@@ -25,8 +25,8 @@ def command(
     ] = False,
     batch_size: Annotated[int, typer.Option(min=1, max=65536, help="Images at a time.")] = 64,
     max_bad_images: Annotated[
-        int, typer.Option(min=0, help="Unreadable images to leave out before stopping.")
-    ] = 100,
+        int | None, typer.Option(min=0, help="Unreadable images to allow, in place of a share.")
+    ] = None,
     device: DeviceOption = "auto",
     network: NetworkOption = None,
     bgr: BgrOption = None,
@@ -50,7 +50,7 @@ def command(
     if detector and reading.whole_images:
         raise UserError("--detector finds faces and --whole-images does not. Choose one.")
     found = find_source(source, reading, labelled=False)
-    check_options([found], reading)
+    check_options([found], reading, also_used=["max_missing"] if max_bad_images is None else [])
     chosen = choose_model(model)
     inputs = [found.path, *found.sidecars, *model_files(chosen.path)]
     inputs += [resolve_path(name) for name in (detector, reading.landmarks) if name]
@@ -63,6 +63,7 @@ def command(
         batch_size=batch_size,
         max_bad_images=max_bad_images,
         whole_images=reading.whole_images,
+        max_missing=reading.max_missing,
     )
     opened = open_model(ModelSource(chosen.path, network, bgr), device)
     result = save_embeddings(opened, images, out, options) | {"step": chosen.step}
