@@ -246,7 +246,7 @@ def test_photos_with_several_faces_are_counted_also_from_the_cache(
     class Detector:
         digest = "the same"
 
-        def aligned(self, photo, size):
+        def aligned(self, photo, size, find=None):
             if photo == lawn:
                 raise NoFaceError("no face was found")
             return np.asarray(Image.fromarray(decode(photo)).resize((size, size))), 1 + (
