@@ -26,8 +26,8 @@ from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.select import backend_for, held_shard, open_engine
 from oneflow_face.errors import UserError
 from oneflow_face.system.resources import host_memory, size_text
+from oneflow_face.training.init.inputs import open_training_data
 from oneflow_face.training.init.teacher import open_teacher
-from oneflow_face.training.inputs import open_training_data
 from oneflow_face.training.memory import check
 from oneflow_face.training.memory.plan import CHECKPOINT, MemoryPlan
 

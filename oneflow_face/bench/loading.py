@@ -26,7 +26,7 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.select import held_shard
 from oneflow_face.errors import UserError
 from oneflow_face.system.atomic import writing_to
-from oneflow_face.training.inputs import open_training_data, open_training_set
+from oneflow_face.training.init.inputs import open_training_data, open_training_set
 
 _IMAGES_PER_THREAD = 2048  # A timing needs this many to hide how a pool starts and drains.
 _SAMPLES = 512
