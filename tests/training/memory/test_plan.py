@@ -48,7 +48,9 @@ def test_the_heads_part_is_what_a_real_head_allocates(words):
     head = build_head(
         settings_of(*words), Shard(0, 507), Hardware(torch.device("cpu")), Collectives()
     )
-    allocated = sum(tensor.nbytes for tensor in [head.centres, head._storage.frozen, *head.state.values()])
+    allocated = sum(
+        tensor.nbytes for tensor in [head.centres, head._storage.frozen, *head.state.values()]
+    )
     assert plan_of(507, *words).device_parts()[HEAD] == allocated
 
 
