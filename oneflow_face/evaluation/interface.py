@@ -130,7 +130,7 @@ class EvalModel:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Score(ABC):
-    """The result on one set. `str` gives it as one line, for a run's log."""
+    """The result on one set."""
 
     shown_in_training: ClassVar[bool] = False
     """Whether a run's `report.html` shows the charts and pictures of `scored_pairs`."""
@@ -148,7 +148,14 @@ class Score(ABC):
 
     @abstractmethod
     def summary(self) -> dict[str, float]:
-        """Return the values that a run logs. They need no intervals, and so are quick."""
+        """Return the values that a run logs. They need no intervals, and so are quick.
+
+        `eval --json` has them too, so include those of `health.summary()`.
+        """
+
+    def __str__(self) -> str:
+        """Give the result as one line, for a run's log."""
+        return ", ".join(f"{name} {value:.4g}" for name, value in self.summary().items())
 
     @abstractmethod
     def details(self) -> dict[str, Any]:

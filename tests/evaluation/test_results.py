@@ -318,7 +318,8 @@ def test_a_new_protocol_needs_only_its_own_code_and_one_entry(command, data, tmp
     assert "signs: 96 signs\n  Positive" in command(f"new {path}")
     assert "signs is a toy. Leave out --far" in command(f"new {path} --far 0.1", status=2)
     sets = open_validation(ValidationSettings(val_targets=(str(path),)), None, 8)
-    assert score_sets(sets, EvalModel(embed, RankContext(), 8, 64))["signs"].headline == expected
+    score = score_sets(sets, EvalModel(embed, RankContext(), 8, 64))["signs"]
+    assert (score.headline, str(score)) == (expected, f"positive {expected:.4g}")
 
 
 def test_bgr_is_neither_passed_on_nor_withheld_unasked(command, monkeypatch):
