@@ -113,7 +113,8 @@ def _call(kernel: Any, x: Tensor, weight: Tensor, y: Tensor, stride: int) -> Non
 
 def _new_output(x: Tensor, weight: Tensor, stride: int) -> Tensor:
     height, width = ((side + stride - 1) // stride for side in x.shape[2:])
-    return x.new_empty(x.shape[0], height, width, weight.shape[0]).permute(0, 3, 1, 2)
+    shape = x.shape[0], weight.shape[0], height, width
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
 
 def _new_input_gradient(gradient: Tensor, x: Tensor, weight: Tensor, stride: int) -> Tensor:
