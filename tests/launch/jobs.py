@@ -115,12 +115,12 @@ def _blocked_route(context):
 
 def _queued_collective(context):
     """As over NCCL: the call returns, and the device never finishes it."""
+    context.expects_slow_work = True  # Importing torch can outlast the test's hang_timeout.
     import torch
 
     from oneflow_face.engines.phases import Phases
     from oneflow_face.engines.torch.collectives import join
 
-    context.expects_slow_work = True
     collectives = join(context, torch.device("cpu"), Phases())
     collectives._wait_for_device = threading.Event().wait
     collectives.all_reduce_async(torch.ones(1))

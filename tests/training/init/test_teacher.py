@@ -192,7 +192,8 @@ def test_two_ranks_resume_exactly_and_take_the_steps_of_one(files, tmp_path, mon
     settings = tiny.TINY | {"ofrecord_path": faces, "teacher": files["onnx"], "total_steps": 4}
     settings |= {"network": "tests.models.own_networks:Staged", "net_blocks": None, "lr": 0.001}
     one, two, resumed = (tmp_path / name for name in ("one", "two", "resumed"))
-    train_here(one, **settings | {"batch_size": 8}, use_synthetic_data=False, num_classes=None)
+    counted = {"use_synthetic_data": False, "num_classes": None, "num_image": None}
+    train_here(one, **settings | {"batch_size": 8}, **counted)
     settings |= {"device_num_per_node": 2, "checkpoint_every": 2}
     run_job(train, Settings(**settings, output=str(two)), {})
     start = str(two / "checkpoints" / "step-2")
