@@ -84,6 +84,8 @@ def test_a_check_that_raises_is_reported_and_the_rest_go_on(here, monkeypatch):
     assert checks["connection"]["ok"]
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("doctor_replays")
 @pytest.mark.parametrize("replays", [True, False])
 def test_the_step_is_captured_and_replayed_as_a_cuda_graph(monkeypatch, replays):
     cuda_graphs.pretend(monkeypatch)

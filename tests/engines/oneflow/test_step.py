@@ -5,7 +5,8 @@ import functools
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.slow
+# One worker takes them all, or each would compute the same results.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("oneflow_steps")]
 
 TOLERANCE = 1e-3  # A share of how far five steps move a group of tensors.
 LOSS_TOLERANCE = 1e-4
