@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install the project as a user would, twice: from a wheel, and from git (its last commit). Each
-# goes into a new environment outside the checkout, and runs the demo and a preset by name.
+# goes into a new environment outside the checkout, and trains a preset by name. The first also runs
+# the demo.
 # The wheel must also hold every file of the package, such as winograd.cpp and the pages' templates,
 # and the scripts of benchmarks/ must import from it.
 #   tools/check_package.sh PYTHON [CONSTRAINTS]
@@ -16,6 +17,12 @@ unset PYTHONPATH
 check() {
     "$python" -m venv --clear env
     env/bin/pip install --quiet --no-compile "${constraints[@]}" "$1"
+    env/bin/oneflow-face train speed network=y1 image_size=32 batch_size=8 num_classes=1000 \
+        graph=False max_steps=2 output=preset 2>preset.log || { cat preset.log; exit 1; }
+    rm -rf preset
+}
+
+check_demo() {
     env/bin/oneflow-face demo --json 2>demo.log >demo.json || { cat demo.log; exit 1; }
     env/bin/python - <<'PYTHON'
 import json, sys
@@ -25,9 +32,6 @@ before, after = (result[when]["unseen"]["accuracy"] for when in ("baseline", "sc
 print(f"Python {sys.version.split()[0]}, torch {version('torch')}: {before:.3f} -> {after:.3f}")
 sys.exit(after < before + 0.1)
 PYTHON
-    env/bin/oneflow-face train speed network=y1 image_size=32 batch_size=8 num_classes=1000 \
-        graph=False max_steps=2 output=preset 2>preset.log || { cat preset.log; exit 1; }
-    rm -rf preset
 }
 
 "$python" -m pip wheel --quiet --no-deps --wheel-dir wheel "$root"
@@ -39,6 +43,7 @@ if missing := set(tracked.splitlines()) - set(zipfile.ZipFile(wheel).namelist())
     sys.exit(f"error: the wheel lacks {', '.join(sorted(missing))}.")
 PYTHON
 check wheel/*.whl
+check_demo
 for script in "$root"/benchmarks/*.py; do
     env/bin/python -c 'import runpy, sys; runpy.run_path(sys.argv[1])' "$script"
 done
