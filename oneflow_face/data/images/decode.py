@@ -116,8 +116,8 @@ def opened(encoded: Encoded) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(encoded), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise ImageError(f"the image is {image.width}x{image.height}; {too_large}")
-        if image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
-            # Pillow scales 2-bit and 4-bit pixels up to 255, but not their transparent value.
+        if image.format == "PNG" and image.mode in ("1", "L") and "transparency" in image.info:
+            # Pillow scales pixels of under 8 bits to 255, but not always the transparent value.
             largest = 2 ** _bits(image, encoded) - 1
             if image.info["transparency"] <= largest:
                 image.info["transparency"] *= 255 // largest
