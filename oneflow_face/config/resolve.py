@@ -221,10 +221,13 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
         if settings.margin_warmup_epoch and not settings.loss_m3:
             yield f"{settings.loss} has no margin", ["margin_warmup_epoch"]
         yield f"{settings.loss} has no angular margin", ["margin_gradient"]
-    if settings.optimizer == "adamw":
+    if settings.optimizer == "sgd":
+        yield "the optimiser is SGD", ["adam_beta2", "adam_eps", "muon_lr"]
+    elif settings.optimizer == "adamw":
         yield "AdamW's decay is always decoupled", ["weight_decay_mode"]
+        yield "the optimiser is AdamW", ["muon_lr"]
     else:
-        yield "the optimiser is SGD", ["adam_beta2", "adam_eps"]
+        yield "Muon's decay is always decoupled", ["weight_decay_mode"]
     has_old_centres = settings.resume or settings.head_init == "keep"
     if not (has_old_centres or (settings.same_labels and settings.val_targets)):
         yield "no centres are resumed or kept", ["same_labels"]

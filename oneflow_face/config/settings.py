@@ -191,18 +191,22 @@ class OptimiserSettings(Section):
     """Images per rank in one forward pass."""
     gradient_acc: int = Field(1, ge=1)
     """Forward passes in one step. It multiplies the global batch."""
-    optimizer: Annotated[Literal["sgd", "adamw"], Mark.FIXED] = "sgd"
-    """The optimiser of the backbone, and by default of the head."""
+    optimizer: Annotated[Literal["sgd", "adamw", "muon"], Mark.FIXED] = "sgd"
+    """The optimiser of the backbone, and by default of the head. `muon` takes the backbone's
+    weight matrices, and leaves the rest to AdamW.
+    """
     head_optimizer: Literal["same", "rowwise", "plain"] = "same"
     """`rowwise` is AdaGrad with one number per centre. `plain` is SGD without momentum."""
     lr: float = Field(0.1, gt=0)
-    """The peak learning rate."""
+    """The peak learning rate. With `optimizer=muon`, it is AdamW's."""
+    muon_lr: float = Field(0.02, gt=0)
+    """Muon's peak learning rate."""
     lr_reference_batch: int | None = Field(None, ge=1)
     """The global batch that `lr` is meant for. If set, rates are scaled to the actual one."""
     head_lr: float | None = Field(None, gt=0)
     """The head's peak learning rate. By default, `lr`, or 1 with `head_optimizer=rowwise`."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's momentum, and AdamW's first beta."""
+    """SGD's and Muon's momentum, and AdamW's first beta."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)
     """AdamW's second beta."""
     adam_eps: float = Field(1e-8, gt=0)

@@ -67,7 +67,7 @@ def test_a_tilde_is_the_home_folder():
         ("--graph maybe", "true or false"),
         ("loss=arc", "'arc' is not one of .*arcface"),
         ("margin_list=1,0.5", "too few"),
-        ("optimiser=adam", "'sgd' or 'adamw'"),
+        ("optimiser=adam", "'sgd', 'adamw' or 'muon'"),
         ("input_channel=256", "Set it to 512"),
         ("num_nodes=2", "node_ips lists 1"),
     ],

@@ -24,6 +24,7 @@ from oneflow_face.errors import UserError
         {"loss": "adaface"},
         {"network": "vit_t"},
         {"optimizer": "adamw"},
+        {"optimizer": "muon"},
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(given):
