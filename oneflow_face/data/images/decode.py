@@ -1,7 +1,6 @@
 """Decoding image files by one rule: upright, 8-bit RGB, fitted into a black square."""
 
 import io
-import logging
 import re
 import struct
 import warnings
@@ -12,16 +11,20 @@ from importlib.util import find_spec
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from PIL.PpmImagePlugin import PpmImageFile
 from simplejpeg import decode_jpeg, decode_jpeg_header
 
 from oneflow_face.data.images.file import ImageError as ImageError
 
-log = logging.getLogger(__name__)
-
 MAX_PIXELS = 80_000_000
 COMMON_FORMATS = ("JPEG", "MPO", "PNG", "PPM", "BMP", "WEBP")
 
-_SENSOR_BITS = (8, 10, 12)
+QUARTER_TURNS = (0, 0, 2, 2, 1, 3, 3, 1)
+"""The anticlockwise turns for the EXIF orientations 1 to 8. Those in `MIRRORED` mirror first."""
+MIRRORED = (2, 4, 5, 7)
+
+_FOURTEEN_BITS = 64
+"""The values of a 16-bit image fit into 14 bits if all of their high bytes are below this."""
 _PILLOW_ERRORS = (
     OSError,
     ValueError,
@@ -64,24 +67,29 @@ def decode_into(encoded: Encoded, out: np.ndarray) -> bool:
 def decode(encoded: Encoded) -> np.ndarray:
     """Return the upright image at its own size, as uint8 RGB (height, width, 3)."""
     with opened(encoded) as image:
-        if image.format == "JPEG" and image.mode != "CMYK" and orientation(image) == 1:
+        if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
             try:
-                return decode_jpeg(encoded)
+                return _turned_upright(decode_jpeg(encoded), orientation(image))
             except ValueError as error:
                 # Pillow forgives harmless flaws, but it would also paint missing rows grey.
                 if "premature end" in str(error).lower():
                     raise ImageError("the JPEG is cut short") from error
-        sixteen_bit_colour = image.mode in ("RGB", "RGBA") and _bits(image, encoded) == 16
-        pixels = pixels_of(image)
-        if sixteen_bit_colour and (pixels.max() < 64 or "transparency" in image.info):
-            return _deep_colour(encoded, image)
-        return pixels
+        bits = _bits(image, encoded)
+        if bits == 16 and image.mode == "RGB" and "transparency" in image.info:
+            return _check_full_range(_deep_transparent_colour(encoded, image))
+        return pixels_of(image, bits)
 
 
-def pixels_of(image: Image.Image) -> np.ndarray:
-    """Return the upright uint8 RGB pixels of an open image, without changing the image."""
+def pixels_of(image: Image.Image, bits: int | None = None) -> np.ndarray:
+    """Return the upright uint8 RGB pixels of an open image, without changing the image.
+
+    `bits` is the depth that the image's file states, if the caller knows it.
+    """
+    bits = bits or (16 if image.mode.startswith("I") else 8)
     upright = image if orientation(image) == 1 else ImageOps.exif_transpose(image)
-    return np.asarray(_as_rgb(upright))
+    # Pillow widens other depths to 8 or 16 bits, but leaves a TIFF's 12 as they are.
+    pixels = np.asarray(_as_rgb(upright, grey_bits=12 if bits == 12 else 16))
+    return _check_full_range(pixels) if bits >= 16 else pixels
 
 
 def fit(pixels: np.ndarray, size: int) -> np.ndarray:
@@ -138,6 +146,13 @@ def orientation(image: Image.Image) -> int:
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
+def _turned_upright(pixels: np.ndarray, exif_orientation: int) -> np.ndarray:
+    if exif_orientation == 1:
+        return pixels
+    mirrored = pixels[:, ::-1] if exif_orientation in MIRRORED else pixels
+    return np.ascontiguousarray(np.rot90(mirrored, QUARTER_TURNS[exif_orientation - 1]))
+
+
 def _plain_jpeg_shape(encoded: Encoded) -> tuple[int, ...] | None:
     """Return (height, width) if the tables follow the JFIF header, so there is no EXIF or CMYK."""
     # The decoder would free the GIL for a microsecond, and then queue for it behind other threads.
@@ -167,14 +182,17 @@ def _why_unknown(start: bytes) -> str:
 
 
 def _bits(image: Image.Image, encoded: Encoded) -> int:
-    """Return the stored depth of a sample. Pillow gives colours and shallow greys 8 bits."""
+    """Return the depth of a sample as the file states it. The image must not be loaded yet."""
     if image.format == "TIFF":
         return int(np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 8)))
+    if isinstance(image, PpmImageFile):
+        # The header ends in the value of white, and Pillow scales by it.
+        return 16 if bytes(encoded[: image.tile[0][2]]).split()[-1] == b"65535" else 8
     return encoded[24] if image.format == "PNG" else 8
 
 
-def _deep_colour(encoded: Encoded, image: Image.Image) -> np.ndarray:
-    """Decode 16-bit colour with OpenCV, since Pillow keeps only the high bytes."""
+def _deep_transparent_colour(encoded: Encoded, image: Image.Image) -> np.ndarray:
+    """Find a 16-bit transparent colour with OpenCV, since Pillow keeps only the high bytes."""
     import cv2
 
     upright = ImageOps.exif_transpose(image) if orientation(image) > 1 else image
@@ -182,39 +200,30 @@ def _deep_colour(encoded: Encoded, image: Image.Image) -> np.ndarray:
     if deep is None or deep.shape[1::-1] != upright.size:
         raise ImageError("its 16-bit colours cannot be read; save it with 8 bits")
     deep = deep[..., ::-1]
-    if "transparency" in image.info:
-        deep[(deep == image.info["transparency"]).all(axis=2)] = 0
-    shallow = Image.fromarray(_eight_bits(deep))
-    if upright.mode == "RGBA":
-        shallow.putalpha(upright.getchannel("A"))
-    return np.asarray(_as_rgb(shallow))
+    deep[(deep == image.info["transparency"]).all(axis=2)] = 0
+    return (deep >> 8).astype(np.uint8, order="C")
 
 
-def _eight_bits(values: np.ndarray) -> np.ndarray:
-    """Keep the top 8 of the bits in use. Cameras often use only the low 10 or 12 of 16."""
-    if values.dtype.kind == "f" or values.min() < 0 or values.max() >> 16:
-        raise ImageError("its values are not whole numbers of 8 or 16 bits; save it with 8 bits")
-    used = int(values.max()).bit_length()
-    bits = next((bits for bits in _SENSOR_BITS if used <= bits), 16)
-    if 0 < used <= 14:
-        _warn_of_depth(bits)
-    return (values >> (bits - 8)).astype(np.uint8, order="C")
+def _check_full_range(high_bytes: np.ndarray) -> np.ndarray:
+    """Refuse a 16-bit image that may be dark, or may hold a camera's 10, 12 or 14 bits unscaled."""
+    if high_bytes.max() < _FOURTEEN_BITS:
+        raise ImageError(
+            "it has 16 bits but uses at most the low 14, so it is either very dark or not scaled; "
+            "save it with 8 bits, at the brightness that it should have"
+        )
+    return high_bytes
 
 
-@cache
-def _warn_of_depth(bits: int) -> None:
-    log.warning(
-        "Some 16-bit images use only %s. Scale them to the full range to choose their brightness.",
-        f"{bits} bits, and are read as {bits}-bit" if bits < 16 else "14 bits, and come out dark",
-    )
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image, grey_bits: int) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips 16-bit grey at 255.
+        # Pillow's own conversion clips deep grey at 255.
         values = np.array(image)
+        if values.dtype.kind == "f" or values.min() < 0 or values.max() >> 16:
+            raise ImageError(
+                "its values are not whole numbers of 8 or 16 bits; save it with 8 bits"
+            )
         values[values == image.info.get("transparency", 0)] = 0
-        image = Image.fromarray(_eight_bits(values))
+        image = Image.fromarray((values >> (grey_bits - 8)).astype(np.uint8))
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         black = Image.new("RGBA", image.size, "black")
         image = Image.alpha_composite(black, image.convert("RGBA"))

@@ -7,11 +7,14 @@ from PIL import Image
 from simplejpeg import decode_jpeg
 
 from oneflow_face.data.images.align import warp
-from oneflow_face.data.images.decode import decode, image_shape, opened, orientation
-
-_QUARTER_TURNS = (0, 0, 2, 2, 1, 3, 3, 1)
-"""The anticlockwise turns for the EXIF orientations 1 to 8. Some are mirrored first."""
-_MIRRORED = (2, 4, 5, 7)
+from oneflow_face.data.images.decode import (
+    MIRRORED,
+    QUARTER_TURNS,
+    decode,
+    image_shape,
+    opened,
+    orientation,
+)
 
 
 class Photo:
@@ -72,8 +75,8 @@ class Photo:
                 pixels = decode_jpeg(image, min_height=shape[0], min_width=shape[1])
                 # A picture of a few pixels may come at another scale.
                 if pixels.shape[:2] == shape:
-                    self._pixels = pixels[:, ::-1] if self._orientation in _MIRRORED else pixels
-                    self.divisor, self._turns = divisor, _QUARTER_TURNS[self._orientation - 1]
+                    self._pixels = pixels[:, ::-1] if self._orientation in MIRRORED else pixels
+                    self.divisor, self._turns = divisor, QUARTER_TURNS[self._orientation - 1]
                     return
         self._pixels = image if isinstance(image, np.ndarray) else decode(image)
         self.divisor, self._turns = 1, 0

@@ -4,11 +4,12 @@ import subprocess
 import sys
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from oneflow_face.data.images.decode import ImageError, decode, decode_into, image_shape
 from oneflow_face.data.images.normalise import normalise
@@ -87,6 +88,37 @@ def test_sixteen_bits_are_scaled_and_not_clipped(kind):
     assert np.array_equal(decoded(encoded)[0], np.dstack([grey] * 3))
 
 
+def deep_picture(suffix, colour, bits):
+    pixels = picture(16, 16) if colour else picture(16, 16)[..., 0]
+    suffix = ".pgm" if suffix == ".ppm" and not colour else suffix
+    encoded = cv2.imencode(suffix, pixels.astype(np.uint16) << (bits - 8))[1].tobytes()
+    return encoded, np.atleast_3d(pixels)[..., ::-1]
+
+
+@pytest.mark.parametrize("colour", [False, True])
+@pytest.mark.parametrize("suffix", [".png", ".tif", ".ppm"])
+def test_the_depth_of_a_sixteen_bit_file_is_never_guessed(suffix, colour):
+    encoded, expected = deep_picture(suffix, colour, 16)
+    assert gap(decode(encoded), expected) <= (1 if suffix == ".ppm" else 0)  # Pillow rounds those.
+    for bits in (8, 10, 12, 14):
+        with pytest.raises(ImageError, match="either very dark or not scaled"):
+            decode(deep_picture(suffix, colour, bits)[0])
+
+
+@pytest.mark.parametrize("brightest", [255, 15])
+def test_a_file_that_states_twelve_bits_keeps_its_brightness(brightest):
+    grey = np.linspace(0, brightest, 64).astype(np.uint16).reshape(8, 8)
+    values = grey << 4
+    pgm = b"P5 8 8 4095\n" + values.astype(">u2").tobytes()
+    strip = np.packbits((values[..., None] >> np.arange(12)[::-1]).astype(np.uint8) & 1).tobytes()
+    tags = {256: 8, 257: 8, 258: 12, 259: 1, 262: 1, 273: 8, 278: 8, 279: len(strip)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    tiff = struct.pack("<4sI", b"II*\0", 8 + len(strip)) + strip
+    tiff += struct.pack("<H", len(tags)) + entries + bytes(4)
+    for encoded in (pgm, tiff):
+        assert (decode(encoded) == grey[..., None]).all()
+
+
 def test_transparent_pixels_are_laid_over_black():
     pixels = np.full((112, 112, 4), 200, np.uint8)
     pixels[..., 3] = 255
@@ -106,6 +138,16 @@ def test_exif_rotation_is_applied(kind, width, orientation, turns):
     assert image_shape(encoded) == (112, width)
     assert gap(decoded(encoded)[0], expected) < 3
     assert gap(decode(normalise(encoded, 112)), expected) < 4
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_jpeg_is_as_pillow_shows_it_and_is_refused_if_cut_short(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    encoded = saved(picture(112, 80), "JPEG", quality=95, exif=exif)
+    assert gap(decode(encoded), ImageOps.exif_transpose(Image.open(io.BytesIO(encoded)))) < 0.1
+    with pytest.raises(ImageError, match="cut short"):
+        decode(encoded[: len(encoded) // 2] + b"\xff\xd9")
 
 
 def test_a_narrow_crop_is_padded_so_that_its_pixels_stay_as_they_are():
