@@ -22,7 +22,7 @@ Same = TypeVar("Same", bound="ScoredPairs")
 class ScoredPairs:
     rate_names: ClassVar[tuple[str, str]] = RATES
     grouped_sides: ClassVar[int] = 2
-    """A pair is in a group if its first so many images are."""
+    """How many of a pair's images must be in a group: both, or only the first (a probe)."""
 
     trials: Trials
     images: Images
@@ -31,7 +31,7 @@ class ScoredPairs:
 
     def by_group(self, groups: Groups, threshold: float) -> list[GroupErrors]:
         assert self.trials.listing is not None
-        sides = self.trials.listing[2][: self.grouped_sides]
+        sides = self.trials.listing.rows[: self.grouped_sides]
 
         def within(members: np.ndarray) -> Trials:
             return self.trials.only(np.logical_and.reduce([members[rows] for rows in sides]))

@@ -81,6 +81,7 @@ def _floor(images: Embedded, matches: Scores, far: float) -> float:
 
 
 def _reaches(others: Scores, matches: Scores, far: float, floor: float) -> bool:
+    """Tell whether the floor did lie below the thresholds of this FAR and of equal errors."""
     needed = max(far, 1 - matches.share_above(floor))
     return floor == -math.inf or others.share_above(floor) > needed
 
@@ -125,8 +126,14 @@ def _scan(
     values, slots = np.unique(tallies[:, 0], return_inverse=True)
     sums = np.bincount(slots, tallies[:, 1]).astype(np.int64)
     one, other = _pairs_at(images, places, side)
-    rows, people = ((each[one], each[other]) for each in (images.rows, images.people))
-    return Scores(values / _STEPS, sums, steps / _STEPS, weights, rows, people)
+    return Scores(
+        values=values / _STEPS,
+        counts=sums,
+        cosines=steps / _STEPS,
+        weights=weights,
+        rows=(images.rows[one], images.rows[other]),
+        people=(images.people[one], images.people[other]),
+    )
 
 
 def _tiles(images: Embedded, same: bool, side: int) -> Iterator[tuple[slice, slice]]:
@@ -140,6 +147,7 @@ def _tiles(images: Embedded, same: bool, side: int) -> Iterator[tuple[slice, sli
 
 
 def _share_people(images: Embedded, down: slice, across: slice) -> bool:
+    """Tell whether a tile's rows and columns have a person in common. Both are sorted."""
     first, second = images.people[down], images.people[across]
     return bool(first[-1] >= second[0] and second[-1] >= first[0])
 

@@ -47,6 +47,16 @@ def test_a_table_may_cover_a_small_part_of_the_set_or_far_more_than_the_set(tmp_
     assert found == {"site": [None, None, "South", "North"]}
 
 
+def test_a_name_that_two_people_have_is_refused_only_if_the_table_uses_it(tmp_path):
+    people, table = People(), tmp_path / "groups.csv"
+    people.names[1] = "bob"
+    table.write_text("person,site\nZoë_Ng,North\n", encoding="utf-8")
+    assert GroupTable(table).of(people).columns["site"][1].tolist() == [0, 0, -1, -1]
+    table.write_text("person,site\nZoë_Ng,North\nbob,South\n", encoding="utf-8")
+    with pytest.raises(UserError, match="line 3: 'bob' could be several people"):
+        GroupTable(table).of(people)
+
+
 def test_nobodys_group_is_guessed(tmp_path, warnings_logged):
     found = groups_in(tmp_path, "person,site,age\nbob,North\n007,,old\nann,South,old\n")
     assert found == {"site": [None, None, None, "North"], "age": [None, None, "old", None]}

@@ -12,6 +12,7 @@ from oneflow_face.evaluation.interface import EvalModel, SetOptions
 from oneflow_face.evaluation.protocols.identification import SEARCH
 from oneflow_face.evaluation.protocols.tinyface import TINYFACE
 from oneflow_face.inference.tile_device import HOST
+from oneflow_face.prepare.convert.convert import convert
 
 SIZE = 8
 FPIRS = (0.01, 0.1, 0.25)
@@ -186,3 +187,21 @@ def test_a_damaged_tinyface_is_refused_at_the_start(tinyface, damage, reason):
     damage(tinyface)
     with pytest.raises(UserError, match=reason):
         TINYFACE.open("tinyface", tinyface, SetOptions())
+
+
+def test_namesakes_stay_apart_in_their_own_gallery_and_are_refused_against_another(root):
+    def convert_both(destination, **reading):
+        sources = [root / "probes", root / "gallery"]
+        convert(sources, root / destination, image_size=SIZE, reading=SourceOptions(**reading))
+
+    convert_both("both", shared_names="apart")
+    found = score(open_set(root, "both", "both"))
+    searches, labels = found.searches, found.images.labels
+    # Each probe's own file is in the gallery, and must never count as another person's.
+    assert searches.impostor_cosines.max() < 0.9999
+    assert (searches.enrolled == (np.bincount(labels)[labels[searches.probes]] > 2)).all()
+    for probes, gallery in (("both", "gallery"), ("probes", "both")):
+        with pytest.raises(UserError, match=r"several people of \S+both are called 'p10'"):
+            open_set(root, probes, gallery)
+    convert_both("merged", shared_names="merge")
+    assert score(open_set(root, "probes", "merged")).details()["not_enrolled"] == 0

@@ -14,7 +14,6 @@ from oneflow_face.data.datasets.class_names import (
     rests_on_labels,
     trained_classes,
 )
-from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import find_source, is_dataset, open_images
@@ -196,7 +195,7 @@ def _places(scores: np.ndarray, classes: np.ndarray, labels: np.ndarray) -> np.n
 TOP_1 = Protocol(
     description="scored by top-1",
     recognises=lambda path, reading: (
-        is_dataset(path) and find_source(path, reading).reader is not FolderImages
+        is_dataset(path) and not find_source(path, reading).has_a_folder_per_person
     ),
     open=_open,
     options=frozenset({"--same-labels"}),

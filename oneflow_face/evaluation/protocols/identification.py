@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -165,20 +166,27 @@ def _open(name: str, probes: Path, options: SetOptions) -> IdentificationSet:
 
 def _match_people(probes: Images, gallery: Images, shared_names: str | None) -> np.ndarray:
     """Return for each image of the gallery its person's label among the probes, or -1."""
+    if probes.path.samefile(gallery.path):
+        return gallery.labels
     by_number = not (probes.names and gallery.names)
 
     def person(names: Mapping[int, str], label: int) -> str:
         name = " ".join(unicodedata.normalize("NFC", names.get(label, str(label))).split())
         return name.lstrip("0") or "0" if by_number and name.isdecimal() else name
 
-    wanted = {person(probes.names, label): label for label in np.unique(probes.labels).tolist()}
+    probe_labels = np.unique(probes.labels).tolist()
+    probe_names = [person(probes.names, label) for label in probe_labels]
     labels, places = np.unique(gallery.labels, return_inverse=True)
-    people = np.array([wanted.get(person(gallery.names, label), -1) for label in map(int, labels)])
+    gallery_names = [person(gallery.names, label) for label in labels.tolist()]
+    _check_no_namesakes(probes.path, probe_names, among=gallery_names)
+    _check_no_namesakes(gallery.path, gallery_names, among=probe_names)
+    wanted = dict(zip(probe_names, probe_labels, strict=True))
+    people = np.array([wanted.get(name, -1) for name in gallery_names])
     enrolled = set(people.tolist())
     unmatched = {_loosely(name): name for name, label in wanted.items() if label not in enrolled}
     unmatched.pop("", None)
     for place in np.flatnonzero(people < 0) if unmatched and shared_names != "apart" else ():
-        name = person(gallery.names, int(labels[place]))
+        name = gallery_names[place]
         if alike := unmatched.get(_loosely(name)):
             if shared_names is None:
                 raise UndecidedError(
@@ -190,15 +198,27 @@ def _match_people(probes: Images, gallery: Images, shared_names: str | None) -> 
     if people.max() < 0:
         raise UserError(
             f"nobody in {probes.path} is in the gallery {gallery.path}. People are matched by "
-            f"name, and those are like {next(iter(wanted))!r} and "
-            f"{person(gallery.names, int(labels[0]))!r}. Name them alike in both."
+            f"name, and those are like {probe_names[0]!r} and {gallery_names[0]!r}. Name them "
+            "alike in both."
         )
-    if not (probes.names or gallery.names or probes.path == gallery.path):
+    if not (probes.names or gallery.names):
         log.info("Neither set names its people, so equal labels count as the same person.")
     return people[places].astype(np.int32)
 
 
+def _check_no_namesakes(path: Path, names: list[str], among: list[str]) -> None:
+    """Refuse a name that several people of one set have, if it is `among` the other set's."""
+    shared = {name for name, count in Counter(names).items() if count > 1}
+    if name := next(filter(shared.__contains__, among), None):
+        raise UserError(
+            f"several people of {path} are called {name!r}, so they cannot be matched by name. "
+            "Give each their own name in its classes.csv or, if they are one person, convert it "
+            "with --shared-names merge."
+        )
+
+
 def _loosely(name: str) -> str:
+    """Drop a name's case, punctuation and leading zeros, so that Ann_007 equals ann 7."""
     return re.sub(r"[\W_]|(?<!\d)0+(?=\d)", "", name.casefold())
 
 

@@ -33,6 +33,7 @@ MAX_GROUPS = 250
 """A column with more values than this holds names, notes or measurements, and no groups."""
 _MAX_BYTES = 1 << 30
 _TITLE_ROWS = 5
+_SEVERAL = -2
 _IMAGE_HEADINGS = ("image", "path", "file", "filename", "imagepath", "filepath", "photo")
 _KEY_HEADINGS = (*_IMAGE_HEADINGS, "person", "identity", "subject", "personid", "subjectid", "name")
 _FORM = "It needs a heading such as `person,region` or `image,lighting`, and a line for each."
@@ -152,9 +153,15 @@ class GroupTable:
         used, persons = np.unique(images.labels, return_inverse=True)
         finder = _Finder(images.names.get(label, str(label)) for label in used.tolist())
         found, owners, kind = self._find(finder), persons, "people"
-        if plain_heading(self._heading) in _IMAGE_HEADINGS or found.max() < 0 or nameless:
+        if plain_heading(self._heading) in _IMAGE_HEADINGS or (found == -1).all() or nameless:
             finder = _Finder(map(images.name, range(len(images))))
             found, owners, kind = self._find(finder), np.arange(len(images)), "images"
+        if len(shared := np.flatnonzero(found == _SEVERAL)):
+            line, name = self._lines[shared[0]]
+            raise UserError(
+                f"{self.path}, line {line}: {name!r} could be several {kind} of {images.path}. "
+                "Give each its own name in that set, or remove the line."
+            )
         if found.max() < 0:
             person = images.names.get(int(used[0]), str(used[0]))
             advice = f"Write people like {person!r} under the heading `person`, or"
@@ -222,14 +229,17 @@ class _Finder:
         self._loose: dict[str, int] = {}
         for place, name in enumerate(names):
             name = " ".join(unicodedata.normalize("NFC", name).split())
-            self._exact[name] = place
+            self._exact[name] = _SEVERAL if name in self._exact else place
             self._loose[_loosely(name)] = -1 if _loosely(name) in self._loose else place
 
     def find(self, name: str) -> int:
-        """Return the name's index, or -1. A path may start in a folder above the set's own."""
+        """Return the name's index, -1 if nothing has that name, or `_SEVERAL`.
+
+        A path may start in a folder above the set's own.
+        """
         parts = tidy_path(name).split("/")
         for text in (name, *("/".join(parts[start:]) for start in range(len(parts)))):
-            if (place := self._exact.get(text, self._loose.get(_loosely(text), -1))) >= 0:
+            if (place := self._exact.get(text, self._loose.get(_loosely(text), -1))) != -1:
                 return place
         return -1
 

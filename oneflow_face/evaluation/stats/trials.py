@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -75,13 +76,22 @@ class Scores:
         return self.rows[0][:count], self.rows[1][:count], self.cosines[:count]
 
 
+class Listing(NamedTuple):
+    """The arguments of `Trials.listed`, with an item for every pair."""
+
+    cosines: np.ndarray
+    same: np.ndarray
+    rows: Sides
+    people: Sides | None
+
+
 @dataclass(frozen=True, eq=False)
 class Trials:
     matches: Scores
     non_matches: Scores
     names_people: bool = True
-    listing: tuple[np.ndarray, np.ndarray, Sides, Sides | None] | None = None
-    """The arguments of `listed`, from which `only` takes a subset."""
+    listing: Listing | None = None
+    """Every pair, for `only` to choose from. A set that is scored on all pairs has no listing."""
 
     @classmethod
     def listed(
@@ -98,14 +108,20 @@ class Trials:
             kept = pairs[places]
             values, counts = np.unique(own, return_counts=True)
             whose = (kept, kept) if people is None else (people[0][kept], people[1][kept])
-            images = rows[0][kept], rows[1][kept]
-            return Scores(values.astype(float), counts, hard * hardness, weights, images, whose)
+            return Scores(
+                values=values.astype(float),
+                counts=counts,
+                cosines=hard * hardness,
+                weights=weights,
+                rows=(rows[0][kept], rows[1][kept]),
+                people=whose,
+            )
 
         return cls(
             matches=scores(np.flatnonzero(same), hard=-1),
             non_matches=scores(np.flatnonzero(~same), hard=1),
             names_people=people is not None,
-            listing=(cosines, same, rows, people),
+            listing=Listing(cosines, same, rows, people),
         )
 
     def only(self, pairs: np.ndarray) -> "Trials":
