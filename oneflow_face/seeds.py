@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     BLUR = 11
     ERASE = 12
     PROJECTION = 13
+    DRAW = 14
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

@@ -20,6 +20,7 @@ from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.formats.ofrecord.records import encode_record
 from oneflow_face.data.images.decode import ImageError, decode_into
+from oneflow_face.data.loader.draw import open_draw
 from oneflow_face.data.loader.loader import Loader, batches_ahead, decode_threads
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
 from oneflow_face.distributed.context import RankContext
@@ -74,7 +75,8 @@ def _images(settings: Settings) -> Iterator[tuple[OFRecordImages, TrainingData, 
         with writing_to(parent):
             write_parts(Path(folder), settings.image_size, classes)
         dataset = OFRecordImages(Path(folder))
-        yield dataset, StoredImages(dataset, classes), f"drawn JPEGs in {parent}"
+        images = StoredImages(dataset, classes, draw=open_draw(settings, dataset))
+        yield dataset, images, f"drawn JPEGs in {parent}"
 
 
 def _samples(dataset: OFRecordImages, side: int) -> list[bytes]:

@@ -10,6 +10,7 @@ from oneflow_face.bench.speed import read_speed
 from oneflow_face.config.settings import DataSettings, LaunchT, RunSettings, Settings
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
+from oneflow_face.data.formats.containers.series import is_present
 from oneflow_face.errors import UserError
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.resources import host_memory, rank_cpus
@@ -201,7 +202,7 @@ def _disk(plan: MemoryPlan) -> Result:
 
 def _images_if_here(settings: DataSettings) -> Images | None:
     """Open the data if it is on this machine, as training prefers its counts to `num_image`."""
-    if not (settings.ofrecord_path and Path(settings.ofrecord_path).exists()):
+    if not (settings.ofrecord_path and is_present(Path(settings.ofrecord_path))):
         return None
     try:
         return _open_images(settings)
@@ -214,7 +215,7 @@ def _images_if_here(settings: DataSettings) -> Images | None:
 
 def _open_images(settings: DataSettings) -> Images | None:
     source = find_training_set(settings)
-    return source.open() if source else None  # Counting needs no conversion.
+    return source.open(only_counting=True) if source else None  # Counting needs no conversion.
 
 
 def _in_mib(parts: Parts) -> dict[str, float]:

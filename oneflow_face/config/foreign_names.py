@@ -39,6 +39,8 @@ _NAMES = {
     "keep_checkpoints": "save_total_limit save_top_k checkpoint_hist",
     "val_every": "eval_steps eval_interval eval_every val_check_interval",
     "mirror": "flip hflip fliplr rand_mirror",
+    "class_balance": "class_balanced balanced_sampling class_aware_sampling",
+    "source_weights": "dataset_weights data_weights sampling_weights probabilities",
     "seed": "random_seed manual_seed",
 }
 FOREIGN_NAMES = {name: key for key, names in _NAMES.items() for name in names.split()}

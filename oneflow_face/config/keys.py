@@ -3,6 +3,7 @@
 import ast
 import os
 import reprlib
+from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from functools import cache
@@ -101,6 +102,8 @@ def _converted(value: Any, annotation: Any) -> Any:
     if unset and NoneType in kinds:
         return None
     if get_origin(kind) is tuple:
+        if isinstance(value, Mapping) and get_args(kind)[0] == float | str:
+            value = [f"{name}:{number}" for name, number in value.items()]
         items = [] if unset else _items(value)
         return tuple(_converted(_plain(item), get_args(kind)[0]) for item in items)
     if kind is bool and str in kinds:

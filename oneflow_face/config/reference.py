@@ -64,7 +64,9 @@ def _type_name(kind: Any) -> str:
         return ", ".join(f"`{choice}`" for choice in inner)
     if origin is tuple:
         count = "" if inner[-1] is Ellipsis else f"{len(inner)} "
-        return f"list of {count}{_type_name(inner[0])}{'' if inner[0] is str else 's'}"
+        items = get_args(inner[0]) or inner[:1]
+        plurals = (_type_name(item) + ("" if item is str else "s") for item in items)
+        return f"list of {count}{' or '.join(plurals)}"
     return _TYPE_NAMES[kind]
 
 

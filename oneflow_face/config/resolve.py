@@ -28,12 +28,15 @@ _STEPS_AND_EPOCHS = (
     ("val_every", "val_every_epochs"),
     ("checkpoint_every", "checkpoint_every_epochs"),
 )
+_MUON_KEYS = ("muon_lr", "muon_weight_decay")
 
 
 def resolve(config: LayeredConfig, origin: str, run_name: str | None = None) -> Settings:
     """Turn a layered config into checked settings, and warn once of the keys without effect."""
     translate(config)
-    for rule in (_units, _schedule, _scales, _head_rate, _backbone, _synthetic, _cosine_options):
+    for rule in (_units, _schedule, _scales, _head_rate, _sgd_rates):
+        rule(config)
+    for rule in (_backbone, _synthetic, _cosine_options):
         rule(config)
     derived = _loss(config) | _sampling(config) | _precision(config)
     derived["output"] = _output(config, run_name or _run_name(config, derived["loss"]))
@@ -94,6 +97,16 @@ def _head_rate(config: LayeredConfig) -> None:
     meant_for = config.value_at("head_optimizer", config.priority("head_lr"))
     if problem := head_lr_problem(config["head_lr"], meant_for, config["head_optimizer"]):
         raise UserError(f"{config.entries['head_lr'].where}: {problem}")
+
+
+def _sgd_rates(config: LayeredConfig) -> None:
+    """Drop the rates that a lower layer chose for SGD, if a higher one hands them to Muon."""
+    if config["optimizer"] != "muon":
+        return
+    keys = ["lr", "lr_reference_batch", *["head_lr"] * (config["head_optimizer"] == "same")]
+    for key in keys:
+        if config[key] and config.value_at("optimizer", config.priority(key)) == "sgd":
+            config.drop(key, "it was set for SGD, and Muon's defaults apply")
 
 
 def _backbone(config: LayeredConfig) -> None:
@@ -222,10 +235,10 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
             yield f"{settings.loss} has no margin", ["margin_warmup_epoch"]
         yield f"{settings.loss} has no angular margin", ["margin_gradient"]
     if settings.optimizer == "sgd":
-        yield "the optimiser is SGD", ["adam_beta2", "adam_eps", "muon_lr"]
+        yield "the optimiser is SGD", ["adam_beta2", "adam_eps", *_MUON_KEYS]
     elif settings.optimizer == "adamw":
         yield "AdamW's decay is always decoupled", ["weight_decay_mode"]
-        yield "the optimiser is AdamW", ["muon_lr"]
+        yield "the optimiser is AdamW", [*_MUON_KEYS]
     else:
         yield "Muon's decay is always decoupled", ["weight_decay_mode"]
     has_old_centres = settings.resume or settings.head_init == "keep"
@@ -242,6 +255,6 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
     if not settings.val_targets:
         yield "val_targets is empty", ["val_every", "val_every_epochs", "val_protocol"]
     if settings.use_synthetic_data:
-        yield "the data is synthetic", ["stage_dir"]
+        yield "the data is synthetic", ["stage_dir", "class_balance", "source_weights"]
     if settings.num_nodes == 1:
         yield "there is one node", ["ssh_user", "ssh_port", "ssh_options", "remote_python"]

@@ -15,10 +15,14 @@ from pydantic import Field, PrivateAttr, model_validator
 from oneflow_face.config.losses import NEED_COSINES, loss_named, why_fixed
 from oneflow_face.config.secrets import VARIABLES, split_secrets
 from oneflow_face.config.section import Mark, Section
+from oneflow_face.config.source_weights import source_weight_problems
 from oneflow_face.models.registry import NETWORKS
 
 LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
 TrackerT = TypeVar("TrackerT", bound="TrackerSettings")
+
+LR_BESIDE_MUON = 0.004
+"""The default `lr` under `optimizer=muon`, where it is AdamW's rate."""
 
 
 def unknown_address(node: int) -> str:
@@ -62,6 +66,12 @@ class DataSettings(Section):
     """Shuffle the images anew in each epoch."""
     shuffle_run: int = Field(1, ge=1, le=65536)
     """How many neighbouring images are read together. Try 256 on slow disks."""
+    class_balance: float = Field(0, ge=0, le=1)
+    """From 0, which draws each image equally often, to 1, which draws each person equally often."""
+    source_weights: tuple[float | str, ...] = ()
+    """The relative shares of a merged dataset's sources in the draw: `3,1` in the order of the
+    merge, or `public:3,own:1`.
+    """
     mirror: bool = True
     """Flip half of the images left to right."""
     decode_threads: Annotated[int | None, Mark.LOCAL] = Field(None, ge=1, le=256)
@@ -70,6 +80,23 @@ class DataSettings(Section):
     """How many unreadable images may be skipped. By default, 5%, but from 3 to 100."""
     stage_dir: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
     """A RAM disk to copy the parts to, once per node, before training."""
+
+    @property
+    def weights_the_draw(self) -> bool:
+        """Whether some images may be drawn more often than others."""
+        return bool(self.class_balance or self.source_weights) and not self.use_synthetic_data
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        yield from source_weight_problems(self.source_weights)
+        key = "class_balance" if self.class_balance else "source_weights"
+        if self.weights_the_draw and not self.shuffle:
+            yield f"{key} draws images at random, but shuffle is off. Set shuffle=True."
+        if self.weights_the_draw and self.shuffle_run > 1:
+            yield (
+                f"{key} draws images one by one, so shuffle_run={self.shuffle_run} cannot read "
+                "neighbours together. Set shuffle_run=1, and on a slow disk set stage_dir."
+            )
 
 
 class AugmentSettings(Section):
@@ -101,7 +128,7 @@ class ModelSettings(Section):
     """Backbone"""
 
     network: Annotated[str, Mark.FIXED] = "r50"
-    """r18 to r200, y1, mbf, mbf_large, vit_t to vit_h, inception_v3 or `module:function`."""
+    """r18 to r200, y1, mbf, mbf_large, slim, vit_t to vit_h, inception_v3 or `module:function`."""
     embedding_size: Annotated[int, Mark.FIXED] = Field(512, ge=2, le=8192)
     """The width of an embedding."""
     fc_type: Annotated[Literal["E", "FC", "GDC"] | None, Mark.FIXED] = None
@@ -198,7 +225,7 @@ class OptimiserSettings(Section):
     head_optimizer: Literal["same", "rowwise", "plain"] = "same"
     """`rowwise` is AdaGrad with one number per centre. `plain` is SGD without momentum."""
     lr: float = Field(0.1, gt=0)
-    """The peak learning rate. With `optimizer=muon`, it is AdamW's."""
+    """The peak learning rate. With `optimizer=muon`, it is AdamW's, and by default 0.004."""
     muon_lr: float = Field(0.02, gt=0)
     """Muon's peak learning rate."""
     lr_reference_batch: int | None = Field(None, ge=1)
@@ -212,7 +239,9 @@ class OptimiserSettings(Section):
     adam_eps: float = Field(1e-8, gt=0)
     """AdamW's epsilon."""
     weight_decay: float = Field(5e-4, ge=0)
-    """Weight decay, on every trained value."""
+    """Weight decay, on every trained value but Muon's matrices."""
+    muon_weight_decay: float = Field(0.1, ge=0)
+    """The decoupled decay of the matrices that Muon updates."""
     weight_decay_mode: Literal["l2", "decoupled"] = "l2"
     """`l2` adds the decay to the gradient; `decoupled` bypasses momentum. SGD only."""
     clip_grad_norm: float | None = Field(None, gt=0)
@@ -238,6 +267,11 @@ class OptimiserSettings(Section):
     def rank_batch(self) -> int:
         """Images on one rank in one step."""
         return self.batch_size * self.gradient_acc
+
+    @classmethod
+    def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        implied = {"lr": LR_BESIDE_MUON} if given.get("optimizer") == "muon" else {}
+        return super()._implied(given) | implied
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()

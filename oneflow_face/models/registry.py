@@ -139,6 +139,7 @@ VIT = Family(
 
 
 INCEPTION = Family("inception:InceptionV3", smallest_image=75)
+SLIM = Family("slim:SlimResNet", first_conv="blocks.0.conv.weight")
 OWN = Family("own:OwnBackbone")
 
 _VIT = Network(VIT, bn_eps=2e-5, embedding_bn_eps=2e-5)
@@ -154,6 +155,7 @@ NETWORKS = {
     ),
     "mbf": Network(MOBILEFACENET, (1, 4, 6, 2), "GDC", width=128, kaiming=True),
     "mbf_large": Network(MOBILEFACENET, (2, 8, 12, 4), "GDC", width=256, kaiming=True),
+    "slim": Network(SLIM, (0, 1, 2), width=32, kaiming=True),
     "vit_t": replace(_VIT, width=256, blocks=(12,), drop_path=0.1, masked=True),
     "vit_t_dp005_mask0": replace(_VIT, width=256, blocks=(12,), drop_path=0.05),
     "vit_s": replace(_VIT, width=512, blocks=(12,), drop_path=0.1, masked=True),

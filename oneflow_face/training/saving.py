@@ -42,7 +42,7 @@ FILE_BYTES = 32 << 20
 def row_bytes(settings: Settings) -> int:
     """Return the bytes of one class's centres and their optimiser state."""
     centre = settings.embedding_size * (2 if settings.head_storage == "bf16" else 4)
-    same = 2 * centre + 4 if settings.optimizer == "adamw" else centre
+    same = centre if settings.optimizer == "sgd" else 2 * centre + 4
     state = {"same": same, "rowwise": 4, "plain": 0}[settings.head_optimizer]
     return settings.sub_centres * (centre + state)
 

@@ -16,9 +16,10 @@ from tests.models.trained import distance, images
 FAMILIES = [
     {"network": "r18", "image_size": 17, "fc_type": "E"},
     {"network": "y1", "image_size": 224, "net_blocks": (1, 1, 1, 1)},
+    {"network": "slim", "image_size": 18, "optimizer": "muon"},
     {"network": "vit_t", "image_size": 18},
     {"network": "inception_v3", "image_size": 75, "dropout": 0.2},
-    {"network": "tests.models.own_networks:Plain", "image_size": 16},
+    {"network": "tests.models.own_networks:Plain", "image_size": 16, "optimizer": "muon"},
     {"network": "tests.models.own_networks:Staged", "image_size": 16},
 ]
 JOB = {

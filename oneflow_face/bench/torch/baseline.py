@@ -2,7 +2,7 @@
 
 It is eager and NCHW, in fp32 (on CUDA the backbone is in fp16, with loss scaling, and its gradients
 travel in fp16). The head goes through autograd, so every centre gets a gradient and an optimiser
-step, sampled or not.
+step, sampled or not. arcface_torch has no Muon, so AdamW stands in for it.
 """
 
 import warnings
@@ -146,6 +146,6 @@ class Baseline:
     def _optimiser(self, *modules: nn.Module) -> torch.optim.Optimizer:
         parameters = [parameter for module in modules for parameter in module.parameters()]
         decay = self.settings.weight_decay
-        if self.settings.optimizer == "adamw":
+        if self.settings.optimizer != "sgd":
             return torch.optim.AdamW(parameters, LR, weight_decay=decay)
         return torch.optim.SGD(parameters, LR, self.settings.momentum, weight_decay=decay)

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -100,6 +100,23 @@ def read_name_map(path: Path) -> dict[int, str] | None:
     return names
 
 
+def read_label_sources(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each label with its cell under `source`. A missing table or column yields nothing."""
+    rows = read_rows(path) if path.is_file() else iter(())
+    for _, cells in islice(rows, _HEADER_ROWS):
+        headings = list(map(plain_heading, cells))
+        labels = [headings.index(word) for word in _LABEL_HEADINGS if word in headings]
+        if labels and "source" in headings:
+            first, second = labels[0], headings.index("source")
+            break
+    else:
+        return
+    for _, cells in rows:
+        label = parse_number(cells[first]) if len(cells) > max(first, second) else None
+        if label is not None and label % 1 == 0 and cells[second]:
+            yield int(label), unescaped(cells[second])
+
+
 def read_dataset_names(path: Path) -> dict[int, str]:
     """Read a dataset's own table, if it has one. Names that cannot be read are never ignored."""
     names = read_name_map(path) if path.is_file() else {}
@@ -109,6 +126,13 @@ def read_dataset_names(path: Path) -> dict[int, str]:
             "file if it does not name this dataset's labels."
         )
     return names
+
+
+def read_source_names(folder: Path, source: Path) -> dict[int, str]:
+    """Read the table beside a source, unless it belongs to parts that were converted into there."""
+    written = read_dataset_manifest(folder).get("files", [])
+    is_its_own = source.name in written or NAME_MAP not in written
+    return read_dataset_names(folder / NAME_MAP) if is_its_own else {}
 
 
 def write_skipped(path: Path, skipped: Iterable[Skipped]) -> None:

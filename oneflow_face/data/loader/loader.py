@@ -74,7 +74,11 @@ class Loader(Iterator[Batch]):
         self._shard = shard
         self._own = slice(rank * settings.rank_batch, (rank + 1) * settings.rank_batch)
         self._order = SampleOrder(
-            len(training_data), settings.seed, settings.shuffle, settings.shuffle_run
+            len(training_data),
+            settings.seed,
+            shuffle=settings.shuffle,
+            run=settings.shuffle_run,
+            draw=training_data.draw,
         )
         self._augmentation = Augmentation(settings, settings.seed, mirror=settings.mirror)
         self._threads = ThreadPoolExecutor(decode_threads(settings), "decode")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oneflow_face.seeds import Purpose, key, mix
+from oneflow_face.data.loader.draw import WeightedDraw
+from oneflow_face.seeds import Purpose, key, mix, uniform
 
 _ROUNDS = 6
 WINDOW_RUNS = 256
@@ -40,6 +41,8 @@ class SampleOrder:
     shuffle: bool = True
     run: int = 1
     """How many neighbouring images are used at about the same time, so one read serves them."""
+    draw: WeightedDraw | None = None
+    """If this is None, an epoch has each image once."""
 
     def images(self, start: int, stop: int) -> np.ndarray:
         """Return the image numbers at positions [start, stop)."""
@@ -48,6 +51,9 @@ class SampleOrder:
             for epoch in range(start // self.count, (stop - 1) // self.count + 1):
                 chosen = epochs == epoch
                 places[chosen] = self._shuffled(places[chosen], epoch)
+        if self.draw:
+            offsets = uniform(self.seed, Purpose.DRAW, epochs, 1)[:, 0]
+            return self.draw.images_at((places + offsets) / self.count)
         return places
 
     def _shuffled(self, places: np.ndarray, epoch: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.images.decode import ImageError, decode_into
+from oneflow_face.data.loader.draw import WeightedDraw
 from oneflow_face.seeds import Purpose, bits, generator
 
 _BYTES_AT_ONCE = 8 << 20
@@ -15,6 +16,7 @@ _BYTES_AT_ONCE = 8 << 20
 class TrainingData(Protocol):
     fingerprint: str
     num_classes: int
+    draw: WeightedDraw | None
 
     def __len__(self) -> int: ...
 
@@ -31,10 +33,14 @@ class TrainingData(Protocol):
 
 class StoredImages:
     def __init__(
-        self, dataset: OFRecordImages, num_classes: int, class_ids: np.ndarray | None = None
+        self,
+        dataset: OFRecordImages,
+        num_classes: int,
+        class_ids: np.ndarray | None = None,
+        draw: WeightedDraw | None = None,
     ) -> None:
         """`class_ids` maps each label to its class id. None means that the two are equal."""
-        self.dataset, self._class_ids = dataset, class_ids
+        self.dataset, self._class_ids, self.draw = dataset, class_ids, draw
         self.fingerprint = dataset.fingerprint
         self.num_classes = num_classes
 
@@ -72,6 +78,7 @@ class SyntheticImages:
     """Random pixels with labels spread over every class. Nothing is read or decoded."""
 
     _DISTINCT = 251
+    draw: WeightedDraw | None = None
 
     def __init__(self, count: int, num_classes: int, image_size: int, seed: int) -> None:
         self.fingerprint = f"synthetic-{count}-{num_classes}"

@@ -37,7 +37,7 @@ _HONOURED = """
     num_epoch total_steps warmup_epoch lr_schedule lr_power decay_epoch lr_steps scales
 """
 _NEED_A_REFUSED_KEY = """
-    adaface_m adaface_h adam_beta2 adam_eps muon_lr
+    adaface_m adaface_h adam_beta2 adam_eps muon_lr muon_weight_decay
     profile_stop profile_unit teacher_weight teacher_bgr
 """
 ALLOWED = {key for section in SHARED_SECTIONS for key in section.model_fields}.union(

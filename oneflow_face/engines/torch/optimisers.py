@@ -121,7 +121,8 @@ class RowWise(Optimiser):
 
 
 def optimiser_for(settings: OptimiserSettings) -> Optimiser:
-    if settings.optimizer == "adamw":
+    """Under Muon, return the rule for all but the backbone's matrices."""
+    if settings.optimizer != "sgd":
         return AdamW(
             beta1=settings.momentum,
             beta2=settings.adam_beta2,

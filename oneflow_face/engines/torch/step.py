@@ -8,7 +8,7 @@
 
 With `gradient_acc`, 1 to 3 repeat, and only the last pass all-reduces. That, or a teacher, adds an
 all-gather of the images' total weight. A teacher's loss is all-gathered too, and `sync_bn` adds
-collectives in every BatchNorm.
+collectives in every BatchNorm. Muon adds an all-reduce of the matrices' updates before 5.
 
 Nothing here reads a value back from the device, and all that changes between steps comes in through
 `Inputs`. The step can therefore be recorded once and replayed as CUDA graphs.
@@ -29,6 +29,7 @@ from oneflow_face.engines.tiling import tiling_for
 from oneflow_face.engines.torch.backbone.backbone import Backbone
 from oneflow_face.engines.torch.backbone.buckets import Buckets
 from oneflow_face.engines.torch.backbone.flat import FlatParameters
+from oneflow_face.engines.torch.backbone.muon import MuonParameters, hidden_matrices
 from oneflow_face.engines.torch.backbone.statistics import Statistics
 from oneflow_face.engines.torch.backbone.sync_bn import synchronise
 from oneflow_face.engines.torch.collectives import Collectives
@@ -102,7 +103,11 @@ class Step:
         parameters = dict(module.named_parameters())
         if self.distillation:
             parameters |= self.distillation.parameters
-        self.flat = FlatParameters(parameters, optimiser_for(settings), settings.clip_grad_norm)
+        self.flat = (
+            MuonParameters(parameters, hidden_matrices(module), settings, hardware, collectives)
+            if settings.optimizer == "muon"
+            else FlatParameters(parameters, optimiser_for(settings), settings.clip_grad_norm)
+        )
         self.buckets = Buckets(
             self.flat,
             collectives,
@@ -169,6 +174,7 @@ class Step:
                 losses=losses,
                 norm=norm,
                 lr=None if frozen else inputs.lr,
+                shared=None if frozen else self.flat.shared_updates(norm, self.scaler.scale),
                 kept_statistics=old_statistics,
                 new_statistics=new_statistics,
             )
@@ -247,6 +253,7 @@ class Step:
         losses: list[Tensor],
         norm: Tensor,
         lr: Tensor | None,
+        shared: Tensor | None,
         kept_statistics: list[Tensor],
         new_statistics: list[Tensor],
     ) -> Tensor:
@@ -255,6 +262,6 @@ class Step:
         for old, new in zip(kept_statistics, new_statistics, strict=True):
             old.copy_(torch.where(finite, new, old))
         if lr is not None:
-            self.flat.step(lr, norm, self.scaler.scale, finite)
+            self.flat.step(lr, norm, self.scaler.scale, finite, shared)
         self.scaler.record(losses, finite)
         return finite

@@ -15,6 +15,7 @@ from oneflow_face.data.datasets.options import pointing_to_convert
 from oneflow_face.data.datasets.stage import stage
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.data.formats.dataset_folder import read_dataset_manifest
+from oneflow_face.data.loader.draw import open_draw
 from oneflow_face.data.loader.training_data import StoredImages, SyntheticImages, TrainingData
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.group import Group, require_same
@@ -69,6 +70,8 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
         sets = open_validation(settings, folder, settings.image_size, label_limit)
     facts = {"the dataset's fingerprint": training_data.fingerprint, "its size": len(training_data)}
     facts |= {f"the size of {each.name}": each.image_count for each in sets}
+    if training_data.draw:
+        facts["the checksum of the people's weights in the draw"] = training_data.draw.checksum
     require_same(context.group, facts, "Copy the same data to every node.")
     names_file = dataset.names_file if dataset and not growth else None
     top_1_sets = [each.images for each in sets if isinstance(each, LabelledSet)]
@@ -169,9 +172,10 @@ def open_training_data(
         dataset.check_labels(num_classes)
         _check_classes(settings, dataset)
     _compare_counts(settings, dataset)
+    draw = open_draw(settings, dataset)
     if settings.stage_dir:
         dataset = stage(dataset, settings.stage_dir)
-    return StoredImages(dataset, num_classes, growth.ids if growth else None)
+    return StoredImages(dataset, num_classes, growth.ids if growth else None, draw)
 
 
 def _compare_counts(settings: DataSettings, dataset: OFRecordImages) -> None:

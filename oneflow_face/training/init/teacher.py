@@ -168,5 +168,5 @@ def teacher_bytes(teacher: Teacher, settings: Settings, value_bytes: int) -> int
         parameters = sum(array.size for array in teacher.model[1].values())
         widest = traced.widest if (traced := footprint(teacher.model[0])) else 0
     activations = _LIVE_ACTIVATIONS * widest * value_bytes + 2 * 4 * 3 * teacher.image_size**2
-    projection = projection_values(teacher, settings) * (4 if settings.optimizer == "adamw" else 3)
+    projection = projection_values(teacher, settings) * (3 if settings.optimizer == "sgd" else 4)
     return 4 * (parameters + projection) + settings.batch_size * activations

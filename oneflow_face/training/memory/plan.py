@@ -5,6 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from oneflow_face.config.settings import Settings
+from oneflow_face.data.loader import draw
 from oneflow_face.data.loader.loader import batches_ahead
 from oneflow_face.distributed.shard import Shard, shard_of
 from oneflow_face.engines.backend import Footprint
@@ -28,6 +29,7 @@ _MOST_CLASSES = 2**31 - 1
 _INDEX_BYTES = 16  # For each image.
 _ROW_NUMBER_BYTES = 8
 _BACKWARD_COPIES = 3  # Of the widest activation.
+_MUON_COPIES = 3  # Of the weights: the momentum, the updates and the matrices in the iteration.
 _GATHERED_COPIES = 10  # Of the global batch's embeddings.
 _NCCL_BYTES = 1536 << 20
 _GPU_MARGIN = 0.03  # For what the driver keeps, and for gaps between the allocator's blocks.
@@ -108,6 +110,8 @@ class MemoryPlan:
             batches += 2 * QUEUED_UPLOADS
         index = 0 if settings.use_synthetic_data else self.images * _INDEX_BYTES
         data = batches * self._batch() + index // settings.device_num_per_node
+        if settings.weights_the_draw:
+            data += self.images * draw.BYTES_PER_IMAGE + self.num_classes * draw.BYTES_PER_CLASS
         return {"batches and index": data, CHECKPOINT: self._checkpoint()}
 
     def sent(self) -> Parts:
@@ -121,6 +125,9 @@ class MemoryPlan:
         if self.backbone:
             wire = self._trained() * (2 if settings.allreduce_precision == "bf16" else 4)
             parts["backbone's gradient"] = 2 * others * wire // settings.world_size
+            if settings.optimizer == "muon":
+                wire = self._trained() * self._muon_value_bytes()
+                parts["Muon's updates"] = 2 * others * wire // settings.world_size
         return parts
 
     def head_traffic(self) -> int:
@@ -196,8 +203,14 @@ class MemoryPlan:
         per_image = (saved + _BACKWARD_COPIES * backbone.widest) * self.value_bytes
         half_weights = 2 * backbone.parameters if self.value_bytes == 2 else 0
         update = self._overhead("optimiser").weight_copies * 4 * backbone.parameters
+        if settings.optimizer == "muon":
+            update += _MUON_COPIES * self._muon_value_bytes() * backbone.parameters
         scratch = 4 * backbone.winograd_scratch if self._takes_winograd_path() else 0
         return settings.batch_size * per_image + half_weights + update + scratch
+
+    def _muon_value_bytes(self) -> int:
+        in_bf16 = self.device == "cuda" and self.value_bytes == 2
+        return 2 if in_bf16 and self.settings.precision != "fp16" else 4
 
     def _takes_winograd_path(self) -> bool:
         return self.device == "cpu" and self.value_bytes == 4

@@ -1,13 +1,18 @@
 """What the log says about a job before its first step."""
 
 import logging
+from collections.abc import Iterator
 
 from oneflow_face.config.losses import loss_named
-from oneflow_face.config.settings import HeadSettings, OptimiserSettings, Settings
+from oneflow_face.config.settings import DataSettings, HeadSettings, OptimiserSettings, Settings
 from oneflow_face.data.datasets.images import count_labels
+from oneflow_face.data.datasets.origins import read_origins
+from oneflow_face.data.formats.dataset_folder import read_dataset_manifest
+from oneflow_face.data.loader.draw import source_shares
 from oneflow_face.data.loader.training_data import StoredImages, TrainingData
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Teacher
+from oneflow_face.errors import UserError
 from oneflow_face.training.init.inputs import Inputs
 from oneflow_face.training.schedule import Schedule
 
@@ -22,13 +27,14 @@ def log_job(
     steps = schedule.total_steps
     for line in (
         f"Data: {len(training_data):,} images of {_classes(training_data)} ({source}).",
+        *_draw(settings, inputs),
         f"Model: {settings.network}, width {settings.embedding_size}, {_loss(settings)}.",
         f"Head: {_head(settings, shard, settings.global_batch)}{_head_rate(settings, schedule)}.",
         *([f"Teacher: {_teacher(settings, teacher)}."] if teacher else []),
         f"Engine: {engine}, on {settings.world_size} rank(s).",
         f"Run: {steps:,} steps, {schedule.epoch(steps):.4g} epochs, global batch "
-        f"{settings.global_batch}, peak learning rate {schedule.peak_lr:g} "
-        f"({settings.optimizer}), in {settings.output}.",
+        f"{settings.global_batch}, peak learning rate {_rate(settings, schedule)}, "
+        f"in {settings.output}.",
     ):
         log.info("%s", line)
 
@@ -38,6 +44,24 @@ def _classes(training_data: TrainingData) -> str:
     if isinstance(training_data, StoredImages):
         used = len(count_labels(training_data.dataset.labels)[0])
     return f"{used:,} classes" + (f", in a head of {rows:,}" if rows > used else "")
+
+
+def _draw(settings: DataSettings, inputs: Inputs) -> Iterator[str]:
+    """Describe an uneven draw, and the sources of a merged dataset."""
+    dataset, draw = inputs.dataset, inputs.training_data.draw
+    if draw and settings.class_balance:
+        yield f"Draw: a person of n images has the weight n^{1 - settings.class_balance:g}."
+    if not dataset or len(read_dataset_manifest(dataset.root).get("sources", ())) < 2:
+        return
+    try:
+        origins = read_origins(dataset)
+    except UserError:  # The user's own classes.csv need not name the sources.
+        return
+    for source, *shares in zip(
+        origins.sources, *source_shares(dataset, origins, draw), strict=True
+    ):
+        images, drawn = (f"{100 * share:.3g}%" for share in shares)
+        yield f"Source: {source} has {images} of the images, and {drawn} of the draw."
 
 
 def _loss(settings: HeadSettings) -> str:
@@ -56,11 +80,19 @@ def _teacher(settings: Settings, teacher: Teacher) -> str:
     return text
 
 
+def _rate(settings: OptimiserSettings, schedule: Schedule) -> str:
+    if settings.optimizer != "muon":
+        return f"{schedule.peak_lr:g} ({settings.optimizer})"
+    muon_lr = settings.muon_lr * schedule.peak_lr / settings.lr
+    return f"{muon_lr:g} (muon) and {schedule.peak_lr:g} (adamw)"
+
+
 def _head_rate(settings: OptimiserSettings, schedule: Schedule) -> str:
     """Describe the head's optimiser and rate, unless they are the backbone's."""
     if settings.head_optimizer == "same" and not settings.head_lr:
         return ""
-    rule = settings.optimizer if settings.head_optimizer == "same" else settings.head_optimizer
+    same = "adamw" if settings.optimizer == "muon" else settings.optimizer
+    rule = same if settings.head_optimizer == "same" else settings.head_optimizer
     return f"; peak learning rate {schedule.peak_head_lr:g} ({rule})"
 
 

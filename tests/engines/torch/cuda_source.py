@@ -161,8 +161,8 @@ def block(network):
     (out[0] if isinstance(out, tuple) else out).sum().backward()
 
 
-def optimiser():
-    settings = Settings(optimizer="adamw", clip_grad_norm=5)
+def optimiser(rule):
+    settings = Settings(optimizer=rule, clip_grad_norm=5)
     hardware = Hardware(torch.device("cpu"), torch.float16, graph=True)
     step = Step(settings, ModelSpec(network="y1"), Shard(0, 9), hardware, Collectives(), Phases())
     one, now = torch.ones(()), step.statistics.copy()
@@ -172,6 +172,7 @@ def optimiser():
         losses=[one],
         norm=norm,
         lr=one.clone(),
+        shared=step.flat.shared_updates(norm, one),
         kept_statistics=step.statistics.keep(),
         new_statistics=now,
     )

@@ -38,6 +38,7 @@ def compare(settings, context, arguments):
 def _against_one_rank(collectives, device, **recipe):
     """How far three steps' velocities and weights are from those of one eager rank."""
     plain = {"freeze_bn": not recipe.get("sync_bn"), "image_size": 32}
+    plain["optimizer"] = recipe.get("optimizer", "sgd")
     rates = Rates(1e-6, 1e-3)
     one = Rig(**plain).settle_statistics().train(3, rates).state()
     rig = Rig(collectives, device, **plain | recipe).settle_statistics().train(3, rates)

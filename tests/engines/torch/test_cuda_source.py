@@ -91,8 +91,9 @@ def test_a_small_head_compiles():
     assert_tuning_copies_nothing(generate("head", 64, loss="cosface")["kernels"])
 
 
-def test_the_backbones_update_compiles():
-    assert_tuning_copies_nothing(generate("optimiser")["kernels"])
+@pytest.mark.parametrize("rule", ["adamw", "muon"])
+def test_the_backbones_update_compiles(rule):
+    assert_tuning_copies_nothing(generate("optimiser", rule)["kernels"])
 
 
 @pytest.mark.parametrize("network", ["r50", "mbf", "vit_t", "inception_v3"])

@@ -58,10 +58,11 @@ def test_accumulated_passes_equal_the_larger_batch(recipe):
     assert gap(four.state(), one.state(), "centres") < 1e-5
 
 
-def test_updating_in_chunks_changes_no_bit(monkeypatch):
-    whole = Rig(optimizer="adamw").train()
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_updating_in_chunks_changes_no_bit(monkeypatch, optimizer):
+    whole = Rig(optimizer=optimizer).train()
     monkeypatch.setattr("oneflow_face.engines.torch.backbone.flat._EAGER_CHUNK", 1 << 16)
-    assert not differing(Rig(optimizer="adamw").train().state(), whole.state())
+    assert not differing(Rig(optimizer=optimizer).train().state(), whole.state())
 
 
 def test_activation_checkpointing_changes_no_bit():
@@ -69,7 +70,7 @@ def test_activation_checkpointing_changes_no_bit():
     assert not differing(plain.state(), saving.state())
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
 @pytest.mark.parametrize("bad_step", [0, 1])
 def test_a_step_that_is_not_finite_changes_nothing(monkeypatch, bad_step, optimizer):
     rig, clean = Rig(optimizer=optimizer), Rig(optimizer=optimizer)
@@ -111,10 +112,11 @@ def test_a_frozen_backbone_keeps_its_embeddings_while_the_head_learns():
     assert differing(rig.state(), start) == {"centres", "velocity"}
 
 
-def test_a_step_reads_nothing_back_and_mixes_no_devices():
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_reads_nothing_back_and_mixes_no_devices(optimizer):
     """The meta device has no values, so any read fails, as does any tensor left on the CPU."""
     recipe = {"sample_rate": 0.5, "clip_grad_norm": 5, "loss": "adaface", "sub_centres": 2}
-    rig = Rig(on="meta", gradient_acc=2, optimizer="adamw", **recipe).train(2)
+    rig = Rig(on="meta", gradient_acc=2, optimizer=optimizer, **recipe).train(2)
     with pytest.raises((NotImplementedError, RuntimeError), match="meta"):
         rig.engine.read_stats()
 

@@ -18,6 +18,7 @@ LAYOUTS = {
     "replicated": {"model_parallel": False},
     "accumulated": {"gradient_acc": 2},
     "synchronised BatchNorm": {"sync_bn": True},
+    "Muon": {"optimizer": "muon"},
 }
 COMPILED = {name: LAYOUTS[name] | {"graph": True} for name in ("split", "replicated")}
 

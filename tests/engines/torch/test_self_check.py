@@ -180,8 +180,9 @@ def test_a_fault_on_one_rank_sends_every_rank_the_same_way(gpu, monkeypatch):
     [
         {"sample_rate": 0.5, "loss": "adaface", "optimizer": "adamw", "head_storage": "bf16"},
         {"gradient_acc": 2, "sub_centres": 2, "clip_grad_norm": 1, "loss": "arcface"},
+        {"optimizer": "muon", "network": "slim", "net_blocks": None},
     ],
-    ids=["sampled", "full"],
+    ids=["sampled", "full", "muon"],
 )
 def test_replayed_steps_give_the_plain_steps_bits(gpu, warnings, caplog, recipe):
     plain, replayed = (Rig(**recipe, graph=on, cuda_graphs=on) for on in (False, True))

@@ -42,6 +42,7 @@ def plan_of(classes, *words):
         ["optimizer=adamw", "sub_centres=3"],
         ["head_optimizer=rowwise", "head_storage=bf16", "sub_centres=2"],
         ["head_optimizer=plain", "optimizer=adamw"],
+        ["head_optimizer=same", "optimizer=muon"],
     ],
 )
 def test_the_heads_part_is_what_a_real_head_allocates(words):

@@ -22,9 +22,10 @@ class Slot:
     start: int
     stop: int
 
-    def view(self, flat: Tensor) -> Tensor:
+    def view(self, flat: Tensor, start: int | None = None) -> Tensor:
         """Return this parameter's part of a flat tensor, with its shape and memory layout."""
-        return flat.as_strided(self.parameter.shape, self.parameter.stride(), self.start)
+        start = self.start if start is None else start
+        return flat.as_strided(self.parameter.shape, self.parameter.stride(), start)
 
 
 class FlatParameters:
@@ -57,15 +58,19 @@ class FlatParameters:
         return named
 
     def gradient_norm(self, loss_scale: Tensor) -> Tensor:
-        sums = [(chunk / loss_scale).square().sum() for chunk in _chunks(self.gradient)]
+        sums = [(chunk / loss_scale).square().sum() for chunk in chunks(self.gradient)]
         return torch.stack(sums).sum().sqrt()
 
-    def step(self, lr: Tensor, norm: Tensor, loss_scale: Tensor, finite: Tensor) -> None:
+    def shared_updates(self, norm: Tensor, loss_scale: Tensor) -> Tensor | None:
+        """Compute what `step` needs and the ranks work out together. Only Muon has any."""
+        return None
+
+    def step(
+        self, lr: Tensor, norm: Tensor, loss_scale: Tensor, finite: Tensor, shared: Tensor | None
+    ) -> None:
         """Unscale, clip, update if the step is finite, and clear the gradient."""
-        factor = 1 / loss_scale
-        if self._clip is not None:
-            factor = factor * (self._clip / (norm + 1e-6)).clamp_max(1)
-        weights, gradients = _chunks(self.weights), _chunks(self.gradient)
+        factor = self._gradient_factor(norm, loss_scale)
+        weights, gradients = chunks(self.weights), chunks(self.gradient)
         for old, gradient, state in zip(weights, gradients, self._states(), strict=True):
             new, new_state = self._optimiser.update(old, state, gradient * factor, lr)
             old.copy_(torch.where(finite, new, old))
@@ -73,11 +78,17 @@ class FlatParameters:
                 stored.copy_(torch.where(finite, new_state[kind], stored))
             gradient.zero_()
 
+    def _gradient_factor(self, norm: Tensor, loss_scale: Tensor) -> Tensor:
+        factor = 1 / loss_scale
+        if self._clip is not None:
+            factor = factor * (self._clip / (norm + 1e-6)).clamp_max(1)
+        return factor
+
     def _states(self) -> list[State]:
         """Split the state into chunks. Only the last chunk advances the count of updates."""
-        count = len(_chunks(self.weights))
+        count = len(chunks(self.weights))
         pieces = {
-            kind: _chunks(flat)
+            kind: chunks(flat)
             if flat.shape == self.weights.shape
             else [*(flat.clone() for _ in range(count - 1)), flat]
             for kind, flat in self.state.items()
@@ -85,6 +96,6 @@ class FlatParameters:
         return [{kind: each[index] for kind, each in pieces.items()} for index in range(count)]
 
 
-def _chunks(flat: Tensor) -> Sequence[Tensor]:
+def chunks(flat: Tensor) -> Sequence[Tensor]:
     whole = torch.compiler.is_compiling() or flat.is_cuda
     return [flat] if whole else flat.split(_EAGER_CHUNK)
