@@ -57,6 +57,7 @@ class Network:
     """`net_blocks` may replace `blocks`."""
     bn_eps: float = 1e-5
     embedding_bn_eps: float = 1e-5
+    activation: str = "prelu"
     kaiming: bool = False
     """Start from Kaiming's normal weights, and not from the family's `std`."""
     drop_path: float = 0.0
@@ -155,7 +156,7 @@ NETWORKS = {
     ),
     "mbf": Network(MOBILEFACENET, (1, 4, 6, 2), "GDC", width=128, kaiming=True),
     "mbf_large": Network(MOBILEFACENET, (2, 8, 12, 4), "GDC", width=256, kaiming=True),
-    "slim": Network(SLIM, (0, 1, 2), width=32, kaiming=True),
+    "slim": Network(SLIM, (0, 1, 2), width=32, activation="relu", kaiming=True),
     "vit_t": replace(_VIT, width=256, blocks=(12,), drop_path=0.1, masked=True),
     "vit_t_dp005_mask0": replace(_VIT, width=256, blocks=(12,), drop_path=0.05),
     "vit_s": replace(_VIT, width=512, blocks=(12,), drop_path=0.1, masked=True),

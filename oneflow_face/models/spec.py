@@ -30,14 +30,14 @@ class ModelSpec:
     embedding_bn_eps: float = 0.0
     input_std: float = 127.5
     """The module takes `(x - 127.5) / input_std`, for RGB values x from 0 to 255."""
-    activation: str = "prelu"
+    activation: str = ""
     input_mean: float = INPUT_MEAN
     """The pixel value that a ResNet's first convolution sees as zero, and so pads with."""
 
     def __post_init__(self) -> None:
         network = network_named(self.network)
         object.__setattr__(self, "net_blocks", tuple(self.net_blocks or network.blocks))
-        for name in ("fc_type", "bn_eps", "embedding_bn_eps"):
+        for name in ("fc_type", "bn_eps", "embedding_bn_eps", "activation"):
             object.__setattr__(self, name, getattr(self, name) or getattr(network, name))
         self._check_blocks(network)
         self._check_layers(network)
