@@ -21,7 +21,7 @@ RUN pip install "$(grep '^torch==' constraints.txt)+${CUDA}" \
     --extra-index-url "https://download.pytorch.org/whl/${CUDA}"
 
 COPY . .
-RUN pip install --constraint constraints.txt ".[onnx,hub,heic,tensorboard]"
+RUN pip install --constraint constraints.txt ".[onnx,hub,heic,parquet,tensorboard]"
 
 WORKDIR /job
 CMD ["oneflow-face", "--help"]

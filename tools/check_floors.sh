@@ -28,7 +28,7 @@ import sys, tomli
 with open("pyproject.toml", "rb") as file:
     project = tomli.load(file)["project"]
 extras = project["optional-dependencies"]
-users = [line for name in ("onnx", "hub", "heic", "tensorboard", "sacred") for line in extras[name]]
+users = [line for name in extras if name not in ("oneflow", "dev") for line in extras[name]]
 for line in project["dependencies"] + users:
     if ">=" not in line and "<" not in line:
         sys.exit(f"error: give {line} a lower bound in pyproject.toml.")

@@ -19,7 +19,7 @@ _OPTIONS: dict[str, Any] = {
     ],
     "label_column": Annotated[
         str | None,
-        Option(help="A list's column of labels: its heading, its number from 1, or `folder`."),
+        Option(help="The labels' heading, column number from 1, WebDataset suffix, or `folder`."),
     ],
     "landmarks": Annotated[
         str | None, Option(help="Align faces by this list of path, x1 y1 ... x5 y5.")

@@ -14,6 +14,7 @@ from oneflow_face.config.losses import loss_named
 from oneflow_face.config.settings import LaunchSettings, ValidationSettings
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import Source, check_options, find_source
+from oneflow_face.data.formats.containers.series import is_container
 from oneflow_face.data.formats.dataset_folder import NAME_MAP
 from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.distributed.context import RankContext
@@ -426,7 +427,7 @@ def _run_of(model: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def _above_training_data(path: Path) -> Path:
-    if path.suffix.lower() == ".rec":
+    if path.suffix.lower() == ".rec" or is_container(path.name):
         return path.parent
     while path.name == "train":
         path = path.parent

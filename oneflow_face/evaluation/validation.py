@@ -6,6 +6,7 @@ from pathlib import Path
 
 from oneflow_face.config.settings import ValidationSettings
 from oneflow_face.data.datasets.options import pointing_to_convert
+from oneflow_face.data.formats.containers.series import is_present
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score, SetOptions
 from oneflow_face.evaluation.protocols.registry import protocol_of
@@ -46,14 +47,16 @@ def find_sets(settings: ValidationSettings, default_folder: Path | None) -> dict
 
 def set_in(folder: Path, name: str) -> Path | None:
     """Return the set of this name in a folder, if there is one."""
-    return next((path for path in (folder / f"{name}.bin", folder / name) if path.exists()), None)
+    return next(
+        (path for path in (folder / f"{name}.bin", folder / name) if is_present(path)), None
+    )
 
 
 def _find(target: str, folder: Path | None) -> Path:
     given = Path(target).expanduser()
     in_folder = None if folder is None or given.is_absolute() else set_in(folder, target)
     for path in [in_folder, given, Path(f"{target}.bin").expanduser()]:
-        if target and path and path.exists():
+        if target and path and is_present(path):
             return path.resolve() if path.name in ("", "..") else path.absolute()
     if folder is None:
         raise UserError(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from oneflow_face.data.datasets.files import LooseImages
+from oneflow_face.data.datasets.files import ImageFiles, LooseImages
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
 from oneflow_face.data.datasets.open import Source
 from oneflow_face.prepare.convert.convert import convert
@@ -27,12 +27,12 @@ _STAMP = "source.json"
 def as_parts(source: Source, image_size: int = DEFAULT_IMAGE_SIZE) -> OFRecordImages:
     """Open a source as OFRecord parts, converting it unless a current copy exists.
 
-    One process converts while the others wait. Only loose images are resized to `image_size`.
+    One process converts while the others wait. Packed records are not resized to `image_size`.
     """
     if source.reader is OFRecordImages:
         return OFRecordImages(source.path, source.options)
     path = Path(os.path.abspath(source.path))  # noqa: PTH100 - a link's copy lies beside the link.
-    size = image_size if issubclass(source.reader, LooseImages) else None
+    size = image_size if issubclass(source.reader, ImageFiles) else None
     places = [path.with_name(f"{path.name}.parts"), cache_path("datasets", path.resolve())]
     places = [place.with_name(f"{place.name}-{size}") if size else place for place in places]
     for place in places:
@@ -54,7 +54,7 @@ def _originals(source: Source) -> list[Path] | None:
     """
     if issubclass(source.reader, LooseImages):
         return None
-    return [source.path, *source.sidecars, *filter(Path.is_file, source.folder.glob("*.bin"))]
+    return list(filter(Path.is_file, [source.path, *source.sidecars, *source.folder.glob("*.bin")]))
 
 
 def _current_copy(places: list[Path], stamp: str) -> Path | None:
@@ -67,7 +67,9 @@ def _current_copy(places: list[Path], stamp: str) -> Path | None:
 
 def _make_copy(source: Source, places: list[Path], stamp: str, image_size: int | None) -> Path:
     beside, cached = places
-    copy = beside if _has_room(beside, source.path.stat().st_size) else cached
+    size = sum(file.stat().st_size for file in (source.path, *source.sidecars) if file.is_file())
+    # Images that are checked pass through a scratch file.
+    copy = beside if _has_room(beside, 2 * size if image_size else size) else cached
     log.info("Converting %s, once.", source.path)
     create_folder(copy, like=_originals(source))
     try:

@@ -15,6 +15,7 @@ from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, deal_folds, draw_pairs, is_balanced
 from oneflow_face.data.datasets.pairs import ListedImages, find_listed, first_mentions
 from oneflow_face.data.datasets.whole_photos import check_cropped
+from oneflow_face.data.formats.containers.series import is_present
 from oneflow_face.data.formats.image_folder import Skipped
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set, write_bin, write_records
 from oneflow_face.data.formats.source_paths import is_paths_file, paths_file, write_paths
@@ -69,7 +70,7 @@ def make_pairs(
     shows no face.
     """
     source = source.expanduser()
-    if not source.exists():
+    if not is_present(source):
         raise UserError(f"{source} does not exist. Give a folder of people, a list or a .bin.")
     inputs = [source, reading.root, reading.landmarks, detector]
     destination = _check_destination(destination, inputs, overwrite)

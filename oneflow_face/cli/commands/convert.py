@@ -14,7 +14,8 @@ from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 @reads_sources()
 def command(
     sources: Annotated[
-        list[Path], Argument(help="RecordIO, OFRecord, a folder per person, or a list of images.")
+        list[Path],
+        Argument(help="WebDataset, Parquet, zip, tar, RecordIO, OFRecord, folders or a list."),
     ],
     dest: Annotated[Path, Argument(help="The folder to write.")],
     to: Annotated[
@@ -28,7 +29,7 @@ def command(
     seed: Annotated[int, Option(min=0, max=2**63, help="For the shuffle and the split.")] = 0,
     image_size: Annotated[
         int | None,
-        Option(min=16, max=1024, help="Unset, loose files become 112 and packed ones stay."),
+        Option(min=16, max=1024, help="Unset, it is 112, but .rec and parts stay as they are."),
     ] = None,
     detector: DetectorOption = None,
     fixes: Annotated[

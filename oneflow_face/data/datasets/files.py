@@ -21,47 +21,35 @@ from oneflow_face.data.formats.image_folder import (
     is_image_name,
     natural_order,
     scan_folder,
+    unread_picture,
 )
 from oneflow_face.data.formats.lists.landmarks import check_faces, landmark_key, read_landmarks
 from oneflow_face.data.formats.lists.table import find_file
 from oneflow_face.data.formats.source_paths import paths_file
+from oneflow_face.data.formats.unread import check_not_unread
 from oneflow_face.data.images.file import ImageError, read_image_file
 from oneflow_face.errors import UserError
 
-_OTHER_PICTURES = re.compile(
-    r"\.(gif|jp2|j2k|jxl|jxr|psd|tga|pbm|pnm|pcx|exr|hif|mpo|dcm"
-    r"|dng|raw|cr2|cr3|nef|arw|orf|raf|rw2)"
-)
 _PROBES = 200
 _SHARD = re.compile(r".*shard[-_ ]?[0-9]+", re.IGNORECASE)
 _NUMBERED_SHARD = re.compile(r"(.+[-_])?0[0-9]{3,5}")
 _SAMPLE_KEY = re.compile(r".*[0-9]{6}")
 
 
-class LooseImages(Reader):
-    """Images that each have a file of their own, at a path relative to `folder`."""
+class ImageFiles(Reader):
+    """Image files as people keep them. They may be broken or of any size, and may need aligning."""
 
-    folder: Path
-    paths: PathList
     has_paths = True
     _not_faces: frozenset[int] = frozenset()
     """The rows whose landmarks do not form a face. They count as unreadable."""
 
-    def file(self, row: int) -> Path:
-        relative = self.paths[row]
-        found = None if relative.isascii() else find_file(self.folder, relative)
-        return found or self.folder / relative
+    def read_file(self, row: int) -> bytes:
+        raise NotImplementedError
 
     def image(self, row: int) -> bytes:
         if row in self._not_faces:
             raise ImageError("its landmarks do not form a face")
-        return read_image_file(self.file(row))
-
-    def source_path(self, row: int) -> str:
-        return self.paths[row]
-
-    def locate(self, row: int) -> str:
-        return str(self.folder / self.paths[row])
+        return self.read_file(row)
 
     def add_landmarks(self, path: Path) -> None:
         """Take the landmarks that a separate file gives for these images."""
@@ -96,6 +84,27 @@ class LooseImages(Reader):
         self.landmarks = landmarks
 
 
+class LooseImages(ImageFiles):
+    """Images that each have a file of their own, at a path relative to `folder`."""
+
+    folder: Path
+    paths: PathList
+
+    def file(self, row: int) -> Path:
+        relative = self.paths[row]
+        found = None if relative.isascii() else find_file(self.folder, relative)
+        return found or self.folder / relative
+
+    def read_file(self, row: int) -> bytes:
+        return read_image_file(self.file(row))
+
+    def source_path(self, row: int) -> str:
+        return self.paths[row]
+
+    def locate(self, row: int) -> str:
+        return str(self.folder / self.paths[row])
+
+
 class FolderImages(LooseImages):
     kind = "folders"
     numbered = False
@@ -112,21 +121,21 @@ class FolderImages(LooseImages):
         depth = options.person_depth or 1
         scan = scan_folder(path, depth)
         if not scan.people:
+            check_not_unread(path, (each.where for each in scan.skipped))
             raise UserError(
                 f"{path} has no folders with images in them"
                 f"{f' at --person-depth {depth}' if depth > 1 else ''}. Put each person's images "
-                "in a folder of their own, or give a list of paths and labels. It has no parts "
-                "either; if theirs is not `part-`, give their prefix (--source-prefix, or "
-                "part_name_prefix in a config)."
+                "in a folder of their own, or give a list of paths and labels. It has no shards "
+                "or parts either: give the folder that holds them and, if the parts' prefix is "
+                "not `part-`, that prefix (--source-prefix, or part_name_prefix in a config)."
             )
         self.path, self.folder, self.paths = path, path, scan.paths
-        sample = [self.paths[row] for row in sample_rows(len(self.paths), _PROBES)]
-        if options.person_depth is None:
-            _check_not_shards(path, sample)
-        check_depth(sample, path, options)
-        _check_complete(path, scan, options)
-        people, self.names = number_people(scan.people, path, options)
-        self.labels = np.repeat(people, scan.counts)
+        self.labels, self.names = label_scan(
+            scan,
+            path,
+            options,
+            lambda file: os.path.exists(path / file),  # noqa: PTH110
+        )
         taken = {str(file) for each in self.pair_sets for file in (each, paths_file(each))}
         self.skipped = [each for each in scan.skipped if Path(each.where).as_posix() not in taken]
 
@@ -150,13 +159,14 @@ class UnlabelledImages(LooseImages):
         self.path, self.paths = path, PathList()
         self.folder = self.root
         skipped = []
-        for file in _walk(path, ()) if path.is_dir() else [path]:
+        for file in walk_files(path) if path.is_dir() else [path]:
             if is_image_name(file.name):
                 self.paths.append(file.relative_to(self.folder).as_posix())
-            elif _OTHER_PICTURES.fullmatch(file.suffix.lower()):
-                skipped.append(Skipped(str(file), "this format is not read; save it as JPEG"))
+            elif reason := unread_picture(file.name):
+                skipped.append(Skipped(str(file), reason))
         self.skipped = skipped
         if not len(self.paths):
+            check_not_unread(path, map(str, walk_files(path)))
             raise UserError(
                 f"{path} holds no parts and no {', '.join(sorted(IMAGE_SUFFIXES))} files. "
                 "Give a folder of images, or the folder that `oneflow-face convert` wrote."
@@ -164,22 +174,38 @@ class UnlabelledImages(LooseImages):
         self.labels = np.zeros(len(self.paths), np.int32)
 
 
-def _check_not_shards(root: Path, sample: list[str]) -> None:
+def label_scan(
+    scan: FolderScan, root: Path, options: SourceOptions, exists: Callable[[str], bool]
+) -> tuple[np.ndarray, dict[int, str]]:
+    """Return each image's label and each label's name, or refuse folders that may not be people.
+
+    `exists` tells whether there is a file at a path below `root`.
+    """
+    sample = [scan.paths[row] for row in sample_rows(len(scan.paths), _PROBES)]
+    if options.person_depth is None:
+        _check_not_shards(root, sample, exists)
+    check_depth(sample, root, options)
+    _check_complete(root, scan, options)
+    people, names = number_people(scan.people, root, options)
+    return np.repeat(people, scan.counts), names
+
+
+def _check_not_shards(root: Path, sample: list[str], exists: Callable[[str], bool]) -> None:
     """Refuse WebDataset shards, which keep an image's label in a file of the same name."""
 
     def is_in_shard(path: str) -> bool:
         folder, (stem, *_) = path.split("/")[0], Path(path).name.split(".")
         numbered = _NUMBERED_SHARD.fullmatch(folder) and _SAMPLE_KEY.fullmatch(stem)
         suffixes = (".cls", ".json", ".txt") if numbered else (".cls",)
-        beside = ((root / path).with_name(stem + suffix) for suffix in suffixes)
-        return bool(_SHARD.fullmatch(folder)) or any(map(os.path.exists, beside))
+        beside = (str(Path(path).with_name(stem + suffix)) for suffix in suffixes)
+        return bool(_SHARD.fullmatch(folder)) or any(map(exists, beside))
 
     in_shards = list(filter(is_in_shard, sample))
     if 2 * len(in_shards) > len(sample):
         raise UndecidedError(
             f"{root} looks like unpacked WebDataset shards, as in {in_shards[0]}, and a shard is "
-            "not a person. Give a list of the images' paths and labels. If its folders are people "
-            "after all, say which with --person-depth."
+            "not a person. Give the shards themselves, or a list of the images' paths and labels. "
+            "If its folders are people after all, say which with --person-depth."
         )
 
 
@@ -198,7 +224,7 @@ def _check_complete(root: Path, scan: FolderScan, options: SourceOptions) -> Non
         check_missing(outside, outside + len(scan.paths), options, problem, spare=1)
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def walk_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Yield a folder's files in natural order. Follow links, unless they lead back up."""
     real = folder.resolve()
     if any(each.is_relative_to(real) for each in above):
@@ -208,7 +234,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         if is_hidden(name):
             continue
         if path.is_dir():
-            yield from _walk(path, (*above, real))
+            yield from walk_files(path, (*above, real))
         else:
             yield path
 

@@ -59,7 +59,9 @@ class ListImages(LooseImages):
             self.landmarks = np.asarray(points).reshape(-1, 5, 2)
         first_lines = {text: line for text, (_, line) in firsts.items()}
         merge = options.shared_names == "merge"
-        numbers, self.names = number_labels(entries.table, first_lines, merge_zeros=merge)
+        numbers, self.names = number_labels(
+            path, first_lines, lambda line: f"{path}, line {line}", merge_zeros=merge
+        )
         if self.names:
             people, self.names = number_people(self.names.values(), path, options)
             numbers = people[numbers]

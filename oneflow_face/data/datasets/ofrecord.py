@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import resource
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -19,7 +18,7 @@ from oneflow_face.data.datasets.index import open_index, part_stamps
 from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.data.datasets.recordio import before_conversion, edited_listing
-from oneflow_face.data.datasets.spans import OpenFile
+from oneflow_face.data.datasets.spans import OpenFile, most_open_files
 from oneflow_face.data.formats.dataset_folder import (
     MANIFEST,
     NAME_MAP,
@@ -60,9 +59,7 @@ class OFRecordImages(Reader):
         self.index = index = open_index(parts)
         self.labels, self.lengths, self.fingerprint = index.labels, index.lengths, index.fingerprint
         self._firsts = [0, *accumulate(index.counts)]
-        # There may be more parts than descriptors, so they get a quarter of the limit.
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        kept = 4096 if limit == resource.RLIM_INFINITY else min(4096, limit // 4)
+        kept = most_open_files()
         self._open = lru_cache(kept)(lambda number: OpenFile(parts[number]))
         # An open part outlives its name, so a job keeps its data if the dataset is replaced.
         for number in range(min(kept, len(parts))):

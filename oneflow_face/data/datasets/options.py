@@ -27,6 +27,10 @@ class SourceOptions:
     """Only parts whose numbers have this width are read. A config sets it."""
     labelled: bool = True
     """If labels are not needed, one image will do, and so will any folder with images in it."""
+    scratch: Path | None = None
+    """A file for the images that come out of containers, which outlives an interruption."""
+    only_counting: bool = False
+    """Whether only the labels are needed. The images may then be unreadable."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_missing <= 1:

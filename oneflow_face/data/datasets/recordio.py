@@ -17,7 +17,7 @@ from oneflow_face.data.datasets.spans import OpenFile
 from oneflow_face.data.formats.dataset_folder import (
     NAME_MAP,
     read_dataset_manifest,
-    read_dataset_names,
+    read_source_names,
 )
 from oneflow_face.data.formats.image_folder import PathList, Skipped
 from oneflow_face.data.formats.recordio.path_list import PATH_LIST, read_path_list
@@ -73,8 +73,7 @@ class RecordIOImages(Reader):
         self.path = self.packed = path
         self.metadata_records = len(records.metadata)
         self._records, self._file = records, OpenFile(path)
-        self._manifest = read_dataset_manifest(self.root)
-        self.meant_whole = self._manifest.get("whole_images") is True
+        self.meant_whole = read_dataset_manifest(self.root).get("whole_images") is True
         self._kept: np.ndarray | None = None
         """Each row's place among the records, if some are left out."""
         self._listed: tuple[PathList, np.ndarray] | None = None
@@ -179,10 +178,7 @@ class RecordIOImages(Reader):
 
     @cached_property
     def names(self) -> Mapping[int, str]:
-        # A map that a conversion wrote into the source's own folder belongs to the parts.
-        written, name_map = self._manifest.get("files", []), self.root / NAME_MAP
-        is_ours = self.path.name in written or NAME_MAP not in written
-        return read_dataset_names(name_map) if is_ours else {}
+        return read_source_names(self.root, self.path)
 
 
 def before_conversion(folder: Path) -> Path:

@@ -1,6 +1,7 @@
 """Reading byte ranges of one large file."""
 
 import os
+import resource
 import weakref
 from itertools import repeat
 from pathlib import Path
@@ -10,6 +11,12 @@ import numpy as np
 from oneflow_face.errors import UserError
 
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def most_open_files() -> int:
+    """A source may have more files than there are descriptors, so it gets a quarter of those."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 4096 if limit == resource.RLIM_INFINITY else min(4096, limit // 4)
 
 
 class OpenFile:

@@ -15,6 +15,14 @@ IMAGE_SUFFIXES = tuple(
     ".jpg .jpeg .png .pgm .ppm .bmp .webp .jfif .jpe .tif .tiff .avif .heic .heif".split()  # noqa: SIM905
 )
 
+HIDDEN = "a hidden or system file"
+IN_NOBODYS_FOLDER = "not in a person's folder"
+NOT_AN_IMAGE = "not an image file"
+
+_OTHER_PICTURES = re.compile(
+    r"\.(gif|jp2|j2k|jxl|jxr|psd|tga|pbm|pnm|pcx|exr|hif|mpo|dcm"
+    r"|dng|raw|cr2|cr3|nef|arw|orf|raf|rw2)$"
+)
 _DIGITS = re.compile(r"([0-9]{1,200})")
 _UNREACHABLE = "cannot be listed"
 _LEADS_NOWHERE = f"{_UNREACHABLE}: the link leads nowhere"
@@ -67,14 +75,20 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def unread_picture(name: str) -> str:
+    """Say why a picture with this name is left out. A name that is no picture's gives nothing."""
+    is_picture = _OTHER_PICTURES.search(name.lower())
+    return "this format is not read; save it as JPEG" if is_picture else ""
+
+
 def natural_order(names: Iterable[str]) -> list[str]:
     """Sort as people count (s2 before s10), alike on every system and in every locale."""
+    return sorted(names, key=natural_key)
 
-    def key(name: str) -> tuple[list[str | int], str]:
-        pieces = _DIGITS.split(unicodedata.normalize("NFC", name))
-        return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
 
-    return sorted(names, key=key)
+def natural_key(name: str) -> tuple[list[str | int], str]:
+    pieces = _DIGITS.split(unicodedata.normalize("NFC", name))
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name
 
 
 def scan_folder(root: Path, depth: int = 1) -> FolderScan:
@@ -115,11 +129,11 @@ def _subfolders(root: Path, folder: str, reached: set[Path], scan: FolderScan) -
     folders = []
     for name, entry in entries.items():
         if is_hidden(name):
-            reason = "a hidden or system file"
+            reason = HIDDEN
         elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 - loops too.
             reason = _LEADS_NOWHERE
         elif not entry.is_dir():
-            reason = "not in a person's folder"
+            reason = IN_NOBODYS_FOLDER
             scan.loose_images += is_image_name(name)
         elif entry.is_symlink() and not _follow(Path(entry), root, reached, reached):
             reason = _READ_ALREADY
@@ -156,13 +170,13 @@ def _scan_person(
     skipped: list[Skipped] = []
     for name, entry in entries.items():
         if is_hidden(name):
-            skipped.append(Skipped(entry.path, "a hidden or system file"))
+            skipped.append(Skipped(entry.path, HIDDEN))
         elif is_image_name(name) and not entry.is_dir(follow_symlinks=False):
             images.append(f"{folder}/{name}")
         elif entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 - loops too.
             skipped.append(Skipped(entry.path, _LEADS_NOWHERE))
         elif not entry.is_dir():
-            skipped.append(Skipped(entry.path, "not an image file"))
+            skipped.append(Skipped(entry.path, NOT_AN_IMAGE))
         elif entry.is_symlink() and not _follow(Path(entry), root, reached, followed):
             skipped.append(Skipped(entry.path, _READ_ALREADY))
         else:

@@ -64,6 +64,21 @@ def decode_into(encoded: Encoded, out: np.ndarray) -> bool:
     return pixels.shape != out.shape
 
 
+def is_plain_jpeg(encoded: bytes, size: int) -> bool:
+    """Quickly recognise the usual sound colour JPEG of this size, which has no EXIF or XMP."""
+    usual = _USUAL_HEADER.match(encoded)
+    if not usual or struct.unpack_from(">HHB", encoded, usual.start(1)) != (size, size, 3):
+        return False
+    if b"\xff\xe1" in encoded:
+        return False
+    try:
+        # Even the smallest grey picture takes every coefficient from the file.
+        decode_jpeg(encoded, "GRAY", min_height=1, min_width=1)
+    except ValueError:
+        return False
+    return True
+
+
 def decode(encoded: Encoded) -> np.ndarray:
     """Return the upright image at its own size, as uint8 RGB (height, width, 3)."""
     with opened(encoded) as image:

@@ -6,6 +6,7 @@ from pathlib import Path
 from oneflow_face.errors import UserError
 
 MAX_IMAGE_BYTES = 64 << 20
+TOO_LARGE = f"larger than the limit of {MAX_IMAGE_BYTES:,} bytes"
 
 
 class ImageError(UserError):
@@ -18,7 +19,7 @@ def read_image_file(path: Path) -> bytes:
         if not stat.S_ISREG(facts.st_mode):
             raise ImageError("not a regular file")
         if facts.st_size > MAX_IMAGE_BYTES:
-            raise ImageError(f"larger than the limit of {MAX_IMAGE_BYTES:,} bytes")
+            raise ImageError(TOO_LARGE)
         return path.read_bytes()
     except FileNotFoundError:
         raise ImageError("no such file") from None

@@ -4,13 +4,22 @@ import numpy as np
 from simplejpeg import encode_jpeg
 
 from oneflow_face.data.images.align import align
-from oneflow_face.data.images.decode import COMMON_FORMATS, decode, fit, opened, orientation
+from oneflow_face.data.images.decode import (
+    COMMON_FORMATS,
+    decode,
+    fit,
+    is_plain_jpeg,
+    opened,
+    orientation,
+)
 
 JPEG_QUALITY = 95
 
 
 def normalise(encoded: bytes, size: int, landmarks: np.ndarray | None = None) -> bytes:
     """Return `encoded` if it is sound, upright RGB of this size, and otherwise a new JPEG."""
+    if landmarks is None and is_plain_jpeg(encoded, size):
+        return encoded
     pixels = decode(encoded)
     if landmarks is not None:
         return encode(align(pixels, landmarks, size, antialias=True))

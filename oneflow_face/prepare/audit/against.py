@@ -10,6 +10,7 @@ from oneflow_face.data.datasets.open import find_source, is_dataset
 from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.datasets.pairs import Pairs
 from oneflow_face.data.datasets.view import ImagesView
+from oneflow_face.data.formats.containers.series import is_container
 from oneflow_face.data.formats.ijb import IjbFaces, read_faces
 from oneflow_face.data.formats.image_folder import is_image_name
 from oneflow_face.data.images.file import read_image_file
@@ -106,7 +107,7 @@ def _grouped(images: Images, groups: np.ndarray) -> Images:
 def _is_flat(folder: Path) -> bool:
     """Say whether a path is a folder of images, with no dataset or folders of people in it."""
     names = [path.name for path in folder.glob("[!.]*")]
-    others = (folder / name for name in names if not is_image_name(name))
+    others = (folder / name for name in names if not (is_image_name(name) or is_container(name)))
     return any(map(is_image_name, names)) and not any(map(is_dataset, others))
 
 

@@ -13,7 +13,7 @@ from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.missing import check_faceless, check_readable, report_skipped
 from oneflow_face.data.datasets.ofrecord import OFRecordImages, parts_folder
-from oneflow_face.data.datasets.open import Source, check_options, find_source
+from oneflow_face.data.datasets.open import Source, check_options, find_source, join_shards
 from oneflow_face.data.datasets.recordio import RecordIOImages, before_conversion, listing_checksums
 from oneflow_face.data.formats.dataset_folder import SKIPPED
 from oneflow_face.data.formats.source_paths import SUFFIX, paths_file, write_paths
@@ -61,7 +61,10 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
             if each.reader is RecordIOImages and each.folder.samefile(target.folder)
         ]
         checksums = {"source_checksums": listing_checksums(in_place[0])} if in_place else {}
-        opened = [source.open() for source in found]
+        opened = [
+            source.open(scratch=target.spools / f"{number}-members")
+            for number, source in enumerate(found)
+        ]
         check_merge(opened, options.reading)
         fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
         pair_sets = _name_pair_sets(opened, target.folder, options.held_out_names)
@@ -111,11 +114,6 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
 def _find_sources(
     paths: Sequence[Path], destination: Path, options: ConvertOptions
 ) -> list[Source]:
-    if options.fixes and len(paths) > 1:
-        raise UserError(
-            "--fixes names the images of one source, as `audit` read it. Convert each source "
-            "with its own fixes and merge the results, or merge them first and audit that."
-        )
     sources = []
     for path in paths:
         # When converting in place, any parts there are an earlier result and not the source.
@@ -130,6 +128,12 @@ def _find_sources(
     places = {(parts_folder(each.path, prefix) or each.path).resolve() for each in sources}
     if len(places) < len(sources):
         raise UserError("One source is given twice, which would double its people. Give it once.")
+    sources = join_shards(sources)
+    if options.fixes and len(sources) > 1:
+        raise UserError(
+            "--fixes names the images of one source, as `audit` read it. Convert each source "
+            "with its own fixes and merge the results, or merge them first and audit that."
+        )
     check_options(sources, options.reading, also_used=("shared_names", "max_missing"))
     return sources
 

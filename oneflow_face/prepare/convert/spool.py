@@ -2,7 +2,8 @@
 
 Files are read once, in their own order, and the broken ones are known before labels and splits
 are settled. A journal, with a line of JSON for each block of images, lets an interrupted
-conversion go on. Its first line says what was asked for.
+conversion go on. Its first line says what was asked for. Images that came out of containers lie in
+a scratch file already, so only those that change are written.
 """
 
 import hashlib
@@ -17,8 +18,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from oneflow_face import __version__
+from oneflow_face.data.datasets.containers import ContainerImages
 from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.images import Images, map_images
 from oneflow_face.data.datasets.spans import OpenFile
@@ -83,7 +86,12 @@ class SpooledImages(ImagesView):
         self._file = OpenFile(scratch)
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        return self._file.read_spans(self._starts[rows], self.lengths[rows])
+        if not _is_copied(self.source):
+            return self._file.read_spans(self._starts[rows], self.lengths[rows])
+        changed = self.marks[rows] != Mark.NONE
+        own = iter(self._file.read_spans(self._starts[rows[changed]], self.lengths[rows[changed]]))
+        kept = iter(super().read(rows[~changed]))
+        return [next(own if is_changed else kept) for is_changed in changed.tolist()]
 
     def image(self, row: int) -> bytes:
         return self.read(np.array([row]))[0]
@@ -107,7 +115,8 @@ class SpooledImages(ImagesView):
         self.no_face = len(left_out) - len(self.unreadable)
         self.skipped = [*source.skipped, *left_out]
         self.lengths, self.landmarks = np.asarray(lengths)[intact], None
-        self._starts = np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+        written = _written(source, self.lengths, self.marks)
+        self._starts = np.cumsum(written, dtype=np.int64) - written
 
 
 class _StampedImages(ImagesView):
@@ -145,7 +154,7 @@ def _normalise(
         results = [
             _Result(reason=r.reason) if isinstance(r, Skipped) else r for r in batch.values()
         ]
-        joined = b"".join(result.image for result in results)
+        joined = b"".join(each.image for each in results if each.mark or not _is_copied(source))
         block = _Block(
             stamp=hashlib.sha256(b"".join(map(stamped.stamps.pop, batch))).hexdigest(),
             checksum=zlib.crc32(joined),
@@ -185,10 +194,8 @@ def _intact_part(source: Images, file: BinaryIO, journal: BinaryIO) -> tuple[int
     with progress("Checking the interrupted conversion", len(source)) as advance:
         for block in _blocks(journal):
             rows = range(ends[0], ends[0] + len(block.lengths))
-            if (
-                rows.stop > len(source)
-                or zlib.crc32(file.read(sum(block.lengths))) != block.checksum
-            ):
+            size = int(_written(source, block.lengths, block.marks).sum())
+            if rows.stop > len(source) or zlib.crc32(file.read(size)) != block.checksum:
                 break
             stamps = b"".join(_stamp(source, row) for row in rows)
             if hashlib.sha256(stamps).hexdigest() != block.stamp:
@@ -198,15 +205,28 @@ def _intact_part(source: Images, file: BinaryIO, journal: BinaryIO) -> tuple[int
     return ends
 
 
+def _is_copied(source: Images) -> bool:
+    return isinstance(source, ContainerImages) and source.contents.is_copied
+
+
+def _written(source: Images, lengths: ArrayLike, marks: ArrayLike) -> np.ndarray:
+    """Return how many bytes each image takes in the scratch file."""
+    return np.where(marks, lengths, 0) if _is_copied(source) else np.asarray(lengths)
+
+
 def _stamp(source: Images, row: int) -> bytes:
     """Return bytes that change whenever the image or its landmarks do."""
-    if not isinstance(source, LooseImages):
+    if isinstance(source, ContainerImages):
+        member = source.member(row)
+        stamp = ascii((member, source.contents.stamps[source.contents.file_of(member)]))
+    elif isinstance(source, LooseImages):
+        try:
+            facts = (file := source.file(row)).stat()
+            stamp = ascii((file.absolute(), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
+        except (OSError, ValueError):
+            stamp = ascii(source.name(row))
+    else:
         return hashlib.sha256(source.image(row)).digest()
-    try:
-        facts = (file := source.file(row)).stat()
-        stamp = ascii((file.absolute(), facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns))
-    except (OSError, ValueError):
-        stamp = ascii(source.name(row))
     landmarks = source.landmarks_of(row)
     return stamp.encode() + (b"" if landmarks is None else landmarks.tobytes())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from oneflow_face.data.datasets.containers import ParquetImages
 from oneflow_face.data.datasets.images import EncodedImages, Images, count_labels, map_images
 from oneflow_face.data.datasets.list_images import ListImages
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
@@ -37,7 +38,7 @@ def describe_dataset(images: Images, verify: bool, sheet: Path | None) -> dict[s
         facts["metadata_records"] = images.metadata_records
     if isinstance(images, OFRecordImages):
         facts |= {"parts": len(images.parts), "images_per_part": _spread(images.index.counts)}
-    if isinstance(images, ListImages):
+    if isinstance(images, ListImages | ParquetImages):
         facts["label_column"] = images.label_column
     facts["pair_sets"] = [path.stem for path in images.pair_sets]
     facts["skipped"] = [entry._asdict() for entry in images.skipped]

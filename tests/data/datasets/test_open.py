@@ -80,13 +80,13 @@ def test_a_copied_idx_is_told_from_an_edited_one(converted_in_place, checksums):
 
 
 class ZipImages(Reader):
-    """A whole new kind of source: a zip file of LABEL/NAME.jpg."""
+    """A whole new kind of source: a zip file of LABEL/NAME.jpg, named *.jar."""
 
-    kind = "zip"
+    kind = "jar"
 
     @classmethod
     def find(cls, path, options):
-        return path if path.suffix == ".zip" else None
+        return path if path.suffix == ".jar" else None
 
     def __init__(self, path, options):
         with zipfile.ZipFile(path) as archive:
@@ -100,13 +100,13 @@ class ZipImages(Reader):
 
 def test_a_new_kind_of_source_takes_one_class_and_one_entry(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "READERS", (*sources.READERS, ZipImages))
-    samples, path = [(at % 3, picture(at)) for at in range(9)], tmp_path / "faces.zip"
+    samples, path = [(at % 3, picture(at)) for at in range(9)], tmp_path / "faces.jar"
     with zipfile.ZipFile(path, "w") as archive:
         for at, (label, image) in enumerate(samples):
             archive.writestr(f"{label}/{at}.jpg", image)
     convert([path], tmp_path / "out")
     assert sorted(samples_in(tmp_path / "out")) == sorted(samples)
-    assert (inspect(path)["kind"], inspect(path)["images"]) == ("zip", 9)
+    assert (inspect(path)["kind"], inspect(path)["images"]) == ("jar", 9)
     assert len(open_training_set(load_settings("base", [f"ofrecord_path={path}"]))) == 9
 
 

@@ -180,7 +180,7 @@ def test_a_destination_inside_a_folder_of_people_is_refused(root):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("a.zip", "Unpack"), ("lfw.bin", "pairs"), ("part-0", "folder"), ("a.txt", "no images")],
+    [("a.rar", "Unpack"), ("lfw.bin", "pairs"), ("part-0", "folder"), ("a.txt", "no images")],
 )
 def test_a_file_that_is_no_source_gets_advice(tmp_path, out, name, message):
     (tmp_path / name).touch()

@@ -51,6 +51,11 @@ def named_column(path: Path, columns: list[Column], wanted: str) -> Column | Non
     )
 
 
+def person_columns(columns: list[Column]) -> list[Column]:
+    """Return the columns whose headings can only mean a person, the surest first."""
+    return _headed(columns, _PERSON_HEADINGS)
+
+
 def default_column(
     path: Path, columns: list[Column], in_layout: list[Column], images: list[str]
 ) -> tuple[Column, list[Column]]:
@@ -58,7 +63,7 @@ def default_column(
 
     `in_layout` are the columns in which the list's layout allows the label.
     """
-    if headed := _headed(columns, _PERSON_HEADINGS):
+    if headed := person_columns(columns):
         return headed[0], headed[1:]
     vague = _headed(columns, _VAGUE_HEADINGS)
     if not vague and len(in_layout) != 1:
@@ -118,4 +123,7 @@ def _headed(columns: list[Column], headings: tuple[str, ...]) -> list[Column]:
 
 
 def _listed(columns: list[Column]) -> str:
-    return ", or ".join(f"{column}, like {column.cells[0][:50]!r}" for column in columns[:6])
+    return ", or ".join(
+        f"{column}, like {column.cells[0][:50]!r}" if column.cells else str(column)
+        for column in columns[:6]
+    )

@@ -1,0 +1,1 @@
+"""Files that hold many images: tar and zip archives, WebDataset shards and Parquet."""
