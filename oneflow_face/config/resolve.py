@@ -225,8 +225,11 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
     """Yield each reason why keys have no effect under these settings, with those keys."""
     if settings.aug_level == 0:
         yield "aug_level is 0", ["aug_strength"]
-    if settings.freeze_bn and settings.sync_bn:
-        yield "freeze_bn is on", ["sync_bn"]
+    if settings.freeze_bn:
+        yield (
+            "freeze_bn is on",
+            [key for key in ("sync_bn", "refresh_bn") if getattr(settings, key)],
+        )
     loss = loss_named(settings.loss)
     others = [key for other in LOSSES.values() for key in other.keys]
     yield f"the loss is {settings.loss}", [k for k in others if k not in (*LOSS_KEYS, *loss.keys)]

@@ -21,6 +21,8 @@ from oneflow_face.models.registry import NETWORKS
 LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
 TrackerT = TypeVar("TrackerT", bound="TrackerSettings")
 
+ROWWISE_LR = 3.0
+"""The default `head_lr` under `rowwise`. A new centre's first image turns it by 70 degrees."""
 LR_BESIDE_MUON = 0.004
 """The default `lr` under `optimizer=muon`, where it is AdamW's rate."""
 
@@ -141,6 +143,8 @@ class ModelSettings(Section):
     """Dropout before a built-in embedding layer. By default, 0.4 for `fc_type=E`, else 0."""
     freeze_bn: bool = False
     """Use the stored BatchNorm statistics, and never update them."""
+    refresh_bn: bool = False
+    """After the last step, take BatchNorm's statistics afresh from 2,048 plain training images."""
     sync_bn: bool = False
     """Compute BatchNorm's statistics over all ranks' images."""
     activation_checkpointing: bool = False
@@ -231,7 +235,7 @@ class OptimiserSettings(Section):
     lr_reference_batch: int | None = Field(None, ge=1)
     """The global batch that `lr` is meant for. If set, rates are scaled to the actual one."""
     head_lr: float | None = Field(None, gt=0)
-    """The head's peak learning rate. By default, `lr`, or 1 with `head_optimizer=rowwise`."""
+    """The head's peak learning rate. By default, `lr`, or 3 with `head_optimizer=rowwise`."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's and Muon's momentum, and AdamW's first beta."""
     adam_beta2: float = Field(0.999, ge=0, lt=1)

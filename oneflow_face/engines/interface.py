@@ -1,6 +1,6 @@
 """What the rest of the program needs from a framework. Only NumPy arrays cross this interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,8 +70,8 @@ class Engine(Protocol):
 
     AdamW keeps its first moment as `velocity`, and adds `variance` and a count of `updates`.
 
-    All ranks call `step`, `read_stats`, `broadcast_statistics` and the `load` methods together. The
-    other methods involve no other rank.
+    All ranks call `step`, `read_stats`, the `statistics` methods and the `load` methods together.
+    The other methods involve no other rank.
     """
 
     description: str
@@ -87,6 +87,9 @@ class Engine(Protocol):
 
     def broadcast_statistics(self) -> None:
         """Give every rank the BatchNorm statistics of rank 0."""
+
+    def measure_statistics(self, batches: Iterable[np.ndarray]) -> None:
+        """Replace the BatchNorm statistics by their mean over these batches of images."""
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         """Embed uint8 RGB (n, size, size, 3) in eval mode, as raw float32 (n, width)."""

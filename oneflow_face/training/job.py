@@ -26,6 +26,7 @@ from oneflow_face.training.init.teacher import open_teacher
 from oneflow_face.training.loop import Loop
 from oneflow_face.training.memory.check import check_memory
 from oneflow_face.training.meter import Meter
+from oneflow_face.training.refresh_bn import refresh_bn
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Reporter, Run
 from oneflow_face.training.reporting.summary import log_job
@@ -99,7 +100,13 @@ def _set_up(
             )
     checkpoints = find_checkpoints(settings, run, context)
     start = begin_job(settings, inputs, context, checkpoints, teacher)
-    schedule = Schedule(settings, len(inputs.training_data), start.state.step, start.state.position)
+    schedule = Schedule(
+        settings,
+        len(inputs.training_data),
+        step=start.state.step,
+        position=start.state.position,
+        rowwise_lr=start.state.rowwise_lr,
+    )
     reporter = Reporter()
     if run:  # Nothing is left to refuse, so rank 0 may now change the run folder.
         step = start.state.step
@@ -118,6 +125,7 @@ def _set_up(
             )
         )
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
+    refresh = partial(refresh_bn, settings, inputs.training_data, start.engine, context)
     return Loop(
         settings=settings,
         context=context,
@@ -128,6 +136,7 @@ def _set_up(
         reporter=reporter,
         score_sets=_scorer(inputs, start.engine, context, settings) if inputs.sets else None,
         start=start.state,
+        refresh_bn=refresh if settings.refresh_bn and not settings.freeze_bn else None,
     )
 
 

@@ -46,6 +46,8 @@ class Loop:
     score_sets: Callable[[], Mapping[str, Score]] | None
     start: Manifest
     """The run's state before this job's first step."""
+    refresh_bn: Callable[[], None] | None = None
+    """It runs after the run's last step, before that is saved and validated."""
     scores: Mapping[str, Score] = field(default_factory=dict)
     """The scores of the latest validation. Only rank 0 has them."""
     owes_validation: bool = False
@@ -66,6 +68,8 @@ class Loop:
             while step < schedule.last_step and not stopping:
                 step += 1
                 stopping = self._take_step(step, batches)
+                if step == schedule.total_steps and self.refresh_bn:
+                    self.refresh_bn()
                 saving = stopping or schedule.falls_on(step, schedule.checkpoint_every)
                 self.owes_validation = self._validates_at(step)
                 validating = self.owes_validation and not stopping

@@ -4,20 +4,26 @@ import logging
 import math
 from bisect import bisect_left
 
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import ROWWISE_LR, Settings
 from oneflow_face.engines.interface import Rates
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _PROFILED_STEPS = 10
-_ROWWISE_LR = 1.0
 
 
 class Schedule:
     """The schedule of a job that starts or resumes at `step`, having seen `position` images."""
 
-    def __init__(self, settings: Settings, images: int, step: int = 0, position: int = 0) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        images: int,
+        step: int = 0,
+        position: int = 0,
+        rowwise_lr: float = ROWWISE_LR,
+    ) -> None:
         self._settings = settings
         self.steps_per_epoch = math.ceil(images / settings.global_batch)
         # After a resume with another global batch, epochs go by the images seen and not by steps.
@@ -30,7 +36,7 @@ class Schedule:
         self.peak_lr = settings.lr * self._batch_factor
         self.peak_head_lr = (settings.head_lr or settings.lr) * self._batch_factor
         if settings.head_optimizer == "rowwise":  # Its rate is an angle, for any batch.
-            self.peak_head_lr = settings.head_lr or _ROWWISE_LR
+            self.peak_head_lr = settings.head_lr or rowwise_lr
         self._warmup = self._steps_in(settings.warmup_epoch)
         self._boundaries = settings.lr_steps or tuple(map(self._step_at, settings.decay_epoch))
         scales = settings.scales or tuple(0.1 ** (k + 1) for k in range(len(self._boundaries)))

@@ -67,6 +67,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
     """How many of the first classes `head_init=keep` took from an earlier run."""
     labels_are_ids: bool = False
     """Whether the dataset's labels are the class ids although the head grew."""
+    rowwise_lr: float = 1.0
+    """The run's rate for `head_optimizer=rowwise` without `head_lr`. Version 0.1 had 1."""
     score: float | None = None
     """The mean of the validation sets' headline figures at this step."""
     bad_images: tuple[str, ...] = ()

@@ -24,7 +24,6 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from oneflow_face import __version__
 from oneflow_face.data.datasets.index import part_stamps
 from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.datasets.spans import OpenFile, most_open_files
@@ -132,7 +131,7 @@ class ContainerFiles:
             return os.pread(self._scratch, size, ~place)
         with self._lock:
             file, archive = self._open(number)
-            image = archive and archive.read(place)
+            image = archive.read(place) if archive else None
         if image is None:
             image = os.pread(file.descriptor, size, place)
         facts = os.fstat(file.descriptor)
@@ -190,7 +189,7 @@ class ContainerFiles:
 
     def _recover(self, path: Path, how: object, scratch: BinaryIO, journal: BinaryIO) -> None:
         """Take the batches of an interrupted pass that are intact, and cut off the rest."""
-        header = json.dumps([_VERSION, __version__, str(path.resolve()), self.stamps, how]).encode()
+        header = json.dumps([_VERSION, str(path.resolve()), self.stamps, how]).encode()
         journal.seek(0)
         scratch.seek(0)
         found, end = journal.readline(), 0

@@ -216,7 +216,7 @@ def _deep_transparent_colour(encoded: Encoded, image: Image.Image) -> np.ndarray
         raise ImageError("its 16-bit colours cannot be read; save it with 8 bits")
     deep = deep[..., ::-1]
     deep[(deep == image.info["transparency"]).all(axis=2)] = 0
-    return (deep >> 8).astype(np.uint8, order="C")
+    return (deep // 256).astype(np.uint8, order="C")
 
 
 def _check_full_range(high_bytes: np.ndarray) -> np.ndarray:

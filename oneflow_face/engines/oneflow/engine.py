@@ -1,6 +1,7 @@
 """The engine interface on OneFlow."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -85,6 +86,9 @@ class OneFlowEngine:
     def broadcast_statistics(self) -> None:
         self._group.barrier()
         self._stepper.broadcast_statistics()
+
+    def measure_statistics(self, batches: Iterable[np.ndarray]) -> None:
+        raise UserError("engine=oneflow cannot measure BatchNorm's statistics. Use engine=torch.")
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         self._settle()

@@ -1,7 +1,7 @@
 """The engine interface on PyTorch: a step, and its state as NumPy arrays."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
@@ -80,6 +80,10 @@ class TorchEngine:
 
     def broadcast_statistics(self) -> None:
         self._step.statistics.broadcast(self._collectives)
+
+    def measure_statistics(self, batches: Iterable[np.ndarray]) -> None:
+        self._step.replay.release()
+        self._backbone.measure_statistics(map(self._hardware.upload, batches))
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         self._step.replay.release()

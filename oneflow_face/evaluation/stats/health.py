@@ -30,6 +30,7 @@ class Health:
         elif self.spread < COLLAPSED_BELOW:
             log.warning(
                 f"{name}: the embeddings have collapsed: their spread is {self.spread:.4f}, and a "
-                "healthy one is near 1. An untrained model may do this. Otherwise, lower `lr`, "
-                "or set `warmup_epoch` or `margin_warmup_epoch`."
+                "healthy one is near 1. An untrained model may do this, and a very short run "
+                "needs `refresh_bn=True`. Otherwise, lower `lr`, or set `warmup_epoch` or "
+                "`margin_warmup_epoch`."
             )

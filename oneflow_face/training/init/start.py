@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from oneflow_face.config.model_spec import spec_from_settings
-from oneflow_face.config.settings import Settings
+from oneflow_face.config.settings import ROWWISE_LR, Settings
 from oneflow_face.data.datasets.class_names import names_checksum, names_file_of, only_numbers
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import Engine, Teacher
@@ -54,6 +54,7 @@ def begin_job(
         fingerprint=inputs.training_data.fingerprint,
         names=names_checksum(named.names) if named else None,
         labels_are_ids=growth is not None and growth.ids is None,
+        rowwise_lr=ROWWISE_LR,
         settings=settings.model_dump(mode="json"),
     )
     if checkpoints:
@@ -101,6 +102,8 @@ def _resume_run(
         "kept_classes": saved.kept_classes,
         "names": checksum or saved.names,
     }
+    if saved.settings.get("head_optimizer") == "rowwise":
+        resumed["rowwise_lr"] = saved.rowwise_lr
     return Start(engine, state.model_copy(update=resumed), resumed_from=path, names_file=names_file)
 
 

@@ -36,7 +36,7 @@ REFUSED = {
     *("sync_bn", "activation_checkpointing", "optimizer", "gradient_acc"),
     *("sub_centres", "interclass_filtering_threshold", "head_storage"),
     *("allreduce_precision", "cudnn_enabled", "cudnn_benchmark", "profile_start"),
-    *("teacher", "head_optimizer", "freeze_kept_centres"),
+    *("teacher", "head_optimizer", "freeze_kept_centres", "refresh_bn"),
 }
 
 

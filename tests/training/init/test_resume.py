@@ -163,7 +163,7 @@ def test_the_heads_optimiser_may_change_on_resuming(tmp_path, optimizer):
 
 
 @pytest.mark.parametrize(
-    ("before", "now", "default"), [("same", "rowwise", 1), ("rowwise", "plain", 0.1)]
+    ("before", "now", "default"), [("same", "rowwise", 3), ("rowwise", "plain", 0.1)]
 )
 def test_a_head_lr_is_not_carried_to_or_from_rowwise(tmp_path, before, now, default):
     train_here(tmp_path, head_lr=0.004, head_optimizer=before, max_steps=1)
@@ -175,6 +175,20 @@ def test_a_head_lr_is_not_carried_to_or_from_rowwise(tmp_path, before, now, defa
     train(load_settings(tmp_path / "config.json", changed | {"head_lr": None}), RankContext(), {})
     rates = re.findall(r"Head: .*peak learning rate (\S*)", (tmp_path / "train.log").read_text())
     assert rates == ["0.004", str(default)]
+
+
+def test_a_rowwise_run_of_the_first_release_keeps_its_rate_of_one(tmp_path):
+    options = {"head_optimizer": "rowwise", "total_steps": 3, "resume": "auto"}
+    train_here(tmp_path / "unbroken", **options, head_lr=1)
+    train_here(tmp_path / "run", **options, head_lr=1, max_steps=1)
+    path = tmp_path / "run" / "checkpoints" / "step-1" / "manifest.json"
+    manifest = json.loads(path.read_text())
+    del manifest["rowwise_lr"], manifest["sha256"]
+    manifest["settings"]["head_lr"] = None
+    path.write_text(json.dumps(manifest))
+    for last in (2, 3):
+        train_here(tmp_path / "run", **options, max_steps=last)
+    assert_same_state(tmp_path / "run", tmp_path / "unbroken", 3)
 
 
 def test_a_file_on_the_hub_is_no_checkpoint(tmp_path):

@@ -3,7 +3,7 @@
 Compiling by blocks lets equal blocks share their code, and gradients leave between blocks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -75,6 +75,22 @@ class Backbone:
         """Embed in eval mode. The stages run eagerly, as batches come in any size."""
         self._set_training(False)
         return self._run(self._stages, images, _apply)
+
+    @torch.no_grad()
+    def measure_statistics(self, batches: Iterable[Tensor]) -> None:
+        """Replace BatchNorm's statistics by their mean over the batches, with dropout off."""
+        self._set_training(False)
+        momenta = {
+            module: module.momentum
+            for module in self.module.modules()
+            if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        }
+        for count, images in enumerate(batches, 1):
+            for norm in momenta:
+                norm.training, norm.momentum = True, 1 / count
+            self._run(self._stages, images, _apply)
+        for norm, momentum in momenta.items():
+            norm.training, norm.momentum = False, momentum
 
     def weights(self) -> Arrays:
         return {name: to_array(tensor) for name, tensor in self.module.state_dict().items()}

@@ -93,7 +93,7 @@ def test_a_compiled_update_in_place_is_the_eager_one(optimiser):
 @pytest.mark.parametrize("backbone", [{}, {"optimizer": "adamw", "lr": 1e-3}])
 def test_the_rowwise_rate_follows_neither_the_backbones_nor_the_batch(backbone):
     given = {"head_optimizer": "rowwise", "lr_schedule": "cosine", "lr_reference_batch": 32}
-    assert Schedule(Settings(**given, **backbone), 1000).rates(1).head_lr == 1
+    assert Schedule(Settings(**given, **backbone), 1000).rates(1).head_lr == 3
     assert Schedule(Settings(**given, **backbone, head_lr=0.3), 1000).rates(1).head_lr == 0.3
 
 
