@@ -1,73 +1,37 @@
 #!/usr/bin/env python3
-"""Compare the head's optimisers, each at its best rate, and chart accuracy against sample_rate.
+"""Compare the head's default rule and rate with each rule at its best rate.
 
-    benchmarks/compare_heads.py WORK --faces data/lfw    # a dataset with the pair set lfw_dev
-    benchmarks/compare_heads.py WORK                     # 100,000 synthetic identities
+    benchmarks/compare_heads.py WORK --faces data/lfw --omniglot data/omniglot
 
-Finished runs are kept in WORK, so an interrupted comparison goes on.
+The synthetic task needs no data. Finished trials are kept in WORK, so an interrupted comparison
+goes on.
 """
 
 import argparse
-import inspect
-import json
-import os
-import statistics
-from collections.abc import Callable
-from functools import partial
-from itertools import product
+import time
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from trials import Result, Trial, Trials, add_arguments, on_images
 
 import oneflow_face
-from oneflow_face.launch.rank import set_up_rank_memory
+from oneflow_face.config.settings import ROWWISE_LR
 
-Run = Callable[..., float]
-
-RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
-OPTIMISERS = ("same", "plain", "rowwise")
-SEEDS = (0, 1, 2)
-SAMPLE_RATES = (0.01, 0.03, 0.1, 0.3, 1)
+SAMPLE_RATES = {
+    # On the real sets a batch's own classes are over a tenth of all, so 0.1 would equal 0.01.
+    ("faces", "sgd"): (0.01, 0.3, 1),
+    ("faces", "muon"): (0.01, 1),
+    ("omniglot", "sgd"): (0.01, 0.3, 1),
+    ("omniglot", "muon"): (0.01, 1),
+    ("synthetic", "sgd"): (0.01, 0.1, 1),
+}
+EPOCHS = {"faces": 8, "omniglot": 2}
+BACKBONES = {
+    "sgd": {"optimizer": "sgd", "lr": 0.1},
+    "muon": {"optimizer": "muon", "lr": 0.003, "muon_lr": 0.03, "weight_decay": 0.1},
+}
 PEOPLE, UNSEEN, IMAGES_EACH, BATCH = 100_000, 4000, 8, 512
-
-
-def small_cnn(embedding_size: int, image_size: int) -> nn.Module:
-    layers: list[nn.Module] = []
-    for before, after, stride in (3, 24, 2), (24, 48, 2), (48, 48, 1), (48, 96, 2):
-        convolution = nn.Conv2d(before, after, 3, stride, 1, bias=False)
-        layers += convolution, nn.BatchNorm2d(after), nn.ReLU()
-    return nn.Sequential(
-        *layers,
-        nn.Flatten(),
-        nn.Linear(96 * (image_size // 8) ** 2, embedding_size),
-        nn.BatchNorm1d(embedding_size),
-    ).to(memory_format=torch.channels_last)
-
-
-def on_faces(data: Path, work: Path, optimiser: str, lr: float, seed: int) -> float:
-    """Train a small network by the recipe of small_faces with SGD, and return its accuracy."""
-    os.chdir(Path(__file__).parent)  # Where the ranks find `small_cnn`.
-    result = oneflow_face.train(
-        "small_faces",
-        network="compare_heads:small_cnn",
-        image_size=32,
-        embedding_size=128,
-        optimizer="sgd",
-        lr=0.1,
-        weight_decay=5e-4,
-        batch_size=64,
-        device_num_per_node=1,
-        graph=False,
-        checkpoint_every_epochs=8,
-        ofrecord_path=data,
-        output=work / "run",
-        overwrite=True,
-        head_optimizer=optimiser,
-        head_lr=lr,
-        seed=seed,
-    )
-    return result["scores"]["lfw_dev"]["accuracy"]
 
 
 class People:
@@ -85,7 +49,7 @@ class People:
         return ((mixed @ self._first).tanh() @ self._second).tanh()
 
 
-def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1) -> float:
+def on_synthetic(head_optimizer: str, head_lr: float, sample_rate: float, seed: int) -> float:
     """Train on synthetic identities, and return the TAR at FAR 1e-4 on unseen ones."""
     people = People()
     torch.manual_seed(seed)
@@ -105,7 +69,7 @@ def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1)
         margins=(1, 0, 0.3),
         sample_rate=sample_rate,
         seed=seed,
-        optimizer="sgd" if optimiser == "same" else optimiser,
+        optimizer="sgd" if head_optimizer == "same" else head_optimizer,
         graph=True,
     )
     batches = torch.cat([torch.randperm(PEOPLE) for _ in range(IMAGES_EACH)]).split(BATCH)[:-1]
@@ -115,7 +79,7 @@ def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1)
         sgd.zero_grad()
         head(backbone(people.images(labels)), labels).backward()
         sgd.step()
-        head.step(lr * left)
+        head.step(head_lr * left)
 
     torch.manual_seed(2024)
     unseen = torch.arange(PEOPLE, PEOPLE + UNSEEN)
@@ -128,56 +92,42 @@ def on_synthetic(optimiser: str, lr: float, seed: int, sample_rate: float = 0.1)
     return (matches > threshold).float().mean().item()
 
 
-def remembered(run: Run, path: Path) -> Run:
-    """Wrap `run` so that its results are kept in a JSON file, and are not computed twice."""
-
-    def recall(*arguments: object) -> float:
-        call = inspect.signature(run).bind(*arguments)
-        call.apply_defaults()
-        scores = json.loads(path.read_text()) if path.exists() else {}
-        if (key := " ".join(map(str, call.args))) not in scores:
-            scores[key] = run(*arguments)
-            path.with_suffix(".new").write_text(json.dumps(scores, indent=1))
-            path.with_suffix(".new").replace(path)
-        return scores[key]
-
-    return recall
+def run(work: Path, trial: Trial, output: Path) -> Result:
+    if trial.data != "synthetic":
+        return on_images(work, trial, output)
+    start = time.process_time()
+    return Result(on_synthetic(**trial.settings), time.process_time() - start)
 
 
-def best_rate(run: Run, optimiser: str, first: float) -> float:
-    """Climb from `first` to a rate that beats both of its neighbours on the first seed."""
-    place = RATES.index(first)
-    while True:
-        near = RATES[max(place - 1, 0) : place + 2]
-        best = max(near, key=lambda lr: run(optimiser, lr, SEEDS[0]))
-        if best == RATES[place]:
-            return best
-        place = RATES.index(best)
+def compare(trials: Trials, data: str, backbone: str, sample_rate: float) -> None:
+    """Print the score of each rule at its default rate, and at its best."""
+    settings = {"sample_rate": sample_rate, "seed": 0}
+    if data != "synthetic":
+        settings |= BACKBONES[backbone] | {"num_epoch": EPOCHS[data]}
+    for rule, default in ("rowwise", float(ROWWISE_LR)), ("same", BACKBONES[backbone]["lr"]):
+
+        def at(head_lr: float, rule: str = rule) -> Trial:
+            return Trial(data, settings | {"head_optimizer": rule, "head_lr": head_lr})
+
+        # There the default is hundreds of times too low, which would be a long climb.
+        is_far = data == "synthetic" and rule == "same"
+        best = trials.best_rate(at, {0.01: 100, 0.1: 30, 1: 3}[sample_rate] if is_far else default)
+        usual, tuned = trials.results([at(default), at(best)])
+        print(
+            f"{data} {backbone} sample_rate={sample_rate} {rule}: "
+            f"{usual.accuracy:.3f} by default, and {tuned.accuracy:.3f} at head_lr={best:g}",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--faces", type=Path)
-    arguments = parser.parse_args()
-    work = arguments.work.absolute()
-    work.mkdir(parents=True, exist_ok=True)
-    if arguments.faces:
-        run = remembered(partial(on_faces, arguments.faces.absolute(), work), work / "faces.json")
-    else:
-        set_up_rank_memory()
-        run = remembered(on_synthetic, work / "synthetic.json")
-
-    first = 0.3 if arguments.faces else 30
-    rates = {optimiser: best_rate(run, optimiser, first) for optimiser in OPTIMISERS}
-    for optimiser, lr in rates.items():
-        scores = [run(optimiser, lr, seed) for seed in SEEDS]
-        each = ", ".join(f"{score:.3f}" for score in scores)
-        print(f"{optimiser} at head_lr={lr}: {statistics.mean(scores):.3f} ({each})", flush=True)
-    if not arguments.faces:
-        for optimiser, rate in product(("rowwise", "same"), SAMPLE_RATES):
-            score = run(optimiser, rates[optimiser], SEEDS[0], rate)
-            print(f"{optimiser} at sample_rate={rate}: {score:.3f}", flush=True)
+    add_arguments(parser)
+    trials = Trials(parser.parse_args(), run)
+    for (data, backbone), sample_rates in SAMPLE_RATES.items():
+        if data in (*trials.sets, "synthetic"):
+            for sample_rate in sample_rates:
+                compare(trials, data, backbone, sample_rate)
 
 
 if __name__ == "__main__":
