@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare the head's default rule and rate with each rule at its best rate.
+"""Compare the head's rules, each at its default rate and at its best.
 
     benchmarks/compare_heads.py WORK --faces data/lfw --omniglot data/omniglot
 
@@ -13,20 +13,20 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from trials import Result, Trial, Trials, add_arguments, on_images
+from trials import SEEDS, Result, Trial, Trials, add_arguments, described, on_images
 
 import oneflow_face
 from oneflow_face.config.settings import ROWWISE_LR
 
 SAMPLE_RATES = {
     # On the real sets a batch's own classes are over a tenth of all, so 0.1 would equal 0.01.
-    ("faces", "sgd"): (0.01, 0.3, 1),
-    ("faces", "muon"): (0.01, 1),
-    ("omniglot", "sgd"): (0.01, 0.3, 1),
-    ("omniglot", "muon"): (0.01, 1),
-    ("synthetic", "sgd"): (0.01, 0.1, 1),
+    ("faces", "sgd"): (0.01, 1),
+    ("faces", "muon"): (1,),
+    ("omniglot", "sgd"): (0.01, 1),
+    ("omniglot", "muon"): (1,),
+    ("synthetic", "sgd"): (0.01, 0.1, 1),  # On one core a trial at rate 1 takes a quarter hour.
 }
-EPOCHS = {"faces": 8, "omniglot": 2}
+EPOCHS = {"faces": 6, "omniglot": 1.5}
 BACKBONES = {
     "sgd": {"optimizer": "sgd", "lr": 0.1},
     "muon": {"optimizer": "muon", "lr": 0.003, "muon_lr": 0.03, "weight_decay": 0.1},
@@ -100,10 +100,12 @@ def run(work: Path, trial: Trial, output: Path) -> Result:
 
 
 def compare(trials: Trials, data: str, backbone: str, sample_rate: float) -> None:
-    """Print the score of each rule at its default rate, and at its best."""
+    """Print the score of each rule at its default rate, and at the first seed's best."""
     settings = {"sample_rate": sample_rate, "seed": 0}
+    seeds = SEEDS[:1]  # The synthetic task is large, and its seeds differ by only 0.005.
     if data != "synthetic":
         settings |= BACKBONES[backbone] | {"num_epoch": EPOCHS[data]}
+        seeds = SEEDS
     for rule, default in ("rowwise", float(ROWWISE_LR)), ("same", BACKBONES[backbone]["lr"]):
 
         def at(head_lr: float, rule: str = rule) -> Trial:
@@ -112,12 +114,11 @@ def compare(trials: Trials, data: str, backbone: str, sample_rate: float) -> Non
         # There the default is hundreds of times too low, which would be a long climb.
         is_far = data == "synthetic" and rule == "same"
         best = trials.best_rate(at, {0.01: 100, 0.1: 30, 1: 3}[sample_rate] if is_far else default)
-        usual, tuned = trials.results([at(default), at(best)])
-        print(
-            f"{data} {backbone} sample_rate={sample_rate} {rule}: "
-            f"{usual.accuracy:.3f} by default, and {tuned.accuracy:.3f} at head_lr={best:g}",
-            flush=True,
-        )
+        for rate in dict.fromkeys([default, best]):
+            results = trials.results(at(rate).with_settings(seed=seed) for seed in seeds)
+            roles = " ".join(["default"] * (rate == default) + ["best"] * (rate == best))
+            case = f"{data} {backbone} sample_rate={sample_rate} {rule} head_lr={rate:g} ({roles})"
+            print(f"{case}: {described(results)}", flush=True)
 
 
 def main() -> None:

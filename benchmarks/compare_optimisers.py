@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from trials import SEEDS, Trial, Trials, add_arguments, on_images
+from trials import SEEDS, Trial, Trials, add_arguments, described, on_images
 
 
 class Optimiser(NamedTuple):
@@ -48,16 +48,13 @@ def measure(trials: Trials, data: str, name: str) -> np.ndarray:
 
     rate = trials.best_rate(at, optimiser.first_rate)
     test = replace(at(rate), tunes=False)
-    runs = [test.with_settings(num_epoch=n, seed=seed) for n in lengths for seed in SEEDS]
-    results = np.reshape(trials.results(runs), (len(lengths), len(SEEDS), 2))
-    for epochs, (accuracies, seconds) in zip(lengths, results.transpose(0, 2, 1), strict=True):
-        each = ", ".join(f"{accuracy:.3f}" for accuracy in accuracies)
-        print(
-            f"{data} {name} rate={rate:g} epochs={epochs}: {accuracies.mean():.3f} ({each}) "
-            f"in {np.median(seconds):.1f} s",
-            flush=True,
-        )
-    return results
+    results = trials.results(
+        test.with_settings(num_epoch=epochs, seed=seed) for epochs in lengths for seed in SEEDS
+    )
+    by_length = np.reshape(results, (len(lengths), len(SEEDS), 2))
+    for epochs, of_seeds in zip(lengths, by_length, strict=True):
+        print(f"{data} {name} rate={rate:g} epochs={epochs}: {described(of_seeds)}", flush=True)
+    return by_length
 
 
 def draw(sets: dict[str, Curves], path: Path) -> None:

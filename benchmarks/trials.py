@@ -10,7 +10,7 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing import get_context
@@ -105,6 +105,13 @@ class Trials:
             if best == first:
                 return best
             first = best
+
+
+def described(results: Sequence[Result]) -> str:
+    """Give the mean accuracy, each seed's, and the median time."""
+    accuracies, seconds = np.transpose(results)
+    each = ", ".join(f"{accuracy:.3f}" for accuracy in accuracies)
+    return f"{accuracies.mean():.3f} ({each}) in {np.median(seconds):.1f} s"
 
 
 def on_images(work: Path, trial: Trial, output: Path) -> Result:
