@@ -24,7 +24,7 @@ SAMPLE_RATES = {
     ("faces", "muon"): (1,),
     ("omniglot", "sgd"): (0.01, 1),
     ("omniglot", "muon"): (1,),
-    ("synthetic", "sgd"): (0.01, 0.1, 1),  # On one core a trial at rate 1 takes a quarter hour.
+    ("synthetic", "sgd"): (0.01, 0.1, 1),
 }
 EPOCHS = {"faces": 6, "omniglot": 1.5}
 BACKBONES = {
