@@ -3,25 +3,30 @@
 from easydict import EasyDict
 
 config = EasyDict()
-config.network = "mbf"
-config.image_size = 64  # A third of the work of 112 pixels.
+config.network = "slim"
+config.image_size = 48
+config.embedding_size = 128
 config.loss = "cosface"
-config.loss_s = 32
-config.sample_rate = 0.3
+config.loss_s = 16
+config.loss_m3 = 0.2
 
 config.aug_level = 3
 config.aug_strength = 0.4
 config.max_random_scale = 1.2
+config.refresh_bn = True
 
 config.device_num_per_node = 2
-config.batch_size = 32
-config.optimizer = "adamw"  # In a run this short it learns about twice as fast as SGD.
+config.graph = False  # Compiling would take longer than it saves.
+config.batch_size = 64
+config.optimizer = "muon"
+config.head_optimizer = "rowwise"
+config.muon_lr = 0.05
 config.lr = 0.004
-config.weight_decay = 0.2
+config.weight_decay = 0.1
 config.lr_schedule = "polynomial"
-config.warmup_epoch = 1
-config.num_epoch = 8
-config.clip_grad_norm = 5
+config.warmup_epoch = 0.5
+config.num_epoch = 24
 
 config.val_targets = ["lfw_dev"]
-config.val_every_epochs = 8
+config.val_every_epochs = 24
+config.checkpoint_every_epochs = 8

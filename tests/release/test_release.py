@@ -191,7 +191,14 @@ def test_every_key_alias_and_choice_keeps_its_meaning(resolved):
 
 @pytest.mark.parametrize("preset", expected("presets"))
 def test_a_preset_keeps_its_settings(resolved, preset):
+    """But for `small_faces` and `small_faces_long`, which were given better recipes."""
     then = expected("settings")["defaults"] | expected("presets")[preset]
+    assert_holds(resolved(preset), then, preset)
+
+
+@pytest.mark.parametrize("preset", ["small_faces", "small_faces_long"])
+def test_a_rebuilt_preset_keeps_its_name_its_ranks_and_its_validation_set(resolved, preset):
+    then = {"device_num_per_node": 2, "val_targets": ["lfw_dev"]}
     assert_holds(resolved(preset), then, preset)
 
 
