@@ -6,7 +6,7 @@ from . import small_faces
 
 config = EasyDict(small_faces.config)
 config.image_size = 64
-config.aug_strength = 0.7
+config.aug_strength = 0.6
 config.aug_erase = 0.25
 config.num_epoch = 48
 config.val_every_epochs = 48

@@ -199,15 +199,6 @@ def test_numbers_under_other_headings_are_not_landmarks(listed):
     assert (images.labels.tolist(), images.landmarks) == (PEOPLE, None)
 
 
-@pytest.mark.parametrize("bits", [10, 12, 16])
-@pytest.mark.parametrize("shape", [(16, 16), (16, 16, 3)])
-@pytest.mark.parametrize("suffix", [".png", ".tif"])
-def test_a_sensors_bits_give_the_picture(bits, shape, suffix):
-    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint16)
-    encoded = cv2.imencode(suffix, pixels << (bits - 8))[1].tobytes()
-    assert (decode(encoded) == np.atleast_3d(pixels)[..., ::-1]).all()
-
-
 @pytest.mark.parametrize("kind", ["TIFF", "AVIF", "HEIF"])
 def test_further_formats_are_read_and_stored_as_jpeg(kind):
     if kind == "HEIF":

@@ -24,6 +24,8 @@ def compare(settings, context, arguments):
         name: _against_one_rank(collectives, str(device), **recipe)
         for name, recipe in arguments["layouts"].items()
     }
+    if "muon" in arguments:
+        found["Muon"] = _muon_against_one_rank(collectives, str(device), **arguments["muon"])
     if arguments.get("heads"):
         for name in heads.MARGINS:
             found[name] = max(
@@ -38,13 +40,22 @@ def compare(settings, context, arguments):
 def _against_one_rank(collectives, device, **recipe):
     """How far three steps' velocities and weights are from those of one eager rank."""
     plain = {"freeze_bn": not recipe.get("sync_bn"), "image_size": 32}
-    plain["optimizer"] = recipe.get("optimizer", "sgd")
     rates = Rates(1e-6, 1e-3)
     one = Rig(**plain).settle_statistics().train(3, rates).state()
     rig = Rig(collectives, device, **plain | recipe).settle_statistics().train(3, rates)
     for name in ("centres", "velocity"):
         one[name] = one[name][rig.shard.start : rig.shard.stop]
     return max(gap(rig.state(), one, prefix) for prefix in ("velocity", "centres", "layers"))
+
+
+def _muon_against_one_rank(collectives, device, **recipe):
+    """Muon's update is not its velocity, so compare how three steps move the weights."""
+    plain, moves = {"freeze_bn": True, "image_size": 32, "optimizer": "muon"}, []
+    for rig in Rig(collectives, device, **plain | recipe), Rig(**plain):
+        first = {name: array.copy() for name, array in rig.settle_statistics().state().items()}
+        last = rig.train(3, Rates(1e-4, 1e-3)).state()
+        moves.append({name: last[name] - first[name] for name in first})
+    return gap(*moves, "layers")
 
 
 def _module_error(collectives):

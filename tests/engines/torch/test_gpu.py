@@ -39,9 +39,11 @@ def test_compiled_half_precision_tiles_stay_within_budget(dtype):
         ({"graph": True, "cuda_graphs": True}, "CUDA graphs"),
     ],
 )
-def test_steps_match_the_cpus(mode, path):
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_steps_match_the_cpus(mode, path, optimizer):
+    plain = {"freeze_bn": True, "optimizer": optimizer}
     cpu, gpu = (
-        Rig(freeze_bn=True, **options).settle_statistics().train(4, Rates(1e-6, 1e-3))
+        Rig(**plain | options).settle_statistics().train(4, Rates(1e-6, 1e-3))
         for options in ({}, {"on": "cuda", **mode})
     )
     assert gpu.engine.description.endswith(path)

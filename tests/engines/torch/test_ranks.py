@@ -13,12 +13,13 @@ from tests.engines.torch.jobs import compare
 
 # Relative distance of the velocities, which magnify any difference, and of the weights.
 TOLERANCE = 1e-3
+# Rounding alone gives 3e-5, and one activation that it carries across a PReLU's kink 5e-3.
+MUON_TOLERANCE = 2e-2
 LAYOUTS = {
     "split": {},
     "replicated": {"model_parallel": False},
     "accumulated": {"gradient_acc": 2},
     "synchronised BatchNorm": {"sync_bn": True},
-    "Muon": {"optimizer": "muon"},
 }
 COMPILED = {name: LAYOUTS[name] | {"graph": True} for name in ("split", "replicated")}
 
@@ -36,7 +37,7 @@ def launch(ranks, device="cpu", **arguments):
 @cache
 def eager(ranks):
     narrow = {"bf16 all-reduce": {"allreduce_precision": "bf16"}}
-    return launch(ranks, layouts=LAYOUTS | narrow, heads=ranks == 3)
+    return launch(ranks, layouts=LAYOUTS | narrow, muon={}, heads=ranks == 3)
 
 
 @pytest.mark.xdist_group("ranks")
@@ -45,6 +46,10 @@ class TestEager:
     @pytest.mark.parametrize("ranks", [2, 3])
     def test_ranks_give_the_weights_of_one(self, ranks, layout):
         assert eager(ranks)[layout] < TOLERANCE
+
+    @pytest.mark.parametrize("ranks", [2, 3])
+    def test_ranks_share_muons_work_and_move_as_one(self, ranks):
+        assert eager(ranks)["Muon"] < MUON_TOLERANCE
 
     def test_gradients_can_travel_in_bf16(self):
         assert eager(2)["split"] < eager(2)["bf16 all-reduce"] < 0.02
@@ -73,9 +78,15 @@ def test_compiled_ranks_give_the_weights_of_one_eager_rank(ranks):
     assert max(found[name] for name in COMPILED) < TOLERANCE
 
 
+@pytest.mark.slow
+def test_compiled_muon_on_two_ranks_moves_as_one_eager_rank():
+    assert launch(2, layouts={}, muon={"graph": True})["Muon"] < MUON_TOLERANCE
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_over_nccl_give_the_weights_of_one_cpu(monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    found = launch(2, "cuda", layouts=LAYOUTS)
+    found = launch(2, "cuda", layouts=LAYOUTS, muon={})
+    assert found["Muon"] < MUON_TOLERANCE
     assert max(found[name] for name in LAYOUTS) < 10 * TOLERANCE

@@ -199,7 +199,7 @@ def test_a_conversion_killed_at_any_move_keeps_the_old_dataset(rec, out, renames
 
 def test_what_a_killed_conversion_left_does_not_stop_the_next(rec, out):
     write_parts(out / ".converting" / "new" / "train", [SIX])
-    with pytest.raises(UserError, match="no parts"):
+    with pytest.raises(UserError, match="no shards or parts"):
         open_images(out)
     assert convert([rec], out)["images"] == 60
     assert not (out / ".converting").exists()

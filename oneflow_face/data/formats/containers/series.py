@@ -186,7 +186,7 @@ def _containers_in(folder: Path) -> list[Path]:
     if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises where it cannot be entered.
         return []
     with os.scandir(folder) as entries:
-        names = [each.name for each in entries if not each.is_dir() and is_container(each.name)]
+        names = [each.name for each in entries if is_container(each.name) and not each.is_dir()]
     return [folder / name for name in natural_order(names) if not is_hidden(name)]
 
 
