@@ -34,7 +34,7 @@ _MUON_KEYS = ("muon_lr", "muon_weight_decay")
 def resolve(config: LayeredConfig, origin: str, run_name: str | None = None) -> Settings:
     """Turn a layered config into checked settings, and warn once of the keys without effect."""
     translate(config)
-    for rule in (_units, _schedule, _scales, _head_rate, _sgd_rates):
+    for rule in (_units, _schedule, _scales, _head_rate, _sgd_rates, _muon_rate):
         rule(config)
     for rule in (_backbone, _synthetic, _cosine_options):
         rule(config)
@@ -100,13 +100,30 @@ def _head_rate(config: LayeredConfig) -> None:
 
 
 def _sgd_rates(config: LayeredConfig) -> None:
-    """Drop the rates that a lower layer chose for SGD, if a higher one hands them to Muon."""
-    if config["optimizer"] != "muon":
-        return
+    """Drop the rates that a lower layer chose for SGD if Muon now gets them, and the reverse."""
     keys = ["lr", "lr_reference_batch", *["head_lr"] * (config["head_optimizer"] == "same")]
+    if config["optimizer"] == "muon":
+        other, why = "sgd", "it was set for SGD, and Muon's defaults apply"
+    elif config["optimizer"] == "sgd":
+        other, why = "muon", "it was set for Muon, and SGD's defaults apply"
+        keys.append("weight_decay")
+    else:
+        return
     for key in keys:
-        if config[key] and config.value_at("optimizer", config.priority(key)) == "sgd":
-            config.drop(key, "it was set for SGD, and Muon's defaults apply")
+        if config[key] and config.value_at("optimizer", config.priority(key)) == other:
+            config.drop(key, why)
+
+
+def _muon_rate(config: LayeredConfig) -> None:
+    """Refuse a new `lr` alone over a Muon recipe, as most weights would keep their old rate."""
+    lr, below = config.entries.get("lr"), max(map(config.priority, ("optimizer", "muon_lr")))
+    if config["optimizer"] != "muon" or not lr or lr.priority <= below:
+        return
+    if lr.value != config.value_at("lr", below):
+        raise UserError(
+            f"{lr.label} is only AdamW's rate under optimizer=muon, and the weight matrices follow "
+            f"muon_lr={config['muon_lr']:g}. Set muon_lr as well."
+        )
 
 
 def _backbone(config: LayeredConfig) -> None:

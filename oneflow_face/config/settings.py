@@ -84,7 +84,7 @@ class DataSettings(Section):
     """A RAM disk to copy the parts to, once per node, before training."""
 
     @property
-    def weights_the_draw(self) -> bool:
+    def has_weighted_draw(self) -> bool:
         """Whether some images may be drawn more often than others."""
         return bool(self.class_balance or self.source_weights) and not self.use_synthetic_data
 
@@ -92,9 +92,9 @@ class DataSettings(Section):
         yield from super()._problems()
         yield from source_weight_problems(self.source_weights)
         key = "class_balance" if self.class_balance else "source_weights"
-        if self.weights_the_draw and not self.shuffle:
+        if self.has_weighted_draw and not self.shuffle:
             yield f"{key} draws images at random, but shuffle is off. Set shuffle=True."
-        if self.weights_the_draw and self.shuffle_run > 1:
+        if self.has_weighted_draw and self.shuffle_run > 1:
             yield (
                 f"{key} draws images one by one, so shuffle_run={self.shuffle_run} cannot read "
                 "neighbours together. Set shuffle_run=1, and on a slow disk set stage_dir."

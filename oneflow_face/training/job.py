@@ -126,6 +126,9 @@ def _set_up(
         )
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
     refresh = partial(refresh_bn, settings, inputs.training_data, start.engine, context)
+    moves_statistics = (
+        not settings.freeze_bn and settings.freeze_backbone_steps < schedule.total_steps
+    )
     return Loop(
         settings=settings,
         context=context,
@@ -136,7 +139,7 @@ def _set_up(
         reporter=reporter,
         score_sets=_scorer(inputs, start.engine, context, settings) if inputs.sets else None,
         start=start.state,
-        refresh_bn=refresh if settings.refresh_bn and not settings.freeze_bn else None,
+        refresh_bn=refresh if settings.refresh_bn and moves_statistics else None,
     )
 
 

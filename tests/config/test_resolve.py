@@ -92,6 +92,9 @@ CASES = [
     ({}, {"head_lr": 0.4}, "optimizer=muon", {"head_lr": None}, "head_lr"),
     ({}, {"head_lr": 0.4, "head_optimizer": "plain"}, "optimizer=muon", {"head_lr": 0.4}, ""),
     ({}, {"lr_reference_batch": 512}, "optimizer=muon", {}, "lr_reference_batch"),
+    ({}, {"optimizer": "muon", "lr": 0.002}, "optimizer=sgd", {"lr": 0.1}, "lr"),
+    ({}, {"optimizer": "muon", "weight_decay": 0.1}, "optimizer=sgd", {}, "weight_decay"),
+    ({}, {"optimizer": "muon"}, "lr=0.001 muon_lr=0.02", {"lr": 0.001}, ""),
     ({}, {"class_balance": 1}, "use_synthetic_data=1 shuffle=0", {}, "class_balance"),
     ({}, {"source_weights": [3, 1]}, "", {"source_weights": (3, 1)}, ""),
     ({}, {"source_weights": {"a": 3, "b": 1}}, "", {"source_weights": ("a:3", "b:1")}, ""),
@@ -202,3 +205,9 @@ def test_a_head_lr_is_not_inherited_by_a_rule_of_another_scale(flat, before, now
     assert load_settings(file, {"head_optimizer": before}).head_lr == 0.5
     for rate in (None, 0.5):
         assert load_settings(file, {"head_optimizer": now, "head_lr": rate}).head_lr == rate
+
+
+def test_a_lower_lr_alone_cannot_leave_muons_matrices_at_their_full_rate():
+    with pytest.raises(UserError, match=r"muon_lr=0\.05\. Set muon_lr as well"):
+        load_settings("small_faces", ["lr=0.0004"])
+    assert load_settings("small_faces", ["lr=0.004"]).muon_lr == 0.05

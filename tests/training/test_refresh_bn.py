@@ -48,6 +48,7 @@ def test_a_run_that_was_stopped_ends_with_the_same_model(tmp_path, job):
     np.testing.assert_equal(weights(tmp_path / "stopped"), weights(tmp_path / "unbroken"))
 
 
-def test_frozen_statistics_stay(tmp_path, job):
-    train_here(tmp_path, **job, refresh_bn=True, freeze_bn=True, lr=1e-4)
+@pytest.mark.parametrize("frozen", [{"freeze_bn": True}, {"freeze_backbone_steps": 3}])
+def test_frozen_statistics_stay(tmp_path, job, frozen):
+    train_here(tmp_path, **job, **frozen, refresh_bn=True, lr=1e-4)
     assert not weights(tmp_path)["blocks.0.bn.running_mean"].any()

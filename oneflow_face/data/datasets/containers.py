@@ -27,7 +27,7 @@ from oneflow_face.data.formats.containers.zip import zip_members
 from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_source_names
 from oneflow_face.data.formats.image_folder import is_hidden, is_image_name
 from oneflow_face.data.formats.lists.label_numbers import number_labels
-from oneflow_face.data.formats.unread import check_not_unread
+from oneflow_face.data.formats.unsupported import refuse_unsupported
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -111,8 +111,22 @@ class ContainerImages(ImageFiles):
                 f"{path} has both {files[0].name} and {others[0].name}, which may be different "
                 f"datasets. Name the files to read, as in {_pattern(files[0])}."
             )
+        if self.are_shards:
+            series.check_one_split(files, are_shards=True)
+            self._check_one_series(files, options)
         series.check_complete(path, files, are_shards=self.are_shards)
         return files
+
+    def _check_one_series(self, files: Sequence[Path], options: SourceOptions) -> None:
+        """Refuse a pattern that covers two series, as each may number its own people from 0."""
+        firsts = {series.series_of(file): file for file in files if series.are_pieces([file])}
+        if len(firsts) > 1 and options.labelled and options.shared_names != "merge":
+            one, other, *_ = firsts.values()
+            raise UndecidedError(
+                f"{self.path} covers both {one.name} and {other.name}, which may be different "
+                "datasets. Add --shared-names merge if a label is one person in all of them, or "
+                f"give each as a source of its own, as in {_pattern(one)}."
+            )
 
     def _check_split(self, files: Sequence[Path], options: SourceOptions) -> None:
         """Say which of a folder's containers are left out, and refuse it if that is in doubt."""
@@ -186,7 +200,7 @@ class WebDatasetImages(ContainerImages):
     def reads(cls, file: Path, options: SourceOptions) -> bool:
         if is_zip(file) or _is_parquet(file) or options.person_depth:
             return False
-        return is_webdataset(file, _label_suffix(options))
+        return is_webdataset(file, _label_suffix(options), needs_labels=options.labelled)
 
     def __init__(self, path: Path, options: SourceOptions = DEFAULT_OPTIONS) -> None:
         suffix = _label_suffix(options) if options.labelled or options.label_column else None
@@ -254,7 +268,11 @@ class ArchiveImages(ContainerImages):
         }
         self.contents = contents = ContainerFiles(path, passes, options)
         folders = ArchiveFolders(
-            contents.name, contents.firsts, partial(_where, contents), options.person_depth or 1
+            contents.name,
+            contents.firsts,
+            partial(_where, contents),
+            options.person_depth or 1,
+            reads_root=not options.labelled,
         )
         self._top = folders.top
         if not options.labelled:
@@ -262,6 +280,8 @@ class ArchiveImages(ContainerImages):
             self._check_has_images()
             self.labels = np.zeros(len(self._members), np.int32)
             return
+        if self._top:
+            log.info("%s: the people's folders are those below %s.", path, self._top.rstrip("/"))
         apart = options.shared_names == "apart"
         scan, self._members = folders.scan([file.name for file in contents.files] if apart else ())
         self._check_has_images(f" in people's folders ({scan.loose_images:,} lie in none)")
@@ -279,7 +299,7 @@ class ArchiveImages(ContainerImages):
     def _check_has_images(self, place: str = "") -> None:
         if len(self._members):
             return
-        check_not_unread(self.path, self.contents.names())
+        refuse_unsupported(self.path, self.contents.names())
         some = ", ".join(islice(self.contents.names(), 3)) or "nothing"
         raise UserError(
             f"{self.path} has no images{place}. It holds {some}. An archive is read as a folder "

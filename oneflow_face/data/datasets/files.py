@@ -21,12 +21,12 @@ from oneflow_face.data.formats.image_folder import (
     is_image_name,
     natural_order,
     scan_folder,
-    unread_picture,
+    why_unsupported,
 )
 from oneflow_face.data.formats.lists.landmarks import check_faces, landmark_key, read_landmarks
 from oneflow_face.data.formats.lists.table import find_file
 from oneflow_face.data.formats.source_paths import paths_file
-from oneflow_face.data.formats.unread import check_not_unread
+from oneflow_face.data.formats.unsupported import refuse_unsupported
 from oneflow_face.data.images.file import ImageError, read_image_file
 from oneflow_face.errors import UserError
 
@@ -121,7 +121,7 @@ class FolderImages(LooseImages):
         depth = options.person_depth or 1
         scan = scan_folder(path, depth)
         if not scan.people:
-            check_not_unread(path, (each.where for each in scan.skipped))
+            refuse_unsupported(path, (each.where for each in scan.skipped))
             raise UserError(
                 f"{path} has no folders with images in them"
                 f"{f' at --person-depth {depth}' if depth > 1 else ''}. Put each person's images "
@@ -162,11 +162,11 @@ class UnlabelledImages(LooseImages):
         for file in walk_files(path) if path.is_dir() else [path]:
             if is_image_name(file.name):
                 self.paths.append(file.relative_to(self.folder).as_posix())
-            elif reason := unread_picture(file.name):
+            elif reason := why_unsupported(file.name):
                 skipped.append(Skipped(str(file), reason))
         self.skipped = skipped
         if not len(self.paths):
-            check_not_unread(path, map(str, walk_files(path)))
+            refuse_unsupported(path, map(str, walk_files(path)))
             raise UserError(
                 f"{path} holds no parts and no {', '.join(sorted(IMAGE_SUFFIXES))} files. "
                 "Give a folder of images, or the folder that `oneflow-face convert` wrote."

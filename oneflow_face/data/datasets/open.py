@@ -23,7 +23,7 @@ from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions, f
 from oneflow_face.data.datasets.recordio import RecordIOImages
 from oneflow_face.data.formats.containers import series
 from oneflow_face.data.formats.image_folder import IMAGE_SUFFIXES
-from oneflow_face.data.formats.unread import check_not_unread
+from oneflow_face.data.formats.unsupported import refuse_unsupported
 from oneflow_face.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def find_source(
     for reader in READERS:
         if found := reader.find(path, options):
             return Source(reader, found, options)
-    check_not_unread(path, [path.name])
+    refuse_unsupported(path, [path.name])
     for suffixes, advice in _NOT_SOURCES.items():
         if path.name.lower().endswith(suffixes):
             raise UserError(f"{path} is {advice}.")
@@ -127,7 +127,8 @@ def join_shards(sources: Sequence[Source]) -> list[Source]:
     files = [
         each for each in sources if issubclass(each.reader, ContainerImages) and each.path.is_file()
     ]
-    series.check_one_split(each.path for each in files)
+    are_shards = not any(each.has_a_folder_per_person for each in files)
+    series.check_one_split((each.path for each in files), are_shards=are_shards)
     groups = defaultdict(list)
     for source in sources:
         groups[series.series_of(source.path) if source in files else source.path].append(source)
@@ -135,6 +136,8 @@ def join_shards(sources: Sequence[Source]) -> list[Source]:
     for first, *others in groups.values():
         paths = [each.path for each in (first, *others)]
         if others and series.are_pieces(paths):
+            # A shell's `*` matches only what is there, so the range would hide a lost end.
+            series.check_complete(first.folder, paths, are_shards=are_shards)
             pattern = series.pattern_for(paths)
             log.info("The %d files %s are one source.", len(paths), pattern)
             joined.append(find_source(pattern, first.options))

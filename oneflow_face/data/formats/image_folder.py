@@ -75,7 +75,7 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def unread_picture(name: str) -> str:
+def why_unsupported(name: str) -> str:
     """Say why a picture with this name is left out. A name that is no picture's gives nothing."""
     is_picture = _OTHER_PICTURES.search(name.lower())
     return "this format is not read; save it as JPEG" if is_picture else ""

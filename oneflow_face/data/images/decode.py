@@ -23,7 +23,7 @@ QUARTER_TURNS = (0, 0, 2, 2, 1, 3, 3, 1)
 """The anticlockwise turns for the EXIF orientations 1 to 8. Those in `MIRRORED` mirror first."""
 MIRRORED = (2, 4, 5, 7)
 
-_FOURTEEN_BITS = 64
+_LEAST_HIGH_BYTE = 64
 """The values of a 16-bit image fit into 14 bits if all of their high bytes are below this."""
 _PILLOW_ERRORS = (
     OSError,
@@ -221,7 +221,7 @@ def _deep_transparent_colour(encoded: Encoded, image: Image.Image) -> np.ndarray
 
 def _check_full_range(high_bytes: np.ndarray) -> np.ndarray:
     """Refuse a 16-bit image that may be dark, or may hold a camera's 10, 12 or 14 bits unscaled."""
-    if high_bytes.max() < _FOURTEEN_BITS:
+    if high_bytes.max() < _LEAST_HIGH_BYTE:
         raise ImageError(
             "it has 16 bits but uses at most the low 14, so it is either very dark or not scaled; "
             "save it with 8 bits, at the brightness that it should have"

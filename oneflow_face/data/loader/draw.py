@@ -46,7 +46,7 @@ class WeightedDraw:
 
 def open_draw(settings: DataSettings, dataset: OFRecordImages) -> WeightedDraw | None:
     """Return None if each image is drawn equally often."""
-    if not settings.weights_the_draw:
+    if not settings.has_weighted_draw:
         return None
     weights = person_weights(count_labels(dataset.labels)[1], settings.class_balance)
     if settings.source_weights:

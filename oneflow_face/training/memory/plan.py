@@ -110,7 +110,7 @@ class MemoryPlan:
             batches += 2 * QUEUED_UPLOADS
         index = 0 if settings.use_synthetic_data else self.images * _INDEX_BYTES
         data = batches * self._batch() + index // settings.device_num_per_node
-        if settings.weights_the_draw:
+        if settings.has_weighted_draw:
             data += self.images * draw.BYTES_PER_IMAGE + self.num_classes * draw.BYTES_PER_CLASS
         return {"batches and index": data, CHECKPOINT: self._checkpoint()}
 

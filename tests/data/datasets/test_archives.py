@@ -81,6 +81,15 @@ def test_deeper_folders_need_person_depth_which_counts_below_the_top_folder(tmp_
     assert len(open_images(archive, person_depth=2).names) == 4
 
 
+@pytest.mark.parametrize(
+    "names", [["ann.jpg", "ann.smith.jpg"], ["me.jpg", "photos/ann/1.jpg", "photos/bob/1.jpg"]]
+)
+def test_without_labels_every_image_keeps_its_name(tmp_path, names):
+    archive = write_tar(tmp_path / "photos2024.tar", [(name, picture(0)) for name in names])
+    images = open_images(archive, labelled=False)
+    assert sorted(map(images.source_path, range(len(images)))) == names
+
+
 def test_several_archives_are_one_set_and_a_name_in_two_must_be_decided(tmp_path):
     files = list(PEOPLE.items())
     write_archive(tmp_path / "in/set_0.zip", files[:2])

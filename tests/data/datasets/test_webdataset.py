@@ -48,6 +48,31 @@ def test_the_files_that_a_shell_makes_of_a_pattern_are_one_source(tmp_path):
         convert(shards, tmp_path / "other")
 
 
+@pytest.mark.parametrize(("ending", "absent"), [("-of-0003", 2), ("-of-0003", 0), ("", 0)])
+def test_a_shells_pattern_hides_no_lost_end(tmp_path, ending, absent):
+    shards = [
+        write_tar(tmp_path / f"faces-{number:04}{ending}.tar", members_of(SAMPLES))
+        for number in range(3)
+        if number != absent
+    ]
+    with pytest.raises(UserError, match=f"faces-{absent:04}{ending}.tar is missing"):
+        convert(shards, tmp_path / "out")
+
+
+def test_two_series_under_one_pattern_share_their_labels_only_when_told(tmp_path):
+    write_tar(tmp_path / "asia-0000.tar", members_of(SAMPLES[:6]))
+    write_tar(tmp_path / "euro-0000.tar", members_of(SAMPLES[6:]))
+    with pytest.raises(UserError, match="may be different datasets"):
+        samples_in(tmp_path / "*.tar")
+    assert samples_in(tmp_path / "*.tar", shared_names="merge") == SAMPLES
+
+
+def test_json_is_never_taken_for_a_name(tmp_path):
+    shard = write_tar(tmp_path / "0000.tar", [("a.jpg", picture(0)), ("a.json", b'{"id": 1}')])
+    with pytest.raises(UserError, match=r"a\.json holds JSON"):
+        samples_in(shard, label_column="json")
+
+
 @pytest.mark.parametrize("name", ["", "faces-{0000..0002}.tar", "*.tar"])
 @pytest.mark.parametrize("absent", ["faces-0000.tar", "faces-0001.tar"])
 def test_a_gap_in_the_numbers_names_the_file(tmp_path, name, absent):
@@ -117,12 +142,15 @@ def test_a_member_past_the_limit_is_listed_and_never_read_whole(tmp_path, monkey
     assert '000012.jpg,"larger than the limit' in (tmp_path / "out/skipped.csv").read_text()
 
 
-def test_other_splits_in_the_folder_stay_out(tmp_path):
-    write_tar(tmp_path / "faces-train-0000.tar", members_of(SAMPLES[:6]))
+@pytest.mark.parametrize("training", ["faces-train-0000.tar", "faces-0000.tar"])
+def test_other_splits_in_the_folder_stay_out(tmp_path, training):
+    write_tar(tmp_path / training, members_of(SAMPLES[:6]))
     write_tar(tmp_path / "faces-validation-0000.tar", members_of(SAMPLES[6:]))
     assert samples_in(tmp_path) == SAMPLES[:6]
     with pytest.raises(UserError, match="different splits"):
         samples_in(tmp_path / "*.tar")
+    with pytest.raises(UserError, match="different splits"):
+        convert(sorted(tmp_path.iterdir()), tmp_path / "out")
 
 
 def test_shards_read_side_by_side_give_the_same_dataset_and_the_same_refusal(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from oneflow_face.data.formats.image_folder import (
     is_hidden,
     is_image_name,
     natural_key,
-    unread_picture,
+    why_unsupported,
 )
 
 
@@ -25,6 +25,7 @@ class ArchiveFolders:
     """A member is a number, with a `name` and a place that `locate` gives for messages.
 
     `firsts` has each archive's first member, and then their number. People lie `depth` deep.
+    `reads_root` says that images outside all folders count too.
     """
 
     def __init__(
@@ -33,10 +34,12 @@ class ArchiveFolders:
         firsts: Sequence[int],
         locate: Callable[[int], str],
         depth: int,
+        *,
+        reads_root: bool,
     ) -> None:
         self._name, self._firsts, self._locate, self._depth = name, firsts, locate, depth
         self._others: set[str] = set()
-        self.top = self._find_top()
+        self.top = self._find_top(reads_root)
         """The folders that only wrap the images. Paths start below them."""
 
     def has(self, path: str) -> bool:
@@ -81,19 +84,21 @@ class ArchiveFolders:
         for archive, member, parts in self._visible([]):
             if is_image_name(parts[-1]):
                 folders[parts[0], archive].append(member)
-            elif reason := unread_picture(parts[-1]):
+            elif reason := why_unsupported(parts[-1]):
                 skipped.append(Skipped(self._locate(member), reason))
         for key in sorted(folders, key=lambda key: natural_key(key[0])):
             ordered.extend(self._in_order(folders.pop(key), skipped))
         return np.asarray(ordered), skipped
 
-    def _find_top(self) -> str:
+    def _find_top(self, reads_root: bool) -> str:
         """Find the folders that all images lie in, but leave enough of them to name a person."""
         shared, deepest, last = None, 0, None
         for name in filter(is_image_name, map(self._name, range(self._firsts[-1]))):
             folder, _, file = name.rpartition("/")
             if folder == last or is_hidden(file):
                 continue
+            if reads_root and not folder:
+                return ""
             last, parts = folder, folder.split("/")
             if folder and not any(map(is_hidden, parts)):
                 shared = folder if shared is None else commonpath([shared, folder])

@@ -50,7 +50,7 @@ def parquet_rows(file: BinaryIO, *, image: str, label: str | None) -> Iterator[M
                 labels = batch[label].to_pylist() if label else [""] * len(batch)
                 for member, value in zip(_images(batch[image]), labels, strict=True):
                     is_missing = value is None or value != value  # pandas writes NaN.
-                    yield Member(*member[:-1], label="" if is_missing else str(value).strip())
+                    yield member._replace(label="" if is_missing else str(value).strip())
 
 
 def _images(column: Any) -> Iterator[Member]:

@@ -100,8 +100,10 @@ def chosen_containers(path: Path) -> list[Path]:
     return splits["train"] or splits[""] or files
 
 
-def check_one_split(files: Iterable[Path]) -> None:
-    splits = {split_of(file.name) or folder_split(file.parent): file for file in files}
+def check_one_split(files: Iterable[Path], *, are_shards: bool = False) -> None:
+    """Refuse training's files beside another split's. Shards that name no split are training's."""
+    unnamed = "train" if are_shards else ""  # An archive may be a person's, as Val_Kilmer.zip is.
+    splits = {split_of(file.name) or folder_split(file.parent) or unnamed: file for file in files}
     if (train := splits.pop("train", None)) and (others := splits.keys() - {""}):
         raise UserError(
             f"{train} and {splits[min(others)]} are of different splits, which are never mixed. "

@@ -19,10 +19,11 @@ _PEEKED_MEMBERS = 64
 _MAX_LABEL_BYTES = 1024
 
 
-def is_webdataset(path: Path, label_suffix: str) -> bool:
+def is_webdataset(path: Path, label_suffix: str, *, needs_labels: bool) -> bool:
     """Tell a shard from an archive of folders, by its first members.
 
-    A shard has labels beside its images. If it lacks them, it is numbered and has no folders.
+    A shard has labels beside its images. Where labels are needed, a numbered tar without folders
+    also counts, so that its refusal names the labels that it lacks.
     """
     images = []
     with path.open("rb") as file, tar_pass(file) as tar:
@@ -33,7 +34,9 @@ def is_webdataset(path: Path, label_suffix: str) -> bool:
                 images.append(header.name)
             elif header.size > MAX_IMAGE_BYTES:  # Passing it could take minutes.
                 break
-    return bool(images and numbering(path)) and not any("/" in name for name in images)
+    return bool(needs_labels and images and numbering(path)) and not any(
+        "/" in name for name in images
+    )
 
 
 def shard_samples(file: BinaryIO, *, label_suffix: str | None, copy: bool) -> Iterator[Member]:
@@ -59,7 +62,7 @@ def shard_samples(file: BinaryIO, *, label_suffix: str | None, copy: bool) -> It
                     "again, or give the labels' suffix with --label-column."
                 )
             if images:
-                yield Member(*_only_image(images, path)[:-1], label=label)
+                yield _only_image(images, path)._replace(label=label)
             elif label:
                 yield Member(f"{key}.{label_suffix}", problem="no image is next to it", label=label)
 
@@ -89,6 +92,11 @@ def _read_label(tar: TarPass, header: TarInfo, path: Path, *, is_number: bool) -
         raise UserError(
             f"{path}: {header.name} holds {label[:50]!r}, but a label there is a whole number "
             "from 0. Correct it, or leave the sample out."
+        )
+    if label.startswith(("{", "[")):
+        raise UserError(
+            f"{path}: {header.name} holds JSON, whose fields are not read. Write the shard again "
+            f"with each label alone in KEY.{CLASS_SUFFIX}."
         )
     return label
 

@@ -62,7 +62,7 @@ class FlatParameters:
         return torch.stack(sums).sum().sqrt()
 
     def shared_updates(self, norm: Tensor, loss_scale: Tensor) -> Tensor | None:
-        """Compute what `step` needs and the ranks work out together. Only Muon has any."""
+        """Return Muon's all-reduced updates for `step`, or None under another optimiser."""
         return None
 
     def step(

@@ -2,9 +2,9 @@
 
     v <- beta v + (1 - beta) g,    w <- w - rate (orthogonal(beta v + (1 - beta) g) + decay w)
 
-Each matrix is orthogonalised by one rank, and an all-reduce adds the others' zeros to it. An
-all-gather would be padded to the largest matrix, which is a third of an r50, once for every rank.
-All ranks keep all the momentum, so the state belongs to no rank count.
+Each rank orthogonalises its own matrices and leaves the rest zero, so an all-reduce gives every
+rank all of them. An all-gather would be padded to the largest matrix, which is a third of an r50,
+once for every rank. All ranks keep all the momentum, so the state belongs to no rank count.
 """
 
 import math
@@ -53,7 +53,7 @@ def assign_ranks(costs: Sequence[int], ranks: int) -> list[int]:
 
 
 def iteration_dtype(hardware: Hardware) -> torch.dtype:
-    """Return bf16 if GPUs train in it. CPUs may differ in precision, and must add like values."""
+    """Return bf16 if GPUs train in it. CPUs may differ, and the all-reduce needs one dtype."""
     in_bf16 = hardware.device.type != "cpu" and hardware.dtype == torch.bfloat16
     return torch.bfloat16 if in_bf16 else torch.float32
 
@@ -129,16 +129,18 @@ class MuonParameters(FlatParameters):
             weights.copy_(torch.where(finite, new, weights))
             velocity.copy_(torch.where(finite, self._mixed(velocity, gradient * factor), velocity))
             gradient.zero_()
-        # The loop took AdamW's values for matrices too, which is right only for their velocity.
+        # The loop also applied Muon's rule to AdamW's parameters. Their velocity is the same under
+        # both rules, so only their weights are overwritten.
         self.weights[places] = torch.where(finite, moved, others)
         for kind in ("variance", "updates"):
             self.state[kind].copy_(torch.where(finite, state[kind], self.state[kind]))
 
     def _own_updates(self, norm: Tensor, loss_scale: Tensor) -> Tensor:
         # This is Nesterov's look-ahead, beta v' + (1 - beta) g for the next velocity v'.
-        share = self._momentum**2
-        factor = (1 - share) * self._gradient_factor(norm, loss_scale)
-        ahead = (share * self.state["velocity"]).addcmul_(self.gradient, factor).to(self._dtype)
+        beta_squared = self._momentum**2
+        factor = (1 - beta_squared) * self._gradient_factor(norm, loss_scale)
+        decayed = beta_squared * self.state["velocity"]
+        ahead = decayed.addcmul_(self.gradient, factor).to(self._dtype)
         return newton_schulz.orthogonal_updates(ahead, self._starts, self._rows, self._columns)
 
     def _mixed(self, velocity: Tensor, gradient: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ _UNREAD = {
 }
 
 
-def check_not_unread(source: Path, names: Iterable[str]) -> None:
+def refuse_unsupported(source: Path, names: Iterable[str]) -> None:
     """Refuse a source by the `names` of its files. Call this when it has nothing that is read."""
     for name in names:
         for kind, pattern in _UNREAD.items():
