@@ -4,6 +4,7 @@ Running averages lag behind the weights, which ruins a very short run. They also
 images, and the model will be given plain ones.
 """
 
+import logging
 import math
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from oneflow_face.data.loader.order import SampleOrder
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import Engine
+
+log = logging.getLogger(__name__)
 
 _IMAGES = 2048
 _SMALLEST_BATCH = 16
@@ -36,3 +39,4 @@ def refresh_bn(
             yield images
 
     engine.measure_statistics(batches())
+    log.info(f"BatchNorm's statistics are taken afresh, from {len(rows):,} plain images.")

@@ -272,7 +272,7 @@ class ArchiveImages(ContainerImages):
             contents.firsts,
             partial(_where, contents),
             options.person_depth or 1,
-            reads_root=not options.labelled,
+            labelled=options.labelled,
         )
         self._top = folders.top
         if not options.labelled:
@@ -282,6 +282,8 @@ class ArchiveImages(ContainerImages):
             return
         if self._top:
             log.info("%s: the people's folders are those below %s.", path, self._top.rstrip("/"))
+        if left_out := ", ".join(folders.other_splits):
+            log.info("%s: only the training split is read. Unpack it to read %s.", path, left_out)
         apart = options.shared_names == "apart"
         scan, self._members = folders.scan([file.name for file in contents.files] if apart else ())
         self._check_has_images(f" in people's folders ({scan.loose_images:,} lie in none)")

@@ -50,7 +50,9 @@ def _draw(settings: DataSettings, inputs: Inputs) -> Iterator[str]:
     """Describe an uneven draw, and the sources of a merged dataset."""
     dataset, draw = inputs.dataset, inputs.training_data.draw
     if draw and settings.class_balance:
-        yield f"Draw: a person of n images has the weight n^{1 - settings.class_balance:g}."
+        power = 1 - settings.class_balance
+        how = f"a person of n images has the weight n^{power:g}" if power else "all people equally"
+        yield f"Draw: {how}."
     if not dataset or len(read_dataset_manifest(dataset.root).get("sources", ())) < 2:
         return
     try:

@@ -90,6 +90,17 @@ def test_without_labels_every_image_keeps_its_name(tmp_path, names):
     assert sorted(map(images.source_path, range(len(images)))) == names
 
 
+@pytest.mark.parametrize("top", ["", "set/"])
+@pytest.mark.parametrize("depth", [None, 1])
+def test_of_an_archive_with_several_splits_only_train_is_read(tmp_path, top, depth):
+    files = [(f"{top}train/{name}", data) for name, data in PEOPLE.items()]
+    files += [(f"{top}test/{name}/1.jpg", picture(50)) for name in ("al", "cy")]
+    archive = write_archive(tmp_path / "a.zip", files)
+    alone = unpack(tmp_path / "folder", PEOPLE.items())
+    assert contents(archive, person_depth=depth) == contents(alone)
+    assert len(open_images(archive, labelled=False)) == 6
+
+
 def test_several_archives_are_one_set_and_a_name_in_two_must_be_decided(tmp_path):
     files = list(PEOPLE.items())
     write_archive(tmp_path / "in/set_0.zip", files[:2])

@@ -4,10 +4,12 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
+from pathlib import Path
 from posixpath import commonpath
 
 import numpy as np
 
+from oneflow_face.data.formats.containers.series import folder_split
 from oneflow_face.data.formats.image_folder import (
     HIDDEN,
     IN_NOBODYS_FOLDER,
@@ -25,7 +27,7 @@ class ArchiveFolders:
     """A member is a number, with a `name` and a place that `locate` gives for messages.
 
     `firsts` has each archive's first member, and then their number. People lie `depth` deep.
-    `reads_root` says that images outside all folders count too.
+    Without labels, every image counts, also those of other splits and those outside all folders.
     """
 
     def __init__(
@@ -35,11 +37,15 @@ class ArchiveFolders:
         locate: Callable[[int], str],
         depth: int,
         *,
-        reads_root: bool,
+        labelled: bool,
     ) -> None:
         self._name, self._firsts, self._locate, self._depth = name, firsts, locate, depth
         self._others: set[str] = set()
-        self.top = self._find_top(reads_root)
+        self.other_splits: tuple[str, ...] = ()
+        """The folders, such as `test/`, that are left out because `train/` lies beside them."""
+        self.top = self._find_top(labelled)
+        if labelled:
+            self._keep_training_split()
         """The folders that only wrap the images. Paths start below them."""
 
     def has(self, path: str) -> bool:
@@ -90,27 +96,48 @@ class ArchiveFolders:
             ordered.extend(self._in_order(folders.pop(key), skipped))
         return np.asarray(ordered), skipped
 
-    def _find_top(self, reads_root: bool) -> str:
+    def _find_top(self, labelled: bool) -> str:
         """Find the folders that all images lie in, but leave enough of them to name a person."""
-        shared, deepest, last = None, 0, None
-        for name in filter(is_image_name, map(self._name, range(self._firsts[-1]))):
-            folder, _, file = name.rpartition("/")
-            if folder == last or is_hidden(file):
-                continue
-            if reads_root and not folder:
-                return ""
-            last, parts = folder, folder.split("/")
-            if folder and not any(map(is_hidden, parts)):
+        shared, deepest = None, 0
+        for folder in self._image_folders():
+            if folder:
                 shared = folder if shared is None else commonpath([shared, folder])
-                deepest = max(deepest, len(parts))
+                deepest = max(deepest, folder.count("/") + 1)
+            elif not labelled:
+                return ""
         parts = shared.split("/") if shared else []
         return "".join(f"{part}/" for part in parts[: max(deepest - self._depth, 0)])
+
+    def _keep_training_split(self) -> None:
+        """Go down into `train/`, if the folders below the top are splits that hold people."""
+        splits: dict[str, str] = {}
+        for folder in filter(None, self._image_folders()):
+            name, _, below = folder.removeprefix(self.top).partition("/")
+            if not (below and (split := folder_split(Path(name)))):
+                return
+            splits[f"{self.top}{name}/"] = split
+        training = [folder for folder, split in splits.items() if split == "train"]
+        if len(training) == 1:
+            (self.top,) = training
+            self.other_splits = tuple(sorted(splits.keys() - {self.top}))
+
+    def _image_folders(self) -> Iterator[str]:
+        """Yield the folder of each run of images that are not hidden."""
+        last = None
+        for name in filter(is_image_name, map(self._name, range(self._firsts[-1]))):
+            folder, _, file = name.rpartition("/")
+            if folder != last and not is_hidden(file):
+                last = folder
+                if not any(map(is_hidden, folder.split("/"))):
+                    yield folder
 
     def _visible(self, skipped: list[Skipped]) -> Iterator[tuple[int, int, list[str]]]:
         """Yield the archive, the number and the path's parts of each member that is not hidden."""
         for archive, (first, stop) in enumerate(pairwise(self._firsts)):
             for member in range(first, stop):
-                parts = self._name(member).removeprefix(self.top).split("/")
+                if (name := self._name(member)).startswith(self.other_splits):
+                    continue
+                parts = name.removeprefix(self.top).split("/")
                 if any(map(is_hidden, parts)):
                     skipped.append(Skipped(self._locate(member), HIDDEN))
                 else:
