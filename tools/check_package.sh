@@ -45,6 +45,6 @@ PYTHON
 check wheel/*.whl
 check_demo
 for script in "$root"/benchmarks/*.py; do
-    env/bin/python -c 'import runpy, sys; runpy.run_path(sys.argv[1])' "$script"
+    PYTHONPATH=$root/benchmarks env/bin/python -c 'import runpy, sys; runpy.run_path(sys.argv[1])' "$script"
 done
 check "git+file://$root"
