@@ -34,7 +34,7 @@ _MUON_KEYS = ("muon_lr", "muon_weight_decay")
 def resolve(config: LayeredConfig, origin: str, run_name: str | None = None) -> Settings:
     """Turn a layered config into checked settings, and warn once of the keys without effect."""
     translate(config)
-    for rule in (_units, _schedule, _scales, _head_rate, _sgd_rates, _muon_rate):
+    for rule in (_units, _schedule, _scales, _head_rate, _inherited_rates, _muon_rate):
         rule(config)
     for rule in (_backbone, _synthetic, _cosine_options):
         rule(config)
@@ -99,7 +99,7 @@ def _head_rate(config: LayeredConfig) -> None:
         raise UserError(f"{config.entries['head_lr'].where}: {problem}")
 
 
-def _sgd_rates(config: LayeredConfig) -> None:
+def _inherited_rates(config: LayeredConfig) -> None:
     """Drop the rates that a lower layer chose for SGD if Muon now gets them, and the reverse."""
     keys = ["lr", "lr_reference_batch", *["head_lr"] * (config["head_optimizer"] == "same")]
     if config["optimizer"] == "muon":
@@ -116,10 +116,11 @@ def _sgd_rates(config: LayeredConfig) -> None:
 
 def _muon_rate(config: LayeredConfig) -> None:
     """Refuse a new `lr` alone over a Muon recipe, as most weights would keep their old rate."""
-    lr, below = config.entries.get("lr"), max(map(config.priority, ("optimizer", "muon_lr")))
-    if config["optimizer"] != "muon" or not lr or lr.priority <= below:
+    muon_priority = max(config.priority("optimizer"), config.priority("muon_lr"))
+    if config["optimizer"] != "muon" or config.priority("lr") <= muon_priority:
         return
-    if lr.value != config.value_at("lr", below):
+    lr = config.entries["lr"]
+    if lr.value != config.value_at("lr", muon_priority):
         raise UserError(
             f"{lr.label} is only AdamW's rate under optimizer=muon, and the weight matrices follow "
             f"muon_lr={config['muon_lr']:g}. Set muon_lr as well."
