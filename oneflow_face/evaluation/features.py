@@ -11,7 +11,7 @@ from oneflow_face.data.datasets.missing import check_missing
 from oneflow_face.data.datasets.options import SourceOptions, UndecidedError
 from oneflow_face.evaluation.interface import EvalModel, ScoringFailedError
 from oneflow_face.evaluation.stats.health import Health
-from oneflow_face.inference.embed import Embed, Load, embed_batches, unit
+from oneflow_face.inference.embed import Embed, Load, embed_batches, finite, unit
 
 log = logging.getLogger(__name__)
 
@@ -118,10 +118,10 @@ class Extractor:
         """Add the lengths to the sums, and zero the embeddings that are not finite."""
         with np.errstate(over="ignore"):
             lengths = np.linalg.norm(embeddings, axis=1)
-        finite = np.isfinite(lengths)
-        self._not_finite += int(counts[~finite].sum())
-        self._lengths += float(counts[finite] @ lengths[finite].astype(np.float64))
-        return np.where(finite[:, None], embeddings, 0).astype(np.float32)
+        usable = np.isfinite(lengths)
+        self._not_finite += int(counts[~usable].sum())
+        self._lengths += float(counts[usable] @ lengths[usable].astype(np.float64))
+        return np.where(usable[:, None], embeddings, 0).astype(np.float32)
 
 
 def check_left_out(
@@ -138,6 +138,19 @@ def check_left_out(
         check_missing(len(reasons), total, reading, problem, spare=_NAMED)
     except UndecidedError as error:
         raise ScoringFailedError(str(error)) from None
+
+
+def checked(embed: Embed, advance: Callable[[int], object]) -> Embed:
+    """Report each batch's size to `advance`, and refuse embeddings whose length is not finite."""
+
+    def checking(images: np.ndarray) -> np.ndarray:
+        advance(len(images))
+        embeddings = embed(images)
+        with np.errstate(over="ignore"):
+            finite(np.linalg.norm(embeddings, axis=1))
+        return embeddings
+
+    return checking
 
 
 def remembering(embed: Embed) -> Embed:

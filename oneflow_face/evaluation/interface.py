@@ -21,6 +21,7 @@ from oneflow_face.data.datasets.pairs import Pairs
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import JobError, UserError
+from oneflow_face.evaluation.checksum import by_person, checksum_of, image_digests
 from oneflow_face.evaluation.scored_pairs import ScoredPairs
 from oneflow_face.evaluation.stats.figures import Figure
 from oneflow_face.evaluation.stats.groups import GroupErrors, Groups, GroupTable
@@ -199,6 +200,10 @@ class EvaluationSet(ABC):
     @cached_property
     def groups(self) -> Groups | None:
         return self.options.groups.of(self.images) if self.options.groups else None
+
+    def checksum(self, context: RankContext) -> str:
+        """Hash the images and who is in them. All ranks call this together."""
+        return checksum_of(by_person(image_digests(self.images, context), self.images.labels))
 
     def for_head(self, checkpoint: Path, manifest: Manifest) -> "EvaluationSet":
         """Return the set with the class ids of this checkpoint's head, if it needs them."""

@@ -20,7 +20,7 @@ from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
-from oneflow_face.evaluation.features import remembering
+from oneflow_face.evaluation.features import checked, remembering
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Protocol, SetOptions
 from oneflow_face.evaluation.protocols.all_pairs import ALL_PAIRS
 from oneflow_face.evaluation.protocols.registry import protocol_of
@@ -33,7 +33,6 @@ from oneflow_face.evaluation.results import Comparison, Measured, Result
 from oneflow_face.evaluation.stats.groups import Groups, GroupTable
 from oneflow_face.evaluation.validation import find_sets, set_in
 from oneflow_face.inference.detector import DetectedImages, Detector, open_detector, report_faces
-from oneflow_face.inference.embed import finite
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.inference.tile_device import HOST, TileDevice, open_tile_device
 from oneflow_face.system.console import Advance, progress
@@ -81,14 +80,8 @@ class _Opened:
     ) -> EvalModel:
         # The model of --against makes only one pass over a set.
         network = self.model.embed if self.option == _AGAINST else remembering(self.model.embed)
-
-        def embed(images: np.ndarray) -> np.ndarray:
-            advance(len(images) * context.size)  # This rank's progress stands for that of all.
-            embeddings = network(images)
-            with np.errstate(over="ignore"):
-                finite(np.linalg.norm(embeddings, axis=1))
-            return embeddings
-
+        # This rank's progress stands for that of all.
+        embed = checked(network, lambda count: advance(count * context.size))
         model = EvalModel(
             embed, context, self.model.image_size, batch_size, option=self.option, device=device
         )

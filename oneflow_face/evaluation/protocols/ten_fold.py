@@ -17,8 +17,10 @@ from oneflow_face.data.datasets.pairs import Pairs, is_pair_list, listed_pairs, 
 from oneflow_face.data.formats.pairs import is_pair_set, read_pair_set
 from oneflow_face.data.formats.source_paths import paths_file
 from oneflow_face.data.images.decode import ImageError
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.arrays import gather_rows
+from oneflow_face.evaluation.checksum import checksum_of, image_digests
 from oneflow_face.evaluation.features import Extractor, check_left_out
 from oneflow_face.evaluation.interface import (
     PAIR_OPTIONS,
@@ -146,6 +148,13 @@ class VerificationSet(EvaluationSet):
     @property
     def image_count(self) -> int:
         return self.pairs.rows.size
+
+    def checksum(self, context: RankContext) -> str:
+        digests, pairs = image_digests(self.images, context), self.pairs
+        return checksum_of(
+            bytes([same]) + digests[first] + digests[second]
+            for (first, second), same in zip(pairs.rows.tolist(), pairs.same.tolist(), strict=True)
+        )
 
     def score(self, model: EvalModel) -> VerificationScore | None:
         share, rows = model.own_range(len(self.pairs.same)), self.pairs.originals[self.pairs.rows]

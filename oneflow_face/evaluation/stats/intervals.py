@@ -24,6 +24,7 @@ TOO_FEW = f"too few: it needs at least {MIN_PEOPLE} people, or pairs if the set 
 NO_INTERVAL = f"no interval, as there are {TOO_FEW}"
 
 _Z = 1.959964
+_NO_VARIANCE = 1e-24
 _LOWER_IS_BETTER = ("eer", "far", "frr", "fnir", "fpir")
 
 Interval = tuple[float, float]
@@ -117,7 +118,8 @@ class ClusteredSample:
         self._rest = np.maximum(1 - parts[people].mean(axis=0), 0.1)
         count = float(parts.sum() ** 2 / np.square(parts).sum())
         couples = count if (low == high).any() else count * (count - 1) / 2
-        self._independent = min(couples, self._trials)
+        self.independent = min(couples, self._trials)
+        """How many trials there are if each couple of people counts only once."""
 
     def mean(self, outcomes: np.ndarray, value: float | None = None) -> Estimate:
         """Estimate the mean of outcomes between 0 and 1. `value` is the exact mean, if known."""
@@ -127,11 +129,28 @@ class ClusteredSample:
         estimate = Estimate(value, None, self._couples, shares, 1 / self._trials)
         if not self._enough:
             return estimate
-        if estimate.variance < 1e-24 or not 0 < value < 1:
+        if estimate.variance < _NO_VARIANCE or not 0 < value < 1:
             # No error shows how errors cluster, so each person or couple counts as one trial.
-            return replace(estimate, margins=_wilson(value, self._independent, _Z))
+            return replace(estimate, margins=_wilson(value, self.independent, _Z))
         trials = value * (1 - value) / estimate.variance
         return replace(estimate, margins=_wilson(value, trials, estimate.quantile))
+
+    def predict(self, hits: np.ndarray, rate: float) -> Interval | None:
+        """Return the range in which another sample of this size would measure the `rate` of hits.
+
+        Both samples err, so half the trials count. The range is Clopper and Pearson's at the
+        effective number of trials (Korn and Graubard), which suits rare hits better than Wilson's.
+        """
+        from scipy.special import betaincinv
+
+        estimate, trials = self.mean(hits, rate), self.independent / 2
+        if not estimate.margins:
+            return None
+        if estimate.variance >= _NO_VARIANCE and 0 < rate < 1:
+            trials = rate * (1 - rate) / (2 * estimate.variance) * (_Z / estimate.quantile) ** 2
+        yes, no = rate * trials, (1 - rate) * trials
+        low = float(betaincinv(yes, no + 1, 0.025)) if yes else 0.0
+        return low, float(betaincinv(yes + 1, no, 0.975)) if no else 1.0
 
 
 def mean(hits: np.ndarray, people: np.ndarray) -> Estimate:
