@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from oneflow_face.config.section import Mark
+from oneflow_face.errors import UserError
 
 ALIASES = {
     "batch_num_in_snapshot": "checkpoint_every",
@@ -39,6 +40,13 @@ ALIASES = {
 }
 
 OLD_SETS = ("lfw", "cfp_fp", "agedb_30")
+
+
+def _secret_text(value: Any) -> Any:
+    """Refuse another type here, because the usual message would quote the value."""
+    if not isinstance(value, str | None):
+        raise UserError(f"it is a {type(value).__name__}, but it should be text.")
+    return value
 
 
 class OlderKeys(BaseModel):
@@ -86,6 +94,10 @@ class OlderKeys(BaseModel):
     """`profile_start` in epochs."""
     nvprof_stop_epoch: int | None
     """`profile_stop` in epochs."""
+    using_wandb: bool
+    """False turns a file's `wandb_project` off. An arcface_torch file needs True."""
+    wandb_key: Annotated[str | None, BeforeValidator(_secret_text)]
+    """`$WANDB_API_KEY`, in a config file only. It is never saved."""
 
 
 _WITHOUT_EFFECT = {
@@ -100,13 +112,11 @@ _WITHOUT_EFFECT = {
     "the loss is scaled whenever the precision is fp16": ("scale_grad",),
     "DALI is not used": ("dali",),
     "arcface_torch never read it": ("score",),
-    "there is no Weights & Biases tracker": (
-        "using_wandb",
-        "notes",
-        "save_artifacts",
-        "suffix_run_name",
-        *(f"wandb_{name}" for name in ("key", "entity", "project", "log_all", "resume")),
-    ),
+    "a tracked run is named after output": ("suffix_run_name",),
+    "W&B takes its notes from WANDB_NOTES": ("notes",),
+    "no weights are uploaded to a tracker": ("save_artifacts",),
+    "rank 0 reports for all ranks": ("wandb_log_all",),
+    "a resumed job always continues its tracked run": ("wandb_resume",),
     "y1's last stage has 512 channels": ("input_channel",),
 }
 NO_EFFECT = {key: why for why, keys in _WITHOUT_EFFECT.items() for key in keys}

@@ -1,9 +1,11 @@
-"""Keeping MongoDB's passwords out of its address, out of stored settings and out of messages."""
+"""Keeping the trackers' passwords out of addresses, out of stored settings and out of messages."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote_plus
+from urllib.parse import unquote_plus, urlsplit
 
 from oneflow_face.errors import UserError
 
@@ -11,6 +13,11 @@ MONGO_PASSWORD = "ONEFLOW_FACE_MONGO_PASSWORD"
 MONGO_OPTIONS = "ONEFLOW_FACE_MONGO_OPTIONS"
 """The address's secret options, as in `tlsCertificateKeyFilePassword=...`, joined by `&`."""
 VARIABLES = (MONGO_PASSWORD, MONGO_OPTIONS)
+MLFLOW_VARIABLES = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
+MLFLOW_LOGIN_ADVICE = "MLflow takes its login from {} and {}, or from {}.".format(*MLFLOW_VARIABLES)
+WANDB_KEY = "WANDB_API_KEY"
+WANDB_VARIABLES = (WANDB_KEY, "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE")
+"""The key travels with the variables that say where it and the figures may be sent."""
 
 _HOST = r"(?:\[[^]@]*\]|[\w.%-]+)(?::\d+)?"
 _SERVERS = rf"{_HOST}(?:,{_HOST})*(?:/[^@?]*(?:\?\w+=.*)?|\?[^@]*)?"
@@ -23,6 +30,22 @@ _SECRET_OPTION = re.compile(
 )
 _EMPTIED_OPTION = re.compile(r"(\w*password|authMechanismProperties)=(?:&|$)", re.IGNORECASE)
 _NEEDS_NO_PASSWORD = re.compile(r"authMechanism=(GSSAPI|MONGODB-(X509|OIDC))", re.IGNORECASE)
+
+
+def from_environment(names: Iterable[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if os.getenv(name)}
+
+
+def mlflow_uri_problem(uri: str) -> str | None:
+    """Say what is wrong with an MLflow server's address, and never quote it."""
+    if re.search(r"[@?;]", uri):
+        return f"mlflow_uri holds a login or a query, which would be saved. {MLFLOW_LOGIN_ADVICE}"
+    with suppress(ValueError):  # The port is no number, or a name between dots is empty.
+        parts = urlsplit(uri)
+        is_server = parts.scheme in ("http", "https") and parts.port != 0
+        if is_server and (parts.hostname or "").encode("idna") and not re.search(r"[\s#]", uri):
+            return None
+    return "mlflow_uri is not a server's address. Write it as http://HOST:PORT or https://HOST."
 
 
 def split_address(address: str) -> tuple[str, str, str]:

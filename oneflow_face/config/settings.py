@@ -4,7 +4,6 @@ The keys are one flat set. `Settings` is an instance of every section, so a func
 just the section that it reads, and each section can also be built and checked alone.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -13,7 +12,15 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, PrivateAttr, model_validator
 
 from oneflow_face.config.losses import NEED_COSINES, loss_named, why_fixed
-from oneflow_face.config.secrets import VARIABLES, split_secrets
+from oneflow_face.config.secrets import (
+    MLFLOW_VARIABLES,
+    VARIABLES,
+    WANDB_KEY,
+    WANDB_VARIABLES,
+    from_environment,
+    mlflow_uri_problem,
+    split_secrets,
+)
 from oneflow_face.config.section import Mark, Section
 from oneflow_face.config.source_weights import source_weight_problems
 from oneflow_face.models.registry import NETWORKS
@@ -506,14 +513,27 @@ class TrackerSettings(Section):
     """MongoDB's port."""
     sacred_mongo_db: str = "sacred"
     """The name of the MongoDB database."""
+    mlflow_uri: str | None = None
+    """An MLflow server, as `http://HOST:PORT` or `https://HOST`, with no login in it."""
+    mlflow_experiment: str = Field("oneflow-face", min_length=1, max_length=256)
+    """The MLflow experiment, which is created if it is missing."""
+    wandb_project: str | None = None
+    """The project in Weights & Biases."""
+    wandb_entity: str | None = None
+    """The user or team that owns the project. By default, the login's."""
 
     # The secrets are not a field, so that no dump and no repr holds them.
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
+    _wandb_key: str | None = PrivateAttr(None)
 
     def secrets(self) -> dict[str, str]:
-        if not self.sacred_mongo_host:
-            return {}
-        return {name: os.environ[name] for name in VARIABLES if os.getenv(name)} | self._secrets
+        mongo = from_environment(VARIABLES) | self._secrets if self.sacred_mongo_host else {}
+        mlflow = from_environment(MLFLOW_VARIABLES) if self.mlflow_uri else {}
+        return mongo | mlflow | self.wandb_variables()
+
+    def wandb_variables(self) -> dict[str, str]:
+        own = {WANDB_KEY: self._wandb_key} if self._wandb_key else {}
+        return from_environment(WANDB_VARIABLES) | own if self.wandb_project else {}
 
     @property
     def host_held_secrets(self) -> bool:
@@ -523,17 +543,26 @@ class TrackerSettings(Section):
         copy = super().changed(**changes)
         if "sacred_mongo_host" not in changes:
             copy._secrets = self._secrets
+        if "wandb_key" not in changes:
+            copy._wandb_key = self._wandb_key
         return copy
+
+    def _problems(self) -> Iterator[str]:
+        yield from super()._problems()
+        if self.mlflow_uri and (problem := mlflow_uri_problem(self.mlflow_uri)):
+            yield problem
 
     @model_validator(mode="wrap")
     @classmethod
     def _split_secrets(cls, given: Any, build: Callable[[Any], TrackerT]) -> TrackerT:
-        host = given.get("sacred_mongo_host") if isinstance(given, dict) else None
-        if not isinstance(host, str):
+        if not isinstance(given, dict):
             return build(given)
-        public, secrets = split_secrets(host)
-        settings = build(given | {"sacred_mongo_host": public})
-        settings._secrets = secrets
+        public, secrets = dict(given), dict[str, str]()
+        wandb_key = public.pop("wandb_key", None)
+        if isinstance(host := given.get("sacred_mongo_host"), str):
+            public["sacred_mongo_host"], secrets = split_secrets(host)
+        settings = build(public)
+        settings._secrets, settings._wandb_key = secrets, wandb_key
         return settings
 
 

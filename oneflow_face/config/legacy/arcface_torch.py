@@ -32,6 +32,8 @@ def dialect_of(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Diale
         implied = polynomial | {"lr_power": 1, "margin_gradient": "straight"}
         if str(overrides.get("network", values.get("network"))).startswith(_CHECKPOINTED):
             implied["activation_checkpointing"] = True
+        if "wandb_project" in keys:
+            implied["using_wandb"] = False
         return Dialect("arcface_torch", implied)
     if "rec" not in keys or keys & _ONEFLOW_FACE_KEYS:
         return None

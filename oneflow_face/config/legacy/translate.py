@@ -5,6 +5,7 @@ from typing import Any
 
 from oneflow_face.config.layers import LayeredConfig
 from oneflow_face.config.legacy.arcface_torch import count_in_steps, replace_dali_aug
+from oneflow_face.config.legacy.tracker_keys import settle_tracker_keys
 from oneflow_face.config.losses import LOSS_KEYS
 from oneflow_face.config.older_keys import OLD_SETS
 from oneflow_face.errors import UserError
@@ -20,11 +21,12 @@ _DEFAULT_TRACE = (11, 20)
 
 
 def translate(config: LayeredConfig) -> None:
-    """Replace every older key but `models_root`, which waits for the run's name."""
+    """Replace every older key but `wandb_key`, and `models_root`, which needs the run's name."""
     for rule in (_units, _global_batch, _margins, _batch_norm, _rec, _validation, _nvprof):
         rule(config)
     count_in_steps(config)
     replace_dali_aug(config)
+    settle_tracker_keys(config)
 
 
 def adjust_older_mobilefacenet(

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable, Mapping
 
+from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.training.reporting.interface import Outcome, Progress, Reporter, Run
 from oneflow_face.training.reporting.metrics import MetricsFile
 from oneflow_face.training.reporting.report.page import ReportWriter
 from oneflow_face.training.reporting.terminal import LoaderAdvice, Terminal
 from oneflow_face.training.reporting.trackers.threads import Trackers
+from oneflow_face.training.reporting.trackers.tracked_run import begin_tracked_run
 from oneflow_face.weights import run_files
 
 log = logging.getLogger(__name__)
@@ -16,7 +18,12 @@ log = logging.getLogger(__name__)
 
 def open_reporters(run: Run) -> Reporter:
     """Open the reporters of a run whose folder exists."""
-    metrics_file = MetricsFile(run)  # It comes first, because the report reads it.
+    try:
+        tracked = begin_tracked_run(run)
+    except (UserError, OSError) as error:
+        log.warning("This job is not reported to MLflow or Weights & Biases: %s", error)
+        tracked = None
+    metrics_file = MetricsFile(run)  # It comes before the report, which reads it.
     return Fanout(
         {
             run_files.METRICS: metrics_file,
@@ -24,7 +31,7 @@ def open_reporters(run: Run) -> Reporter:
             "the progress display": Terminal(run),
             "the loader's advice": LoaderAdvice(run),
             # The trackers come last, because closing them may take a while.
-            "the trackers": Trackers(run, metrics_file.scored),
+            "the trackers": Trackers(run, metrics_file.scored, tracked),
         }
     )
 

@@ -1,6 +1,7 @@
-"""Settings as they may be shown to other people."""
+"""Settings and errors as they may be shown to other people."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from oneflow_face.config.secrets import split_address
@@ -8,6 +9,7 @@ from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 
 HIDDEN = "(hidden)"
+_SECRET_NAME = re.compile(r"_(KEY|OPTIONS|PASSWORD|TOKEN)$")
 
 
 def public_settings(settings: Settings) -> dict[str, Any]:
@@ -17,6 +19,14 @@ def public_settings(settings: Settings) -> dict[str, Any]:
     if settings.sacred_mongo_host:
         values["sacred_mongo_host"] = bare_host(settings.sacred_mongo_host)
     return values
+
+
+def without_secrets(text: str, variables: Mapping[str, str]) -> str:
+    """Hide the logins and the secret variables that a client's error may quote."""
+    for name, value in variables.items():
+        for word in value.split() if _SECRET_NAME.search(name) else ():
+            text = text.replace(word, HIDDEN)
+    return re.sub(r"(?<=://)\S*@", "", text)
 
 
 def bare_host(address: str) -> str:

@@ -1,4 +1,6 @@
 import logging
+import os
+import socket
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,18 @@ from oneflow_face.evaluation.stats.health import Health
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Progress, Run
 
+# The trackers' clients read these as they are imported, and MLflow's server inherits them.
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false")
+
+
+@pytest.fixture
+def port():
+    """A loopback port that refuses connections, and that no other program is given."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -25,7 +39,7 @@ def start(folder):
     """Open the reporters of a run of 100 steps in `folder`."""
     opened = []
 
-    def start(start_step=0, last_step=100, **settings):
+    def start(start_step=0, last_step=100, folder=folder, **settings):
         opened.append(open_reporters(Run(Settings(**settings), folder, start_step, last_step, 50)))
         return opened[-1]
 

@@ -2,17 +2,17 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
-from oneflow_face.config.settings import TrackerSettings
+from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.training.reporting.redact import bare_host
 from oneflow_face.training.reporting.trackers import threads
@@ -32,15 +32,6 @@ def read(path):
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     monkeypatch.setattr(threads, "CLOSE_SECONDS", 90)
-
-
-@pytest.fixture
-def port():
-    """A loopback port that refuses connections, and that no other program is given."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 class Mongod:
@@ -85,7 +76,7 @@ def test_tensorboard_reads_each_step_of_a_resumed_run_once(start, at, score, fol
     first.close("failed")
     second = start(start_step=20, tensorboard=True)
     second.validation(20, {"lfw": score})
-    second.progress(at(25))
+    second.progress(at(25, grad_norm=3.0, accuracy=0.5))
     second.validation(25, {"lfw": score})
     second.close("finished")
 
@@ -95,17 +86,19 @@ def test_tensorboard_reads_each_step_of_a_resumed_run_once(start, at, score, fol
         return [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(tag)]
 
     assert points("train/loss") == [(10, 10), (20, 5), (25, 4)]
+    assert (points("train/grad_norm"), points("train/accuracy")) == ([(25, 3)], [(25, 0.5)])
     assert points("lfw/accuracy") == [(step, np.float32(score.headline)) for step in (20, 25)]
     assert b'"network": "r50"' in events.Tensors("settings")[0].tensor_proto.string_val[0]
     assert not warned()
 
 
 def test_no_tracker_imports_a_framework():
-    pytest.importorskip("sacred")
-    pytest.importorskip("tensorboard")
+    if missing := [m for m in ("sacred", "tensorboard", "mlflow", "wandb") if not find_spec(m)]:
+        pytest.skip(f"{missing[0]} is not installed")
     package = "oneflow_face.training.reporting"
     code = f"import sys, {package}.fanout, {package}.trackers.event_file"
-    code += f", {package}.trackers.sacred_runs"
+    code += f", {package}.trackers.sacred_runs, {package}.trackers.mlflow_runs"
+    code += f", {package}.trackers.wandb_runs"
     code += "; print({'torch', 'oneflow', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
@@ -117,7 +110,7 @@ def test_no_tracker_imports_a_framework():
 def test_sacreds_folder_holds_the_run(start, at, score, tmp_path, warned, outcome, status):
     pytest.importorskip("sacred")
     reporter = start(sacred_dir=str(tmp_path / "sacred"), lr=0.25, ssh_options=("hunter2",))
-    reporter.progress(at(10))
+    reporter.progress(at(10, grad_norm=3.0, accuracy=0.5))
     reporter.progress(at(20, loss=None))
     reporter.validation(20, {"lfw": score})
     reporter.close(outcome)
@@ -128,6 +121,7 @@ def test_sacreds_folder_holds_the_run(start, at, score, tmp_path, warned, outcom
     assert read(stored / "config.json")["lr"] == 0.25
     assert "hunter2" not in (stored / "config.json").read_text()
     assert (metrics["train/loss"]["steps"], metrics["train/loss"]["values"]) == ([10], [10])
+    assert [metrics[f"train/{key}"]["values"] for key in ("grad_norm", "accuracy")] == [[3], [0.5]]
     assert metrics["lfw/accuracy"]["values"] == [score.headline]
     assert not warned()
 
@@ -180,12 +174,14 @@ def test_so_it_is_in_mongodb(start, folder, mongod):
         ({"tensorboard": True}, "tensorboard", "tensorboard"),
         ({"sacred_dir": "sacred"}, "pkg_resources", "sacred"),
         ({"sacred_mongo_host": "127.0.0.1"}, "pymongo", "sacred"),
+        ({"mlflow_uri": "http://127.0.0.1:1"}, "mlflow", "mlflow"),
+        ({"wandb_project": "faces"}, "wandb", "wandb"),
     ],
 )
 def test_a_missing_extra_is_refused_at_the_start(monkeypatch, settings, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(UserError, match=rf'pip install "oneflow-face\[{extra}\]"'):
-        threads.check_trackers(TrackerSettings(**settings))
+        threads.check_trackers(Settings(**settings))
 
 
 def test_an_unreachable_server_is_named_without_its_password(start, at, folder, port, warned):

@@ -1,1 +1,1 @@
-"""TensorBoard and Sacred."""
+"""TensorBoard, Sacred, MLflow and Weights & Biases."""
