@@ -14,6 +14,7 @@ from oneflow_face.config.load import load_settings
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_name_map
+from oneflow_face.inference.compare import compare
 from oneflow_face.inference.detector import Detector, open_detector, with_detector
 from oneflow_face.inference.embeddings import EmbedOptions, embed_images
 from oneflow_face.inference.images import AnyImage, GivenImages
@@ -43,7 +44,7 @@ class FaceModel:
     ) -> None:
         self._whole_images = whole_images
         self._model, self._folder, self._detector = model, folder, detector
-        self.step = step
+        self.step = model.step if step is None else step
         self.image_size = model.image_size
         self.embedding_size = model.embedding_size
 
@@ -115,6 +116,29 @@ class FaceModel:
         images = open_images(Path(source), labelled=False)
         embeddings, rows = self._embed(images, EmbedOptions(mirror, normalise, batch_size))
         return embeddings, list(map(images.name, rows))
+
+    def compare(self, a: AnyImage, b: AnyImage, *, far: float | None = None) -> dict[str, Any]:
+        """Tell whether two images show the same person, as the `compare` command does.
+
+        Args:
+            a: An image, in any form that `embed` takes.
+            b: Another image.
+            far: A false accept rate for which `export --thresholds-from` stored a threshold. The
+                default is the lowest that is stored.
+
+        Returns:
+            A dict of the embeddings' `cosine`, the `far` and its `threshold`, and `same`, which
+            says whether the cosine is above it. All but `cosine` are None if the model stores no
+            thresholds.
+
+        Raises:
+            UserError: No threshold is stored for `far`, an image cannot be read, or the detector
+                finds no face in it. An image that is not a square of `image_size` or 112 pixels
+                is refused too, unless `load_model` was given `detector` or `whole_images`.
+        """
+        return compare(
+            self._model, a, b, far=far, detector=self._detector, whole_images=self._whole_images
+        )
 
     def _embed(self, images: Images, options: EmbedOptions) -> tuple[np.ndarray, list[int]]:
         options = replace(options, whole_images=self._whole_images)

@@ -8,6 +8,7 @@ from oneflow_face import __version__
 from oneflow_face.cli.commands import (
     audit,
     bench,
+    compare,
     convert,
     demo,
     doctor,
@@ -56,6 +57,7 @@ app.command("train", context_settings=SETTINGS_FOLLOW)(train.command)
 app.command("eval")(eval.command)
 app.command("export")(export.command)
 app.command("embed")(embed.command)
+app.command("compare")(compare.command)
 
 
 def main(arguments: list[str] | None = None) -> None:

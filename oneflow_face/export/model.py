@@ -1,6 +1,7 @@
 """Write a model in another format, and keep the result only if it gives the same embeddings."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from oneflow_face.data.datasets.open import Source
-from oneflow_face.errors import JobError, UserError
+from oneflow_face.errors import UserError
+from oneflow_face.export.check import check_difference, probe_images
+from oneflow_face.export.input_options import open_described
+from oneflow_face.export.request import ExportOptions
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.model import model_from_weights, open_model, weight_shapes
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
@@ -17,14 +20,17 @@ from oneflow_face.models.registry import network_named
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights, check_finite
 from oneflow_face.system import atomic
 from oneflow_face.system.destination import check_destination, local_path
+from oneflow_face.weights.checkpoint import read_manifest
 from oneflow_face.weights.foreign.oneflow_folder import (
     is_plain_oneflow_folder,
     write_oneflow_folder,
 )
-from oneflow_face.weights.foreign.onnx_graph import require_onnx
+from oneflow_face.weights.foreign.onnx_graph import Graph, require_onnx
 from oneflow_face.weights.foreign.torch_weights import write_torch_weights
 from oneflow_face.weights.model_file import save_model
+from oneflow_face.weights.onnx_metadata import stated_step
 from oneflow_face.weights.open import (
+    checkpoint_of,
     choose_model,
     is_onnx,
     model_files,
@@ -33,8 +39,6 @@ from oneflow_face.weights.open import (
 )
 from oneflow_face.weights.source import ModelSource
 
-TOLERANCE = 1e-3
-"""The largest distance between two embeddings of one image, as a share of their length."""
 _ROUNDING = 1e-6
 
 _SUFFIXES = {
@@ -51,51 +55,84 @@ def export_model(
     *,
     file_format: str | None = None,
     overwrite: bool = False,
-    calibration: Source | None = None,
+    **asked: Any,
 ) -> dict[str, Any]:
-    """Write the model to `out`, and return the command's result. `calibration` asks for int8."""
-    out = local_path(out)
+    """Write the model to `out`, and return the command's result. `asked` are `ExportOptions`."""
+    out, options = local_path(out), ExportOptions(**asked)
     file_format = _choose_format(out, file_format)
-    if calibration and file_format != "onnx":
-        raise UserError(f"--int8 writes ONNX, and {out} is {file_format}. End OUT in .onnx.")
+    if options.only_for_onnx and file_format != "onnx":
+        option = options.only_for_onnx[0]
+        raise UserError(f"{option} writes ONNX, and {out} is {file_format}. End OUT in .onnx.")
     model = require_model(source.path)
     chosen = choose_model(model)
-    inputs = model_files(chosen.path)
-    inputs += [calibration.path, *calibration.sidecars] if calibration else []
+    source, inputs = source.at(chosen.path), model_files(chosen.path) + options.inputs
     if file_format == "oneflow" and out.is_dir() and not is_plain_oneflow_folder(out):
         raise UserError(f"{out} is a folder that `export` did not write. Choose another name.")
     check_destination(out, inputs=inputs, overwrite=overwrite, folder=file_format == "oneflow")
     out.parent.mkdir(parents=True, exist_ok=True)
-    if calibration and is_onnx(model):
-        facts = _quantise_onnx(source.at(model), out, calibration)
-    else:
-        spec, weights = open_weights(source.at(chosen.path))
-        check_finite(weights, model)
-        embed = model_from_weights(spec, weights, model, device="cpu").embed
-        write = partial(_write_checked, spec, weights, embed, model, file_format, chosen.step)
-        with atomic.replacing(out) as temporary:
-            if calibration:
-                from oneflow_face.export.int8 import read_calibration, write_int8
-
-                images = read_calibration(calibration, spec.image_size)
-                with atomic.scratch(out) as fp32:
-                    facts = write(fp32) | {"int8": write_int8(ModelSource(fp32), temporary, images)}
-            else:
-                facts = write(temporary)
+    step = stated_step(Graph(model).own_metadata) if is_onnx(model) else chosen.step
+    with atomic.replacing(out) as temporary:
+        if file_format == "onnx":
+            facts = _export_onnx(source, model, step, options, temporary)
+        else:
+            spec, weights = open_described(source, options.image_size, options.scaling)
+            facts = _write_checked(spec, weights, model, file_format, step, temporary)
             _remove_old_folder(out)
-    return {"path": str(out), "format": file_format, "step": chosen.step, **facts}
+    return {"path": str(out), "format": file_format, "step": step, **facts}
+
+
+def _export_onnx(
+    source: ModelSource, model: Path, step: int | None, options: ExportOptions, path: Path
+) -> dict[str, Any]:
+    from oneflow_face.export.int8 import read_calibration
+    from oneflow_face.export.onnx_release import write_release
+
+    release = partial(write_release, path=path, options=options, origin=model)
+    if _keeps_graph(source, options):
+        if source.network is not None:
+            raise UserError(f"{model} holds its own network. Leave out --network.")
+        return release(source, provenance={})
+    spec, weights = open_described(source, options.image_size, options.scaling)
+    # Tracing is slow, so bad images are refused before it.
+    images = read_calibration(options.calibration, spec.image_size) if options.calibration else None
+    provenance = {
+        "network": spec.network,
+        "step": step,
+        "dataset_fingerprint": _fingerprint(source),
+    }
+    with atomic.scratch(path) as traced:
+        facts = _write_checked(spec, weights, model, "onnx", step, traced)
+        released = release(ModelSource(traced), provenance=provenance, images=images)
+    return facts | released | {"difference": max(facts["difference"], released["difference"])}
+
+
+def _keeps_graph(source: ModelSource, options: ExportOptions) -> bool:
+    """Tell whether an ONNX file is copied. With nothing else to do, a foreign ResNet is rebuilt."""
+    if not is_onnx(source.path):
+        return False
+    if options.only_for_onnx or options.image_size or Graph(source.path).own_metadata:
+        return True
+    try:
+        open_weights(replace(source, network=None))
+    except UserError:
+        return True
+    return False
+
+
+def _fingerprint(source: ModelSource) -> str | None:
+    """Return the training set's fingerprint, if a checkpoint holds these very weights."""
+    with suppress(UserError):
+        if checkpoint := checkpoint_of(source.path):
+            return read_manifest(checkpoint).fingerprint
+    return None
 
 
 def _write_checked(
-    spec: ModelSpec,
-    weights: Weights,
-    embed: Embed,
-    model: Path,
-    file_format: str,
-    step: int | None,
-    path: Path,
+    spec: ModelSpec, weights: Weights, model: Path, file_format: str, step: int | None, path: Path
 ) -> dict[str, Any]:
-    images = _test_images(spec.image_size)
+    check_finite(weights, model)
+    images = probe_images(spec.image_size)
+    embed = model_from_weights(spec, weights, model, device="cpu").embed
     expected = embed(images).astype(np.float64)
     check_finite({"the embedding": expected}, model)
     if np.linalg.norm(expected - expected[0]) <= _ROUNDING * np.linalg.norm(expected):
@@ -103,30 +140,11 @@ def _write_checked(
             f"{model} gives the same embedding for different images, so its export could not be "
             "checked. Use weights that are trained, and have not collapsed."
         )
-    # Only our own file has a place for the step.
     writers = _WRITERS | {"safetensors": partial(save_model, step=step)}
     counts = writers[file_format](path, spec, weights) or {}
-    difference = _difference(_reopen(path, file_format, spec), images, expected)
-    if not difference <= TOLERANCE:
-        raise JobError(
-            f"the exported embeddings differ from those of {model} by {difference:.2g} of "
-            f"their length, and the limit is {TOLERANCE:g}, so nothing was written. "
-            "Check with `oneflow-face eval` that the model has not diverged."
-        )
+    difference = check_difference(_reopen(path, file_format, spec), images, expected, model)
     sizes = {"image_size": spec.image_size, "embedding_size": spec.embedding_size}
     return {"network": spec.network, **sizes, "difference": difference, **counts}
-
-
-def _quantise_onnx(source: ModelSource, out: Path, calibration: Source) -> dict[str, Any]:
-    """Quantise an ONNX file's graph as it is, so that it may hold any network."""
-    from oneflow_face.export.int8 import read_calibration, write_int8
-
-    model = open_model(source, "cpu")
-    images = read_calibration(calibration, model.image_size)
-    with atomic.replacing(out) as temporary:
-        int8 = write_int8(source, temporary, images)
-    sizes = {"image_size": model.image_size, "embedding_size": model.embedding_size}
-    return {"network": None, **sizes, "difference": None, "int8": int8}
 
 
 def _choose_format(out: Path, asked: str | None) -> str:
@@ -239,18 +257,3 @@ def _reopen(path: Path, file_format: str, spec: ModelSpec) -> Embed:
     if file_format == "onnx":
         return OnnxEmbedder(ModelSource(path), "cpu")
     return open_model(ModelSource(path, spec.network), "cpu").embed
-
-
-def _test_images(size: int) -> np.ndarray:
-    """Draw pure red, which would show swapped colours, and five random patchworks."""
-    side = -(-size // 4)
-    coarse = np.random.default_rng(0).integers(0, 256, (6, side, side, 3), np.uint8)
-    coarse[0] = (255, 0, 0)
-    return coarse.repeat(4, axis=1).repeat(4, axis=2)[:, :size, :size]
-
-
-def _difference(embed: Embed, images: np.ndarray, expected: np.ndarray) -> float:
-    """Measure the worst relative distance, over a batch of one and a batch of the rest."""
-    found = np.concatenate([embed(images[:1]), embed(images[1:])])
-    lengths = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
-    return float(np.max(np.linalg.norm(found - expected, axis=1) / lengths))

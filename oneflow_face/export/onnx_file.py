@@ -1,4 +1,4 @@
-"""Write an ONNX file with a dynamic batch, exactly folded BatchNorms and its input's metadata."""
+"""Write an ONNX file with a dynamic batch and exactly folded BatchNorms."""
 
 from pathlib import Path
 from typing import Any
@@ -8,34 +8,32 @@ import torch
 from onnxscript import ir, optimizer, rewriter
 from onnxscript.rewriter import pattern
 
-from oneflow_face import __version__
 from oneflow_face.errors import UserError
+from oneflow_face.export.onnx_edit import MOST_BYTES
 from oneflow_face.export.quiet import quietly
-from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, weights_checksum
 from oneflow_face.models.build import build_backbone
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 
 INPUT, OUTPUT = "data", "embedding"
-METADATA_VERSION = 1
 _OPSET, _IR_VERSION = 18, 8
-_MOST_BYTES = 2_100_000_000  # A protobuf message holds 2 GiB, and the graph needs some.
 # CPUs are many times slower on denormals (under 1e-38). The product of two values above this
 # limit cannot be one, and a value below it vanishes in any float32 sum that matters.
 _NEGLIGIBLE = 1e-19
 
 
 def write_onnx(path: Path, spec: ModelSpec, weights: Weights) -> dict[str, int]:
-    """Write the file, and count what was folded and zeroed."""
+    """Write the file, and count what was folded and zeroed. It still holds the exporter's notes."""
     size = sum(array.nbytes for array in weights.values())
-    if size > _MOST_BYTES:
+    if size > MOST_BYTES:
         raise UserError(
             f"{spec.network} has {size / 1e9:.1f} GB of weights, and one ONNX file holds "
-            f"{_MOST_BYTES / 1e9:.1f}. Export it as .safetensors or .pt."
+            f"{MOST_BYTES / 1e9:.1f}. Export it as .safetensors or .pt."
         )
     with quietly():
         model = _trace(spec, weights)
         counts = _simplify(model)
-    _describe(model, spec)
+    model.ir_version = _IR_VERSION
+    model.metadata_props.update(input_mean=str(INPUT_MEAN), input_std=str(spec.input_std))
     path.write_bytes(ir.to_proto(model).SerializeToString())
     return counts
 
@@ -63,29 +61,6 @@ def _trace(spec: ModelSpec, weights: Weights) -> ir.Model:
         ) from error
     assert program is not None
     return program.model
-
-
-def _describe(model: ir.Model, spec: ModelSpec) -> None:
-    # The exporter's own notes hold paths and source lines, and need a newer IR version.
-    graph = model.graph
-    values = [value for node in graph.all_nodes() for value in node.outputs]
-    parts: list[Any] = [graph, *graph.all_nodes(), *graph.inputs, *graph.initializers.values()]
-    for part in parts + values:
-        part.metadata_props.clear()
-    model.ir_version = _IR_VERSION
-    model.producer_name, model.producer_version = "oneflow-face", __version__
-    metadata = {
-        "metadata_version": METADATA_VERSION,
-        "network": spec.network,
-        "embedding_size": spec.embedding_size,
-        "image_size": spec.image_size,
-        "layout": "NCHW",
-        "colour_order": "RGB",
-        "input_mean": INPUT_MEAN,
-        "input_std": spec.input_std,
-        CHECKSUM_KEY: weights_checksum(ir.to_proto(model)),
-    }
-    model.metadata_props.update({key: str(value) for key, value in metadata.items()})
 
 
 def _simplify(model: ir.Model) -> dict[str, int]:

@@ -7,6 +7,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import Embed
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.models.spec import ModelSpec, Weights, check_weights
+from oneflow_face.weights.onnx_metadata import Thresholds
 from oneflow_face.weights.open import is_onnx, open_weights, require_model
 from oneflow_face.weights.source import ModelSource
 
@@ -16,6 +17,9 @@ class Model:
     image_size: int
     embedding_size: int
     embed: Embed
+    step: int | None = None
+    thresholds: Thresholds | None = None
+    """Only an ONNX file gives these two. `choose_model` finds the step of other weights."""
 
 
 def open_model(source: ModelSource, device: str = "auto", local_rank: int = 0) -> Model:
@@ -28,7 +32,7 @@ def open_model(source: ModelSource, device: str = "auto", local_rank: int = 0) -
             option = source.network_option(source.network)
             raise UserError(f"{source.path} holds its own network. Leave out {option}.")
         onnx = OnnxEmbedder(source, device, local_rank)
-        return Model(onnx.image_size, onnx.embedding_size, onnx)
+        return Model(onnx.image_size, onnx.embedding_size, onnx, onnx.step, onnx.thresholds)
     spec, weights = open_weights(source)
     return model_from_weights(spec, weights, source.path, device, local_rank)
 

@@ -1,68 +1,50 @@
 """Embedding with an ONNX file, ours or anyone's, through onnxruntime."""
 
-import hashlib
 import logging
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from oneflow_face.errors import UserError
 from oneflow_face.inference.embed import unit
-from oneflow_face.inference.onnx_session import (
-    INPUT_TYPES,
-    open_session,
-    run_session,
-    warn_of_idle_gpu,
-)
-from oneflow_face.weights.foreign.onnx_graph import Graph, require_onnx, takes_bgr
+from oneflow_face.inference.onnx_session import open_session, run_session, warn_of_idle_gpu
+from oneflow_face.weights.foreign.onnx_graph import Graph, require_onnx
+from oneflow_face.weights.foreign.onnx_input import image_input, input_scaling, takes_bgr
+from oneflow_face.weights.onnx_metadata import stated_step, valid_thresholds
 from oneflow_face.weights.source import ModelSource
 
 log = logging.getLogger(__name__)
 
-CHECKSUM_KEY = "weights_sha256"
 _NAMED_AS_EMBEDDING = re.compile("emb|feat", re.IGNORECASE)
 _MOST_CROSSTALK = 0.01
 """How far one image may move another's embedding, as a share of how far it moves its own."""
 
 
-def weights_checksum(model: Any, folder: Path | None = None) -> str:
-    """Hash a ModelProto's initializers, whether they lie in it or as external data in `folder`.
-
-    Only `inspect --verify` compares the hash, since graph optimisers change a file's weights and
-    keep its metadata.
-    """
-    from onnx import external_data_helper
-
-    digest = hashlib.sha256()
-    for tensor in model.graph.initializer:
-        if external_data_helper.uses_external_data(tensor):
-            external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-        digest.update(tensor.raw_data)
-    return digest.hexdigest()
-
-
 class OnnxEmbedder:
     """An `Embed` function. The file's metadata or graph says how to scale the input."""
 
-    def __init__(self, source: ModelSource, device: str = "auto", local_rank: int = 0) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        device: str = "auto",
+        local_rank: int = 0,
+        *,
+        image_size: int | None = None,
+        scaling: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
+        """`image_size` fills in a free size, and `scaling` overrides the file's mean and std."""
         require_onnx()
         self._path = path = source.path
         self._session = open_session(path, device, local_rank)
-        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        if len(inputs) != 1 or not _takes_square_images(inputs[0]):
-            found = ", ".join(f"{each.type} {each.shape}" for each in inputs)
-            raise UserError(
-                f"{path} takes {found}. Give a recognition model, with one float input "
-                "(batch, 3, size, size) of fixed size."
-            )
-        self._input, self._output = inputs[0], outputs[0].name
-        batch, _, self.image_size, _ = self._input.shape
-        self._fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
-        graph = Graph(path)
-        self.mean, self.std = graph.input_scaling()
+        outputs, graph = self._session.get_outputs(), Graph(path)
+        self.step = stated_step(graph.own_metadata)
+        self.input, self._output = image_input(graph, image_size), outputs[0].name
+        self.image_size, self._fixed_batch = self.input.size, self.input.batch
+        self.mean: float | np.ndarray
+        self.std: float | np.ndarray
+        self.mean, self.std = scaling or input_scaling(graph)
         self.bgr = takes_bgr(source, graph.metadata)
         self._by_columns = False
         self.embedding_size = self._find_embedding([each.name for each in outputs])
@@ -72,6 +54,7 @@ class OnnxEmbedder:
             log.info("%s declares a free batch, but must take one image at a time.", path)
             self._fixed_batch = 1
         self._find_layout()
+        self.thresholds = valid_thresholds(graph.model, path)
         warn_of_idle_gpu(self._session, path, device)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
@@ -90,11 +73,13 @@ class OnnxEmbedder:
 
     def _feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
         batch = self._fixed_batch or len(images)
-        planes = np.zeros((batch, 3, self.image_size, self.image_size), np.float32)
-        planes[: len(images)] = (images[..., ::-1] if self.bgr else images).transpose(0, 3, 1, 2)
-        planes -= self.mean
-        planes /= self.std
-        return {self._input.name: planes.astype(INPUT_TYPES[self._input.type], copy=False)}
+        pixels = np.zeros((batch, self.image_size, self.image_size, 3), np.float32)
+        pixels[: len(images)] = images
+        pixels -= self.mean
+        pixels /= self.std
+        pixels = pixels[..., ::-1] if self.bgr else pixels
+        pixels = pixels if self.input.channels_last else pixels.transpose(0, 3, 1, 2)
+        return {self.input.name: np.ascontiguousarray(pixels, self.input.dtype)}
 
     def _rows(self, output: np.ndarray) -> np.ndarray:
         width = self.embedding_size
@@ -172,14 +157,3 @@ def _same_direction(first: np.ndarray, second: np.ndarray, batch: int) -> bool:
     """Tell whether two outputs differ only in length, as an embedding and its unit vector do."""
     one, other = (unit(each.reshape(batch, -1)) for each in (first, second))
     return one.shape == other.shape and np.allclose(one, other, atol=1e-2 / one.shape[1] ** 0.5)
-
-
-def _takes_square_images(declared: Any) -> bool:
-    shape = declared.shape
-    return (
-        declared.type in INPUT_TYPES
-        and len(shape) == 4
-        and shape[1] == 3
-        and isinstance(shape[2], int)
-        and shape[2] == shape[3]
-    )

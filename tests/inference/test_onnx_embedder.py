@@ -47,8 +47,23 @@ def test_a_file_is_fed_as_it_expects(tmp_path, options, fed):
 
 
 def test_a_model_without_a_fixed_image_size_is_refused(tmp_path):
-    with pytest.raises(UserError, match="Give a recognition model"):
+    with pytest.raises(UserError, match="`export` and --image-size"):
         open_model(ModelSource(mean_colour_model(tmp_path, shape=(1, 3, "h", "w"))))
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 16, 12), (1, 1, 16, 16), (1, 3, 3, 3), (1, "c", 16, 16)])
+def test_an_input_that_is_no_square_of_three_colours_is_refused(tmp_path, shape):
+    with pytest.raises(UserError, match="Give a recognition model"):
+        open_model(ModelSource(mean_colour_model(tmp_path, shape=shape)))
+
+
+@pytest.mark.parametrize(
+    ("mean", "std"), [("0.485,0.456,0.406", "0.2"), ("0", "0"), ("nan", "1"), ("127.5", "")]
+)
+def test_a_stated_scaling_that_cannot_be_read_is_not_replaced_by_a_guess(tmp_path, mean, std):
+    path = mean_colour_model(tmp_path, metadata={"input_mean": mean, "input_std": std})
+    with pytest.raises(UserError, match="--input-mean and --input-std"):
+        open_model(ModelSource(path))
 
 
 def test_a_file_that_is_not_onnx_is_named(tmp_path):

@@ -66,10 +66,11 @@ def command(
         max_missing=reading.max_missing,
     )
     opened = open_model(ModelSource(chosen.path, network, bgr), device)
-    result = save_embeddings(opened, images, out, options) | {"step": chosen.step}
+    step = opened.step if chosen.step is None else chosen.step
+    result = save_embeddings(opened, images, out, options) | {"step": step}
     text = "Wrote {images:,} embeddings of {embedding_size} values to {path}, and names to {names}."
     if result["left_out"]:
         text += " Files left out: {left_out:,}."
-    if chosen.step is not None:
+    if step is not None:
         text += " The weights are those of step {step}."
     print_result(result, text.format_map(result), as_json=as_json)

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from oneflow_face.cli.output import JsonFlag, print_result, table
 from oneflow_face.cli.source_options import reads_sources
+from oneflow_face.cli.thresholds import describe_thresholds
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
 from oneflow_face.errors import UserError
 
@@ -40,7 +41,12 @@ def command(
 
 def _table(facts: dict[str, Any]) -> str:
     shown = {key: value for key, value in facts.items() if value not in (None, [], {})}
+    thresholds = shown.pop("thresholds", None)
+    if "metadata" in shown:
+        shown["metadata"] = "\n".join(f"{key}: {text}" for key, text in shown["metadata"].items())
     text = table((key.replace("_", " "), _text(value)) for key, value in shown.items())
+    if thresholds:
+        text += "\n" + describe_thresholds(thresholds)
     if facts.get("unused_labels"):
         text += "\nThe labels have gaps. `convert --renumber` closes them."
     # File names need not be valid Unicode.

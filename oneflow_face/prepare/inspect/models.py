@@ -9,9 +9,16 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, OnnxEmbedder, weights_checksum
+from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.weights import checkpoint, run_files
+from oneflow_face.weights.foreign.onnx_graph import Graph
 from oneflow_face.weights.model_file import has_checksum, read_step
+from oneflow_face.weights.onnx_metadata import (
+    CHECKSUM_KEY,
+    THRESHOLDS_KEY,
+    threshold_fields,
+    weights_checksum,
+)
 from oneflow_face.weights.open import find_model, open_weights
 from oneflow_face.weights.source import NO_OPTIONS, ModelSource
 
@@ -40,19 +47,21 @@ def describe_model(path: Path, verify: bool) -> dict[str, Any]:
 
 def describe_onnx(path: Path, verify: bool) -> dict[str, Any]:
     embed = OnnxEmbedder(ModelSource(path), "cpu")
-    import onnx  # If this is missing, OnnxEmbedder has already said how to install it.
-
     if verify:
         grey = np.full((1, embed.image_size, embed.image_size, 3), 128, np.uint8)
         if not np.isfinite(embed(grey)).all():
             raise UserError(f"{path} gives embeddings that are not finite. Export it again.")
-    model = onnx.load(path, load_external_data=False)
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    graph = Graph(path)
+    model, metadata, own = graph.model, dict(graph.metadata), graph.own_metadata
     checksum = metadata.pop(CHECKSUM_KEY, None)
     if verify and checksum is None:
         log.warning(_NO_CHECKSUM, path)
     elif verify and checksum != weights_checksum(model, path.parent):
         raise UserError(f"the weights in {path} have changed since its export. Export it again.")
+    if verify and THRESHOLDS_KEY in own and not embed.thresholds:
+        raise UserError(f"{path} has changed since its thresholds were measured. Export it again.")
+    for key in own.keys() & {"step", "dataset_fingerprint", "version", THRESHOLDS_KEY}:
+        del metadata[key]
     return {
         "kind": "model",
         "images": None,
@@ -63,6 +72,10 @@ def describe_onnx(path: Path, verify: bool) -> dict[str, Any]:
         "network": metadata.pop("network", None),
         "embedding_size": embed.embedding_size,
         "image_size": embed.image_size,
+        "step": embed.step,
+        "dataset_fingerprint": own.get("dataset_fingerprint"),
+        "version": own.get("version"),
+        **threshold_fields(embed.thresholds),
         "metadata": {key: text for key, text in metadata.items() if not key.endswith("_size")},
         "verified": verify,
     }

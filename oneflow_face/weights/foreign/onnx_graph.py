@@ -1,7 +1,5 @@
-"""Read anyone's ONNX graph: its constants, each value's producer, and the input it expects."""
+"""Read anyone's ONNX graph: its constants, each value's producer, and its opening arithmetic."""
 
-import logging
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from oneflow_face.errors import UserError
-from oneflow_face.models.spec import INPUT_MEAN
-from oneflow_face.weights.source import ModelSource
-
-log = logging.getLogger(__name__)
+from oneflow_face.weights.onnx_metadata import own_metadata
 
 _PASS_ON = ("Identity", "Dropout", "Cast", "CastLike")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_MOVES = (
+    *("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Slice", "Split", "Concat"),
+    *("ReverseSequence", "Resize", "Upsample", "Pad", "Clip", "QuantizeLinear", "DequantizeLinear"),
+)
 
 
 def require_onnx(*more: str) -> None:
@@ -25,14 +24,6 @@ def require_onnx(*more: str) -> None:
             f"ONNX files need {' and '.join(missing)}, which this Python does not have. "
             f"Run: pip install {' '.join(missing)}"
         )
-
-
-def takes_bgr(source: ModelSource, metadata: dict[str, str]) -> bool:
-    """Take the colour order from the file's metadata, or else from the user."""
-    stated = metadata.get("colour_order", "").upper()
-    if source.bgr and stated == "RGB":
-        raise UserError(f"{source.path} records that it takes RGB. Leave out {source.options.bgr}.")
-    return source.bgr or stated == "BGR"
 
 
 def attributes(node: Any) -> dict[str, Any]:
@@ -54,6 +45,7 @@ class Graph:
             raise UserError(f"{path} is not a whole ONNX file ({error}). Copy it again.") from error
         self.path, graph = path, self.model.graph
         self.metadata = {entry.key: entry.value for entry in self.model.metadata_props}
+        self.own_metadata = own_metadata(self.model, path)
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self.inputs = [each for each in graph.input if each.name not in self._stored]
         if not (self.inputs and graph.output):
@@ -106,42 +98,38 @@ class Graph:
         (result,) = ReferenceEvaluator(node, opsets=opsets).run([value], feed)
         return np.asarray(result)
 
-    def own_scaling(self) -> tuple[np.ndarray, np.ndarray, str]:
-        """Return each colour's a and b in the graph's opening `a x + b`, and its result's name."""
+    def own_scaling(self, *, through_moves: bool = False) -> tuple[np.ndarray, np.ndarray, str]:
+        """Return each colour's a and b in the graph's opening `a x + b`, and its result's name.
+
+        `through_moves` also looks past nodes that only rearrange pixels. Then a and b show the
+        scale of the values, but not which colour has which.
+        """
         factor, shift, value = np.ones(3), np.zeros(3), self.inputs[0].name
-        while len(consumers := self.consumers(value)) == 1 and consumers[0].op_type in _ARITHMETIC:
-            (node,) = consumers
+        for _ in self.model.graph.node:  # A damaged graph may have a cycle.
+            if not (consumers := self.consumers(value)):
+                break
+            node = consumers[0]
+            if through_moves and all(each.op_type in _MOVES for each in consumers):
+                value = node.output[0]
+                continue
+            if len(consumers) > 1 or node.op_type not in _ARITHMETIC:
+                break
             first = self.source(node.input[0]) == value
             other = node.input[1 if first else 0]
             if not (self.is_constant(other) and (first or node.op_type in ("Add", "Mul"))):
                 break
             number = self.constant(other).astype(np.float64)
             if number.size != 1 and number.shape[-3:] != (3, 1, 1):
-                break
+                if not through_moves:
+                    break
+                number = np.asarray(number.mean())
             number = number.ravel()
             if node.op_type in ("Add", "Sub"):
                 shift = shift + (number if node.op_type == "Add" else -number)
-            else:
+            elif number.all():
                 number = number if node.op_type == "Mul" else 1 / number
                 factor, shift = factor * number, shift * number
+            else:
+                break
             value = node.output[0]
         return factor, shift, value
-
-    def input_scaling(self) -> tuple[float, float]:
-        """Return the mean and std by which the caller must scale pixels from 0 to 255."""
-        with suppress(KeyError, ValueError):
-            return float(self.metadata["input_mean"]), float(self.metadata["input_std"])
-        factor, shift, _ = self.own_scaling()
-        zero = np.mean(-shift / factor)
-        # The insightface package goes by these names alone.
-        names = [node.name for node in self.model.graph.node[:8]]
-        subtracts = any(name.startswith(("Sub", "_minus")) for name in names)
-        multiplies = any(name.startswith(("Mul", "_mul")) for name in names)
-        if 0.2 < zero < 0.8 and factor.min() > 1:
-            mean, std = 0.0, 255.0
-        elif zero > 10 or factor.max() < 0.1 or (subtracts and multiplies):
-            mean, std = 0.0, 1.0
-        else:
-            mean, std = INPUT_MEAN, INPUT_MEAN
-        log.info("%s records no input scaling, so it gets (x - %g) / %g.", self.path, mean, std)
-        return mean, std

@@ -13,7 +13,8 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.folded import folded_norm
 from oneflow_face.models.spec import INPUT_MEAN, ModelSpec, Weights
 from oneflow_face.weights.foreign.ir_keys import subsampling_shortcut
-from oneflow_face.weights.foreign.onnx_graph import Graph, attributes, takes_bgr
+from oneflow_face.weights.foreign.onnx_graph import Graph, attributes
+from oneflow_face.weights.foreign.onnx_input import input_scaling, takes_bgr
 from oneflow_face.weights.foreign.state_dict import for_rgb, identify
 from oneflow_face.weights.source import ModelSource
 
@@ -35,7 +36,7 @@ def read_onnx_resnet(source: ModelSource) -> tuple[ModelSpec, Weights]:
         if graph.source(walk.value) != scaled:
             raise walk.mismatch("the input")
         # The first convolution sees factor * (x - mean) / std + shift.
-        mean, std = graph.input_scaling()
+        mean, std = input_scaling(graph)
         means, stds = mean - shift * std / factor, std / factor
         if np.ptp(means) > 1e-3:
             raise _MismatchError("it subtracts another mean from each colour")

@@ -140,6 +140,7 @@ class LikeOurs(torch.nn.Module):
         block = torch.nn.ModuleDict({"conv1": torch.nn.Conv2d(4, 4, 1)})
         self.layer1 = torch.nn.ModuleList([block])
         self.fc = torch.nn.Linear(4, embedding_size)
+        self.register_buffer("side", torch.zeros(image_size))  # So the weights fit only one size.
 
     def forward(self, x):
         return self.fc(self.layer1[0].conv1(self.conv1(x)).mean((2, 3)))
