@@ -79,11 +79,13 @@ class Clock:
         return count >= _FEWEST_TIMINGS and not in_time
 
     def _slowest(self, seconds: float) -> float:
-        shared = self.context.group.all_gather_object([seconds, self.context.stop.is_set()])
+        slowest, stop = self.context.group.all_reduce_object(
+            [seconds, self.context.stop.is_set()], lambda said: np.max(said, 0).tolist()
+        )
         self.context.beat()
-        if any(stop for _, stop in shared):
+        if stop:
             raise StoppedError(STOPPED_EARLY.message)
-        return max(seconds for seconds, _ in shared)
+        return slowest
 
 
 def peak_host_bytes() -> int:

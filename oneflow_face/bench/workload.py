@@ -13,7 +13,6 @@ from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.interface import Engine, Rates
 from oneflow_face.engines.phases import Phases
-from oneflow_face.training.meter import Meter
 
 # Low enough that noise does not diverge without a warm-up. The rate costs no time.
 LR = 1e-3
@@ -44,13 +43,16 @@ def whole_step(
     """Prepare the step as `train` takes it, on any engine."""
     for first, centres in quick_centres(settings, shard):
         engine.load_rows(first, {"centres": centres})
-    meter, rates = Meter(settings, context), Rates(LR, LR)
+    rates = Rates(LR, LR)
 
     def step() -> None:
         with engine.data_wait.measuring(), engine.phases("data"):
             batch = next(batches)
         engine.step(batch, rates)
-        meter.all_gather_status(batch, data_wait=engine.data_wait.seconds())
+        engine.data_wait.seconds()
+        context.beat()
+        if context.size > 1:
+            engine.any_voted()
 
     return Workload(engine.description, step, engine.read_stats, engine.phases)
 

@@ -8,7 +8,7 @@ import json
 import select
 import socket
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ from oneflow_face.errors import RankLostError, UserError
 
 _LENGTH = struct.Struct("<Q")
 MAX_MESSAGE_BYTES = 16 << 30
+_MOST_NAMED = 8
 
 
 def send_message(link: socket.socket, data: bytes) -> None:
@@ -112,25 +113,56 @@ class Group:
         """Every rank gets rank 0's JSON value."""
         return json.loads(self.broadcast(json.dumps(value).encode()))
 
+    def gather_object(self, value: Any) -> list[Any]:
+        """Rank 0 gets every rank's JSON value in rank order; the others get an empty list."""
+        return list(map(json.loads, self.gather(json.dumps(value).encode())))
+
+    def scatter_object(self, values: Sequence[Any]) -> Any:
+        """Each rank gets its own entry of rank 0's JSON values."""
+        if self.rank != 0:
+            return json.loads(self.receive(0))
+        for rank in range(1, self.size):
+            self.send(json.dumps(values[rank]).encode(), rank)
+        return values[0]
+
+    def all_reduce_object(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        """Rank 0 combines every rank's JSON value, and every rank gets the result."""
+        values = self.gather_object(value)
+        return self.broadcast_object(combine(values) if values else None)
+
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every rank gets every rank's JSON value, in rank order."""
-        values = self.gather(json.dumps(value).encode())
-        return json.loads(self.broadcast(b"[" + b",".join(values) + b"]"))
+        """Every rank gets every rank's JSON value. The bytes grow with the square of the ranks."""
+        return self.all_reduce_object(value, list)
+
+    def first_found(self, value: Any) -> tuple[str, Any] | None:
+        """Every rank gets the first JSON value that is not empty, with the name of its rank."""
+        found = self.all_reduce_object(
+            value, lambda values: next((each for each in enumerate(values) if each[1]), None)
+        )
+        return found and (self.names[found[0]], found[1])
 
     def barrier(self) -> None:
-        self.all_gather_object(None)
+        self.gather(b"")
+        self.broadcast(b"")
 
     def close(self) -> None:
         for link in self.links.values():
             link.close()
 
 
+def listed(names: Iterable[str]) -> str:
+    """Join the names of ranks for a message, which must stay short if there are a thousand."""
+    every = list(names)
+    more = len(every) - _MOST_NAMED
+    return ", ".join(every[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def require_same(group: Group, facts: Mapping[str, Any], advice: str) -> None:
     """Raise on every rank if any rank's JSON values differ from rank 0's."""
-    first, *others = group.all_gather_object(dict(facts))
-    for rank, theirs in enumerate(others, 1):
-        if found := differences(theirs, first, group.names[0]):
-            raise UserError(f"{group.names[rank]} differs: {found}. {advice}")
+    own = json.loads(json.dumps(dict(facts)))  # Rank 0's tuples arrive as lists.
+    if found := group.first_found(differences(own, group.broadcast_object(own), group.names[0])):
+        name, difference = found
+        raise UserError(f"{name} differs: {difference}. {advice}")
 
 
 def differences(theirs: Mapping[str, Any], first: Mapping[str, Any], first_name: str) -> str:

@@ -13,10 +13,11 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from oneflow_face.distributed.group import Group, differences, receive_message, send_message
+from oneflow_face.distributed.group import Group, differences, listed, receive_message, send_message
 from oneflow_face.distributed.token import TOKEN_ADVICE, authenticate
 from oneflow_face.errors import RankLostError, UserError
 from oneflow_face.system.background import in_thread
+from oneflow_face.system.resources import raise_file_limit
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _HANDSHAKE_SECONDS = 5.0
 _HANDSHAKE_BYTES = 1 << 20
 _ACCEPT_SECONDS = 0.01
 _RETRY_SECONDS = 0.1
+_SPARE_FILES = 128
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,34 @@ class Rendezvous:
     def join(self, rank: int) -> list[Group]:
         if len(self.names) == 1:
             return [Group(0, self.names) for _ in range(self.channels)]
-        deadline = time.monotonic() + self.timeout
+        deadline, most_files = time.monotonic() + self.timeout, raise_file_limit()
         if rank == 0:
+            self._check_file_limit(most_files, deadline)
             return [Group(0, self.names, links) for links in self._accept_all(deadline)]
         links = [self._connect(rank, channel, deadline) for channel in range(self.channels)]
         self._await_start(links[0])
         return [Group(rank, self.names, {0: link}) for link in links]
+
+    def _check_file_limit(self, most_files: int, deadline: float) -> None:
+        """Refuse more ranks than rank 0 has sockets for, and tell each of them why."""
+        size = len(self.names)
+        # The framework connects every rank to rank 0 once more.
+        if most_files >= (needed := (self.channels + 1) * size + _SPARE_FILES):
+            return
+        refusal = (
+            f"{self.names[0]} needs {needed:,} open files for {size:,} {self.purpose}, and may "
+            f"have {most_files:,}. Raise the hard limit of `ulimit -n` there, as with Docker's "
+            f"--ulimit nofile={2 * needed} or systemd's LimitNOFILE."
+        )
+        log.error("%s", refusal)
+        told: set[int] = set()
+        with closing(self._callers(set())) as callers:
+            while len(told) < size - 1 and time.monotonic() < deadline:
+                if caller := next(callers):
+                    told.add(caller.rank)
+                    with caller.link, suppress(OSError):
+                        send_message(caller.link, refusal.encode())
+        raise UserError(refusal)
 
     def _accept_all(self, deadline: float) -> list[dict[int, socket.socket]]:
         channels: list[dict[int, socket.socket]] = [{} for _ in range(self.channels)]
@@ -74,9 +98,9 @@ class Rendezvous:
         strangers: set[str] = set()
         try:
             with closing(self._callers(strangers)) as callers:
-                while missing := self._missing(channels):
+                while min(map(len, channels)) < len(self.names) - 1:
                     if time.monotonic() > deadline:
-                        message = self._timeout_message(missing)
+                        message = self._timeout_message(self._missing(channels))
                         if refusal:
                             raise UserError(f"{message} One was turned away: {refusal}")
                         if strangers:
@@ -198,7 +222,7 @@ class Rendezvous:
 
     def _timeout_message(self, ranks: list[int]) -> str:
         return (
-            f"{', '.join(self.names[rank] for rank in ranks)} did not answer at "
+            f"{listed(self.names[rank] for rank in ranks)} did not answer at "
             f"{self.address}:{self.port} within {self.timeout:g} s. Check that it was started and "
             "that this port is open to it, or raise connect_timeout."
         )

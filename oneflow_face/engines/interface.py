@@ -45,6 +45,10 @@ class StepStats:
     """
     teacher_loss: float | None = None
     """The mean cosine distance to the teacher, which `loss` does not include."""
+    grad_norm: float | None = None
+    """The mean norm of the backbone's gradient, before clipping."""
+    accuracy: float | None = None
+    """The share of images whose own centre was the nearest of those that their step used."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +83,20 @@ class Engine(Protocol):
     phases: Phases
     data_wait: DataWait
 
-    def step(self, batch: Batch, rates: Rates) -> None:
-        """Take one optimiser step, without waiting for the device."""
+    def step(self, batch: Batch, rates: Rates, vote: bool = False) -> None:
+        """Take one optimiser step, without waiting for the device.
+
+        `vote` says that this rank has news for the others. It rides on a collective of the step.
+        """
+
+    def any_voted(self) -> bool:
+        """Return whether any rank voted, which is the same on all. Call it once after each step.
+
+        A GPU answers for the step before, as the host must not wait for the latest.
+        """
+
+    def seconds_held_up(self) -> float:
+        """Return the time that this rank has spent waiting for other ranks, in all."""
 
     def read_stats(self) -> StepStats:
         """Wait for the device, return the statistics since the last call, and reset them."""

@@ -168,9 +168,7 @@ def _ask_ranks(
     address, timeout = env["MASTER_ADDR"], settings.connect_timeout
     rendezvous = Rendezvous("processes", address, port, names, timeout, token=shared_token())
     with closing(rendezvous.join(rank)[0]) as group:
-        hosts, local_ranks = group.all_gather_object(host), group.all_gather_object(local_rank)
-    if None in local_ranks:
-        local_ranks = [hosts[:number].count(own) for number, own in enumerate(hosts)]
+        local_ranks = group.all_reduce_object([host, local_rank], _local_ranks)
     counts = Counter(local_ranks)
     if counts != dict.fromkeys(range(len(counts)), size // len(counts)):
         raise UserError(
@@ -178,6 +176,14 @@ def _ask_ranks(
             f"{_EQUAL_NODES}"
         )
     return local_ranks[rank], len(counts)
+
+
+def _local_ranks(said: list[tuple[str, int | None]]) -> list[int | None]:
+    """Take the ranks' own local ranks, or number them host by host unless all have one."""
+    hosts, given = zip(*said, strict=True)
+    if None not in given:
+        return list(given)
+    return [hosts[:number].count(own) for number, own in enumerate(hosts)]
 
 
 def _slurm_tasks_per_node(env: Mapping[str, str]) -> int:

@@ -34,7 +34,7 @@ from oneflow_face.launch.watchdog import Watchdog
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
 from oneflow_face.system.console import show_messages
-from oneflow_face.system.resources import agree_on_cpus, own_allowance, rank_cpus
+from oneflow_face.system.resources import agree_on_cpus, own_allowance, rank_cpus, shares_of
 
 # When a rank dies, its peers' collectives fail too. They wait this long for the true cause.
 _ROOT_CAUSE_SECONDS = 1.5
@@ -162,8 +162,7 @@ def keep_freed_memory() -> None:
 
 def _share_cpus(group: Group) -> None:
     """Divide the CPUs among the ranks, and size their thread pools. The user's variables win."""
-    everyone = group.all_gather_object(own_allowance())
-    agree_on_cpus(everyone[group.rank], everyone)
+    agree_on_cpus(group.scatter_object(shares_of(group.gather_object(own_allowance()))))
     os.environ.setdefault("OMP_NUM_THREADS", str(rank_cpus()))
     # Inductor would give every rank a compile worker for each of the node's CPUs.
     workers = min(rank_cpus(), _MOST_COMPILE_WORKERS)

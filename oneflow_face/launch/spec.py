@@ -60,7 +60,8 @@ def _import_name(definition: Callable[..., Any]) -> str:
 
 
 def node_name(settings: LaunchSettings, node: int) -> str:
-    return f"node {node} ({settings.node_ips[node]})"
+    address = settings.node_ips[node]
+    return f"node {node}" if address == unknown_address(node) else f"node {node} ({address})"
 
 
 def rank_name(settings: LaunchSettings, rank: int) -> str:

@@ -1,8 +1,8 @@
 """A thread in each rank that ends the whole job, with one named cause, when any rank fails.
 
-Ranks tell rank 0 twice a second that they are alive and how far they are. Rank 0 answers with a
-heartbeat or with the result. The main threads may be stuck in a collective by then, so a
-result ends the process from here.
+Ranks tell rank 0 that they are alive and how far they are: twice a second, or less often if there
+are hundreds. Rank 0 answers with a heartbeat or with the result. The main threads may be stuck in a
+collective by then, so a result ends the process from here.
 """
 
 import json
@@ -16,11 +16,14 @@ from typing import Any, NoReturn
 
 from oneflow_face.config.settings import LaunchSettings
 from oneflow_face.distributed.context import CONNECTION_ADVICE, RankContext
-from oneflow_face.distributed.group import Group
+from oneflow_face.distributed.group import Group, listed
 from oneflow_face.errors import RankLostError
 from oneflow_face.launch.result import STOPPED_EARLY, JobResult, grace_period_exceeded
 
 _PERIOD = 0.5
+_LOOK_SECONDS = 0.1
+_REPORTS_PER_SECOND = 128
+"""This thread shares rank 0's GIL with its steps, so more ranks must report less often."""
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -41,6 +44,8 @@ class Watchdog:
         self._last_heard = dict.fromkeys(group.links, time.monotonic())
         self._progress: tuple[list[int], float] = ([], time.monotonic())
         self._stopping_since: float | None = None
+        patience = min(settings.rank_timeout, settings.hang_timeout) / 4
+        self._period = max(min(group.size / _REPORTS_PER_SECOND, patience), _PERIOD)
         for link in group.links.values():
             link.settimeout(settings.rank_timeout)
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -54,14 +59,16 @@ class Watchdog:
         self._end(result)
 
     def _watch(self) -> None:
-        result, sent_at = None, 0.0
+        result, sent_at, sent_news = None, 0.0, None
         while result is None:
+            time.sleep(_LOOK_SECONDS)
             if self._stop_asked():
                 self._context.stop.set()
-            if time.monotonic() - sent_at > (_PERIOD / 10 if self._own_result else _PERIOD):
-                sent_at = time.monotonic()
-                self._reports[self._group.rank] = self._report()
-                self._group.notify(json.dumps(self._reports[self._group.rank]).encode())
+            news = self._own_result, self._context.stop.is_set()
+            if news != sent_news or time.monotonic() - sent_at > self._period:
+                sent_at, sent_news = time.monotonic(), news
+                report = self._reports[self._group.rank] = self._report()
+                self._group.notify(json.dumps(report if self._group.rank else {}).encode())
             result = self._receive() or self._decide()
         if self._group.rank == 0:
             self._group.notify(json.dumps({"final": result.to_json()}).encode())
@@ -98,19 +105,18 @@ class Watchdog:
 
     def _receive(self) -> JobResult | None:
         group, limit = self._group, self._settings.rank_timeout
-        for rank in group.readable(_PERIOD / 5):
-            try:
-                self._reports[rank] = json.loads(group.receive(rank))
-            except RankLostError:
-                return JobResult("lost", f"{group.names[rank]} died.")
-            self._last_heard[rank] = time.monotonic()
-            if final := self._reports[rank].get("final"):
-                return JobResult.from_json(final)
-        silent = [
-            rank for rank, heard in self._last_heard.items() if time.monotonic() - heard > limit
-        ]
-        if silent:
-            names = ", ".join(group.names[rank] for rank in silent)
+        while ranks := group.readable():
+            for rank in ranks:
+                try:
+                    self._reports[rank] = json.loads(group.receive(rank))
+                except RankLostError:
+                    return JobResult("lost", f"{group.names[rank]} died.")
+                self._last_heard[rank] = time.monotonic()
+                if final := self._reports[rank].get("final"):
+                    return JobResult.from_json(final)
+        long_ago = time.monotonic() - limit
+        if silent := [rank for rank, heard in self._last_heard.items() if heard < long_ago]:
+            names = listed(group.names[rank] for rank in silent)
             return JobResult("lost", f"nothing heard from {names} for {limit:g} s (rank_timeout).")
         return None
 
@@ -118,7 +124,9 @@ class Watchdog:
         if self._group.rank != 0:
             return None
         reports = [self._reports.get(rank, {}) for rank in range(self._group.size)]
-        results = [JobResult.from_json(r["result"]) for r in reports if r.get("result")]
+        results = [
+            JobResult.from_json(report["result"]) for report in reports if report.get("result")
+        ]
         failure = next((result for result in results if result.kind != "done"), None)
         if failure or len(results) == len(reports):
             return failure or results[0]
@@ -146,7 +154,7 @@ class Watchdog:
         limit = self._settings.hang_timeout
         if time.monotonic() - self._progress[1] < limit:
             return None
-        stuck = "; ".join(f"{name} hangs in {report['location']}" for name, report in busy.items())
+        stuck = listed(f"{name} hangs in {report['location']}" for name, report in busy.items())
         cause = stuck or (
             f"all ranks wait for each other, rank 0 for {reports[0]['waits_for']} in "
             f"{reports[0]['location']}. Check that the nodes can reach each other on every port"

@@ -1,4 +1,4 @@
-"""How many CPUs and how much memory a process may use, within its cgroups of version 1 or 2.
+"""The CPUs, memory and open files that a process may use, within its cgroups of version 1 or 2.
 
 A CPU mask or a cgroup's quota may be one task's, a socket's or the whole node's, and a process
 cannot tell which. So ranks compare theirs, and divide each among those that have it.
@@ -6,6 +6,7 @@ cannot tell which. So ranks compare theirs, and divide each among those that hav
 
 import os
 import re
+import resource
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -52,10 +53,17 @@ def share_of(own: Allowance, everyone: Sequence[Allowance]) -> int:
     return max(min([by_mask, *by_quota]), 1)
 
 
-def agree_on_cpus(own: Allowance, everyone: Sequence[Allowance]) -> None:
+def shares_of(everyone: Sequence[Allowance]) -> list[int]:
+    """Return every process's share. Equal allowances are worked out once."""
+    distinct = {repr(each): each for each in everyone}
+    shares = {key: share_of(own, everyone) for key, own in distinct.items()}
+    return [shares[repr(each)] for each in everyone]
+
+
+def agree_on_cpus(share: int) -> None:
     """Fix this process's share, once it is a rank and has heard from the others."""
     global _agreed_share
-    _agreed_share = share_of(own, everyone)
+    _agreed_share = share
 
 
 def rank_cpus(ranks_on_node: int = 1) -> int:
@@ -64,6 +72,13 @@ def rank_cpus(ranks_on_node: int = 1) -> int:
         return _agreed_share
     own = own_allowance()
     return share_of(own, [own] * ranks_on_node)
+
+
+def raise_file_limit() -> int:
+    """Raise the soft limit on open files to the hard limit, and return it."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
 
 
 def parse_size(text: str) -> int:

@@ -26,6 +26,7 @@ from oneflow_face.training.init.teacher import open_teacher
 from oneflow_face.training.loop import Loop
 from oneflow_face.training.memory.check import check_memory
 from oneflow_face.training.meter import Meter
+from oneflow_face.training.news import News
 from oneflow_face.training.refresh_bn import refresh_bn
 from oneflow_face.training.reporting.fanout import open_reporters
 from oneflow_face.training.reporting.interface import Reporter, Run
@@ -134,7 +135,8 @@ def _set_up(
         context=context,
         schedule=schedule,
         engine=start.engine,
-        meter=Meter(settings, context, start.state.bad_images, len(inputs.training_data)),
+        meter=Meter(context.group, settings.global_batch, start.engine.seconds_held_up),
+        news=News(settings, context, start.state.bad_images, len(inputs.training_data)),
         saver=stack.enter_context(closing(Saver(settings, start.engine, context, folder))),
         reporter=reporter,
         score_sets=_scorer(inputs, start.engine, context, settings) if inputs.sets else None,
@@ -146,8 +148,8 @@ def _set_up(
 def _finish(loop: Loop, step: int) -> dict[str, Any]:
     """Wait for the last checkpoint, write the model on rank 0, and return the job's result."""
     folder, failure = loop.saver.folder, loop.saver.wait()
-    if loop.meter.failure:
-        raise JobError(loop.meter.failure)
+    if loop.news.failure:
+        raise JobError(loop.news.failure)
     if loop.context.rank == 0:
         try:
             save_model(folder / MODEL, loop.start.model, loop.engine.weights(), step)
@@ -159,7 +161,7 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
     loop.context.group.barrier()  # No rank leaves before the model is written.
     if failure:
         raise JobError(f"the model is saved, but not the last checkpoint. {failure}")
-    loop.meter.log_totals()
+    loop.news.log_totals()
     loop.context.expects_slow_work = True
     # Reaching `max_steps` finishes this job, but reporters describe the whole run.
     interrupted = loop.owes_validation or step < loop.schedule.last_step
@@ -174,7 +176,7 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
         "output": str(folder),
         "model": str(folder / MODEL),
         "scores": _summaries(loop.scores),
-        "bad_images": len(loop.meter.bad_images),
+        "bad_images": len(loop.news.bad_images),
     }
 
 

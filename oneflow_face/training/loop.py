@@ -3,7 +3,8 @@
 Every rank runs the same loop and takes the same branches. Tensors cross the data plane (NCCL or
 gloo) only inside the engine. The loop's own collectives use the control plane (`context.group`):
 
-- Every step ends in one all-gather of each rank's status: `Meter.all_gather_status`.
+- An ordinary step has none. The ranks meet after one in which a rank voted: `News.exchange`.
+- A report gathers each rank's timings: `Meter.speed`.
 - A save is a barrier, a gather of checksums and a broadcast of the outcome: `Saver._write`.
 - A validation collects embeddings on rank 0, and broadcasts the mean score: `Loop.validate`.
 """
@@ -23,6 +24,7 @@ from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score, ScoringFailedError, ScoringStoppedError
 from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
 from oneflow_face.training.meter import Meter
+from oneflow_face.training.news import News
 from oneflow_face.training.reporting.interface import Progress, Reporter
 from oneflow_face.training.saving import Saver
 from oneflow_face.training.schedule import Schedule
@@ -41,6 +43,7 @@ class Loop:
     schedule: Schedule
     engine: Engine
     meter: Meter
+    news: News
     saver: Saver
     reporter: Reporter
     score_sets: Callable[[], Mapping[str, Score]] | None
@@ -67,11 +70,13 @@ class Loop:
         with closing(self._profiler):
             while step < schedule.last_step and not stopping:
                 step += 1
-                stopping = self._take_step(step, batches)
+                has_news = self._take_step(step, batches)
+                saving = schedule.falls_on(step, schedule.checkpoint_every)
+                self.owes_validation = self._validates_at(step)
+                stopping = (has_news or saving or self.owes_validation) and self.news.exchange()
+                saving = saving or stopping
                 if step == schedule.total_steps and self.refresh_bn:
                     self.refresh_bn()
-                saving = stopping or schedule.falls_on(step, schedule.checkpoint_every)
-                self.owes_validation = self._validates_at(step)
                 validating = self.owes_validation and not stopping
                 reporting = step % self.settings.log_every == 0 or self._stats.diverged(step)
                 if reporting or saving or validating:
@@ -98,7 +103,7 @@ class Loop:
         except ScoringFailedError as error:
             if not self.context.has_progress:
                 raise
-            self.meter.failure = str(error)
+            self.news.failure = str(error)
             return None
         except ScoringStoppedError:
             if not self.context.has_progress:
@@ -113,18 +118,18 @@ class Loop:
         return self.context.group.broadcast_object(mean)
 
     def _take_step(self, step: int, batches: Iterator[Batch]) -> bool:
-        """Take one step, and return whether the job must save and stop."""
+        """Take one step, and return whether any rank has news."""
         first = step == self.start.step + 1
         self.context.expects_slow_work = first or self.schedule.changes_graph(step)
         with self._profiler.around(step):
             with self.engine.data_wait.measuring(), self.engine.phases("data"):
                 batch = next(batches)
-            # Data plane: the engine issues all of the step's tensor collectives.
-            self.engine.step(batch, self.schedule.rates(step))
-        # Control plane: one all-gather, so that all ranks stop after the same step.
-        stopping = self.meter.all_gather_status(batch, data_wait=self.engine.data_wait.seconds())
+            self.news.note(batch)
+            self.engine.step(batch, self.schedule.rates(step), vote=self.news.is_waiting())
+        self.meter.count_step(self.engine.data_wait.seconds())
+        self.context.beat()
         self.context.has_progress = True
-        return stopping
+        return self.engine.any_voted() if self.context.size > 1 else self.news.is_waiting()
 
     def _report(self, step: int) -> None:
         stats, (speed, wait) = self._stats.take(step), self.meter.speed()
@@ -137,13 +142,15 @@ class Loop:
             data_wait=wait,
             skipped=stats.skipped,
             teacher_loss=stats.teacher_loss,
+            grad_norm=stats.grad_norm,
+            accuracy=stats.accuracy,
         )
         self.reporter.progress(progress)
         self._stats.raise_if_diverged(step)
 
     def _save(self, step: int) -> None:
         position = self.start.position + (step - self.start.step) * self.settings.global_batch
-        now = {"step": step, "position": position, "bad_images": tuple(self.meter.bad_images)}
+        now = {"step": step, "position": position, "bad_images": tuple(self.news.bad_images)}
         self.saver.save(self.start.model_copy(update=now))
 
     def _validates_at(self, step: int) -> bool:
@@ -187,6 +194,8 @@ class StatsReader:
             skipped=sum(stats.skipped for stats, _ in readings),
             skipped_in_a_row=self._in_a_row,
             teacher_loss=_weighted_mean((stats.teacher_loss, steps) for stats, steps in readings),
+            grad_norm=_weighted_mean((stats.grad_norm, steps) for stats, steps in readings),
+            accuracy=_weighted_mean((stats.accuracy, steps) for stats, steps in readings),
         )
 
     def raise_if_diverged(self, step: int) -> None:

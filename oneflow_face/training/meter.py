@@ -1,110 +1,101 @@
-"""The control-plane all-gather that follows every step, and the figures that it gives."""
+"""A job's speed and its wait for data, and which rank holds the others back."""
 
 import logging
+import socket
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.loader import Batch
-from oneflow_face.distributed.context import RankContext
+import numpy as np
+
+from oneflow_face.distributed.group import Group
 
 log = logging.getLogger(__name__)
 
+# A rank is named once it has been this much of the time behind, for all of these at least.
+_BEHIND = 0.15
+_LASTING_REPORTS, _LASTING_STEPS, _LASTING_SECONDS = 3, 30, 10
 
-class RankStatus(NamedTuple):
-    """What one rank tells the others after a step."""
 
-    stop_requested: bool
+class Timing(NamedTuple):
+    """One rank's seconds between two reports."""
+
+    own: float
+    """All but its wait for other ranks, which makes every rank's step equally long."""
     data_wait: float
-    resized: int
-    bad_images: Sequence[str]
-    warnings: Sequence[str]
-    failure: str | None
+    host: str
 
 
 class Meter:
-    """Tracks the job's speed, its wait for data and its unreadable images, over all ranks."""
+    """Times the steps between two reports. `held_up` is `Engine.seconds_held_up`."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        context: RankContext,
-        bad_images: Iterable[str] = (),
-        dataset_size: int = 0,
-    ) -> None:
-        self._settings, self._context = settings, context
-        limit = settings.max_bad_images
-        # Unless the user has set it, the limit is 5% of the dataset, but from 3 to 100.
-        self._most_bad = min(max(dataset_size // 20, 3), 100) if limit is None else limit
-        self.bad_images = dict.fromkeys(bad_images)
-        """One message for each unreadable image, in the order in which they were met."""
-        self.failure: str | None = None
-        """If this is set, the job saves and then fails with this message."""
-        self.resized = 0
+    def __init__(self, group: Group, global_batch: int, held_up: Callable[[], float]) -> None:
+        self._group, self._global_batch, self._held_up = group, global_batch, held_up
+        self._stragglers = Stragglers(group.names)
         self.restart()
 
     def restart(self) -> None:
         """Begin a new timing interval, so that a save or a validation does not count."""
-        self._since, self._steps, self._waited = time.perf_counter(), 0, 0.0
+        self._since, self._held_up_before = time.perf_counter(), self._held_up()
+        self._steps, self._data_wait = 0, 0.0
 
-    def all_gather_status(self, batch: Batch, data_wait: float = 0.0) -> bool:
-        """Exchange every rank's status after a step, and return whether all must save and stop.
-
-        `data_wait` is the seconds for which this rank's device waited for the batch.
-        """
-        context = self._context
-        own = RankStatus(
-            stop_requested=context.stop.is_set(),
-            data_wait=data_wait,
-            resized=batch.resized,
-            bad_images=batch.problems,
-            # Other threads may append a warning meanwhile.
-            warnings=[context.warnings.pop(0) for _ in range(len(context.warnings))],
-            failure=batch.failure,
-        )
-        ranks = [RankStatus._make(fields) for fields in context.group.all_gather_object(own)]
-        context.beat()
+    def count_step(self, data_wait: float) -> None:
+        """`data_wait` is the seconds for which this rank's device waited for the step's batch."""
         self._steps += 1
-        self._waited += max(rank.data_wait for rank in ranks)
-        self.resized += sum(rank.resized for rank in ranks)
-        if context.rank == 0:
-            self._log_warnings([rank.warnings for rank in ranks])
-        for problem in (problem for rank in ranks for problem in rank.bad_images):
-            self._count_bad_image(problem)
-        self.failure = self.failure or next((rank.failure for rank in ranks if rank.failure), None)
-        return self.failure is not None or any(rank.stop_requested for rank in ranks)
+        self._data_wait += data_wait
 
     def speed(self) -> tuple[float, float]:
-        """Return the interval's images per second, and its share of waiting for data."""
+        """Return the interval's images per second, and its share of waiting for data.
+
+        All ranks call this together. On rank 0, the share is that of the rank that waited most.
+        """
         seconds = time.perf_counter() - self._since
-        return self._steps * self._settings.global_batch / seconds, min(self._waited / seconds, 1)
+        held_up = self._held_up() - self._held_up_before
+        own = Timing(own=seconds - held_up, data_wait=self._data_wait, host=socket.gethostname())
+        ranks = list(map(Timing._make, self._group.gather_object(own)))
+        if len(ranks) > 1:
+            self._stragglers.watch(ranks, self._steps, seconds)
+        data_wait = max(rank.data_wait for rank in ranks or [own])
+        return self._steps * self._global_batch / seconds, min(data_wait / seconds, 1)
 
-    def log_totals(self) -> None:
-        if self.bad_images:
-            log.warning("%d unreadable image(s) were left out.", len(self.bad_images))
-        if self.resized:
-            size = self._settings.image_size
-            log.info("Images were resized to %d pixels %d times.", size, self.resized)
 
-    def _log_warnings(self, warnings: Sequence[Sequence[str]]) -> None:
-        """Log once each warning that another rank has, and that rank 0 does not."""
-        seen = set(warnings[0])
-        for name, theirs in zip(self._context.group.names, warnings, strict=True):
-            for warning in theirs:
-                if warning not in seen:
-                    seen.add(warning)
-                    log.warning("%s: %s", name, warning)
+class Stragglers:
+    """Names a rank that is steadily slower than the others, once."""
 
-    def _count_bad_image(self, problem: str) -> None:
-        if self.failure:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._named = np.zeros(len(names), bool)
+        # For each rank since it last kept up: reports, steps, seconds, its lag, and that from data.
+        self._streaks = np.zeros((5, len(names)))
+
+    def watch(self, ranks: Sequence[Timing], steps: int, seconds: float) -> None:
+        lag = _beyond_the_quick([rank.own for rank in ranks])
+        data_lag = _beyond_the_quick([rank.data_wait for rank in ranks])
+        self._streaks += np.broadcast_arrays(1, steps, seconds, lag, data_lag)
+        self._streaks *= lag > _BEHIND * seconds
+        reports, all_steps, all_seconds, lag, data_lag = self._streaks
+        slow = (
+            (reports >= _LASTING_REPORTS)
+            & (all_steps >= _LASTING_STEPS)
+            & (all_seconds >= _LASTING_SECONDS)
+            & ~self._named
+        )
+        if not slow.any():
             return
-        if problem not in self.bad_images:
-            self.bad_images[problem] = None
-            log.warning("Leaving out an unreadable image: %s", problem)
-        if len(self.bad_images) > self._most_bad:
-            self.failure = (
-                f"{len(self.bad_images)} images are unreadable, which is over max_bad_images="
-                f"{self._most_bad}. The last is {problem.rstrip('.')}. "
-                "`inspect --verify` lists them all. Raise the limit, or repair them, and resume."
-            )
+        self._named |= slow
+        rank = int(np.argmax(lag * slow))
+        if data_lag[rank] > lag[rank] / 2:
+            cause = "It waits for data, so check that node's disk and its free cores."
+        else:
+            cause = "It computes more slowly, so check its device for throttling and other work."
+        others = f" {slow.sum() - 1} more rank(s) lag too." if slow.sum() > 1 else ""
+        log.warning(
+            f"The slowest for {all_steps[rank]:.0f} steps has been {self._names[rank]}, on the "
+            f"host {ranks[rank].host}. The others wait for it {lag[rank] / all_seconds[rank]:.0%} "
+            f"of the time. {cause}{others}"
+        )
+
+
+def _beyond_the_quick(seconds: Sequence[float]) -> np.ndarray:
+    """Subtract the lower quartile. The median would hide a slow node among two."""
+    return np.array(seconds) - np.quantile(seconds, 0.25, method="lower")

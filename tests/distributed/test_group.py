@@ -16,10 +16,13 @@ def test_every_exchange_keeps_rank_order(size):
             [len(data) >> 20 for data in gathered],
             group.broadcast_object(rank + 7),
             group.all_gather_object(rank),
+            group.scatter_object([10 * each for each in group.gather_object(rank)]) - 10 * rank,
+            group.all_reduce_object(rank, sum),
         )
 
     everyone = list(range(size))
-    assert on_ranks(size, exchange) == [(everyone, 7, everyone)] + [([], 7, everyone)] * (size - 1)
+    same = 7, everyone, 0, sum(everyone)
+    assert on_ranks(size, exchange) == [(everyone, *same)] + [([], *same)] * (size - 1)
 
 
 def test_a_rank_that_has_gone_is_named():

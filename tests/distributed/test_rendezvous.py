@@ -1,5 +1,6 @@
 import json
 import random
+import resource
 import socket
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -41,6 +42,21 @@ def assert_goes_on(rendezvous, host):
     groups = [group for (group,) in together(rendezvous.join, [1, 2])]
     groups += host.result(PATIENCE)
     assert together(lambda group: group.all_gather_object(group.rank), groups) == [[0, 1, 2]] * 3
+
+
+def test_every_rank_is_told_if_rank_0_may_not_open_enough_files(rendezvous, monkeypatch):
+    monkeypatch.setattr("oneflow_face.distributed.rendezvous.raise_file_limit", lambda: 130)
+    for error in together(rendezvous.join, range(3)):
+        assert isinstance(error, UserError)
+        assert "first needs 134 open files for 3 nodes, and may have 130" in str(error)
+        assert "ulimit -n" in str(error)
+
+
+def test_joining_lifts_a_low_soft_limit_on_open_files(rendezvous):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard - 1, hard))
+    together(rendezvous.join, range(3))
+    assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard, hard)
 
 
 def test_channels_are_separate_groups(rendezvous):

@@ -15,9 +15,9 @@ from oneflow_face.training.job import train
 def before_each_step(action):
     step = TorchEngine.step
 
-    def watched(engine, batch, rates):
+    def watched(engine, batch, rates, vote=False):
         action(batch)
-        step(engine, batch, rates)
+        step(engine, batch, rates, vote)
 
     with mock.patch.object(TorchEngine, "step", watched):
         yield
@@ -45,10 +45,13 @@ def overflow_on_rank_1(settings, context, arguments):
 
 
 def sigterm_on_last_rank(settings, context, arguments):
-    """The step goes on only once the rank has noticed."""
+    """The rank notices in the step before `step`, and so votes in that one."""
 
     def signal(batch):
-        if batch.step == arguments["step"] and context.rank == context.size - 1:
+        if (
+            batch.step == arguments["step"] - (context.size > 1)
+            and context.rank == context.size - 1
+        ):
             os.kill(os.getpid(), SIGTERM)
             context.stop.wait()
 

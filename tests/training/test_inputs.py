@@ -15,8 +15,8 @@ from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.prepare.make_pairs import make_pairs
 from oneflow_face.training.init.inputs import open_inputs
-from oneflow_face.training.meter import Meter
 from tests.data.samples import numbered, write_parts, write_people, write_rec
+from tests.training.faults import before_each_step
 from tests.training.tiny import TINY, assert_same_state, saved_steps, train_here, write_faces
 
 STORED = {"use_synthetic_data": False, "num_classes": None, "num_image": None, "val_targets": []}
@@ -73,24 +73,17 @@ def test_new_parts_are_never_staged_with_an_old_index(converted, tmp_path):
         stage(dataset, tmp_path / "ram")
 
 
-def test_a_job_that_loses_its_data_saves_and_says_why(tmp_path, few_descriptors, monkeypatch):
-    faces, data, sync = (
-        write_faces(tmp_path / "faces", 4, 4),
-        tmp_path / "data",
-        Meter.all_gather_status,
-    )
+def test_a_job_that_loses_its_data_saves_and_says_why(tmp_path, few_descriptors):
+    faces, data = write_faces(tmp_path / "faces", 4, 4), tmp_path / "data"
     job = STORED | {"ofrecord_path": str(data), "num_epoch": 2, "decode_threads": 1}
 
-    def convert_and_sync(meter, batch, **more):
+    def convert_again(batch):
         if batch.step == 1:
             convert([faces], data, num_parts=8, seed=1, overwrite=True)
-        return sync(meter, batch, **more)
 
     convert([faces], data, num_parts=8)
-    with monkeypatch.context() as patch:
-        patch.setattr(Meter, "all_gather_status", convert_and_sync)
-        with pytest.raises(JobError, match="converted, staged"):
-            train_here(tmp_path / "run", **job)
+    with before_each_step(convert_again), pytest.raises(JobError, match="converted, staged"):
+        train_here(tmp_path / "run", **job)
     assert saved_steps(tmp_path / "run")[-1] < 8
     convert([faces], data, num_parts=8, overwrite=True)
     train_here(tmp_path / "run", **job, resume=True)

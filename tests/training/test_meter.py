@@ -2,29 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from oneflow_face.config.settings import Settings
-from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import StepStats
-from oneflow_face.training import meter
 from oneflow_face.training.loop import StatsReader
-from oneflow_face.training.meter import Meter
-from tests.distributed.threads import on_ranks
-
-
-def test_what_only_other_ranks_warn_of_is_logged_once_by_name(monkeypatch):
-    said = []
-    monkeypatch.setattr(meter.log, "warning", lambda text, *values: said.append(text % values))
-
-    def step(context):
-        context.warnings += ["everywhere", *["no cache here"] * context.rank]
-        own = Meter(Settings(), context)
-        return [
-            own.all_gather_status(SimpleNamespace(failure=None, resized=0, problems=()))
-            for _ in range(2)
-        ]
-
-    assert on_ranks(3, step) == [[False, False]] * 3
-    assert said == ["rank 1: no cache here"]
+from oneflow_face.training.meter import Stragglers, Timing
 
 
 def test_readings_between_log_lines_add_up_to_the_mean():
@@ -40,12 +20,28 @@ def test_readings_between_log_lines_add_up_to_the_mean():
     assert stats.skipped == 6
 
 
-@pytest.mark.parametrize(
-    ("changes", "images", "allowed"),
-    [({}, 16, 3), ({}, 150, 7), ({}, 10**6, 100), ({"max_bad_images": 120}, 150, 120)],
-)
-def test_only_a_small_share_of_a_dataset_may_be_unreadable(changes, images, allowed):
-    own = Meter(Settings(**changes), RankContext(), dataset_size=images)
-    batches = (SimpleNamespace(failure=None, resized=0, problems=[str(n)]) for n in range(images))
-    assert next(n for n, batch in enumerate(batches) if own.all_gather_status(batch)) == allowed
-    assert f"over max_bad_images={allowed}." in own.failure
+def named_in(intervals, messages):
+    """Each interval is 20 steps of 10 s, and gives some of 8 ranks more seconds than the usual."""
+    stragglers = Stragglers([f"rank {rank}" for rank in range(8)])
+    for slow in intervals:
+        seconds = [slow.get(rank, (6, 0.1)) for rank in range(8)]
+        stragglers.watch([Timing(*each, f"host{r // 4}") for r, each in enumerate(seconds)], 20, 10)
+    return messages.messages
+
+
+@pytest.mark.parametrize(("data_wait", "cause"), [(3.1, "waits for data"), (0.1, "computes")])
+def test_a_steadily_slow_rank_is_named_once_with_its_host_and_cause(messages, data_wait, cause):
+    (said,) = named_in([{5: (9, data_wait)}] * 9, messages)
+    assert "60 steps has been rank 5, on the host host1. The others wait for it 30%" in said
+    assert f"It {cause}" in said
+
+
+def test_a_slow_node_among_two_is_found(messages):
+    intervals = [dict.fromkeys(range(4, 8), (9, 0.1)) | {4 + k: (9.5, 0.1)} for k in (2, 1, 2)]
+    (said,) = named_in(intervals, messages)
+    assert "rank 6, on the host host1" in said
+    assert said.endswith("3 more rank(s) lag too.")
+
+
+def test_ranks_that_are_slow_in_turn_or_only_a_little_are_not_named(messages):
+    assert named_in([{k // 2 % 8: (9, 0.1), 7: (7, 0.1)} for k in range(30)], messages) == []

@@ -111,7 +111,7 @@ class TorchWorkloads:
                 number, (embeddings, labels) = next(inputs)
                 rows, _ = sample_rows(shard, labels, settings.sample_rate, settings.seed, number)
             with phases("forward"):
-                loss, _, saved = head.forward(
+                loss, _, _, saved = head.forward(
                     embeddings,
                     weights=weights,
                     labels=upload(labels),

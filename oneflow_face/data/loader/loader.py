@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from oneflow_face.system.resources import rank_cpus
 
 # The shuffle holds the GIL for a millisecond a call, and hardly longer for this many positions.
 _ORDERED_AT_ONCE = 4096
+_NOTICE = 2
+"""A failure is reported so many steps early, as ranks on GPUs take one more before they save."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Batch:
     resized: int = 0
     """How many of the images were stored at another size."""
     failure: str | None = None
-    """The reason why no batch can follow this one. This batch itself is sound."""
+    """The reason why the batches are about to end. This batch itself is sound."""
 
 
 def decode_threads(settings: Settings) -> int:
@@ -88,9 +91,9 @@ class Loader(Iterator[Batch]):
     def __next__(self) -> Batch:
         self._ahead.append(next(self._requests))
         batch = self._ahead.popleft().result()
-        # The failure is reported a step early, so that the ranks can agree to save in time.
-        if isinstance(error := self._ahead[0].exception(), DatasetChangedError):
-            return replace(batch, failure=str(error))
+        for coming in islice(self._ahead, _NOTICE):
+            if isinstance(error := coming.exception(), DatasetChangedError):
+                return replace(batch, failure=str(error))
         return batch
 
     def close(self) -> None:

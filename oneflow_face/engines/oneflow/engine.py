@@ -20,6 +20,7 @@ from oneflow_face.engines.oneflow.runtime import VERSION, start_oneflow
 from oneflow_face.engines.oneflow.support import check_settings, choose_device, idle_settings
 from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.saved_teacher import check_teacher
+from oneflow_face.engines.stopwatch import Stopwatch
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 
@@ -38,7 +39,8 @@ def join_ranks(settings: Settings, context: RankContext, device: str) -> RunColl
 class OneFlowEngine:
     """Ranks pass a barrier before OneFlow's collectives.
 
-    OneFlow holds the GIL while it waits for a slow rank, and that would silence the watchdog.
+    OneFlow holds the GIL while it waits for a slow rank, and that would silence the watchdog. The
+    barrier before a step carries the votes.
     """
 
     def __init__(
@@ -66,13 +68,22 @@ class OneFlowEngine:
         self.phases = Phases(self._settle)
         # Each step waits for the one before, so the host waits only for a loader that is too slow.
         self.data_wait = DataWait()
+        self._at_barrier, self._any_voted = Stopwatch(), False
         precision, mode = "fp16" if half else "fp32", "nn.Graph" if settings.graph else "eager"
         self.description = f"OneFlow {VERSION}, {device}, {precision}, {mode}"
 
-    def step(self, batch: Batch, rates: Rates) -> None:
+    def step(self, batch: Batch, rates: Rates, vote: bool = False) -> None:
         with self.phases("step"):  # A graph runs backbone, head and collectives as one.
-            self._group.barrier()
+            with self._at_barrier.running():
+                self._any_voted = self._group.all_reduce_object(vote, any)
             self._stepper.step(batch, rates)
+
+    def any_voted(self) -> bool:
+        return self._any_voted
+
+    def seconds_held_up(self) -> float:
+        """Only the barrier counts, as OneFlow does not tell its collectives from its kernels."""
+        return self._at_barrier.seconds()
 
     def _settle(self) -> None:
         """Wait for the queued step. A collective that is stuck holds the rank up here."""

@@ -48,18 +48,25 @@ class Gradients(nn.Module):
         scale, share = numbers[:1], numbers[1:] if self.phase.warming_margin else None
         with flow.set_grad_enabled(not self.phase.frozen):
             embeddings = self.backbone(scale_images(images, self.spec))
-        losses = sample_losses(embeddings, self.centres, labels, mask, share, self.settings)
-        loss = _replicated((losses * weights).sum()) / _replicated(weights.sum()).clamp(min=1)
+        losses, correct = sample_losses(
+            embeddings, self.centres, labels, mask, share, self.settings
+        )
+        images = _replicated(weights.sum()).clamp(min=1)
+        loss = _replicated((losses * weights).sum()) / images
         (loss * scale).sum().backward()
         with flow.no_grad():
-            return self.collect(loss.detach(), scale)
+            accuracy = _replicated((correct * weights).sum()) / images
+            return self.collect(loss.detach(), accuracy, scale)
 
-    def collect(self, loss: flow.Tensor, scale: flow.Tensor) -> dict[str, Any]:
+    def collect(
+        self, loss: flow.Tensor, accuracy: flow.Tensor, scale: flow.Tensor
+    ) -> dict[str, Any]:
         window, trained = self.leaves
         head = _take_gradient(window)
         backbone = {key: _take_gradient(parameter) for key, parameter in trained.items()}
         head_factor = backbone_factor = 1 / scale
         total = loss + _replicated(head.sum())  # It is finite only if all its terms are.
+        norm = flow.zeros_like(loss)
         if backbone:
             squares = flow.stack([gradient.square().sum() for gradient in backbone.values()])
             norm = squares.sum().sqrt()
@@ -69,6 +76,8 @@ class Gradients(nn.Module):
                 backbone_factor = clip.clamp(max=1) / scale
         return {
             "loss": loss,
+            "grad_norm": _replicated(norm / scale),
+            "accuracy": accuracy,
             "skip": _replicated(1 - flow.isfinite(total).long().reshape(1)),
             "head": head,
             "head_factor": _replicated(head_factor),

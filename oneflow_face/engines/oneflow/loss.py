@@ -19,8 +19,11 @@ def sample_losses(
     mask: flow.Tensor,
     share: flow.Tensor | None,
     settings: Settings,
-) -> flow.Tensor:
-    """Return the loss of each image in the global batch. Any `share` scales the margins."""
+) -> tuple[flow.Tensor, flow.Tensor]:
+    """Return each image's loss, and whether its own centre is the nearest.
+
+    Any `share` scales the margins.
+    """
     normalised = LOSSES[settings.loss].normalised
     by_image = BROADCAST if settings.model_parallel else SPLIT
     labels = labels.to_global(sbp=by_image)
@@ -33,13 +36,15 @@ def sample_losses(
     slots = flow.arange(len(mask), placement=mask.placement, sbp=BROADCAST).to_global(sbp=mask.sbp)
     is_target = (slots.unsqueeze(0) == labels.unsqueeze(1)).float()
     plain = (logits * is_target).sum(dim=1, keepdim=True).to_global(sbp=by_image)
+    nearest = (logits.detach() + mask.unsqueeze(0)).amax(dim=1, keepdim=True)
+    correct = (plain.detach() >= nearest.to_global(sbp=by_image)).float().squeeze(1)
     target = plain
     if normalised:
         target = settings.loss_s * _apply_margin(plain, share, settings)
         logits, plain = settings.loss_s * logits, settings.loss_s * plain
     logits = logits + is_target * (target - plain) + mask.unsqueeze(0)
     if settings.graph:
-        return flow._C.sparse_softmax_cross_entropy(logits, labels)
+        return flow._C.sparse_softmax_cross_entropy(logits, labels), correct
 
     # OneFlow's eager class-split softmax floors probabilities at 1e-20, which stops the gradient
     # of the worst images. Far below the best class the loss is linear in the target logit, to
@@ -47,7 +52,7 @@ def sample_losses(
     best = logits.detach().amax(dim=1, keepdim=True).to_global(sbp=by_image)
     offset = flow.relu(best - target.detach() - _WIDEST_GAP)
     losses = flow._C.sparse_softmax_cross_entropy(logits + is_target * offset, labels)
-    return losses + offset.squeeze(1)
+    return losses + offset.squeeze(1), correct
 
 
 def _normalise(rows: flow.Tensor) -> flow.Tensor:

@@ -22,11 +22,11 @@ class LossScaler:
         self._reset_stats()
 
     def _reset_stats(self) -> None:
-        self._total, self._applied, self._skipped = 0.0, 0, 0
+        self._sums, self._applied, self._skipped = np.zeros(3), 0, 0
         self._longest = 0
 
-    def applied(self, loss: float) -> None:
-        self._total += loss
+    def applied(self, loss: float, grad_norm: float, accuracy: float) -> None:
+        self._sums += loss, grad_norm, accuracy
         self._applied += 1
         self._in_a_row = 0
         self._good_steps += 1
@@ -44,8 +44,11 @@ class LossScaler:
             self._longest = max(self._longest, self._in_a_row)
 
     def read_stats(self) -> StepStats:
-        loss = self._total / self._applied if self._applied else None
-        stats = StepStats(loss, self._skipped, self._longest)
+        means = (each / self._applied if self._applied else None for each in self._sums.tolist())
+        loss, grad_norm, accuracy = means
+        stats = StepStats(
+            loss, self._skipped, self._longest, grad_norm=grad_norm, accuracy=accuracy
+        )
         self._reset_stats()
         return stats
 

@@ -39,7 +39,7 @@ class Stepper:
         self.scaler = LossScaler(half)
         self._sgd = Sgd(settings)
         self._compiled: dict[Phase, Callable[..., dict[str, Any]]] = {}
-        self._pending: tuple[flow.Tensor, flow.Tensor, flow.Tensor, Phase] | None = None
+        self._pending: tuple[list[flow.Tensor], flow.Tensor, flow.Tensor, Phase] | None = None
 
     def step(self, batch: Batch, rates: Rates) -> None:
         phase = Phase(rates.backbone_frozen, rates.margin != 1)
@@ -57,7 +57,8 @@ class Stepper:
         backbone_control = UpdateControl(piece(found["backbone_factor"]), skip)
         self.head.update(self._sgd, found["head"], rates.head_lr, head_control)
         self.backbone.update(self._sgd, found["backbone"], rates.lr, backbone_control)
-        self._pending = piece(found["loss"]), skip, statistics, phase
+        figures = [piece(found[name]) for name in ("loss", "grad_norm", "accuracy")]
+        self._pending = figures, skip, statistics, phase
 
     def _ranks_with_overflowed_statistics(self) -> flow.Tensor:
         """Count the ranks whose BatchNorm statistics overflowed, which the loss need not show."""
@@ -68,12 +69,13 @@ class Stepper:
         """Wait for the last step. If it was skipped, undo what its forward pass did."""
         if self._pending is None:
             return
-        (loss, skip, statistics, phase), self._pending = self._pending, None
+        (figures, skip, statistics, phase), self._pending = self._pending, None
+        loss, grad_norm, accuracy = (figure.numpy().item() for figure in figures)
         if skip.numpy().item():
             self.backbone.load_statistics(statistics)
-            self.scaler.skipped(loss.numpy().item())
+            self.scaler.skipped(loss)
         else:
-            self.scaler.applied(loss.numpy().item())
+            self.scaler.applied(loss, grad_norm, accuracy)
             if not phase.frozen:
                 self.backbone.count_batch()
 

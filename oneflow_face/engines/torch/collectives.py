@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from oneflow_face.distributed.group import require_same
 from oneflow_face.distributed.rendezvous import listen
 from oneflow_face.engines.collective_check import check_collectives
 from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.stopwatch import Stopwatch
+from oneflow_face.engines.torch.behind_host import GpuStopwatch
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,8 @@ class Collectives:
         """NCCL's version and the transports that it chose, for the log."""
         self.slow_transport: str | None = None
         """Set if NCCL has fallen back to TCP. It gives the remedy."""
+        self.stopwatch = Stopwatch()
+        """The time in collectives, most of which is the wait for the slowest rank."""
         self._all_reduces: list[Any] = []
 
     @contextmanager
@@ -96,6 +100,16 @@ class Collectives:
         self._run(partial(_reduce_scatter, out, tensor, group=self._group))
         return out
 
+    def all_reduce(self, tensor: Tensor, operation: Literal["sum", "max"] = "sum") -> Tensor:
+        """Return the sum or the maximum over the ranks. `tensor` may be overwritten with it."""
+        if self.size == 1:
+            return tensor
+        if self._group is None:
+            return tensor * self.size if operation == "sum" else tensor
+        op = dist.ReduceOp.SUM if operation == "sum" else dist.ReduceOp.MAX
+        self._run(partial(dist.all_reduce, tensor, op, group=self._group))
+        return tensor
+
     def all_reduce_async(self, tensor: Tensor) -> None:
         """Start to sum in place over the ranks. `wait_for_all_reduces` finishes it."""
 
@@ -134,7 +148,8 @@ class Collectives:
             context = self._context
             unwatched = context.expects_slow_work and not context.group.waits_for
             with context.group.waiting("a collective"), self._phases("communication"):
-                collective()
+                with self.stopwatch.running():
+                    collective()
                 if unwatched:
                     self._wait_for_device()
 
@@ -169,12 +184,11 @@ def join(context: RankContext, device: torch.device, phases: Phases) -> Collecti
         return _connect(context, device, phases)
     with nccl.watching_transports() as own:
         collectives = _connect(context, device, phases)
-    transports = {name for names in context.group.all_gather_object(list(own)) for name in names}
+    transports = context.group.all_reduce_object(list(own), lambda said: list(set().union(*said)))
     version = ".".join(map(str, torch.cuda.nccl.version()))
     collectives.transport = f"NCCL {version} over {nccl.transports_text(transports)}"
-    fallbacks = context.group.all_gather_object(nccl.fallback_to_tcp(own))
-    if fallback := next(filter(None, fallbacks), None):
-        name = context.group.names[fallbacks.index(fallback)]
+    if found := context.group.first_found(nccl.fallback_to_tcp(own)):
+        name, fallback = found
         collectives.slow_transport = f"For {name}, {fallback}"
         log.warning("%s", collectives.slow_transport)
     return collectives
@@ -208,6 +222,8 @@ def _connect(context: RankContext, device: torch.device, phases: Phases) -> Coll
         )
     wait = partial(torch.cuda.synchronize, device) if cuda else lambda: None
     collectives = Collectives(dist.group.WORLD, phases, context=context, wait_for_device=wait)
+    if cuda:
+        collectives.stopwatch = GpuStopwatch()
     check_collectives(context, partial(run_collective, collectives, device))
     return collectives
 

@@ -20,6 +20,7 @@ from oneflow_face.engines.phases import Phases
 from oneflow_face.engines.saved_teacher import CHECKSUM, check_teacher
 from oneflow_face.engines.torch import self_check
 from oneflow_face.engines.torch.arrays import to_array, to_tensor
+from oneflow_face.engines.torch.behind_host import LateReader
 from oneflow_face.engines.torch.collectives import Collectives, join
 from oneflow_face.engines.torch.data_wait import GpuDataWait
 from oneflow_face.engines.torch.device import Hardware, open_hardware
@@ -47,6 +48,7 @@ class TorchEngine:
         self._hardware, self._collectives = hardware, collectives
         self._step = step = Step(settings, spec, shard, hardware, collectives, phases, teacher)
         self._backbone, self._head = step.backbone, step.head
+        self._read_votes = LateReader(step.votes) if step.votes.is_cuda else step.votes.item
         self_check.choose_path(step, group)
         graphs = "CUDA graphs" if step.replay.on else ""
         facts = f"torch {torch.__version__}", str(hardware), graphs, collectives.transport
@@ -69,10 +71,16 @@ class TorchEngine:
         require_same(context.group, scaled, "For GPUs of mixed ages, set precision=fp16.")
         return cls(settings, spec, shard, hardware, collectives, phases, context.group, teacher)
 
-    def step(self, batch: Batch, rates: Rates) -> None:
-        self._step(batch, rates)
+    def step(self, batch: Batch, rates: Rates, vote: bool = False) -> None:
+        self._step(batch, rates, vote)
         if failure := self._step.replay.take_failure():
             log.warning(self_check.WITHOUT_REPLAY, failure)
+
+    def any_voted(self) -> bool:
+        return self._read_votes() > 0
+
+    def seconds_held_up(self) -> float:
+        return self._collectives.stopwatch.seconds()
 
     def read_stats(self) -> StepStats:
         self._collectives.wait()

@@ -25,6 +25,8 @@ class Inputs(NamedTuple):
     head_lr: Tensor
     margin: Tensor
     rounding_seed: Tensor
+    vote: Tensor
+    """1 if this rank has something to tell the others, and otherwise 0."""
     targets: Tensor
     """(passes, batch, width) from a teacher that the host runs; otherwise empty."""
 

@@ -1,4 +1,4 @@
-"""Skipped steps, the loss scale and the running loss, all kept on the device."""
+"""Skipped steps, the loss scale and the running figures, all kept on the device."""
 
 import torch
 from torch import Tensor
@@ -18,13 +18,15 @@ class LossScaler:
         self._good_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._bad_in_a_row = torch.zeros((), dtype=torch.int64, device=device)
         self._longest = torch.zeros((), dtype=torch.int64, device=device)
-        # Applied steps, skipped steps, the loss, and any teacher's.
-        self._sums = torch.zeros(3 + has_teacher, device=device)
+        # Applied steps, skipped steps, the gradient's norm, accuracy, the loss, and any teacher's.
+        self._sums = torch.zeros(5 + has_teacher, device=device)
 
     def scaled(self, gradient: Tensor) -> Tensor:
         return gradient * self.scale if self._scaled else gradient
 
-    def record(self, losses: list[Tensor], finite: Tensor) -> None:
+    def record(
+        self, losses: list[Tensor], finite: Tensor, *, grad_norm: Tensor, accuracy: Tensor
+    ) -> None:
         bad = ~finite
         if self._scaled:
             # A finite loss with an overflowing gradient only says that the scale is too high.
@@ -36,14 +38,20 @@ class LossScaler:
             self.scale.mul_(change).clamp_max_(LARGEST_LOSS_SCALE)
         self._bad_in_a_row.add_(bad).mul_(~finite)
         self._longest.clamp_min_(self._bad_in_a_row)
-        self._sums.add_(
-            torch.stack([finite, ~finite, *(torch.where(finite, x, 0) for x in losses)])
-        )
+        figures = (torch.where(finite, each, 0) for each in (grad_norm, accuracy, *losses))
+        self._sums.add_(torch.stack([finite, ~finite, *figures]))
 
     def read_stats(self) -> StepStats:
         applied, skipped, *sums = self._sums.tolist()
-        loss, *teacher_loss = (each / applied if applied else None for each in sums)
-        stats = StepStats(loss, int(skipped), int(self._longest), *teacher_loss)
+        grad_norm, accuracy, loss, *teacher_loss = (x / applied if applied else None for x in sums)
+        stats = StepStats(
+            loss=loss,
+            skipped=int(skipped),
+            skipped_in_a_row=int(self._longest),
+            teacher_loss=next(iter(teacher_loss), None),
+            grad_norm=grad_norm,
+            accuracy=accuracy,
+        )
         self._sums.zero_()
         self._longest.zero_()
         return stats

@@ -113,16 +113,16 @@ def _replay_is_better(trial: "_Trial", step: Step, group: Group) -> bool:
         return True
     with group.waiting("a trial step"):
         seconds = [trial.seconds(replayed=True), trial.seconds(replayed=False)]
-    replayed, plain = np.max(group.all_gather_object(seconds), 0) * 1000
+    replayed, plain = group.all_reduce_object(seconds, lambda s: (np.max(s, 0) * 1000).tolist())
     log.info("A trial step takes %.1f ms with CUDA graphs and %.1f ms without.", replayed, plain)
     return bool(replayed <= _REPLAY_ALLOWANCE * plain)
 
 
 def _on_any_rank(group: Group, problem: str | None) -> str | None:
-    for name, found in zip(group.names, group.all_gather_object(problem), strict=True):
-        if found:
-            return found if group.size == 1 else f"on {name} {found}"
-    return None
+    if not (found := group.first_found(problem)):
+        return None
+    name, problem = found
+    return problem if group.size == 1 else f"on {name} {problem}"
 
 
 class _Trial:

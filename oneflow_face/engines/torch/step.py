@@ -1,13 +1,13 @@
 """One training step of one rank: a data-parallel backbone and a class-sharded head.
 
     1. The backbone embeds this rank's images.
-    2. The head takes the loss of the global batch, with two all-gathers and a reduce-scatter.
+    2. The head takes the loss of the global batch, with four collectives (`head/head.py`).
     3. The backbone runs backward. Each bucket of its gradient is all-reduced as soon as it is full.
-    4. The ranks all-gather whether their results are finite.
+    4. The ranks all-reduce whether their results are finite, and with that their votes.
     5. If all are, each rank updates its copy of the backbone, and then its own shard of the head.
 
 With `gradient_acc`, 1 to 3 repeat, and only the last pass all-reduces. That, or a teacher, adds an
-all-gather of the images' total weight. A teacher's loss is all-gathered too, and `sync_bn` adds
+all-reduce of the images' total weight. A teacher's loss is all-reduced too, and `sync_bn` adds
 collectives in every BatchNorm. Muon adds an all-reduce of the matrices' updates before 5.
 
 Nothing here reads a value back from the device, and all that changes between steps comes in through
@@ -35,7 +35,7 @@ from oneflow_face.engines.torch.backbone.sync_bn import synchronise
 from oneflow_face.engines.torch.collectives import Collectives
 from oneflow_face.engines.torch.device import DTYPES, IN_PLACE, Hardware
 from oneflow_face.engines.torch.distillation import Distillation
-from oneflow_face.engines.torch.head.head import Head, SavedForUpdate
+from oneflow_face.engines.torch.head.head import Forward, Head
 from oneflow_face.engines.torch.head.margin import Margin
 from oneflow_face.engines.torch.head.rounding import rounding_seed
 from oneflow_face.engines.torch.inputs import InputBuffer, Inputs
@@ -120,22 +120,24 @@ class Step:
         self.scaler = LossScaler(
             hardware.device, scaled=hardware.dtype == torch.float16, has_teacher=bool(teacher)
         )
+        self.votes = torch.zeros((), device=hardware.device)
+        """How many ranks voted in the latest step."""
         self.replay = Replay(collectives)
         self._buffer, self._tiles = InputBuffer(hardware), 0
         self._compiled_check = hardware.compile("optimiser", self._check_finite)
         self._compiled_update = hardware.compile("optimiser", self._update_backbone, **IN_PLACE)
 
-    def __call__(self, batch: Batch, rates: Rates) -> None:
+    def __call__(self, batch: Batch, rates: Rates, vote: bool = False) -> None:
         self.hardware.seed(
             key(self.settings.seed, Purpose.DROPOUT, batch.step, self.collectives.rank)
         )
-        inputs, frozen = self._upload(batch, rates), rates.backbone_frozen
+        inputs, frozen = self._upload(batch, rates, vote), rates.backbone_frozen
         work = partial(self._launch, inputs, frozen)
         if self.phases.timed:  # A replay has no phases.
             self.replay.release()
         self.replay.run(work, key=([each.shape for each in inputs], frozen))
 
-    def _upload(self, batch: Batch, rates: Rates) -> Inputs:
+    def _upload(self, batch: Batch, rates: Rates, vote: bool) -> Inputs:
         passes, rows = self.settings.gradient_acc, np.empty(0, np.int32)
         if batch.rows is not None:
             # A step with many positives can need one more tile. Later steps keep that tile, so
@@ -157,21 +159,24 @@ class Step:
             head_lr=np.array(rates.head_lr, np.float32),
             margin=np.array(rates.margin, np.float32),
             rounding_seed=rounding_seed(self.settings.seed, batch.step, self.head.shard),
+            vote=np.array(vote, np.float32),
             targets=targets,
         )
 
     def _launch(self, inputs: Inputs, frozen: bool) -> None:
         """Queue all the device's work for the step. With `frozen`, only the head learns."""
         old_statistics = self.statistics.keep()
-        losses, gradient, saved = self._forward_backward(inputs, frozen)
+        (loss, accuracy, gradient, saved), teacher_loss = self._forward_backward(inputs, frozen)
+        losses = [loss] if teacher_loss is None else [loss, teacher_loss]
         with self.phases("backbone"):
             if not frozen:
                 self.buckets.finish()
             new_statistics = self.statistics.copy()
-            norm, finite_here = self._compiled_check(losses, gradient, new_statistics)
+            norm, flags = self._compiled_check(losses, gradient, new_statistics, inputs.vote)
             finite = self._compiled_update(
-                finite_by_rank=self.collectives.all_gather(finite_here),
+                counts=self.collectives.all_reduce(flags),
                 losses=losses,
+                accuracy=accuracy,
                 norm=norm,
                 lr=None if frozen else inputs.lr,
                 shared=None if frozen else self.flat.shared_updates(norm, self.scaler.scale),
@@ -182,13 +187,10 @@ class Step:
         with self.phases("head"):
             self.head.update(saved, lr=inputs.head_lr, finite=finite, seed=inputs.rounding_seed)
 
-    def _forward_backward(
-        self, inputs: Inputs, frozen: bool
-    ) -> tuple[list[Tensor], Tensor, SavedForUpdate]:
+    def _forward_backward(self, inputs: Inputs, frozen: bool) -> tuple[Forward, Tensor | None]:
         """Run every pass of the step. They all use the same sampled centres.
 
-        Returns the losses (the head's, and then any teacher's), which are equal on all ranks, the
-        embeddings' gradient, and what the head needs for its update.
+        Returns the head's outcome and any teacher's loss. The losses are equal on all ranks.
         """
         passes, distillation = self.settings.gradient_acc, self.distillation
         rows = inputs.rows if len(inputs.rows) else self.head.all_rows
@@ -203,7 +205,7 @@ class Step:
                     targets = inputs.targets[index] if on_host else distillation.targets(images)
                 embeddings = forward(images)
             with self.phases("head"):
-                loss, gradient, saved = self.head.forward(
+                result = self.head.forward(
                     embeddings.detach(),
                     weights=weights,
                     labels=inputs.labels[index],
@@ -211,23 +213,19 @@ class Step:
                     margin_share=inputs.margin,
                     total_weight=total,
                 )
-                outputs, gradients = [embeddings], [gradient]
+                outputs, gradients = [embeddings], [result.gradient]
                 if distillation and total is not None:
                     outputs.append(distillation.distance(embeddings, targets, weights, total))
                     gradients.append(distillation.weight)
                     distances.append(outputs[-1].detach())
             if not frozen:
                 self._backward(outputs, gradients, last=index == passes - 1)
-            results.append((loss, gradient, saved))
-        if passes > 1:
-            losses, embedding_gradients, all_saved = zip(*results, strict=True)
-            loss, gradient = torch.stack(losses).sum(), torch.cat(embedding_gradients)
-            saved = SavedForUpdate.joined(all_saved)
-        teacher_loss = [self._sum_over_ranks(torch.stack(distances))] if distances else []
-        return [loss, *teacher_loss], gradient, saved
+            results.append(result)
+        teacher_loss = self._sum_over_ranks(torch.stack(distances)) if distances else None
+        return Forward.joined(results), teacher_loss
 
     def _sum_over_ranks(self, values: Tensor) -> Tensor:
-        return self.collectives.all_gather_stacked(values.sum()).sum()
+        return self.collectives.all_reduce(values.sum())
 
     def _backward(self, outputs: list[Tensor], gradients: list[Tensor], last: bool) -> None:
         with self.phases("backbone"):
@@ -239,18 +237,19 @@ class Step:
                 self.statistics.load(counted)
 
     def _check_finite(
-        self, losses: list[Tensor], gradient: Tensor, statistics: list[Tensor]
+        self, losses: list[Tensor], gradient: Tensor, statistics: list[Tensor], vote: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the backbone's gradient norm, and (1,) whether this rank's step is finite."""
+        """Return the backbone's gradient norm, and this rank's flags: not finite, and its vote."""
         norm = self.flat.gradient_norm(self.scaler.scale)
         finite = [each.isfinite().all() for each in (*losses, gradient, norm, *statistics)]
-        return norm, torch.stack(finite).all().float()[None]
+        return norm, torch.stack([(~torch.stack(finite).all()).float(), vote])
 
     def _update_backbone(
         self,
         *,
-        finite_by_rank: Tensor,
+        counts: Tensor,
         losses: list[Tensor],
+        accuracy: Tensor,
         norm: Tensor,
         lr: Tensor | None,
         shared: Tensor | None,
@@ -258,10 +257,11 @@ class Step:
         new_statistics: list[Tensor],
     ) -> Tensor:
         """If every rank's step is finite, update the weights and keep the new statistics."""
-        finite = finite_by_rank.all()
+        finite = counts[0] == 0
+        self.votes.copy_(counts[1])
         for old, new in zip(kept_statistics, new_statistics, strict=True):
             old.copy_(torch.where(finite, new, old))
         if lr is not None:
             self.flat.step(lr, norm, self.scaler.scale, finite, shared)
-        self.scaler.record(losses, finite)
+        self.scaler.record(losses, finite, grad_norm=norm, accuracy=accuracy)
         return finite

@@ -200,9 +200,9 @@ class CheckpointReader:
         group, files = self._context.group, self._manifest.head_files(shard.start, shard.stop)
         names = [name for _, _, name in files]
         sees = group.rank == 0 or self._sees(names)
-        requests = group.all_gather_object((sees, shard.start, shard.stop))
+        requests = group.gather_object((sees, shard.start, shard.stop))
         for rank, (sees_own, start, stop) in enumerate(requests):
-            if group.rank == 0 and not sees_own:
+            if not sees_own:
                 wanted = [name for _, _, name in self._manifest.head_files(start, stop)]
                 for data in self._read(wanted):
                     group.send(cast(bytes, data), rank)
@@ -210,9 +210,9 @@ class CheckpointReader:
         for (first, _, _), data in zip(files, contents, strict=True):
             if data:
                 yield checkpoint.cut_rows(data, first, shard.start, shard.stop)
-        for theirs in group.all_gather_object(self._problems):
-            if theirs:
-                raise DamagedCheckpointError(theirs[0])
+        if found := group.first_found(self._problems[:1]):
+            _, (problem,) = found
+            raise DamagedCheckpointError(problem)
 
     def _sees(self, names: list[str]) -> bool:
         try:

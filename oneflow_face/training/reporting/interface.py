@@ -37,6 +37,10 @@ class Progress:
     skipped: int
     teacher_loss: float | None = None
     """The mean cosine distance to the teacher, if there is one."""
+    grad_norm: float | None = None
+    """The mean norm of the backbone's gradient, before clipping. It is 0 while that is frozen."""
+    accuracy: float | None = None
+    """The share of images whose own centre is the nearest of those that their step used."""
 
 
 class Reporter:

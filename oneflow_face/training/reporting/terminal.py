@@ -100,6 +100,7 @@ def _figures(progress: Progress) -> str:
         f"epoch {progress.epoch:.2f}",
         "loss -" if progress.loss is None else f"loss {progress.loss:.4f}",
         *([] if progress.teacher_loss is None else [f"teacher {progress.teacher_loss:.4f}"]),
+        *([] if progress.accuracy is None else [f"accuracy {progress.accuracy:.1%}"]),
         f"lr {progress.lr:.3g}",
         f"{speed:,.{1 if speed < 100 else 0}f} img/s",
         f"data wait {progress.data_wait:.0%}",

@@ -73,6 +73,8 @@ def test_five_steps_agree_with_the_torch_engine(results, size, name):
         found, expected = ours[name], theirs[name]
         for a, b in zip(found["tallies"], expected["tallies"], strict=True):
             assert a.loss == (b.loss and pytest.approx(b.loss, rel=LOSS_TOLERANCE))
+            assert a.grad_norm == (b.grad_norm and pytest.approx(b.grad_norm, rel=TOLERANCE))
+            assert a.accuracy == (b.accuracy and pytest.approx(b.accuracy))
             assert (a.skipped, a.skipped_in_a_row) == (b.skipped, b.skipped_in_a_row)
         for group, (error, change) in differences(found["states"], expected["states"]).items():
             assert error <= TOLERANCE * change, group

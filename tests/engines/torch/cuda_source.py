@@ -143,7 +143,7 @@ def head(classes, **changes):
         labels, one = torch.zeros(8 * 128, dtype=torch.int64), torch.ones(())
         embeddings, weights = torch.ones(128, 512), torch.ones(128)
     rows = made.upload_rows(np.arange(9))
-    loss, _, saved = made.forward(
+    loss, _, _, saved = made.forward(
         embeddings, weights=weights, labels=labels, rows=rows, margin_share=one
     )
     made.update(saved, lr=one, finite=loss.isfinite(), seed=one.int())

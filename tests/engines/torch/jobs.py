@@ -33,6 +33,7 @@ def compare(settings, context, arguments):
                 *heads.errors(name, 0.3, collectives=collectives),
             )
         found["module"] = _module_error(collectives)
+        found["accuracy"] = max(heads.accuracy_error(name, collectives) for name in heads.MARGINS)
     worst = {name: max(context.group.all_gather_object(value)) for name, value in found.items()}
     return worst | {"all-reduces": _all_reduces(collectives) if arguments.get("heads") else None}
 
@@ -89,7 +90,9 @@ def _all_reduces(collectives):
 
 
 def _counting(gradients, calls, real=dist.all_reduce):
-    def all_reduce(tensor, **options):
+    def all_reduce(tensor, *operation, **options):
+        if not options.get("async_op"):  # It is the head's, or the vote.
+            return real(tensor, *operation, **options)
         span = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
         inside = sum(gradient.data_ptr() in span for gradient in gradients)
         calls.append((tensor.nbytes, inside, torch._C._current_graph_task_id() >= 0))

@@ -11,10 +11,12 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines import data_wait
 from oneflow_face.engines.data_wait import QUEUED_UPLOADS, DataWait
 from oneflow_face.engines.phases import Phases
+from oneflow_face.engines.torch.behind_host import GpuStopwatch, LateReader
 from oneflow_face.engines.torch.data_wait import GpuDataWait
 from oneflow_face.training import meter
 from oneflow_face.training.loop import Loop
 from oneflow_face.training.meter import Meter
+from oneflow_face.training.news import News
 
 STEP, STEPS = 0.1, 40
 
@@ -25,7 +27,7 @@ class Machine:
     def __init__(self):
         self.now, self.ends, self.most_queued = 0.0, [0.0], 0
 
-    def step(self, _batch, _rates):
+    def step(self, _batch, _rates, vote=False):
         self.ends.append(self.reached() + STEP)
         self.most_queued = max(self.most_queued, sum(end > self.now for end in self.ends))
 
@@ -40,6 +42,9 @@ class Event:
 
     def record(self):
         self.time = self._machine.reached()
+
+    def query(self):
+        return self.time <= self._machine.now
 
     def synchronize(self):
         self._machine.now = max(self._machine.now, self.time)
@@ -72,7 +77,8 @@ def reported_share(machine, wait, load_seconds):
         context=context,
         schedule=SimpleNamespace(profiled_steps=tuple, changes_graph=bool, rates=float),
         engine=SimpleNamespace(step=machine.step, phases=Phases(), data_wait=wait),
-        meter=Meter(settings, context),
+        meter=Meter(context.group, 1, held_up=float),
+        news=News(settings, context),
         saver=SimpleNamespace(folder=Path()),
         reporter=None,
         score_sets=None,
@@ -91,6 +97,28 @@ def test_the_reported_wait_is_the_time_that_the_gpu_stood_idle(machine, load_sec
     # Holding the host back costs the GPU nothing.
     assert machine.now == pytest.approx(STEPS * max(STEP, load_seconds) + min(STEP, load_seconds))
     assert machine.most_queued <= QUEUED_UPLOADS
+
+
+def test_votes_are_read_a_step_late_and_never_leave_the_gpu_idle(machine):
+    votes, read = torch.zeros(()), []
+    reader = LateReader(votes)
+    for step in range(1, 6):
+        machine.step(None, None)
+        votes.fill_(step)
+        read.append(reader())
+        assert machine.reached() - machine.now == pytest.approx(STEP)
+    assert read == [0, 1, 2, 3, 4]
+
+
+def test_the_stopwatch_counts_queued_work_once_it_is_done(machine):
+    stopwatch = GpuStopwatch()
+    for _ in range(3):
+        machine.step(None, None)
+        with stopwatch.running():
+            machine.step(None, None)
+    assert (stopwatch.seconds(), machine.now) == (0, 0)
+    machine.now = machine.reached()
+    assert stopwatch.seconds() == pytest.approx(3 * STEP)
 
 
 def test_the_hosts_clock_would_blame_a_loader_that_keeps_up(machine):

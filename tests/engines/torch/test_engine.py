@@ -34,9 +34,11 @@ def test_steps_match_plain_float64_autograd_and_torchs_sgd(clip):
         loss = reference_loss(plain(images), centres, labels, margin)
         sgd.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained.values(), clip or math.inf)
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), clip or math.inf)
         sgd.step()
-        assert rig.engine.read_stats().loss == pytest.approx(loss.item(), rel=1e-4)
+        stats = rig.engine.read_stats()
+        assert stats.loss == pytest.approx(loss.item(), rel=1e-4)
+        assert stats.grad_norm == pytest.approx(norm.item(), rel=1e-2)
     tensors = {f"velocity.{name}": p for name, p in trained.items()} | {"velocity": centres}
     expected = {name: 1e-5 * sgd.state[p]["momentum_buffer"].numpy() for name, p in tensors.items()}
     assert gap(rig.state(), expected, "velocity") < 1e-2

@@ -54,7 +54,7 @@ class TestEager:
     def test_gradients_can_travel_in_bf16(self):
         assert eager(2)["split"] < eager(2)["bf16 all-reduce"] < 0.02
 
-    @pytest.mark.parametrize("name", [*MARGINS, "module"])
+    @pytest.mark.parametrize("name", [*MARGINS, "module", "accuracy"])
     def test_three_uneven_shards_match_the_float64_reference(self, name):
         assert eager(3)[name] < 2e-5
 

@@ -15,13 +15,14 @@ With the scale s and the margin function f (`margin.py`), and j running over all
     d loss / d x  = the sum over the ranks of G W       (B, D)
     d loss / d W  = G^T x                               (R, D), which never leaves the rank
 
-`Head.forward` has three collectives:
+`Head.forward` has four collectives:
 
-    1. all-gather      the embeddings                                    (b, D + 2) -> (B, D + 2)
-    2. all-gather      each shard's log-sum-exp, and its target cosines  (2, B) -> (2 * N, B)
-    3. reduce-scatter  G W                                               (B, D) -> (b, D)
+    1. all-gather      the embeddings                                   (b, D + 2) -> (B, D + 2)
+    2. all-reduce      the maximum of the logits                        (B,)
+    3. all-reduce      the sum of the exponentials, and target cosines  (2, B)
+    4. reduce-scatter  G W                                              (B, D) -> (b, D)
 
-The log-sum-exp of 2 leaves the target out, so that each rank can add it with its margin afterwards.
+2 and 3 leave the target's logit out, so that each rank can add it with its margin afterwards.
 The trainer sends no labels, as every rank works out the whole batch's.
 
 Neither z nor a gradient of the whole shard is ever built. The forward pass is an online softmax
@@ -32,6 +33,7 @@ step is known to be finite, `Head.update` makes G^T x tile by tile, and steps th
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +51,7 @@ from oneflow_face.engines.torch.optimisers import Optimiser, State
 
 # Rows come from the sampler, so the innermost loops need not check them.
 _TRUSTED_ROWS = {"assert_indirect_indexing": False}
+_ONE_SHARD = Collectives()
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,29 @@ class SavedForUpdate:
         )
 
 
+class Forward(NamedTuple):
+    """The outcome of a forward pass. Its loss and accuracy are means over the global batch."""
+
+    loss: Tensor
+    accuracy: Tensor
+    gradient: Tensor
+    """(b, D) the loss's gradient for this rank's embeddings."""
+    saved: SavedForUpdate
+
+    @classmethod
+    def joined(cls, passes: Sequence["Forward"]) -> "Forward":
+        """Join the forward passes of one step, which were given its `total_weight`."""
+        if len(passes) == 1:
+            return passes[0]
+        losses, accuracies, gradients, saved = zip(*passes, strict=True)
+        return cls(
+            loss=torch.stack(losses).sum(),
+            accuracy=torch.stack(accuracies).sum(),
+            gradient=torch.cat(gradients),
+            saved=SavedForUpdate.joined(saved),
+        )
+
+
 class Head:
     """The centres of one shard, with their optimiser.
 
@@ -133,6 +159,7 @@ class Head:
         region = partial(hardware.compile, "head")
         self._pack, self._pack_backward = region(softmax.pack), region(softmax.pack_backward)
         self._begin, self._combine = region(softmax.begin), region(softmax.combine)
+        self._summands = region(softmax.summands)
         self._accumulate = region(tiles.accumulate, **_TRUSTED_ROWS)
         self._recompute = region(tiles.recompute, **_TRUSTED_ROWS)
         self._update = region(tiles.update, **_TRUSTED_ROWS, **IN_PLACE)
@@ -147,8 +174,8 @@ class Head:
         rows: Tensor,
         margin_share: Tensor,
         total_weight: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, SavedForUpdate]:
-        """Return the global batch's mean loss, and its gradient for this rank's embeddings.
+    ) -> Forward:
+        """Take the global batch's mean loss, and its gradient for this rank's embeddings.
 
         Args:
             embeddings: (b, D), from this rank's backbone.
@@ -169,9 +196,11 @@ class Head:
             has_room = len(saved) < self.tiling.kept
             saved.append(tile if has_room else tile._replace(exponentials=self._not_kept))
 
-        own_sums = torch.stack([sums.max_logit + sums.sum_exp.log(), targets.cosine])
-        loss, logit_grads, grad_scale, unit_grad, norm_grad = self._combine(
-            collectives.all_gather(own_sums) if self._split else own_sums,
+        shards = collectives if self._split else _ONE_SHARD
+        max_logit = shards.all_reduce(sums.max_logit.clone(), "max")
+        loss, accuracy, logit_grads, grad_scale, unit_grad, norm_grad = self._combine(
+            shards.all_reduce(self._summands(sums, targets, max_logit)),
+            max_logit=max_logit,
             packed=packed,
             sums=sums,
             targets=targets,
@@ -187,10 +216,11 @@ class Head:
             embeddings=embeddings,
             margin=margin,
         )
-        return (
-            loss,
-            gradient,
-            SavedForUpdate(
+        return Forward(
+            loss=loss,
+            accuracy=accuracy,
+            gradient=gradient,
+            saved=SavedForUpdate(
                 tiles=saved,
                 samples=samples,
                 norms_and_weights=packed[:, -2:],

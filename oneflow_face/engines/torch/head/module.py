@@ -170,7 +170,7 @@ class PartialFC(nn.Module):
         rows = self._rows(on_host, earlier[-1].rows if earlier else None)
         ones = torch.ones(len(embeddings), device=embeddings.device)
         with torch.no_grad(), torch.autocast(embeddings.device.type, enabled=False):
-            loss, gradient, saved = self._head.forward(
+            loss, _, gradient, saved = self._head.forward(
                 embeddings.detach(),
                 weights=ones,
                 labels=labels,

@@ -30,6 +30,8 @@ class Combined(NamedTuple):
     """The softmax over all shards."""
 
     loss: Tensor
+    accuracy: Tensor
+    """The share of the images whose target is their nearest centre, before any margin."""
     logit_grads: LogitGrads
     grad_scale: Tensor
     """The largest scale at which no centre's gradient can overflow fp16."""
@@ -71,9 +73,15 @@ def begin(
     return samples, Targets(unit_centre=centre, cosine=(unit * centre).sum(1)), sums
 
 
+def summands(sums: OnlineSoftmax, targets: Targets, max_logit: Tensor) -> Tensor:
+    """Return (2, B): this shard's exponentials relative to `max_logit`, and its target cosines."""
+    return torch.stack([sums.sum_exp * (sums.max_logit - max_logit).exp(), targets.cosine])
+
+
 def combine(
-    shards: Tensor,
+    totals: Tensor,
     *,
+    max_logit: Tensor,
     packed: Tensor,
     sums: OnlineSoftmax,
     targets: Targets,
@@ -82,14 +90,14 @@ def combine(
     quality: Quality,
     total_weight: Tensor | None,
 ) -> Combined:
-    """Merge all the shards' sums, apply the margin, and compute the loss and its gradients.
+    """Apply the margin, and compute the loss and its gradients.
 
-    `shards` is (2 * shards, B). Each shard gave two rows: its log-sum-exp over the classes other
-    than the target, and its cosine of the target.
+    `totals` is the sum of all the shards' `summands`, and `max_logit` the largest of their logits.
+    Neither counts the target's logit.
     """
     unit, norms, weights = packed[:, :-2], packed[:, -2], packed[:, -1]
     weights = weights / (weights.sum() if total_weight is None else total_weight).clamp_min(1)
-    log_others, cosine = shards[0::2].logsumexp(0), shards[1::2].sum(0)
+    log_others, cosine = max_logit + totals[0].log(), totals[1]
     with_margin, backward = margin.vjp(cosine, norms, quality.of(norms), margin_share)
     log_total = torch.logaddexp(log_others, margin.s * with_margin)
     loss = (weights * (log_total - margin.s * with_margin)).sum()
@@ -101,6 +109,7 @@ def combine(
     unit_grad = sums.weighted_centres * (others * (sums.max_logit - log_total).exp())[:, None]
     return Combined(
         loss=loss,
+        accuracy=(weights * (margin.s * cosine > max_logit)).sum(),
         logit_grads=LogitGrads(log_total=log_total, others=others, target=target_grad),
         grad_scale=_FP16_ROOM / bound.clamp_min(1),
         unit_grad=unit_grad + target_grad[:, None] * targets.unit_centre,

@@ -59,7 +59,7 @@ def take_step(head, embeddings, labels, *, rows=None, weights=None, lr=1.0, shar
     device = head.centres.device
     weights = torch.ones(len(embeddings)) if weights is None else weights
     share, lr = torch.tensor([share, lr], device=device)
-    loss, gradient, saved = head.forward(
+    loss, _, gradient, saved = head.forward(
         embeddings.to(device),
         weights=weights.to(device),
         labels=labels.to(device),
@@ -118,3 +118,25 @@ def errors(name, rate=1.0, *, collectives=None, **options):
         distance(gradient, mine(expected[1]), expected[1]),
         distance(rows_of(head)["velocity"], expected[2][head.shard.start : head.shard.stop]),
     ]
+
+
+def accuracy_error(name, collectives):
+    """How far the head's accuracy is from a dense argmax's, with two images of weight zero."""
+    margin = MARGINS[name]
+    embeddings, centres, labels = problem(margin)
+    weights = torch.ones(len(labels)).index_fill(0, torch.tensor([1, 10]), 0)
+    choices = centres.view(len(centres), margin.sub_centres, -1).double()
+    if margin.normalise:
+        choices = torch.nn.functional.normalize(choices, dim=2)
+    nearest = torch.einsum("bd,ckd->bck", embeddings.double(), choices).amax(2).argmax(1)
+    expected = (nearest == labels)[weights > 0].float().mean()
+    assert 0 < expected < 1
+    head = make_head(centres, margin, collectives=collectives)
+    found = head.forward(
+        embeddings.chunk(collectives.size)[collectives.rank],
+        weights=weights.chunk(collectives.size)[collectives.rank],
+        labels=labels,
+        rows=head.upload_rows(None),
+        margin_share=torch.ones(()),
+    )
+    return float((found.accuracy - expected).abs())
