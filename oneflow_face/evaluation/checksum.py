@@ -1,7 +1,7 @@
 """A set's checksum, which tells two copies of a set apart.
 
 It hashes the images' bytes, any landmarks, and how the images are paired or grouped by person. It
-depends on no path, name or order. Exported files store it, so its definition must never change.
+depends on no path or name. Exported files store it, so its definition must never change.
 """
 
 from collections.abc import Iterable

@@ -97,6 +97,8 @@ class EvalModel:
     """The cosine at which the user wants this model's error rates."""
     mirror: bool = True
     """Whether a feature includes the mirror image's embedding."""
+    dot_products: bool = False
+    """Whether to score the features' dot products too, if the protocol compares single images."""
     repeats: bool = False
     """Whether an earlier pass has already warned of the set's images and counted its groups."""
 
@@ -141,6 +143,8 @@ class Score(ABC):
     """The images that are in no figure, each with the reason."""
     groups: Sequence[GroupErrors] = ()
     """Only a protocol that cannot list its pairs has to count its groups itself."""
+    dot_products: "Score | None" = None
+    """The same pairs without normalising, if `EvalModel.dot_products` asked for them."""
 
     @property
     @abstractmethod
@@ -173,6 +177,14 @@ class Score(ABC):
     def facts(self) -> list[tuple[str, str]]:
         """Return further lines for the terminal, each as a title and a text."""
         return [("Left out", f"{len(self.left_out):,} images")] if self.left_out else []
+
+    def name_threshold(self, threshold: float) -> str:
+        return f"cosine {threshold:.3f}"
+
+    @property
+    def names_people(self) -> bool:
+        """Whether the intervals resample people. If not, they resample pairs."""
+        return not self.scored_pairs or self.scored_pairs.trials.names_people
 
     @property
     def deciding_figure(self) -> str | None:

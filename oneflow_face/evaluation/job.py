@@ -21,6 +21,7 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.features import checked, remembering
+from oneflow_face.evaluation.gate import Gate, judge
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Protocol, SetOptions
 from oneflow_face.evaluation.protocols.all_pairs import ALL_PAIRS
 from oneflow_face.evaluation.protocols.registry import protocol_of
@@ -76,10 +77,15 @@ class _Opened:
     option: str = ""
 
     def on_rank(
-        self, context: RankContext, batch_size: int, advance: Advance, device: TileDevice
+        self,
+        context: RankContext,
+        batch_size: int,
+        advance: Advance,
+        device: TileDevice,
+        gated: bool,
     ) -> EvalModel:
-        # The model of --against makes only one pass over a set.
-        network = self.model.embed if self.option == _AGAINST else remembering(self.model.embed)
+        one_pass = self.option == _AGAINST and not gated
+        network = self.model.embed if one_pass else remembering(self.model.embed)
         # This rank's progress stands for that of all.
         embed = checked(network, lambda count: advance(count * context.size))
         model = EvalModel(
@@ -111,7 +117,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score the model of a `Request` on `val_targets`, or else on the sets of its run.
 
-    Rank 0 returns each set's JSON under `sets`, and the terminal's tables under `tables`.
+    Rank 0 returns each set's JSON under `sets`, and the terminal's tables under `tables`. `passed`
+    is false if any set fails the gate.
     """
     request = Request(**arguments)
     chosen = _choose_together(request.model, context)
@@ -154,11 +161,14 @@ def evaluate(
     uses_device = any(each.uses_device for each in protocols.values())
     device = open_tile_device(request.device, context.local_rank) if uses_device else HOST
 
-    # Each model embeds an image and its mirror image, and the unmirrored pass adds one view. On all
+    checksums = [task.views[0].checksum(context) for task in tasks]
+    gated = request.tolerance is not None
+
+    # Each model embeds an image and its mirror image, and an unmirrored pass adds one view. On all
     # pairs, the gallery's model embeds every image as well.
     views = sum(
         task.views[0].image_count
-        * (2 * len(compared) + task.has_thresholds)
+        * (2 * len(compared) + (2 if gated else task.has_thresholds))
         * (2 if enrolling and task.protocol is ALL_PAIRS else 1)
         for task in tasks
     )
@@ -170,22 +180,24 @@ def evaluate(
             batch_size=settings.val_batch_size,
             advance=advance,
             device=device,
+            gated=gated,
         )
-        for task in tasks:
+        for task, checksum in zip(tasks, checksums, strict=True):
             gallery = on_rank(enrolling) if enrolling else None
             models = [replace(on_rank(each), gallery=gallery) for each in compared]
-            if result := _score(task, models, request, chosen.step):
+            if result := _score(task, models, request, chosen.step, checksum):
                 results.append(result)
     if results:
         _write_outputs(request, results, protocols)
     return {
         "sets": {result.name: result.to_json() for result in results},
         "tables": [table for result in results for table in describe(result)],
+        "passed": all(result.gate.ok for result in results if result.gate),
     }
 
 
 def _score(
-    task: _Task, models: Sequence[EvalModel], request: Request, step: int | None
+    task: _Task, models: Sequence[EvalModel], request: Request, step: int | None, checksum: str
 ) -> Result | None:
     """Make every pass over one set. All ranks call this together, and rank 0 gets the result."""
 
@@ -196,10 +208,12 @@ def _score(
         score = task.views[which].score(model)
         return Measured(score, threshold) if score else None
 
-    threshold = request.threshold
+    threshold, gated = request.threshold, request.tolerance is not None
+    one_view = partial(measure, mirror=False, repeats=True)
     ours = measure(0, threshold)
-    unmirrored = measure(0, threshold, mirror=False, repeats=True) if task.has_thresholds else None
+    unmirrored = one_view(0, threshold, dot_products=True) if task.has_thresholds or gated else None
     theirs = measure(1, request.other_threshold, repeats=True) if request.against else None
+    theirs_unmirrored = one_view(1, None) if gated else None
     face_counts = _count_faces(task.detected, models[0].context)
     if ours is None:
         return None
@@ -208,14 +222,26 @@ def _score(
         groups = pairs.by_group(task.groups, threshold)
     return Result(
         name=task.views[0].name,
+        checksum=checksum,
         measured=ours,
-        unmirrored=unmirrored,
+        unmirrored=unmirrored if task.has_thresholds else None,
+        gate=_gate(unmirrored, theirs_unmirrored, request, task.protocol),
         against=Comparison(request.against, ours, theirs) if request.against and theirs else None,
         groups=groups,
         step=step,
         gallery_model=request.gallery_model,
         face_counts=face_counts,
     )
+
+
+def _gate(
+    ours: Measured | None, theirs: Measured | None, request: Request, protocol: Protocol
+) -> Gate | None:
+    """Judge the figure that the user named, or else the one that decides between two models."""
+    if request.tolerance is None or not (ours and theirs):
+        return None
+    key = request.named_figure(protocol) or ours.score.deciding_figure or ours.figures[0].key
+    return judge(ours.figure(key), theirs.figure(key), request.tolerance)
 
 
 def _write_outputs(

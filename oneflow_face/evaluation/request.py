@@ -37,6 +37,7 @@ class Request:
     fpirs: Sequence[float] = ()
     gallery: str | None = None
     against: str | None = None
+    tolerance: float | None = None
     gallery_model: str | None = None
     other_network: str | None = None
     other_bgr: bool | None = None
@@ -58,12 +59,27 @@ class Request:
         named = {"--plot": self.plot, "--scores": self.scores, "--report": self.report}
         return {option: Path(name) for option, name in named.items() if name}
 
+    def named_figure(self, protocol: Protocol) -> str | None:
+        """Return the key of the figure at the lowest FAR or FPIR that the user named."""
+        if self.fars and "--far" in protocol.options:
+            return f"tar_at_far_{min(self.fars):g}"
+        if self.fpirs and "--fpir" in protocol.options:
+            return f"fnir_at_fpir_{min(self.fpirs):g}"
+        return None
+
     def check_alone(self, overwrite: bool) -> None:
         """Refuse what is wrong whatever the sets are, before any rank starts."""
         for key, value in asdict(self).items():
             if value == "" and key != "model":  # A script's variable may be unset.
                 raise UserError(f"--{key.replace('_', '-')} is empty. Fill it in, or leave it out.")
         self._check_thresholds()
+        if self.tolerance is not None and not self.against:
+            raise UserError("--tolerance is how much worse than another model. Add --against OLD.")
+        if self.tolerance is not None and not 0 <= self.tolerance < 1:
+            raise UserError(
+                f"--tolerance is {self.tolerance:g}. Give a share below 1, such as 0.005 for half "
+                "a percentage point."
+            )
         if self.groups and self.threshold is None:
             raise UserError(
                 "--groups compares groups at one threshold, so it needs --threshold. Without "

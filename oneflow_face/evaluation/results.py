@@ -1,10 +1,11 @@
 """Everything that `eval` found on one set, and its JSON."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from oneflow_face.evaluation.gate import Gate
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.stats.figures import Figure
 from oneflow_face.evaluation.stats.groups import GroupErrors, groups_json
@@ -31,8 +32,10 @@ class Measured:
 
     @property
     def resampled(self) -> str:
-        pairs = self.score.scored_pairs
-        return "pairs" if pairs and not pairs.trials.names_people else "people"
+        return "people" if self.score.names_people else "pairs"
+
+    def figure(self, key: str) -> Figure:
+        return next(each for each in self.figures if each.key == key)
 
     def to_json(self) -> dict[str, Any]:
         fields = self.score.details()
@@ -79,19 +82,33 @@ class Comparison:
 @dataclass(frozen=True, kw_only=True)
 class Result:
     name: str
+    checksum: str
     measured: Measured
     unmirrored: Measured | None = None
-    """The same model without mirror images, as `embed` and `load_model` run it by default."""
+    """The same model's cosines without mirror images, as an exported file is used."""
     against: Comparison | None = None
+    gate: Gate | None = None
     groups: Sequence[GroupErrors] = ()
     step: int | None = None
     gallery_model: str | None = None
     face_counts: Mapping[str, int] = field(default_factory=dict)
 
+    @cached_property
+    def dot_products(self) -> Measured | None:
+        """The dot products of what `embed` and `load_model` give by default."""
+        score = self.unmirrored and self.unmirrored.score.dot_products
+        return Measured(score, threshold=None) if score else None
+
     def to_json(self) -> dict[str, Any]:
-        fields = {**self.measured.to_json(), "step": self.step, **self.face_counts}
+        fields = self.measured.to_json()
+        fields |= {"checksum": self.checksum, "step": self.step, **self.face_counts}
         if self.unmirrored:
-            fields["unmirrored"] = self.unmirrored.to_json()
+            fields |= _label(mirror=True, normalise=True)
+            fields["unmirrored"] = _label(mirror=False, normalise=True) | self.unmirrored.to_json()
+        if raw := self.dot_products:
+            fields["dot_product"] = _label(mirror=False, normalise=False) | raw.to_json()
+        if self.gate:
+            fields["gate"] = {"ok": self.gate.ok, **asdict(self.gate)}
         if self.groups:
             fields |= groups_json(self.groups)
         if self.gallery_model:
@@ -105,3 +122,8 @@ class Result:
                 "figures": against.differences,
             }
         return fields
+
+
+def _label(*, mirror: bool, normalise: bool) -> dict[str, Any]:
+    """Name the options of `embed` to whose dot products a block's thresholds belong."""
+    return {"embed_options": {"mirror": mirror, "normalise": normalise}}

@@ -46,7 +46,7 @@ class ThresholdSet:
 
 def find_threshold_set(target: str, reading: SourceOptions = DEFAULT_OPTIONS) -> ThresholdSet:
     """Find a set and refuse the wrong kind. This is quick, so it can come before an export."""
-    ((name, path),) = find_sets(ValidationSettings(val_targets=(target,)), None).items()
+    ((name, path),) = find_sets(ValidationSettings.checked({"val_targets": [target]}), None).items()
     protocol = protocol_of(path, reading=reading, val_protocol="all-pairs")
     if not (protocol.labelled or protocol.read_pairs):
         raise UserError(

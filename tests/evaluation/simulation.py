@@ -56,8 +56,8 @@ def truth(world):
     }
 
 
-def two_models(world, random):
-    """The estimates of two equally good models on one new set of people."""
+def draw(world, random, agreement=_AGREEMENT):
+    """A new set of people: their labels, the pairs, and two equal models' cosines and hits."""
     labels = np.repeat(
         np.arange(world.people), random.integers(2, world.most_images + 1, world.people)
     )
@@ -74,7 +74,7 @@ def two_models(world, random):
 
     def effects(count):
         one, other = random.standard_normal((2, count), np.float32)
-        return np.stack([one, _AGREEMENT * one + (1 - _AGREEMENT**2) ** 0.5 * other])
+        return np.stack([one, agreement * one + (1 - agreement**2) ** 0.5 * other])
 
     own, image, pair = effects(world.people), effects(len(labels)), effects(len(a))
     likeness = 0.5 * own + 0.75**0.5 * effects(world.people)
@@ -88,6 +88,13 @@ def two_models(world, random):
     same = 0.4**0.5 * own[:, a] + 0.2**0.5 * (image[:, first] + image[:, second] + pair)
     cosines = np.where(a == b, MATCH.mean + MATCH.stdev * same, NON_MATCH.stdev * different)
     hits = 0.5**0.5 * (own[:, labels] + image) > -1
+    return labels, (first, second), cosines, hits
+
+
+def two_models(world, random):
+    """The estimates of two equally good models on one new set of people."""
+    labels, (first, second), cosines, hits = draw(world, random)
+    a, b = labels[first], labels[second]
     for scores, found in zip(cosines, hits, strict=True):
         trials = Trials.listed(scores, a == b, (first, second), (a, b))
         estimates = {f"tar_at_far_{far:g}": trials.tar_at(far) for far in world.fars}

@@ -187,3 +187,17 @@ def test_a_wrong_search_list_is_refused(folder, text, reason):
     (folder / "meta/ijbc_1N_gallery_G2.csv").write_text(text)
     with pytest.raises(UserError, match=f"G2.csv.*{reason}"):
         IJB_SEARCH.open("IJBC", folder, SetOptions())
+
+
+@pytest.mark.parametrize("protocol", [IJB, IJB_SEARCH])
+def test_the_checksum_follows_the_faces_and_the_lists(folder, protocol):
+    def checksum():
+        return protocol.open("IJBC", folder, SetOptions()).checksum(RankContext())
+
+    found = [checksum(), checksum()]
+    Image.new("RGB", (50, 50)).save(folder / "loose_crop" / "3.jpg")
+    found.append(checksum())
+    for name in ("template_pair_label.txt", "1N_probe_mixed.csv"):
+        path = folder / "meta" / f"ijbc_{name}"
+        path.write_text("\n".join(path.read_text().splitlines()[:-2]))
+    assert found[0] == found[1] != found[2] != checksum()

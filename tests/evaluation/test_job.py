@@ -146,9 +146,13 @@ def test_a_head_from_another_step_than_the_model_is_refused(run, command, tmp_pa
 
 
 @pytest.mark.slow
-def test_two_ranks_score_as_one_does(run, command, program):
-    arguments = "eval", run, "faces", "val", "--device", "cpu", "--json"
-    one, two = command(*arguments), json.loads(program(*arguments, "--devices", 2).stdout)
+def test_two_ranks_score_and_fail_a_gate_as_one_does(run, command, program):
+    gate = "--against", run, "--tolerance", 0.25
+    arguments = "eval", run, "faces", "val", *gate, "--device", "cpu", "--json"
+    one = command(*arguments, status=1)
+    two = json.loads(program(*arguments, "--devices", 2, status=1).stdout)
+    assert [two[name]["gate"]["ok"] for name in two] == [True, False]
+    assert [two[name]["checksum"] for name in two] == [one[name]["checksum"] for name in two]
     for name, key in [
         ("faces", "accuracy"),
         ("faces", "xnorm"),

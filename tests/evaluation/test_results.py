@@ -255,8 +255,83 @@ def test_thresholds_are_also_given_for_embeddings_without_their_mirror_images(co
     best = max(np.mean((listed > each) == matching) for each in listed)
     threshold = command("new faces.bin --json")["unmirrored"]["threshold"]
     assert np.mean((listed > threshold) == matching) == best
-    _, labelled = command("new faces.bin").split("Without mirror images, as `embed`")
+    _, labelled = command("new faces.bin").split("Cosines without mirror images")
     assert f"cosine threshold {threshold:.3f}" in labelled
+
+
+@pytest.mark.parametrize("gallery", ["new", "old"])
+def test_thresholds_are_also_given_for_the_dot_products_of_raw_embeddings(command, gallery):
+    products = embed(PIXELS, gallery).astype(float) @ embed(PIXELS).T
+    option = "--gallery-model old" if gallery == "old" else ""
+    found = command(f"new people {option} --json")
+    pairs = ~np.eye(96, dtype=bool) if option else np.triu(np.ones((96, 96), bool), 1)
+    same, point = LABELS[:, None] == LABELS, found["dot_product"]["operating_points"]["0.01"]
+    others = np.sort(products[pairs & ~same])
+    assert point["threshold"] == pytest.approx(others[-int(0.01 * len(others)) - 1], rel=1e-5)
+    assert point["tar"] == pytest.approx(np.mean(products[pairs & same] > point["threshold"]))
+    labels = [each["embed_options"] for each in (found, found["unmirrored"], found["dot_product"])]
+    assert [(each["mirror"], each["normalise"]) for each in labels] == [(1, 1), (0, 1), (0, 0)]
+
+    listed, matching = products[tuple(PAIRS.T)], np.arange(80) < 40
+    best = max(np.mean((listed > each) == matching) for each in listed)
+    found = command(f"new faces.bin {option} --json")["dot_product"]
+    assert np.mean((listed > found["threshold"]) == matching) == best
+    at_a_tenth = found["operating_points"]["0.1"]["threshold"]
+    assert at_a_tenth == pytest.approx(np.sort(listed[40:])[-5], rel=1e-6)
+
+
+def test_the_text_and_the_page_label_each_threshold_and_give_the_checksum(command, tmp_path):
+    found = command("new faces.bin --json")
+    text = command(f"new faces.bin --against new --tolerance 0.1 --report {tmp_path}/r.html")
+    for shown in (text, (tmp_path / "r.html").read_text()):
+        _, raw = shown.split("Dot products of raw embeddings")
+        assert f"dot product {found['dot_product']['threshold']:.4g}" in raw
+        assert found["checksum"] in shown
+        assert "Gate passed" in shown
+
+
+@pytest.mark.parametrize(
+    ("words", "figure", "verdict"),
+    [
+        ("new people --against narrow --tolerance 0", "tar_at_far_0.01", "pass"),
+        ("narrow people --against new --tolerance 0.02", "tar_at_far_0.01", "worse"),
+        ("new people --against new --tolerance 0.005", "tar_at_far_0.01", "cannot tell"),
+        ("new faces.bin --against new --tolerance 0.05", "accuracy", "pass"),
+        ("new faces.bin --against new --tolerance 0.5 --far 0.2,1e-4", "tar_at_far_0.0001",
+         "cannot tell"),
+        ("new people --gallery people --against narrow --tolerance 0", "rank1", "pass"),
+    ],
+)  # fmt: skip
+def test_only_a_gate_that_passes_exits_with_0(command, words, figure, verdict):
+    status = int(verdict != "pass")
+    found = command(f"{words} --json", status=status)
+    gate = found["gate"]
+    assert (gate["ok"], gate["figure"], gate["verdict"]) == (not status, figure, verdict)
+    if gate["interval"]:
+        sets = words.split("--against")[0].split(maxsplit=1)[1]
+        theirs = command(f"{found['against']['model']} {sets} --json")["unmirrored"][figure]
+        assert gate["difference"] == pytest.approx(found["unmirrored"][figure] - theirs)
+
+
+def test_a_model_that_is_good_only_with_mirror_images_fails_the_gate(command, monkeypatch):
+    # A mirror image's embedding cancels this noise exactly.
+    noise = 30 * np.random.default_rng(1).normal(size=(8, 8, 3, 32))
+    lopsided = MATRICES["new"] + (noise - noise[:, ::-1]).reshape(192, 32)
+    even = MATRICES["new"].reshape(8, 8, 3, 32)
+    lopsided[:, 1:] = (even + even[:, ::-1]).reshape(192, 32)[:, 1:] / 2
+    monkeypatch.setitem(MATRICES, "lopsided", lopsided)
+    found = command("lopsided people --against new --tolerance 0.2 --json", status=1)
+    assert found["against"]["figures"]["tar_at_far_0.01"]["difference"] == pytest.approx(0)
+    assert found["gate"]["verdict"] == "worse"
+
+
+def test_one_set_that_cannot_tell_fails_the_gate_and_asks_for_more_people(command):
+    text = command("new people faces.bin --against new --tolerance 0.05", status=1)
+    assert (
+        text.index("Gate failed")
+        < text.index("more people would decide it")
+        < text.index("Gate passed")
+    )
 
 
 @pytest.mark.parametrize("name", ["people", "pairs.txt", "people --gallery people"])
@@ -362,7 +437,7 @@ def test_each_photo_is_searched_once_however_many_models_score_it(command, monke
             raise NoFaceError("no face was found")
         return SimpleNamespace(landmarks=detector.TEMPLATE @ [1, 1j] / 14), 1
 
-    monkeypatch.setattr(detector, "DetectorNetwork", lambda *_: None)
+    monkeypatch.setattr(detector, "DetectorNetwork", lambda *_: SimpleNamespace(family="yunet"))
     monkeypatch.setattr(detector.Detector, "find", find)
     found = command("new people --against old --gallery-model old --detector list.txt --json")
     assert (len(searched), found["no_face"], found["unmirrored"]["images"]) == (96, 1, 95)
@@ -445,6 +520,10 @@ def test_a_photo_without_a_face_is_listed_and_its_pairs_are_counted(command, mon
         ("people --threshold 0.3 --other-threshold 0.3", "needs both --against and --threshold"),
         ("people --against old --threshold 0 --other-threshold 2", "from -1 to 1"),
         ("people --same-labels", "--same-labels needs a set for top-1"),
+        ("people --tolerance 0.01", "Add --against OLD"),
+        ("people --against old --tolerance 2", "Give a share below 1"),
+        ("people --against old --tolerance nan", "Give a share below 1"),
+        ("people --against old --tolerance=-0.1", "Give a share below 1"),
         ("people --other-rgb", "--other-rgb describes"),
         ("faces.bin --person-depth 2", "--person-depth is for"),
         ("people --against diverged", "NaN or infinity"),

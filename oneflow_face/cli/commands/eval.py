@@ -60,6 +60,10 @@ def command(
         int, typer.Option(min=1, help="Folds of a pair set.", rich_help_panel=_SETS)
     ] = 10,
     against: Annotated[list[str] | None, _option("A model to compare with.", _MODELS)] = None,
+    tolerance: Annotated[
+        list[float] | None,
+        _option("Exit with 1 unless MODEL is shown to be at most this much worse.", _MODELS),
+    ] = None,
     gallery_model: Annotated[
         str | None, _option("A model for the gallery, or one side of each pair.", _MODELS)
     ] = None,
@@ -102,6 +106,7 @@ def command(
         fpirs=_rates("--fpir", fpir),
         gallery=_one("--gallery", gallery),
         against=_one("--against", against),
+        tolerance=_one("--tolerance", tolerance),
         gallery_model=gallery_model,
         other_network=other_network,
         other_bgr=other_bgr,
@@ -124,6 +129,8 @@ def command(
         result = run_job(evaluate, settings, asdict(request))
     text = "\n".join(table(**arguments) for arguments in result["tables"])
     print_result(result["sets"], text, as_json=as_json)
+    if not result["passed"]:
+        raise typer.Exit(1)
 
 
 def _one(option: str, values: list[Value] | None) -> Value | None:

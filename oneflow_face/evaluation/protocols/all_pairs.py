@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.arrays import all_gather_rows
+from oneflow_face.evaluation.dot_products import DotProductScore
 from oneflow_face.evaluation.features import Extractor, check_left_out
 from oneflow_face.evaluation.interface import (
     PAIR_OPTIONS,
@@ -28,7 +29,7 @@ from oneflow_face.evaluation.stats.figures import Figure
 from oneflow_face.evaluation.stats.groups import GroupErrors
 from oneflow_face.evaluation.stats.health import Health
 from oneflow_face.evaluation.stats.intervals import MIN_PEOPLE
-from oneflow_face.evaluation.stats.trials import Trials
+from oneflow_face.evaluation.stats.trials import Sides, Trials
 from oneflow_face.evaluation.tiles import Embedded, score_curve, score_threshold
 from oneflow_face.inference.embed import unit
 
@@ -140,7 +141,7 @@ class AllPairsScore(Score):
 
 class AllPairsSet(EvaluationSet):
     def score(self, model: EvalModel) -> AllPairsScore | None:
-        embedded, health, left_out = self._embedded(model)
+        embedded, lengths, health, left_out = self._embedded(model)
         if problem := _missing_kind(embedded.people):
             raise ScoringFailedError(
                 f"{self.name}: without the {len(left_out):,} images that are left out, {problem}. "
@@ -150,7 +151,8 @@ class AllPairsSet(EvaluationSet):
         if different >= _MANY_PAIRS:
             log.info(f"{self.name}: scoring {different + embedded.pairs(same=True):,} pairs.")
         fars = list(self.options.fars or _supported_fars(different))
-        trials = score_curve(model, embedded, max([*fars, _HIGHEST_FAR]))
+        highest = max([*fars, _HIGHEST_FAR])
+        trials = score_curve(model, embedded, highest)
         groups: list[GroupErrors] = []
         if self.groups and threshold is not None and not model.repeats:
 
@@ -158,9 +160,13 @@ class AllPairsSet(EvaluationSet):
                 return score_threshold(model, embedded[members[embedded.rows]], threshold)
 
             groups = self.groups.errors(within, threshold, embedded.rows)
+        products, scale = None, 1.0
+        if model.dot_products:
+            scale = _restore_lengths(embedded, lengths)
+            products = score_curve(replace(model, threshold=None), embedded, highest)
         if trials is None:
             return None
-        return AllPairsScore(
+        score = AllPairsScore(
             trials=trials,
             images=self.images,
             rows=embedded.rows,
@@ -169,27 +175,38 @@ class AllPairsSet(EvaluationSet):
             left_out=left_out,
             groups=groups,
         )
+        if products is None:
+            return score
+        raw = DotProductScore(
+            trials=products, scale=scale, cosine_points=score.points, health=health
+        )
+        return replace(score, dot_products=raw)
 
-    def _embedded(self, model: EvalModel) -> tuple[Embedded, Health, list[str]]:
+    def _embedded(self, model: EvalModel) -> tuple[Embedded, Sides, Health, list[str]]:
+        """Return the unit features, their lengths by row, the health and what is left out."""
         order = np.argsort(self.images.labels, kind="stable")
         extractor = Extractor(model)
-        first = second = self._features(model, extractor, order)
+        second, second_lengths = self._features(model, extractor, order)
+        first, first_lengths = second, second_lengths
         health, left_out = extractor.health(self.name), extractor.left_out(self.name)
         if model.gallery:
             extractor = Extractor(model.gallery)
-            first = self._features(model, extractor, order)
+            first, first_lengths = self._features(model, extractor, order)
             extractor.health(self.name)
             left_out |= extractor.left_out(self.name, scaling=False)
         check_left_out(self.name, left_out, len(order), self.options.reading)
         embedded = Embedded(order, self.images.labels[order], first, second)
         if left_out:
             embedded = embedded[~np.isin(order, list(left_out))]
-        return embedded, health, list(left_out.values())
+        return embedded, (first_lengths, second_lengths), health, list(left_out.values())
 
-    def _features(self, model: EvalModel, extractor: Extractor, order: np.ndarray) -> np.ndarray:
-        """Return the unit features of the rows in `order` on every rank, and zeros if left out."""
+    def _features(
+        self, model: EvalModel, extractor: Extractor, order: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Give every rank the unit features in `order` and the lengths by row, zero if left out."""
         group, places = model.context.group, np.argsort(order)
         features = np.empty((len(order), 0), np.float32)
+        lengths = np.zeros(len(order), np.float32)
         for start in range(0, len(order), _ROUND_IMAGES):
             some = order[start : start + _ROUND_IMAGES]
             share = model.own_range(len(some))
@@ -200,7 +217,21 @@ class AllPairsSet(EvaluationSet):
                 if not features.size:
                     features = np.zeros((len(order), found.shape[1]), np.float32)
                 features[places[rows]] = unit(found, np.float32)
-        return features
+                lengths[rows] = np.linalg.norm(found, axis=1)
+        return features, lengths
+
+
+def _restore_lengths(embedded: Embedded, lengths: Sides) -> float:
+    """Give the features their lengths again, in place, as shares of the longest.
+
+    Products then still lie between -1 and 1. Return the factor that makes them the true ones.
+    """
+    first, second = (own[embedded.rows, None] for own in lengths)
+    first_longest, second_longest = float(first.max()) or 1.0, float(second.max()) or 1.0
+    embedded.second[...] *= second / second_longest
+    if embedded.first is not embedded.second:
+        embedded.first[...] *= first / first_longest
+    return first_longest * second_longest
 
 
 def open_all_pairs(name: str, images: Images, options: SetOptions) -> AllPairsSet:

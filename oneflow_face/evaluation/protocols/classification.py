@@ -127,6 +127,7 @@ class LabelledSet(EvaluationSet):
         ranked = np.concatenate(places)
         if bad:
             ranked[list(bad)] = _TOP
+        if bad and not model.repeats:
             log.warning(
                 f"{self.name}: {len(bad):,} images cannot be read, and count as wrong. "
                 f"The first is {bad[min(bad)]}."

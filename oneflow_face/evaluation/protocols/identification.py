@@ -15,8 +15,10 @@ import numpy as np
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.datasets.options import UndecidedError
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.arrays import all_gather_rows
+from oneflow_face.evaluation.checksum import by_person, checksum_of, image_digests
 from oneflow_face.evaluation.features import Extractor, check_left_out
 from oneflow_face.evaluation.interface import (
     PAIR_OPTIONS,
@@ -58,6 +60,10 @@ class SearchImages(Images):
         images, row = self._source(row)
         return images.load(row, out)
 
+    def landmarks_of(self, row: int) -> np.ndarray | None:
+        images, row = self._source(row)
+        return images.landmarks_of(row)
+
     def locate(self, row: int) -> str:
         images, row = self._source(row)
         return images.locate(row)
@@ -97,6 +103,11 @@ class IdentificationSet(EvaluationSet):
     @cached_property
     def groups(self) -> Groups | None:
         return self.options.groups.of(self.images.probes) if self.options.groups else None
+
+    def checksum(self, context: RankContext) -> str:
+        digests, probes = image_digests(self.images, context), len(self.images.probes)
+        marked = (bytes([row < probes]) + digest for row, digest in enumerate(digests))
+        return checksum_of(by_person(marked, self.images.labels))
 
     def score(self, model: EvalModel) -> IdentificationScore | None:
         images, context, count = self.images, model.context, len(self.images.probes)

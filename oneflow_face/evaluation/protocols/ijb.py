@@ -7,6 +7,7 @@ comes and is never held. Each rank takes whole templates.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,12 @@ from oneflow_face.data.formats.ijb import (
 )
 from oneflow_face.data.images.align import align
 from oneflow_face.data.images.decode import ImageError, decode
+from oneflow_face.data.images.file import read_image_file
+from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.group import Group
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.arrays import gather_rows
+from oneflow_face.evaluation.checksum import checksum_of, image_digests
 from oneflow_face.evaluation.features import Extractor
 from oneflow_face.evaluation.interface import (
     PAIR_OPTIONS,
@@ -79,6 +83,15 @@ class Templates(Images):
         listed = all(path.is_file() for path in self._faces.search_lists)
         ids = read_search_lists(self._faces).subjects if listed else self._faces.template_ids
         return dict(zip(people.tolist(), map(str, ids[firsts]), strict=True))
+
+
+class _FaceFiles(Images):
+    def __init__(self, faces: IjbFaces) -> None:
+        self.path, self.labels, self.landmarks = faces.folder, faces.templates, faces.landmarks
+        self._faces = faces
+
+    def image(self, row: int) -> bytes:
+        return read_image_file(self._faces.image_folder / self._faces.names[row])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -165,10 +178,21 @@ class _TemplateSet(EvaluationSet):
     def image_count(self) -> int:
         return len(self.faces.names)
 
+    def _checksum_with(self, lists: Sequence[np.ndarray], context: RankContext) -> str:
+        """Hash the faces and the protocol's lists. They refer to each other, so order counts."""
+        faces = self.faces
+        digest = sha256(b"".join(image_digests(_FaceFiles(faces), context)))
+        for column in (faces.templates, faces.media, faces.detector_scores, *lists):
+            digest.update(sha256(column.astype("<f8").tobytes()).digest())
+        return checksum_of([digest.digest()])
+
 
 @dataclass(frozen=True, kw_only=True)
 class IjbSet(_TemplateSet):
     pairs: IjbPairs
+
+    def checksum(self, context: RankContext) -> str:
+        return self._checksum_with([self.pairs.first, self.pairs.second, self.pairs.same], context)
 
     def score(self, model: EvalModel) -> IjbScore | None:
         faces, pairs = self.faces, self.pairs
@@ -189,6 +213,10 @@ class IjbSearchSet(_TemplateSet):
     """Each probe searches both galleries. They share nobody, so it is enrolled in only one."""
 
     lists: IjbSearchLists
+
+    def checksum(self, context: RankContext) -> str:
+        lists = self.lists
+        return self._checksum_with([lists.subjects, lists.probes, *lists.galleries], context)
 
     def score(self, model: EvalModel) -> IdentificationScore | None:
         lists, entries = self.lists, np.concatenate(self.lists.galleries)

@@ -21,6 +21,7 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.arrays import gather_rows
 from oneflow_face.evaluation.checksum import checksum_of, image_digests
+from oneflow_face.evaluation.dot_products import DotProductScore
 from oneflow_face.evaluation.features import Extractor, check_left_out
 from oneflow_face.evaluation.interface import (
     PAIR_OPTIONS,
@@ -124,6 +125,15 @@ class VerificationScore(Score):
             Figure("auc", replace(trials.auc(), value=self.auc)),
         ]
 
+    def with_dot_products(self, products: np.ndarray) -> "VerificationScore":
+        first, second = self.pairs.rows.T
+        scale = float(np.abs(products).max()) or 1.0
+        trials = Trials.listed(products / scale, self.pairs.same, (first, second), self._people)
+        raw = DotProductScore(
+            trials=trials, scale=scale, cosine_points=self.points, health=self.health
+        )
+        return replace(self, dot_products=raw)
+
     def sizes(self) -> list[str]:
         return [f"{len(self.cosines):,} pairs"]
 
@@ -174,11 +184,12 @@ class VerificationSet(EvaluationSet):
             except UserError as error:
                 cause = next(iter(left_out.values()))
                 raise ScoringFailedError(f"{error} The first such image is {cause}.") from error
-        cosines = [
-            float(np.dot(*unit(np.stack([first[one], second[other]]))))
+        sides = (
+            np.stack([first[one], second[other]]).astype(np.float64)
             for one, other in own[scorable[share.start : share.stop]].tolist()
-        ]
-        gathered = gather_rows(model.context.group, np.array(cosines)).clip(-1, 1)
+        )
+        scores = [(np.dot(*unit(features)), np.dot(*features)) for features in sides]
+        gathered = gather_rows(model.context.group, np.array(scores))
         if model.context.rank:
             return None
         unscored = self.pairs.same[~scorable]
@@ -188,15 +199,16 @@ class VerificationSet(EvaluationSet):
                 "{}: {matches:,} matching and {non_matches:,} non-matching pairs lack an image, "
                 "and are in no figure.".format(self.name, **counts)
             )
-        return VerificationScore(
+        score = VerificationScore(
             pairs=pairs,
-            cosines=gathered,
+            cosines=gathered[:, 0].clip(-1, 1),
             health=health,
             folds=self.options.folds,
             fars=self.options.fars or DEFAULT_FARS,
             left_out=list(left_out.values()),
             left_out_pairs=counts,
         )
+        return score.with_dot_products(gathered[:, 1]) if model.dot_products else score
 
     def _embed(
         self, model: EvalModel, rows: np.ndarray

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oneflow_face.evaluation.report.pairs import PairSection, pair_section
-from oneflow_face.evaluation.report.text import MIRRORED, UNMIRRORED
+from oneflow_face.evaluation.report.text import MIRRORED, explain_gate, other_views
 from oneflow_face.evaluation.results import Measured, Result
 from oneflow_face.evaluation.stats.figures import title
 from oneflow_face.evaluation.stats.groups import worst_groups
@@ -22,7 +22,8 @@ def write_report(path: Path, model: str, results: Sequence[Result]) -> None:
         model=model,
         sections=[(result, _pair_section(result)) for result in results],
         mirrored=MIRRORED,
-        unmirrored=UNMIRRORED,
+        other_views=other_views,
+        explain_gate=explain_gate,
         tiles=_tiles,
         worst_groups=worst_groups,
         show=show,
@@ -41,6 +42,7 @@ def _tiles(measured: Measured) -> list[tuple[str, str, str]]:
     for figure in measured.figures:
         if figure.shown:
             value, _, span = figure.shown.partition(" ")
-            at = "" if figure.threshold is None else f", at cosine {figure.threshold:.3f}"
+            threshold = figure.threshold
+            at = "" if threshold is None else f", at {measured.score.name_threshold(threshold)}"
             tiles.append((title(figure.key), value, (span.strip("()") or "no interval") + at))
     return tiles

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from oneflow_face.evaluation.gate import Gate
 from oneflow_face.evaluation.results import Comparison, Measured, Result
 from oneflow_face.evaluation.stats.figures import Figure, title
 from oneflow_face.evaluation.stats.groups import GroupErrors, worst_groups
 from oneflow_face.evaluation.stats.intervals import show
 
-MIRRORED = "with mirror images added, as by `embed --mirror`"
-UNMIRRORED = "Without mirror images, as `embed` and `load_model` give them by default"
+MIRRORED = "with mirror images added, as by `embed --mirror --normalise`"
+UNMIRRORED = "Cosines without mirror images, as by `compare` and `embed --normalise`"
+DOT_PRODUCTS = "Dot products of raw embeddings, as `embed` and `load_model` give them by default"
 
 Table = dict[str, Any]
 """The keyword arguments of the command line's `table`."""
@@ -24,6 +26,7 @@ def describe(result: Result) -> Iterator[Table]:
         "Embeddings": f"mean length {score.health.xnorm:.2f}, spread {score.health.spread:.3f}",
         "Weights": result.step is not None and f"step {result.step}",
         "Enrolled by": result.gallery_model,
+        "Checksum": result.checksum,
     }
     yield _line(f"{result.name}: {', '.join(score.sizes())}", indent=0)
     yield {"rows": [*_rows(measured), *(row for row in facts.items() if row[1])], "indent": 2}
@@ -32,9 +35,38 @@ def describe(result: Result) -> Iterator[Table]:
         yield from _groups(result.groups)
     if result.against:
         yield from _comparison(result.against)
-    if result.unmirrored:
-        yield _line(UNMIRRORED, indent=2)
-        yield {"rows": _rows(result.unmirrored), "indent": 4}
+    for heading, block in other_views(result):
+        yield _line(heading, indent=2)
+        yield {"rows": _rows(block), "indent": 4}
+    if result.gate:
+        verdict, *reasons = explain_gate(result.gate, measured.score.names_people)
+        yield _line(verdict, indent=2)
+        yield {"rows": [[reason] for reason in reasons], "indent": 4}
+
+
+def other_views(result: Result) -> list[tuple[str, Measured]]:
+    """List the further ways in which the model was scored, each with its heading."""
+    views = {UNMIRRORED: result.unmirrored, DOT_PRODUCTS: result.dot_products}
+    return [(heading, block) for heading, block in views.items() if block]
+
+
+def explain_gate(gate: Gate, names_people: bool) -> list[str]:
+    """Return the gate's verdict, and then the sentences that support it."""
+    verdict = {
+        "pass": "passed: the interval shows that it is not worse by more than",
+        "worse": "failed: it is worse by more than",
+        "cannot tell": "failed: this set cannot tell whether it is worse by more than",
+    }[gate.verdict]
+    lines = [f"Gate {verdict} {gate.tolerance:g}"]
+    if gate.difference is not None:
+        shown = show(gate.difference, gate.interval, sign="+")
+        lines.append(f"{title(gate.figure)} without mirror images differs by {shown}.")
+    if gate.more_people:
+        unit = "" if names_people else " The set names nobody, so each pair counts as a person."
+        lines.append(f"About {gate.more_people:,} more people would decide it.{unit}")
+    if gate.note:
+        lines.append(f"{title(gate.figure)}: {gate.note}.")
+    return lines
 
 
 def _line(text: str, indent: int) -> Table:
@@ -44,7 +76,8 @@ def _line(text: str, indent: int) -> Table:
 def _rows(measured: Measured) -> list[tuple[str, str]]:
     rows = []
     for figure in measured.figures:
-        at = None if figure.threshold is None else f"at cosine {figure.threshold:.3f}"
+        threshold = figure.threshold
+        at = None if threshold is None else f"at {measured.score.name_threshold(threshold)}"
         if figure.counts:
             at = f"{_counts(figure)} at cosine {figure.threshold:g}"
         rows.append((title(figure.key), ", ".join(filter(None, (figure.shown, at, figure.remark)))))

@@ -41,6 +41,8 @@ class Estimate:
     """Each couple's share of the error."""
     step: float = 0
     """How much one trial can change the value."""
+    person_step: float = 0
+    """How much the trials of one person can change it."""
 
     def interval(self) -> Interval | None:
         if self.margins is None:
@@ -61,13 +63,19 @@ class Estimate:
             couples=self.couples,
             shares=factor * self.shares,
             step=abs(factor) * self.step,
+            person_step=abs(factor) * self.person_step,
         )
 
     def __add__(self, other: "Estimate") -> "Estimate":
         couples, slots = np.unique(np.append(self.couples, other.couples), return_inverse=True)
         shares = np.bincount(slots, np.append(self.shares, other.shares))
         total = Estimate(
-            self.value + other.value, None, couples, shares, max(self.step, other.step)
+            value=self.value + other.value,
+            margins=None,
+            couples=couples,
+            shares=shares,
+            step=max(self.step, other.step),
+            person_step=max(self.person_step, other.person_step),
         )
         if not (self.margins and other.margins):
             return total
@@ -84,15 +92,19 @@ class Estimate:
         # A noisy estimate could fall below the variance of independent couples, so that bounds it.
         return float(max(self._variances.sum(), self.shares @ self.shares))
 
-    @cached_property
-    def quantile(self) -> float:
-        """The 97.5% quantile of Student's t, with Satterthwaite's degrees of freedom."""
-        from scipy.special import stdtrit  # Only rank 0 comes here, and the import is slow.
+    @property
+    def people(self) -> int:
+        return len(self._variances)
 
-        people = len(self._variances)
-        noise = people * float(self._variances.var())
-        freedom = min(2 * self.variance**2 / noise if noise else people, people - 1)
-        return float(stdtrit(max(freedom, 1), 0.975))
+    @cached_property
+    def freedom(self) -> float:
+        """Satterthwaite's degrees of freedom."""
+        noise = self.people * float(self._variances.var())
+        return max(min(2 * self.variance**2 / noise if noise else self.people, self.people - 1), 1)
+
+    @property
+    def quantile(self) -> float:
+        return _student(self.freedom)
 
     @cached_property
     def _variances(self) -> np.ndarray:
@@ -117,6 +129,8 @@ class ClusteredSample:
         # When the jackknife leaves a person out, it divides by the share of trials that remain.
         self._rest = np.maximum(1 - parts[people].mean(axis=0), 0.1)
         count = float(parts.sum() ** 2 / np.square(parts).sum())
+        # This is the mean share of the trials that a person is in, weighted by that share.
+        self._person_step = float(parts.sum()) / count
         couples = count if (low == high).any() else count * (count - 1) / 2
         self.independent = min(couples, self._trials)
         """How many trials there are if each couple of people counts only once."""
@@ -126,7 +140,7 @@ class ClusteredSample:
         sampled = float(np.clip(self._weights @ outcomes, 0, 1))
         value = sampled if value is None else value
         shares = np.bincount(self._slots, self._weights * (outcomes - sampled)) / self._rest
-        estimate = Estimate(value, None, self._couples, shares, 1 / self._trials)
+        estimate = Estimate(value, None, self._couples, shares, 1 / self._trials, self._person_step)
         if not self._enough:
             return estimate
         if estimate.variance < _NO_VARIANCE or not 0 < value < 1:
@@ -172,13 +186,29 @@ def compare(name: str, ours: Estimate, theirs: Estimate) -> Difference:
     difference = ours + theirs * -1
     value, interval, verdict = difference.value, None, "cannot tell"
     if difference.margins:
-        # Two models that always agree on this set may still disagree on a few trials of another.
-        spread = difference.quantile * math.sqrt(difference.variance)
-        margin = math.hypot(spread, _Z**2 * difference.step)
+        margin = difference_margin(difference, difference.step)
         interval = max(value - margin, -1), min(value + margin, 1)
         if abs(value) > margin:
-            verdict = "better" if (value < 0) == name.startswith(_LOWER_IS_BETTER) else "worse"
+            verdict = "better" if (value < 0) == lower_is_better(name) else "worse"
     return {"value": theirs.value, "difference": value, "interval": interval, "verdict": verdict}
+
+
+def difference_margin(difference: Estimate, step: float, growth: float = 1) -> float:
+    """Return half the width of a difference's interval, on a set with `growth` times the people.
+
+    Two models that always agree on this set may still differ by a few of `step` on another.
+    """
+    spread = _student(difference.freedom * growth) * math.sqrt(difference.variance / growth)
+    return math.hypot(spread, _Z**2 * step / growth)
+
+
+def people_for_equal_models(margin: float) -> int:
+    """Return how many people narrow the interval of two models that always agree to `margin`."""
+    return math.ceil(_Z**2 / margin)
+
+
+def lower_is_better(name: str) -> bool:
+    return name.startswith(_LOWER_IS_BETTER)
 
 
 def show(value: float, interval: Interval | None, sign: str = "") -> str:
@@ -200,6 +230,13 @@ def _people_of(couples: np.ndarray) -> np.ndarray:
 
 def _sum_by_person(people: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.bincount(people.ravel(), np.append(values, values * (people[0] != people[1])))
+
+
+def _student(freedom: float) -> float:
+    """Return the 97.5% quantile of Student's t."""
+    from scipy.special import stdtrit  # Only rank 0 comes here, and the import is slow.
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def _wilson(rate: float, trials: float, z: float) -> tuple[float, float]:

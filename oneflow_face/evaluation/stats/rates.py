@@ -51,6 +51,13 @@ def best_threshold(cosines: np.ndarray, same: np.ndarray) -> float:
     return round(float(1 - _ACCURACY_GRID[first : first + length].mean() / 2), 6)
 
 
+def fewest_errors(scores: np.ndarray, same: np.ndarray) -> float:
+    """Return the middle of the first gap between scores of any scale that has the fewest errors."""
+    values, places = np.unique(scores, return_inverse=True)
+    best = int(np.bincount(places, np.where(same, 1, -1)).cumsum().argmin())
+    return float(values[best : best + 2].mean())
+
+
 def fold_operating_point(
     cosines: np.ndarray, same: np.ndarray, folds: int, far: float
 ) -> OperatingPoint | None:

@@ -163,7 +163,8 @@ class Trials:
         if lowest * self.non_matches.count < 0.1:
             # The true threshold may lie above every non-match, so one more pair could change all.
             low, moved = 0, replace(moved, step=high)
-        return true + replace(moved, value=0, margins=(true.value - low, high - true.value))
+        margins = true.value - low, high - true.value
+        return true + replace(moved, value=0, margins=margins, person_step=0)
 
     def tar_figures(self, points: rates.Points) -> list[Figure]:
         """Put intervals around the points' own TARs, as protocols choose thresholds differently."""
