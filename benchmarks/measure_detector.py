@@ -2,31 +2,41 @@
 
     python benchmarks/measure_detector.py speed PHOTOS DETECTOR
     python benchmarks/measure_detector.py accuracy PHOTOS DETECTOR MODEL [--pasted]
+    python benchmarks/measure_detector.py turns FOLDER DETECTOR MODEL
 
 `speed` times one thread from file bytes to the aligned face, in CPU time, beside OpenCV's own
 YuNet, and compares their landmarks. `--pasted` first pastes each photo, scaled and tilted, into
 a 12-megapixel JPEG that is stored on its side or upside down. These are made as they are read.
+
+`turns` takes any folder of upright photos, and stores each turned by 0, 90, 180 and 270 degrees,
+without an EXIF tag. A face is right if MODEL finds it to be the face of the upright photo.
 """
 
 import argparse
 import io
 import json
 import time
+from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
 from simplejpeg import encode_jpeg
 
+from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.lists.pair_list import read_pair_list
 from oneflow_face.data.images.align import TEMPLATE
+from oneflow_face.data.images.decode import decode
 from oneflow_face.data.images.photo import Photo
 from oneflow_face.inference.detector import Detector, NoFaceError, open_detector
+from oneflow_face.inference.detector_network import DetectorNetwork
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.model import open_model
 from oneflow_face.weights.source import ModelSource
 
 WIDTH, HEIGHT = 4032, 3024
+SAME_FACE = 0.8
 QUARTER_TURNS = {3: 2, 6: 1, 8: 3}
 """For an EXIF orientation, how far anticlockwise the picture is stored."""
 
@@ -93,6 +103,41 @@ def accuracy(folder: Path, detector: Detector, model_path: Path, paste: bool, ev
     }
 
 
+def turns(folder: Path, detector: Detector, model_path: Path, every: int) -> dict:
+    """Count the outcomes at each angle, and the network's runs and pixels for each photo."""
+    model, images = open_model(ModelSource(model_path)), open_images(folder)
+    photos = [decode(images.image(row)) for row in range(0, len(images), every)]
+    pixels, run = [], DetectorNetwork.__call__
+
+    def counted(network: DetectorNetwork, picture: np.ndarray) -> list:
+        pixels.append(picture.shape[0] * picture.shape[1])
+        return run(network, picture)
+
+    def outcome(photo: np.ndarray, upright: np.ndarray | None) -> tuple[str, np.ndarray | None]:
+        try:
+            face = detector.aligned(photo, model.image_size)[0]
+        except NoFaceError:
+            return "left_out", None
+        if upright is None:
+            return "found", face
+        if np.abs(face.astype(int) - upright).mean() < 1:
+            return "right", face
+        one, other = unit(model.embed(np.stack([face, upright])))
+        return "right" if one @ other >= SAME_FACE else "wrong", face
+
+    results, uprights = {}, [None] * len(photos)
+    with patch.object(DetectorNetwork, "__call__", counted):
+        for turn in range(4):
+            pixels.clear()
+            turned = (np.ascontiguousarray(np.rot90(photo, turn)) for photo in photos)
+            outcomes, faces = zip(*map(outcome, turned, uprights), strict=True)
+            uprights = uprights if turn else faces
+            results[90 * turn] = Counter(outcomes) | Counter(
+                runs=len(pixels) / len(photos), pixels=sum(pixels) // len(photos)
+            )
+    return results
+
+
 def speed(folder: Path, detector: Detector, every: int) -> dict:
     import cv2
 
@@ -124,7 +169,7 @@ def speed(folder: Path, detector: Detector, every: int) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "accuracy"])
+    parser.add_argument("what", choices=["speed", "accuracy", "turns"])
     parser.add_argument("photos", type=Path)
     parser.add_argument("detector")
     parser.add_argument("model", type=Path, nargs="?")
@@ -134,5 +179,7 @@ if __name__ == "__main__":
     opened = open_detector(given.detector, "cpu")
     if given.what == "speed":
         print(json.dumps(speed(given.photos, opened, given.every)))
+    elif given.what == "turns":
+        print(json.dumps(turns(given.photos, opened, given.model, given.every)))
     else:
         print(json.dumps(accuracy(given.photos, opened, given.model, given.pasted, given.every)))

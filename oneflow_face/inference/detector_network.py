@@ -87,6 +87,11 @@ class _Family:
     clear: float
     """The score of most faces when they are upright."""
 
+    @property
+    def fair(self) -> float:
+        """The score below which a detection may well be a turned face, or no face."""
+        return (self.sure + self.clear) / 2
+
 
 _YUNET = _Family(
     _decode_yunet,

@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 import threading
@@ -12,10 +13,11 @@ from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.formats.pairs import read_pair_set, write_bin
 from oneflow_face.data.images.decode import decode
-from oneflow_face.data.images.photo import Photo
+from oneflow_face.data.images.photo import Photo, TurnedPhoto
 from oneflow_face.errors import UserError
 from oneflow_face.inference import detector as module
 from oneflow_face.inference.detector import DetectedImages, NoFaceError, open_detector
+from oneflow_face.inference.detector_network import DetectorNetwork
 from oneflow_face.inference.images import GivenImages
 from oneflow_face.prepare.convert.convert import convert
 from oneflow_face.prepare.make_pairs import make_pairs
@@ -84,6 +86,61 @@ def test_a_tilted_face_in_a_turned_12_megapixel_photo_is_the_same_face(model, po
     stored = scene((4032, 3024), (leaning.transpose(Image.Transpose.ROTATE_90), side, (2500, 1100)))
     large, small = model.embed([jpeg(stored, orientation=6), portrait], normalise=True)
     assert large @ small > 0.85
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_photo_that_is_turned_without_a_tag_gives_the_upright_face(detector, shared_data, turns):
+    for file in sorted(shared_data.glob("lfw_photos/people/*/*.jpg"))[::80]:
+        pixels = decode(file.read_bytes())
+        upright, turned = (detector.aligned(np.rot90(pixels, n), 112)[0] for n in (0, turns))
+        assert np.abs(turned - upright.astype(int)).mean() < 2, file
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_the_main_face_of_a_large_turned_photo_is_taken(model, files, portrait, turns):
+    both = scene((1600, 1200), (portrait, 400, (900, 500)), (Image.open(files[0]), 250, (200, 900)))
+    stored = jpeg(both.rotate(90 * turns, expand=True))
+    turned, upright = model.embed([stored, portrait], normalise=True)
+    assert turned @ upright > 0.9
+
+
+@pytest.mark.parametrize("size", [(92, 112), (30, 36), (460, 560)])
+def test_grey_close_ups_of_any_size_are_found_either_way_up(detector, shared_data, size):
+    for name in ("s1/2", "s2/1", "s3/1", "s4/1"):
+        pixels = np.asarray(Image.open(shared_data / f"orl/{name}.pgm").convert("RGB").resize(size))
+        for turns in (0, 2):
+            heights = detector.find(Photo(np.rot90(pixels, turns)))[0].landmarks.imag / size[1]
+            # The eyes lie about half way down these photos, and the mouth about three quarters.
+            expected = [0.46, 0.46, 0.62, 0.77, 0.77]
+            assert (1 - heights if turns else heights) == pytest.approx(expected, abs=0.1), name
+
+
+def test_a_face_that_is_the_same_either_way_up_is_left_out(detector, portrait):
+    pixels = np.asarray(portrait)
+    with pytest.raises(NoFaceError, match="no face"):
+        detector.aligned(pixels // 2 + np.rot90(pixels, 2) // 2, 112)
+
+
+def test_a_clear_upright_face_takes_two_runs_of_the_network(detector, portrait, monkeypatch):
+    runs, run = [], DetectorNetwork.__call__
+    monkeypatch.setattr(DetectorNetwork, "__call__", lambda *given: runs.append(1) or run(*given))
+    detector.aligned(np.asarray(portrait), 112)
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_turned_photo_shows_what_turned_pixels_do(turns):
+    pixels = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
+    turned, expected = TurnedPhoto(Photo(pixels), turns), np.rot90(pixels, turns)
+    assert np.array_equal(turned.scaled(1), expected)
+    assert np.array_equal(turned.view(1, -2 - 3j, 16), expected[3:19, 2:18])
+
+
+def test_faces_that_an_earlier_search_cached_are_not_reused(yunet, detector, monkeypatch):
+    current = detector.digest
+    assert current != hashlib.sha256(yunet.read_bytes()).hexdigest()
+    monkeypatch.setattr(module, "VERSION", module.VERSION + 1)
+    assert open_detector(yunet).digest != current
 
 
 def test_a_face_that_fills_the_picture_is_found(model, portrait):

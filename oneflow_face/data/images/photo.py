@@ -56,9 +56,8 @@ class Photo:
         """Return a uint8 square in which z lies at `scale * z + shift`, with a black border."""
         self.decode_at(abs(scale))
         # Decoded pixel p is at the place turn * (divisor * p + middle) + corner.
-        turn, middle = (1, -1j, -1, 1j)[self._turns], (self.divisor - 1) * (0.5 + 0.5j)
-        right, bottom = self.width - 1, (self.height - 1) * 1j
-        corner = (0, bottom, right + bottom, right)[self._turns]
+        turn, corner = _turning(self._turns, self.width, self.height)
+        middle = (self.divisor - 1) * (0.5 + 0.5j)
         shift += scale * (turn * middle + corner)
         return warp(self._pixels, scale * turn * self.divisor, shift, size, antialias=True)
 
@@ -80,3 +79,24 @@ class Photo:
                     return
         self._pixels = image if isinstance(image, np.ndarray) else decode(image)
         self.divisor, self._turns = 1, 0
+
+
+class TurnedPhoto:
+    """A photo after some anticlockwise quarter turns. Its point z is at `rotation * z + corner`."""
+
+    def __init__(self, photo: Photo, turns: int) -> None:
+        self._photo, self.turns = photo, turns
+        self.width, self.height = (photo.width, photo.height)[:: -1 if turns % 2 else 1]
+        self.rotation, self.corner = _turning(turns, self.width, self.height)
+
+    def scaled(self, scale: float) -> np.ndarray:
+        return np.rot90(self._photo.scaled(scale), self.turns)
+
+    def view(self, scale: complex, shift: complex, size: int) -> np.ndarray:
+        return self._photo.view(scale * self.rotation, scale * self.corner + shift, size)
+
+
+def _turning(turns: int, width: int, height: int) -> tuple[complex, complex]:
+    """Return the rotation and the shift of quarter turns that end in a picture of this size."""
+    right, bottom = width - 1, (height - 1) * 1j
+    return (1, -1j, -1, 1j)[turns], (0, bottom, right + bottom, right)[turns]
