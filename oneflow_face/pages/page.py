@@ -1,6 +1,7 @@
 """Fills a template that extends `frame.html`. Every value is escaped."""
 
 import base64
+import re
 import time
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 import oneflow_face
 from oneflow_face.system import atomic
@@ -41,6 +43,11 @@ def thumbnail(pixels: np.ndarray) -> str:
     return _PICTURE + base64.b64encode(jpeg).decode()
 
 
+def _breakable(name: object) -> Markup:
+    """Let a line break between the words of a path, after a slash or an underscore."""
+    return Markup("<wbr>").join(re.split(r"(?<=[/\\_])(?=[^/\\_])", str(name)))
+
+
 @cache
 def _templates(package: str) -> Environment:
     templates = Environment(
@@ -51,5 +58,6 @@ def _templates(package: str) -> Environment:
         lstrip_blocks=True,
     )
     templates.filters["shown"] = format
+    templates.filters["breakable"] = _breakable
     templates.globals["version"] = oneflow_face.__version__
     return templates

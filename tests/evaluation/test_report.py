@@ -54,6 +54,7 @@ def report(root, tmp_path, capsys, monkeypatch):
 
 def cards(page):
     """Each card's (picture, name)s."""
+    page = page.replace("<wbr>", "")
     found = (
         re.findall(r'<img alt="" src="(.*?)">(.*?)</p>', each) for each in page.split("<figure>")
     )

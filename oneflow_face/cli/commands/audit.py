@@ -110,5 +110,6 @@ def _summary(result: dict[str, Any]) -> str:
     ]
     return (
         "Audited {images:,} images of {people:,} people\n{table}\n"
-        "Look at {review}, edit {findings}, and then run\n  {convert}"
+        "Decide the findings in {review} and save them as {findings}, or edit that file. Then run"
+        "\n  {convert}"
     ).format(**result, table=table(rows, right={1}, indent=2))

@@ -42,9 +42,12 @@ def pair_section(
 
 def _picture(images: Images, row: int) -> Picture:
     pixels = np.empty((THUMBNAIL, THUMBNAIL, 3), np.uint8)
+    name = images.name(row)
+    if images.packed and not images.source_path(row):
+        name = f"{images.packed.name}, {name}"  # The set is the only file that the image has.
     try:
         images.load(row, pixels)
     except (UserError, OSError):
         # An image that has gone since it was scored should not cost the user the figures.
-        return None, images.name(row)
-    return thumbnail(pixels), images.name(row)
+        return None, name
+    return thumbnail(pixels), name

@@ -300,6 +300,8 @@ def _write_results(request: Request, auditor: _Auditor, found: Sequence[Found]) 
             found,
             auditor.sets,
             auditor.stores,
+            findings=findings.read_bytes(),
+            findings_path=(out / FINDINGS).absolute(),
             model=request.model or "",
             command=_convert_command(request, auditor.source),
         )

@@ -50,6 +50,11 @@ class Found:
     def __post_init__(self) -> None:
         self.findings.sort(key=lambda finding: -finding.score)
 
+    @property
+    def action(self) -> str:
+        """The action that accepts a finding of this kind."""
+        return "merge" if self.kind == "alias" else "drop"
+
 
 def write_findings(
     path: Path,
@@ -100,12 +105,11 @@ def _rows(
             yield checksums.of_person(finding.other)
 
     for one in found:
-        action = "merge" if one.kind == "alias" else "drop"
         for each in one.findings:
             note = f"in {sets[each.other_set].path}" if each.other_set else each.note
             yield (
                 one.kind,
-                "" if each.for_review else action,
+                "" if each.for_review else one.action,
                 people[0].cell(each.person),
                 "" if each.row is None else images[each.row],
                 other(one.kind, each),

@@ -1,33 +1,53 @@
-"""`review.html`: the findings' pictures, side by side."""
+"""`review.html`: the findings' pictures, and the controls that accept or reject each finding.
 
+The page holds the bytes of `findings.csv`. To save, its script replaces the action cells of the
+findings that it shows, so every other byte stays as the audit wrote it.
+"""
+
+import base64
+import gzip
+import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from oneflow_face.data.datasets.images import Images
-from oneflow_face.data.images.decode import decode_into
 from oneflow_face.data.images.file import ImageError
+from oneflow_face.data.images.photo import Photo
+from oneflow_face.inference.detector import DetectedImages
 from oneflow_face.pages.charts import Axis, Chart, axis_over, outline, short
 from oneflow_face.pages.page import THUMBNAIL, thumbnail, write_page
 from oneflow_face.prepare.audit.findings import Finding, Found
 from oneflow_face.prepare.audit.store import Store
 
 MOST_SHOWN = 150
-"""The most findings of one kind. At four pictures of 3 KB each, a page stays under 10 MB."""
+"""The most findings of one kind. Each has up to four crops of 3 KB, and as many photos of 10 KB."""
 
 _MOST_WEIGHED = 1000
+_PHOTO_SIDE = 200
 
-Picture = tuple[str | None, str]
+
+class Picture(NamedTuple):
+    name: str
+    crop: str | None
+    """What the model saw, as an image's `src`."""
+    photo: str | None
+    """The whole photo, if the crop is only a part of it."""
 
 
 @dataclass(frozen=True)
 class _Card:
-    line: int
-    score: float
-    note: str
+    finding: Finding
+    title: str
+    action_cell: range
+    """The bytes of `findings.csv` that hold the action."""
+    can_move: bool
     sides: list[tuple[str, list[Picture]]]
     """The groups of pictures, each with its heading."""
 
@@ -38,14 +58,19 @@ def write_review(
     sets: Sequence[Images],
     stores: Sequence[Store],
     *,
+    findings: bytes,
+    findings_path: Path,
     model: str,
     command: str,
 ) -> None:
-    """Write the page. `sets` and `stores` hold the source and then the `--against` sets."""
+    """Write the page. `sets` and `stores` hold the source and then the `--against` sets.
+
+    `findings` is what `write_findings` made of `found`.
+    """
 
     @cache
     def picture(number: int, row: int) -> Picture:
-        return _thumbnail(sets[number], row), sets[number].name(row)
+        return _picture(sets[number], row)
 
     def name(number: int, label: int) -> str:
         return sets[number].names.get(label, str(label))
@@ -57,21 +82,14 @@ def write_review(
     def sides(kind: str, one: Finding) -> list[tuple[str, list[Picture]]]:
         own, other = name(0, one.person), one.other or 0
         if one.row is None:
-            theirs = name(one.other_set, other)
-            alias = kind == "alias"
-            verb = "Review" if one.for_review else "Merge" if alias else "Drop"
-            return [
-                (f"{verb} {own}", person(0, one.person, 2)),
-                (
-                    f"{'and' if one.for_review else 'into'} {theirs}"
-                    if alias
-                    else f"in {sets[one.other_set].path.name}",
-                    person(one.other_set, other, 2),
-                ),
-            ]
-        shown = [("Review" if one.for_review else "Drop", [picture(0, one.row)])]
+            heading = f"In {sets[one.other_set].path.name}"
+            if kind == "alias":
+                heading = f"Merges into {name(0, other)}"
+            theirs = person(one.other_set, other, 2)
+            return [("This person", person(0, one.person, 2)), (heading, theirs)]
+        shown = [("This image", [picture(0, one.row)])]
         if kind == "duplicate":
-            return [*shown, ("The same as" if one.for_review else "Keep", [picture(0, other)])]
+            return [*shown, ("Is the same as", [picture(0, other)])]
         most = 2 if kind == "outlier" and one.other is None else 1
         if rest := person(0, one.person, most, one.row):
             shown.append((f"Filed under {own}", rest))
@@ -79,17 +97,28 @@ def write_review(
             shown.append((f"Looks like {name(0, other)}", person(0, other, 1)))
         return shown
 
-    sections, line = [], 2
+    # The headings take the first line, and each finding takes one more.
+    line_starts = np.flatnonzero(np.frombuffer(findings, np.uint8) == ord("\n")) + 1
+
+    def card(kind: str, one: Finding, place: int) -> _Card:
+        start = findings.index(b",", line_starts[place]) + 1
+        return _Card(
+            finding=one,
+            title=name(0, one.person) if one.row is None else sets[0].name(one.row),
+            action_cell=range(start, findings.index(b",", start)),
+            can_move=kind == "outlier" and one.other is not None,
+            sides=sides(kind, one),
+        )
+
+    sections, before = [], 0
     for each in found:
         count = len(each.findings)
         # Findings are taken evenly down the list, to show where they stop being right.
         chosen = np.linspace(0, count - 1, min(count, MOST_SHOWN)).round().astype(int).tolist()
-        cards = [
-            _Card(line + at, one.score, one.note, sides(each.kind, one))
-            for at, one in ((at, each.findings[at]) for at in chosen)
-        ]
+        cards = [card(each.kind, each.findings[at], before + at) for at in chosen]
         sections.append((each, cards, _chart(each)))
-        line += count
+        before += count
+    script = (files(__package__) / "templates" / "review.js").read_text(encoding="utf-8")
     write_page(
         path,
         __package__,
@@ -100,6 +129,10 @@ def write_review(
         source=sets[0].path,
         images=len(sets[0]),
         people=len(stores[0].labels),
+        findings=base64.b64encode(gzip.compress(findings, 6, mtime=0)).decode(),
+        findings_path=findings_path,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
@@ -112,17 +145,17 @@ def _typical(store: Store, label: int) -> list[int]:
     return store.rows[places[order[:3]]].tolist()
 
 
-def _thumbnail(images: Images, row: int) -> str | None:
-    """Show what the model saw, or the whole photo if no face was found in it."""
+def _picture(images: Images, row: int) -> Picture:
+    crop = photo = None
     pixels = np.empty((THUMBNAIL, THUMBNAIL, 3), np.uint8)
-    try:
+    with suppress(ImageError):
         images.load(row, pixels)
-    except ImageError:
-        try:
-            decode_into(images.image(row), pixels)
-        except ImageError:
-            return None
-    return thumbnail(pixels)
+        crop = thumbnail(pixels)
+    if crop is None or isinstance(images, DetectedImages) or images.landmarks_of(row) is not None:
+        with suppress(ImageError):
+            whole = Photo(images.photo(row))
+            photo = thumbnail(whole.scaled(min(1, _PHOTO_SIDE / max(whole.width, whole.height))))
+    return Picture(images.name(row), crop, photo)
 
 
 def _chart(found: Found) -> Chart | None:

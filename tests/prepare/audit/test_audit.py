@@ -189,20 +189,15 @@ def test_edited_findings_are_not_replaced_unasked(faces, tmp_path):
     assert run(faces, tmp_path, "--overwrite")["counts"]["duplicate"] == 2
 
 
-def test_the_page_escapes_names_points_at_lines_and_is_bounded(
-    faces, hue_model, tmp_path, monkeypatch
-):
+def test_the_page_escapes_names_and_is_bounded(faces, hue_model, tmp_path, monkeypatch):
     monkeypatch.setattr(review, "MOST_SHOWN", 2)
     run(faces, tmp_path, "--model", hue_model)
     page = (tmp_path / "review.html").read_text()
     assert "<i>" not in page
-    assert "Review &lt;i&gt;p8" in page
-    shown = re.findall(r"Line (\d+), score ([\d.]+)", page)
-    assert [int(line) for line, _ in shown] == [2, 4, 5, 8, 9, 10, 12]
-    for line, score in shown:
-        assert float(rows(tmp_path)[int(line) - 2]["score"]) == pytest.approx(
-            float(score), abs=1e-3
-        )
+    assert "<h3>&lt;i&gt;p8</h3>" in page
+    shown = [float(score) for score in re.findall(r"<small>score ([\d.]+)", page)]
+    listed = [float(rows(tmp_path)[at]["score"]) for at in (0, 2, 3, 6, 7, 8, 10)]
+    assert shown == pytest.approx(listed, abs=1e-3)
 
 
 @pytest.mark.parametrize(("people", "shots"), [(1, 1), (1, 4), (2, 2), (20, 1), (60, 3)])

@@ -11,15 +11,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from oneflow_face.data.datasets.pairs import packed_pairs
+from oneflow_face.data.formats.pairs import read_pair_set, write_bin
+from oneflow_face.data.formats.source_paths import write_paths
+from oneflow_face.evaluation.stats.health import Health
 from oneflow_face.pages.charts import axis_over
 from oneflow_face.training.reporting.report import page as writer
 from oneflow_face.training.reporting.report.curve import MOST_POINTS, Curve
+
+SPREAD = "Spread of the embeddings (0 is a collapse)"
+HEALTHY = Health(10.0, 0.9, 0)
 
 
 class Page(HTMLParser):
     def __init__(self, folder):
         super().__init__()
-        self.source = (folder / "report.html").read_text(encoding="utf-8")
+        self.source = (folder / "report.html").read_text(encoding="utf-8").replace("<wbr>", "")
         self.tags, self.text = [], ""
         self.feed(self.source)
 
@@ -43,9 +50,10 @@ def test_the_page_holds_every_chart_and_asks_for_nothing(start, at, score, folde
     reporter.validation(20, {"lfw": score})
     page = Page(folder)
     assert page.values("aria-label") == [
-        *("Loss", "Accuracy", "Learning rate", "Images per second", "Data wait", "ROC", "Scores")
+        *("Loss", "Validation", SPREAD, "Learning rate", "Images per second", "Data wait"),
+        *("ROC", "Scores"),
     ]
-    assert f"lfw\n{score.headline:.2%}" in page.text
+    assert f"lfw: verification accuracy\n{score.headline:.2%}" in page.text
     assert "network\nr18" in page.text
     assert all(link.startswith("data:") for link in page.values("src") + page.values("href"))
     assert not re.search(r"url\(|@import|<script", page.source)
@@ -100,7 +108,7 @@ def test_a_resumed_run_shows_its_whole_history(start, at, score, folder):
     x, y = Page(folder).curve("Loss").T
     assert np.corrcoef(x, [10, 20, 30, 40])[0, 1] > 0.9999
     assert np.corrcoef(y, [10, 5, 10 / 3, 2.5])[0, 1] < -0.9999
-    assert len(Page(folder).curve("Accuracy")) == 2
+    assert len(Page(folder).curve("Validation")) == 2
 
 
 def test_users_text_stays_text(start, score, folder):
@@ -119,14 +127,14 @@ def test_passwords_are_left_out(start, at, folder):
 
 def test_labelled_sets_have_curves_but_no_pairs(start, folder):
     class TopK:
-        headline, shown_in_training = 0.5, False
+        headline, shown_in_training, health = 0.5, False, HEALTHY
 
         def summary(self):
             return {"top1": 0.5, "top5": 0.75}
 
     start().validation(5, {"held": TopK()})
-    assert "held top5\n75.00%" in Page(folder).text
-    assert Page(folder).values("aria-label") == ["Accuracy"]
+    assert "held: top-5 accuracy\n75.00%" in Page(folder).text
+    assert Page(folder).values("aria-label") == ["Validation"]
 
 
 @pytest.mark.parametrize("cosine", [-1.0, 0.0, 1.0])
@@ -136,6 +144,42 @@ def test_a_collapsed_model_still_gets_its_page(start, at, score, folder, warned,
     reporter.validation(1, {"lfw": replace(score, cosines=np.full(40, cosine))})
     assert not warned()
     assert not re.search("nan|inf", " ".join(Page(folder).values("points")))
+
+
+def test_a_collapse_is_shown_while_it_lasts_and_after_resuming(start, at, score, folder):
+    reporter = start()
+    for step, spread, alarms in [(1, 0.01, ["alert"]), (2, 0.9, []), (3, 0.02, ["alert"])]:
+        reporter.validation(step, {"lfw": replace(score, health=Health(10.0, spread, 0))})
+        assert [role for role in Page(folder).values("role") if role != "img"] == alarms
+    start(start_step=3).progress(at(4))
+    assert "On lfw at step 3, their spread is 0.0200" in Page(folder).text
+    assert np.argsort(Page(folder).curve(re.escape(SPREAD))[:, 1]).tolist() == [1, 2, 0]
+
+
+def test_embeddings_that_are_not_finite_are_no_collapse(start, score, folder):
+    start().validation(1, {"lfw": replace(score, health=Health(0.0, 0.0, 80))})
+    assert "80 embeddings are not finite" in Page(folder).text
+    assert "have collapsed" not in Page(folder).text
+
+
+def test_the_hardest_pairs_name_their_files(start, score, folder):
+    start().validation(0, {"lfw": score})
+    assert "faces, image 8\n" in Page(folder).text
+    images = [score.pairs.images.image(row) for row in range(80)]
+    write_bin(path := folder / "val.bin", images, score.pairs.same)
+    write_paths(path, [f"ann_lee/{row}.jpg" for row in range(80)], list(map(len, images)))
+    start().validation(0, {"lfw": replace(score, pairs=packed_pairs(read_pair_set(path), path))})
+    assert "ann_lee/8.jpg\n" in Page(folder).text
+
+
+def test_training_accuracy_and_the_gradient_are_drawn_where_they_are_known(start, at, folder):
+    reporter = start()
+    reporter.progress(at(1))
+    reporter.progress(at(2, accuracy=0.25, grad_norm=7.5))
+    reporter.close("finished")
+    assert "Training accuracy\n25.0%" in Page(folder).text
+    assert "Gradient norm\n7.5" in Page(folder).text
+    assert len(Page(folder).curve("Gradient norm")) == 1
 
 
 def test_a_long_curve_keeps_its_shape_in_few_points():
@@ -167,8 +211,11 @@ def test_the_first_outcome_stands(start, score, folder):
 
 def test_a_set_without_an_accuracy_is_followed_by_its_tar(start, folder):
     score = SimpleNamespace(
-        shown_in_training=False, headline=0.6, summary=lambda: {"tar_at_far_0.01": 0.6, "eer": 0.1}
+        health=HEALTHY,
+        shown_in_training=False,
+        headline=0.6,
+        summary=lambda: {"tar_at_far_0.01": 0.6, "eer": 0.1},
     )
     start().validation(5, {"held": score})
-    assert "held tar_at_far_0.01\n60.00%" in Page(folder).text
+    assert "held: TAR at FAR 0.01\n60.00%" in Page(folder).text
     assert "160%" not in Page(folder).text

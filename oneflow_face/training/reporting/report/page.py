@@ -1,6 +1,7 @@
 """Keeps `report.html` up to date, at a bounded share of the run's time."""
 
 import json
+import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from oneflow_face.config.settings import Settings
 from oneflow_face.evaluation.interface import Score
 from oneflow_face.evaluation.report.pairs import PairSection, pair_section
+from oneflow_face.evaluation.stats.health import COLLAPSED_BELOW
 from oneflow_face.pages.charts import Chart, Trace, axis_over, percent
 from oneflow_face.pages.page import write_page
 from oneflow_face.training.reporting import metrics
@@ -22,6 +24,8 @@ HARDEST = 3
 # Key in the metrics: its title, and how its latest value is written.
 _FIGURES = {
     "loss": ("Loss", "{:.3f}"),
+    "accuracy": ("Training accuracy", "{:.1%}"),
+    "grad_norm": ("Gradient norm", "{:.3g}"),
     "teacher_loss": ("Distance to the teacher", "{:.3f}"),
     "lr": ("Learning rate", "{:.3g}"),
     "images_per_s": ("Images per second", "{:,.0f}"),
@@ -36,20 +40,29 @@ class History:
         self.step = 0
         self.training: dict[str, Curve] = defaultdict(Curve)
         self.accuracies: dict[str, Curve] = defaultdict(Curve)
+        """The validation figures, by the set's name and the metric's."""
+        self.spreads: dict[str, Curve] = defaultdict(Curve)
 
     def add(self, line: metrics.Line) -> None:
         self.step = max(self.step, line["step"])
         for key, value in metrics.figures_of(line).items():
             if "set" not in line:
                 self.training[key].add(line["step"], value)
-            elif key == "accuracy" or key.startswith(("top", "rank")) or _is_tar(key, line):
-                name = line["set"] if key == "accuracy" else f"{line['set']} {key}"
-                self.accuracies[name].add(line["step"], value)
+            elif key == "spread":
+                self.spreads[line["set"]].add(line["step"], value)
+            elif metric := _metric(key, line):
+                self.accuracies[f"{line['set']}: {metric}"].add(line["step"], value)
 
 
-def _is_tar(key: str, line: metrics.Line) -> bool:
-    """The page draws a set's TARs only if the set has no accuracy, as with all pairs."""
-    return key.startswith("tar_at_far") and "accuracy" not in line
+def _metric(key: str, line: metrics.Line) -> str | None:
+    """Name a validation figure, if the page draws it. A set with an accuracy shows no TARs."""
+    if key == "accuracy":
+        return "verification accuracy"
+    if ranked := re.fullmatch(r"(top|rank)_?(\d+)", key):
+        return f"{ranked[1]}-{ranked[2]} accuracy"
+    if key.startswith("tar_at_far_") and "accuracy" not in line:
+        return key.replace("tar_at_far_", "TAR at FAR ")
+    return None
 
 
 class ReportWriter(Reporter):
@@ -60,6 +73,8 @@ class ReportWriter(Reporter):
         self._history = History()
         self._sections: dict[str, tuple[str, PairSection]] = {}
         """Each set's latest caption and section."""
+        self._not_finite: dict[str, int] = {}
+        """How many of each set's latest embeddings were not finite."""
         self._due = 0.0
         for line in metrics.read_lines(run.folder):
             self._history.add(line)
@@ -73,6 +88,7 @@ class ReportWriter(Reporter):
         for line in metrics.validation_lines(step, scores):
             self._history.add(line)
         for name, score in scores.items():
+            self._not_finite[name] = score.health.not_finite
             if score.shown_in_training and score.scored_pairs:
                 section = pair_section(score.scored_pairs, HARDEST)
                 self._sections[name] = f"step {step:,}: {score}", section
@@ -100,6 +116,12 @@ class ReportWriter(Reporter):
             name=run.folder.resolve().name,
             status=status,
             recipe=_recipe(run.settings),
+            not_finite={name: count for name, count in self._not_finite.items() if count},
+            collapsed={
+                name: curve.last
+                for name, curve in history.spreads.items()
+                if curve.last[1] < COLLAPSED_BELOW and not self._not_finite.get(name)
+            },
             tiles=_tiles(run, history),
             charts=_charts(run, history),
             accuracies=history.accuracies,
@@ -140,7 +162,7 @@ def _charts(run: Run, history: History) -> list[Chart]:
         if curve := history.training.get(key):
             points = curve.points()
             values = [value for _, value in points]
-            if key == "data_wait":
+            if key in ("data_wait", "accuracy"):
                 y = axis_over(0, max(0.05, *values), percent)
             else:
                 y = axis_over(min(0, *values), max(values))
@@ -151,7 +173,11 @@ def _charts(run: Run, history: History) -> list[Chart]:
         values = [value for trace in traces for _, value in trace.points]
         low = min(0.99, *values)
         y = axis_over(low, max(low + 0.01, *values), percent)
-        charts.insert(1, Chart("Accuracy", traces, x, y, "step"))
+        charts.insert(1, Chart("Validation", traces, x, y, "step"))
+    if spreads := history.spreads:
+        traces = [Trace(curve.points(), name, dots=True) for name, curve in spreads.items()]
+        title = "Spread of the embeddings (0 is a collapse)"
+        charts.insert(2, Chart(title, traces, x, axis_over(0, 1), "step"))
     return charts
 
 
