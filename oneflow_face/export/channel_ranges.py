@@ -1,10 +1,12 @@
-"""Cross-layer equalisation (Nagel et al., 2019), since int8 has one range for a whole tensor.
+"""Measure the ranges of channels, and equalise them, since int8 has one range for a whole tensor.
 
 ReLU and PReLU commute with a positive factor. So between two convolutions a narrow channel can be
-scaled up in the first and down again in the second, and the function stays the same.
+scaled up in the first and down again in the second, and the function stays the same. This is the
+cross-layer equalisation of Nagel et al. (2019).
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,23 +16,79 @@ from onnx import helper, numpy_helper
 from oneflow_face.inference.onnx_session import open_session
 from oneflow_face.weights.foreign.onnx_graph import attributes
 
+Feed = dict[str, np.ndarray]
+"""The graph's inputs for one run."""
 _MOST_GAIN = 1000.0
 
 
-def equalise_channels(model: Any, feeds: Iterable[dict[str, np.ndarray]]) -> None:
+@dataclass(frozen=True)
+class Channels:
+    """The least, greatest and mean number in each channel of a value."""
+
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+
+    def reach(self) -> np.ndarray:
+        return np.maximum(-self.low, self.high)
+
+    def span(self) -> tuple[float, float]:
+        """Return the range that holds all channels, and zero, which padding needs exactly."""
+        return min(float(self.low.min()), 0.0), max(float(self.high.max()), 0.0)
+
+    def times(self, gain: np.ndarray) -> "Channels":
+        return Channels(self.low * gain, self.high * gain, self.mean * gain)
+
+
+def measure_channels(
+    model: Any, values: Collection[tuple[str, int]], feeds: Iterable[Feed]
+) -> dict[tuple[str, int], Channels]:
+    """Measure values on `feeds`. Each is given by its name, and the axis of its channels."""
+    if not values:
+        return {}
+    names = sorted({name for name, _ in values})
+    probe = onnx.ModelProto()
+    probe.CopyFrom(model)
+    del probe.graph.output[:]
+    probe.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
+    session = open_session(probe.SerializeToString(), "cpu", 0)
+    found: dict[tuple[str, int], Channels] = {}
+    for count, feed in enumerate(feeds, 1):
+        arrays = dict(zip(names, session.run(names, feed), strict=True))
+        for name, axis in values:
+            rows = np.moveaxis(arrays[name], axis, 0).reshape(arrays[name].shape[axis], -1)
+            new = Channels(rows.min(1), rows.max(1), rows.mean(1))
+            old = found.get((name, axis), new)
+            found[name, axis] = Channels(
+                low=np.minimum(old.low, new.low),
+                high=np.maximum(old.high, new.high),
+                mean=old.mean + (new.mean - old.mean) / count,
+            )
+    return found
+
+
+def find_consumers(graph: Any) -> dict[str, list[Any]]:
+    """List the nodes that read each value. None stands for the graph's caller."""
+    consumers: dict[str, list[Any]] = {output.name: [None] for output in graph.output}
+    for node in graph.node:
+        for name in node.input:
+            consumers.setdefault(name, []).append(node)
+    return consumers
+
+
+def equalise_channels(model: Any, feeds: Iterable[Feed]) -> None:
     """Equalise the ModelProto in place, by the channels' ranges on `feeds`."""
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     pairs = _convolution_pairs(model.graph, stored)
-    if not pairs:
-        return
 
     def scale(name: str, factors: np.ndarray) -> None:
         array = numpy_helper.to_array(stored[name])
         factors = factors.reshape(factors.shape + (1,) * (array.ndim - factors.ndim))
         stored[name].CopyFrom(numpy_helper.from_array((array * factors).astype(array.dtype), name))
 
-    ranges = _ranges(model, [first.output[0] for first, _ in pairs], feeds)
-    for (first, second), reach in zip(pairs, ranges, strict=True):
+    measured = measure_channels(model, [(first.output[0], 1) for first, _ in pairs], feeds)
+    for first, second in pairs:
+        reach = measured[first.output[0], 1].reach()
         outputs, per_group = stored[second.input[1]].dims[:2]
         groups = attributes(second).get("group", 1)
         # Half the widest channel's range is left spare, for images that calibration did not see.
@@ -44,10 +102,7 @@ def equalise_channels(model: Any, feeds: Iterable[dict[str, np.ndarray]]) -> Non
 
 def _convolution_pairs(graph: Any, stored: dict[str, Any]) -> list[tuple[Any, Any]]:
     """Find the convolutions that feed only one other, where neither shares its weights."""
-    consumers: dict[str, list[Any]] = {output.name: [None] for output in graph.output}
-    for node in graph.node:
-        for name in node.input:
-            consumers.setdefault(name, []).append(node)
+    consumers = find_consumers(graph)
 
     def after(node: Any) -> Any:
         found = consumers.get(node.output[0], [])
@@ -69,13 +124,3 @@ def _convolution_pairs(graph: Any, stored: dict[str, Any]) -> list[tuple[Any, An
         if is_convolution(second):
             pairs.append((first, second))
     return pairs
-
-
-def _ranges(model: Any, values: list[str], feeds: Iterable[dict[str, np.ndarray]]) -> list[Any]:
-    """Measure the largest magnitude in each channel of each of the named `values`."""
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
-    probe.graph.output.extend(map(helper.make_empty_tensor_value_info, values))
-    session = open_session(probe.SerializeToString(), "cpu", 0)
-    found = [[abs(each).max((0, 2, 3)) for each in session.run(values, feed)] for feed in feeds]
-    return [np.max(ranges, axis=0) for ranges in zip(*found, strict=True)]

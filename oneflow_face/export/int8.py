@@ -1,8 +1,7 @@
-"""An ONNX file in int8, made with onnxruntime, and how it compares with the fp32 one."""
+"""An ONNX file in int8, and how it compares with the fp32 one."""
 
 import logging
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from timeit import timeit
@@ -10,16 +9,18 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import version_converter
-from onnxruntime import quantization
 
 from oneflow_face.data.datasets.open import Source
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.export.channel_ranges import equalise_channels
+from oneflow_face.export.channel_ranges import Feed, equalise_channels
+from oneflow_face.export.qdq import int8_layers, with_layers
 from oneflow_face.export.quiet import quietly
+from oneflow_face.export.sensitivity import choose_int8_layers
 from oneflow_face.inference.embed import embed_batches, unit
-from oneflow_face.inference.onnx_embedder import CHECKSUM_KEY, OnnxEmbedder, weights_checksum
+from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.inference.onnx_session import open_session
 from oneflow_face.weights.source import ModelSource
 
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 LEAST_MEAN_COSINE, LEAST_COSINE = 0.98, 0.9
 _FEWEST_IMAGES, _MOST_IMAGES = 12, 192
+_MOST_SIZE = 0.49
+"""Float layers may take the file to this share of the fp32 size: half, less room for metadata."""
 _BATCH = 8
 _PER_CHANNEL_OPSET = 13
 _TIMED_RUNS = 15
@@ -58,7 +61,10 @@ def read_calibration(source: Source, size: int) -> np.ndarray:
 
 
 def write_int8(source: ModelSource, out: Path, images: np.ndarray) -> dict[str, Any]:
-    """Quantise an ONNX file. Two images of three set the ranges, and the third is held out."""
+    """Quantise an ONNX file whose metadata describes its input, and copy that metadata.
+
+    Two images of three set the ranges and choose the layers. The third is held out for the check.
+    """
     with quietly():  # The caller has opened the file, and logged its scaling.
         fp32 = OnnxEmbedder(source, "cpu")
     held_out, calibration = images[::3], np.delete(images, np.s_[::3], axis=0)
@@ -66,15 +72,8 @@ def write_int8(source: ModelSource, out: Path, images: np.ndarray) -> dict[str, 
     if any("Quantize" in node.op_type for node in model.graph.node):
         raise UserError(f"{source.path} is quantised already. Give the fp32 model.")
     fp32_bytes = model.ByteSize()
-    model = _quantise(model, fp32, calibration, out)
-    facts = {
-        "colour_order": "BGR" if fp32.bgr else "RGB",
-        "input_mean": str(fp32.mean),
-        "input_std": str(fp32.std),
-        "quantisation": "int8",
-        CHECKSUM_KEY: weights_checksum(model),
-    }
-    onnx.helper.set_model_props(model, {e.key: e.value for e in model.metadata_props} | facts)
+    feeds = list(fp32.feeds(calibration, 1))
+    model, float_share = _quantise(model, feeds, int(_MOST_SIZE * fp32_bytes), source.path)
     out.write_bytes(model.SerializeToString())
 
     int8 = OnnxEmbedder(ModelSource(out), "cpu")
@@ -84,12 +83,15 @@ def write_int8(source: ModelSource, out: Path, images: np.ndarray) -> dict[str, 
         raise JobError(
             f"the int8 model agrees badly with the fp32 one, so nothing was written. Their cosine "
             f"is {mean:.3f} on average and {worst:.3f} at worst, and must reach "
-            f"{LEAST_MEAN_COSINE} and {LEAST_COSINE}. Calibrate on aligned faces, or keep fp32."
+            f"{LEAST_MEAN_COSINE} and {LEAST_COSINE} at no more than half the size. Calibrate on "
+            "aligned faces, or keep fp32."
         )
-    fp32_ms, int8_ms = _latencies([source.path, out], next(fp32.feeds(images[:1], 1)))
+    log.info("%.1f%% of the weights stay in float.", 100 * float_share)
+    fp32_ms, int8_ms = _latencies([source.path, out], feeds[0])
     return {
         "bytes": out.stat().st_size,
         "fp32_bytes": fp32_bytes,
+        "float_share": float_share,
         "latency_ms": int8_ms,
         "fp32_latency_ms": fp32_ms,
         "mean_cosine": mean,
@@ -99,45 +101,27 @@ def write_int8(source: ModelSource, out: Path, images: np.ndarray) -> dict[str, 
     }
 
 
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, feeds: Iterator[dict[str, np.ndarray]]) -> None:
-        self._feeds = feeds
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        return next(self._feeds, None)
-
-
-def _quantise(model: Any, fp32: OnnxEmbedder, images: np.ndarray, out: Path) -> Any:
+def _quantise(model: Any, feeds: list[Feed], most_bytes: int, path: Path) -> tuple[Any, float]:
+    """Return the quantised ModelProto, and the share of its weights that stay in float."""
     try:
-        with quietly(), tempfile.TemporaryDirectory() as folder:
-            model = _prepared(model)
-            equalise_channels(model, fp32.feeds(images, _BATCH))
-            # Given the model itself, onnxruntime 1.20 loses its weights.
-            onnx.save(model, prepared := Path(folder, "fp32.onnx"))
-            quantization.quantize_static(
-                prepared,
-                out,
-                _Reader(fp32.feeds(images, _BATCH)),
-                op_types_to_quantize=["Conv", "Gemm", "MatMul"],
-                nodes_to_exclude=_float_convolutions(model.graph),
-                activation_type=quantization.QuantType.QUInt8,
-                per_channel=True,
-                # x86 CPUs without VNNI overflow on weights of all 8 bits.
-                reduce_range=True,
-                extra_options={
-                    "MatMulConstBOnly": True,
-                    "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
-                },
-            )
-    except OSError:
+        model = _simplified(_upgraded(model))
+        equalise_channels(model, feeds)
+        if layers := int8_layers(model, feeds):
+            layers = choose_int8_layers(model, layers, feeds, most_bytes)
+    except (OSError, UserError):
         raise
     except Exception as error:  # onnxruntime's errors share no narrower base.
-        raise UserError(f"onnxruntime cannot quantise this model ({error}). Keep fp32.") from error
-    return onnx.load(out, format="protobuf")
+        raise UserError(f"this model cannot be quantised ({error}). Keep fp32.") from error
+    if not layers:
+        raise UserError(f"{path} has no dense convolution or linear layer in fp32 to quantise.")
+    result = with_layers(model, layers)
+    names = {tensor.name for tensor in model.graph.initializer}
+    in_float = sum(np.prod(each.dims) for each in result.graph.initializer if each.name in names)
+    return result, float(in_float / (in_float + sum(layer.weight_count for layer in layers)))
 
 
-def _prepared(model: Any) -> Any:
-    """Raise the opset to one with per-channel scales, and name each node, so it can be excluded."""
+def _upgraded(model: Any) -> Any:
+    """Raise the opset to one with per-channel scales."""
     opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     if opset < _PER_CHANNEL_OPSET:
         model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
@@ -146,19 +130,30 @@ def _prepared(model: Any) -> Any:
     stored = {tensor.name for tensor in model.graph.initializer}
     for listed in [each for each in model.graph.input if each.name in stored]:
         model.graph.input.remove(listed)
-    for number, node in enumerate(model.graph.node):
-        node.name = node.name or f"node_{number}"
     return model
 
 
-def _float_convolutions(graph: Any) -> list[str]:
-    """Name the first and the depthwise convolutions, which gain least from int8 and lose most."""
-    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
-    convolutions = (node for node in graph.node if node.op_type == "Conv")
-    return [node.name for node in convolutions if shapes.get(node.input[1], (0, 0))[1] in (1, 3)]
+def _simplified(model: Any) -> Any:
+    """Fold constants and BatchNorms, so that each layer's weight is an initializer.
+
+    Exporters also leave weights in Constant nodes, or behind a Transpose or an Identity.
+    """
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # The higher levels bring in operators that only onnxruntime has.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = path = str(Path(folder, "fp32.onnx"))
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        simple = onnx.load(path)
+    # onnxruntime imports every domain that it knows, and other runtimes refuse those.
+    domains = {"", *(node.domain for node in simple.graph.node)}
+    for unused in [each for each in simple.opset_import if each.domain not in domains]:
+        simple.opset_import.remove(unused)
+    return simple
 
 
-def _latencies(paths: list[Path], feed: dict[str, np.ndarray]) -> list[float]:
+def _latencies(paths: list[Path], feed: Feed) -> list[float]:
     """Time each file's median run on one thread, in ms. They take turns, to share other load."""
     sessions = [open_session(path, "cpu", 0, threads=1) for path in paths]
     runs = [partial(session.run, None, feed) for session in sessions]
