@@ -14,7 +14,7 @@ from oneflow_face.config.load import load_settings
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import open_images
 from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_name_map
-from oneflow_face.inference.compare import compare
+from oneflow_face.inference.compare import Comparer
 from oneflow_face.inference.detector import Detector, open_detector, with_detector
 from oneflow_face.inference.embeddings import EmbedOptions, embed_images
 from oneflow_face.inference.images import AnyImage, GivenImages
@@ -44,6 +44,7 @@ class FaceModel:
     ) -> None:
         self._whole_images = whole_images
         self._model, self._folder, self._detector = model, folder, detector
+        self._compare = Comparer(model, detector, whole_images=whole_images)
         self.step = model.step if step is None else step
         self.image_size = model.image_size
         self.embedding_size = model.embedding_size
@@ -113,12 +114,15 @@ class FaceModel:
             UserError: The source or one of its images cannot be read. Whole photos are refused
                 too, unless `load_model` was given `detector` or `whole_images`.
         """
-        images = open_images(Path(source), labelled=False)
+        images = open_images(os.fspath(source), labelled=False)
         embeddings, rows = self._embed(images, EmbedOptions(mirror, normalise, batch_size))
         return embeddings, list(map(images.name, rows))
 
     def compare(self, a: AnyImage, b: AnyImage, *, far: float | None = None) -> dict[str, Any]:
         """Tell whether two images show the same person, as the `compare` command does.
+
+        A detector crops each face as the set was cropped on which the thresholds were measured. If
+        that set is off the usual template, the cosine is not that of `embed`'s embeddings.
 
         Args:
             a: An image, in any form that `embed` takes.
@@ -136,9 +140,7 @@ class FaceModel:
                 finds no face in it. An image that is not a square of `image_size` or 112 pixels
                 is refused too, unless `load_model` was given `detector` or `whole_images`.
         """
-        return compare(
-            self._model, a, b, far=far, detector=self._detector, whole_images=self._whole_images
-        )
+        return self._compare(a, b, far)
 
     def _embed(self, images: Images, options: EmbedOptions) -> tuple[np.ndarray, list[int]]:
         options = replace(options, whole_images=self._whole_images)

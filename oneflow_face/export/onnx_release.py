@@ -16,6 +16,7 @@ from oneflow_face.export import onnx_edit
 from oneflow_face.export.check import TOLERANCE, check_difference, probe_images
 from oneflow_face.export.input_options import Scaling, as_text
 from oneflow_face.export.request import ExportOptions
+from oneflow_face.inference.framing import MeanFace
 from oneflow_face.inference.model import Model
 from oneflow_face.inference.onnx_embedder import OnnxEmbedder
 from oneflow_face.system import atomic
@@ -23,6 +24,7 @@ from oneflow_face.weights.foreign.onnx_graph import Graph
 from oneflow_face.weights.foreign.onnx_input import USUAL, implied_scaling
 from oneflow_face.weights.onnx_metadata import (
     THRESHOLDS_KEY,
+    Threshold,
     Thresholds,
     function_checksum,
     threshold_fields,
@@ -167,11 +169,16 @@ def _thresholds(
 ) -> Thresholds | None:
     """Measure the finished model's thresholds, or keep the earlier ones if it computes the same."""
     if options.thresholds_from:
-        opened = Model(embedder.image_size, embedder.embedding_size, embedder)
+        mean_face = MeanFace(embedder)
+        opened = Model(embedder.image_size, embedder.embedding_size, mean_face)
         measured = measure_thresholds(opened, options.thresholds_from, options.detector)
-        points = measured.pop("thresholds")
-        return Thresholds.model_validate(
-            {"function_sha256": function_checksum(model), "set": measured, "points": points}
+        points = [Threshold(**point) for point in measured.pop("thresholds")]
+        strictest = max(point.threshold for point in points)
+        return Thresholds(
+            function_sha256=function_checksum(model),
+            set=measured,
+            points=points,
+            mean_face=None if options.detector else mean_face.pixels(strictest).hex(),
         )
     if earlier and earlier.function_sha256 != function_checksum(model):
         log.warning(

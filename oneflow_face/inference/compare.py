@@ -1,7 +1,11 @@
 """Whether two images show one person, by the thresholds that a model's file stores."""
 
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.options import UndecidedError
 from oneflow_face.data.images.decode import image_shape
 from oneflow_face.data.images.file import ImageError
@@ -9,34 +13,54 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import Detector, with_detector
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.embeddings import EmbedOptions, embed_images
+from oneflow_face.inference.framing import TEMPLATE_SIDE, crop, template_of
 from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model
 from oneflow_face.weights.onnx_metadata import Threshold
 
-_TEMPLATE_SIDE = 112
+
+class Comparer:
+    """Compares pairs of images with one model, and any detector."""
+
+    def __init__(self, model: Model, detector: Detector | None, *, whole_images: bool) -> None:
+        self._model, self._detector, self._whole_images = model, detector, whole_images
+
+    def __call__(self, first: AnyImage, second: AnyImage, far: float | None) -> dict[str, Any]:
+        """Return `cosine`, and `threshold`, `same` and `far`, which are None without thresholds."""
+        point = _threshold_at(self._model, far)
+        options = EmbedOptions(leave_out_faceless=False, whole_images=True)
+        one, other = unit(embed_images(self._model, self._faces([first, second]), options)[0])
+        cosine = min(max(float(one @ other), -1.0), 1.0)
+        if point is None:
+            return {"cosine": cosine, "threshold": None, "same": None, "far": None}
+        same = cosine > point.threshold
+        return {"cosine": cosine, "threshold": point.threshold, "same": same, "far": point.far}
+
+    def _faces(self, given: list[AnyImage]) -> Images:
+        images = GivenImages(given)
+        if self._detector and self._template is not None:
+            return _Cropped(given, self._detector, self._template)
+        if not (self._detector or self._whole_images):
+            for row in range(len(images)):
+                _require_crop(images, row, self._model.image_size)
+        return with_detector(images, self._detector)
+
+    @cached_property
+    def _template(self) -> np.ndarray | None:
+        thresholds = self._model.thresholds
+        if not (self._detector and thresholds and thresholds.mean_face):
+            return None
+        return template_of(bytes.fromhex(thresholds.mean_face), self._detector)
 
 
-def compare(
-    model: Model,
-    first: AnyImage,
-    second: AnyImage,
-    *,
-    far: float | None,
-    detector: Detector | None,
-    whole_images: bool,
-) -> dict[str, Any]:
-    """Return `cosine`, and `far`, `threshold` and `same`, which are None without thresholds."""
-    point, images = _threshold_at(model, far), GivenImages([first, second])
-    if not (detector or whole_images):
-        for row in range(len(images)):
-            _require_crop(images, row, model.image_size)
-    options = EmbedOptions(leave_out_faceless=False, whole_images=True)
-    one, other = unit(embed_images(model, with_detector(images, detector), options)[0])
-    cosine = min(max(float(one @ other), -1.0), 1.0)
-    if point is None:
-        return {"cosine": cosine, "threshold": None, "same": None, "far": None}
-    same = cosine > point.threshold
-    return {"cosine": cosine, "threshold": point.threshold, "same": same, "far": point.far}
+class _Cropped(GivenImages):
+    def __init__(self, images: list[AnyImage], detector: Detector, template: np.ndarray) -> None:
+        super().__init__(images)
+        self._detector, self._template = detector, template
+
+    def load(self, row: int, out: np.ndarray) -> bool:
+        out[...] = crop(self.photo(row), self._detector, self._template, len(out))
+        return False
 
 
 def _threshold_at(model: Model, far: float | None) -> Threshold | None:
@@ -65,7 +89,7 @@ def _require_crop(images: GivenImages, row: int, size: int) -> None:
         height, width, *_ = image_shape(photo) if isinstance(photo, bytes) else photo.shape
     except (ImageError, OSError):
         return  # Embedding it gives the reason.
-    if height != width or width not in (size, _TEMPLATE_SIDE):
+    if height != width or width not in (size, TEMPLATE_SIDE):
         raise UndecidedError(
             f"{images.locate(row)} is {width}x{height}, and the model takes a face that is aligned "
             f"at {size}x{size}. Add --detector FILE to find the face in a photo, or --whole-images "

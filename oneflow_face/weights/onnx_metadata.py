@@ -16,8 +16,10 @@ PRODUCER = "oneflow-face"
 METADATA_VERSION = 2
 CHECKSUM_KEY = "weights_sha256"
 THRESHOLDS_KEY = "thresholds"
+MEAN_FACE_SIDE = 32
 _INPUT_KEYS = ("colour_order", "input_mean", "input_std", "landmark_template")
 
+_MEAN_FACE = f"^[0-9a-f]{{{2 * MEAN_FACE_SIDE**2}}}$"
 _Rate = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
@@ -36,6 +38,8 @@ class Thresholds(pydantic.BaseModel, frozen=True, strict=True):
     set: dict[str, str | int | None]
     """The checksum and the counts of the set that was used."""
     points: Annotated[list[Threshold], pydantic.Field(min_length=1)]
+    mean_face: Annotated[str, pydantic.Field(pattern=_MEAN_FACE)] | None
+    """The set's mean image, as grey bytes in hexadecimal. It is None if a detector aligned them."""
 
 
 def own_metadata(model: Any, path: Path) -> dict[str, str]:

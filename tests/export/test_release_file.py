@@ -14,7 +14,14 @@ from PIL import Image
 
 import oneflow_face
 from oneflow_face import UserError, load_model
+from oneflow_face.data.images.align import TEMPLATE
+from oneflow_face.data.images.photo import Photo
 from oneflow_face.demo.faces import draw_face
+from oneflow_face.inference.compare import Comparer
+from oneflow_face.inference.detector import open_detector
+from oneflow_face.inference.framing import MeanFace, crop
+from oneflow_face.inference.model import Model
+from oneflow_face.weights.onnx_metadata import Threshold, Thresholds
 from tests.weights.foreign.makers import FACES
 
 onnx = pytest.importorskip("onnx")
@@ -239,3 +246,39 @@ def test_compare_tells_real_people_apart_in_raw_photos(call, shared_data):
     assert model.compare(one, two)["cosine"] > 0.5 > 0.25 > model.compare(one, other)["cosine"]
     with pytest.raises(UserError, match="no face"):
         model.compare(one, np.zeros((150, 150, 3), np.uint8))
+
+
+def test_the_mean_face_shows_no_person_however_many_images_they_have():
+    brightness = np.array([255] * 900 + [0] * 30, np.uint8)
+    people = iter([0] * 900 + list(range(1, 31)))
+    mean = MeanFace(lambda images: np.eye(31)[[next(people) for _ in images]])
+    mean(np.tile(brightness[:, None, None, None], (1, 8, 8, 3)))
+    assert set(mean.pixels(0.5)) == {round(255 / 31)}
+
+
+@pytest.mark.parametrize("lift", [0, 14])
+def test_a_photo_is_cropped_as_the_set_of_the_thresholds_was(shared_data, lift):
+    detector = open_detector(shared_data / "models" / "yunet_s_dynamic.onnx")
+    photos = sorted(shared_data.glob("lfw_photos/people/*/*"))[::30]
+    mean = MeanFace(lambda images: np.eye(len(images)))
+    wanted = TEMPLATE - (0, lift)
+    mean(np.stack([crop(photo.read_bytes(), detector, wanted, 112) for photo in photos]))
+    seen = []
+
+    def embed(images):
+        seen.extend(images)
+        return np.ones((len(images), 2), np.float32)
+
+    point = Threshold(far=0.1, threshold=0.5, tar=1, far_interval=[], tar_interval=[])
+    stored = Thresholds(
+        function_sha256="", set={}, points=[point], mean_face=mean.pixels(0.5).hex()
+    )
+    compare = Comparer(Model(112, 2, embed, None, stored), detector, whole_images=False)
+    for pair in zip(photos[:4], photos[4:8], strict=True):
+        compare(*pair, None)
+    found = np.median([detector.find(Photo(face))[0].landmarks.imag.mean() for face in seen])
+    assert found == pytest.approx(wanted[:, 1].mean(), abs=4)
+
+    blank = stored.model_copy(update={"mean_face": "80" * 32 * 32})
+    with pytest.raises(UserError, match="not aligned faces"):
+        Comparer(Model(112, 2, embed, None, blank), detector, whole_images=False)(*photos[:2], None)

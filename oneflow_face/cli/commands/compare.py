@@ -26,7 +26,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Tell whether two images show the same person."""
-    from oneflow_face.inference.compare import compare
+    from oneflow_face.inference.compare import Comparer
     from oneflow_face.inference.detector import open_detector
     from oneflow_face.inference.model import open_model
     from oneflow_face.weights.open import choose_model
@@ -37,7 +37,7 @@ def command(
     chosen = choose_model(model)
     opened = open_model(ModelSource(chosen.path, network, bgr), device)
     finder = None if detector is None else open_detector(detector, device)
-    result = compare(opened, a, b, far=far, detector=finder, whole_images=whole_images)
+    result = Comparer(opened, finder, whole_images=whole_images)(a, b, far)
     result["step"] = opened.step if chosen.step is None else chosen.step
     print_result(result, _describe(result), as_json=as_json)
 

@@ -15,7 +15,7 @@ from oneflow_face.errors import UserError
 @reads_sources(without=("person_depth", "shared_names"))
 def command(
     model: Annotated[str, typer.Argument(help="A run, RUN:best, checkpoint, weights or ONNX.")],
-    source: Annotated[Path, typer.Argument(help="A folder of images, a dataset, or one image.")],
+    source: Annotated[str, typer.Argument(help="A folder of images, a dataset, or one image.")],
     out: Annotated[Path, typer.Argument(help="NAME.npy. The names go to NAME.names.txt.")],
     mirror: Annotated[
         bool, typer.Option("--mirror", help="Add the mirror image's embedding, as eval does.")

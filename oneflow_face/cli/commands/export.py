@@ -56,6 +56,7 @@ def command(
     from oneflow_face.export.input_options import parse_scaling
     from oneflow_face.export.model import export_model
     from oneflow_face.inference.detector import open_detector
+    from oneflow_face.weights.open import resolve_path
     from oneflow_face.weights.source import ModelSource
 
     if int8 and calibration is None:
@@ -81,7 +82,7 @@ def command(
     sources = [*([faces] if faces else []), *(pairs.sources if pairs else [])]
     check_options(sources, reading, also_used=pairs.protocol.source_options if pairs else ())
     result = export_model(
-        ModelSource(Path(model), network, bgr),
+        ModelSource(resolve_path(model), network, bgr),
         out,
         file_format=file_format,
         overwrite=overwrite,
