@@ -40,7 +40,7 @@ if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$stamp" ]; then
     "$python" -m venv "$venv"
     install_torch_for_gpus >&2
     (cd "$root" && "$venv/bin/python" -m pip install --quiet --constraint constraints.txt \
-        --editable '.[onnx,hub,heic,parquet,tensorboard,sacred,dev]') >&2
+        --editable '.[onnx,hub,s3,heic,parquet,mlflow,wandb,tensorboard,sacred,dev]') >&2
     echo "$stamp" >"$venv/.installed"
 fi
 

@@ -2,8 +2,9 @@
 
     python benchmarks/measure_head.py FOLDER [CLASSES]
 
-The head is bf16 with `rowwise`, on one CPU rank. FOLDER should be on the disk that runs use. Beside
-each figure stands a plain copy, write or read of as many bytes. Reads start from a cold cache.
+The head is bf16 with `rowwise`, on one CPU rank. FOLDER should be on the disk that runs use. Saves
+take turns with a plain write of as many bytes, in the smallest files and in those of the largest
+heads. Reads start from a cold cache.
 """
 
 import os
@@ -11,6 +12,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,10 +27,16 @@ from oneflow_face.distributed.shard import Shard, sample_rows
 from oneflow_face.engines.centres import initial_centres
 from oneflow_face.engines.select import open_engine
 from oneflow_face.launch.rank import set_up_rank_memory
+from oneflow_face.system.checksum import xxh128
+from oneflow_face.system.store import Folder
+from oneflow_face.training import saving
 from oneflow_face.training.init import resume
-from oneflow_face.training.saving import FILE_BYTES, Saver, row_bytes
+from oneflow_face.training.run_folder import RunFolder
+from oneflow_face.training.saving import Saver, row_bytes
 from oneflow_face.weights.checkpoint import Manifest, read_manifest
-from oneflow_face.weights.run_files import checkpoint_folder
+
+BLOCK_BYTES = 32 << 20
+ROUNDS = 3
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
@@ -62,25 +70,20 @@ def evict(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def time_plainly(folder: Path, size: int) -> None:
-    source = np.random.default_rng(0).integers(256, size=FILE_BYTES, dtype=np.uint8)
-    target, paths = source.copy(), [folder / str(first) for first in range(0, size, FILE_BYTES)]
-    size = len(paths) * FILE_BYTES
-    with speed("plain copy", size):
-        for _ in paths:
-            target[:] = source
-    with speed("plain write and fsync", size):
-        for path in paths:
-            with path.open("wb", buffering=0) as file:
-                file.write(source.data)
-                os.fsync(file.fileno())
-    evict(folder)
-    with speed("plain read", size):
-        for path in paths:
-            with path.open("rb", buffering=0) as file:
-                file.readinto(target.data)
-    for path in paths:
-        path.unlink()
+def write_plainly(path: Path, size: int) -> None:
+    """Write one file from one buffer, and sync it once."""
+    block = np.random.default_rng(0).integers(256, size=BLOCK_BYTES, dtype=np.uint8).data
+    with path.open("wb", buffering=0) as file:
+        for first in range(0, size, BLOCK_BYTES):
+            file.write(block[: size - first])
+        os.fsync(file.fileno())
+
+
+def read_plainly(path: Path) -> None:
+    block = bytearray(BLOCK_BYTES)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(block):
+            pass
 
 
 def time_head(folder: Path, classes: int) -> None:
@@ -97,7 +100,6 @@ def time_head(folder: Path, classes: int) -> None:
     )
     spec, context, shard = spec_from_settings(settings), RankContext(), Shard(0, classes)
     size = classes * row_bytes(settings)
-    time_plainly(folder, size)
     with speed("opening the engine", size):
         engine = open_engine(settings, spec, context, shard, classes)
     with speed("first centres", size):
@@ -106,12 +108,27 @@ def time_head(folder: Path, classes: int) -> None:
     state = Manifest(
         step=1, position=0, num_classes=classes, model=spec, fingerprint="", settings={}
     )
-    with speed("save", size):
-        Saver(settings, engine, context, folder).save(state)
-    saved = checkpoint_folder(folder, 1)
-    evict(saved)
-    with speed("resume", size):
-        resume.load(saved, read_manifest(saved), engine, shard, context)
+    run, plain = RunFolder(folder / "run", ""), folder / "plain" / "file"
+    saver = Saver(settings, engine, context, Folder(run.path), run)
+    plain.parent.mkdir()
+    saved, taken = run.checkpoint(1), defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, file_size in (("32 MiB files", 32 << 20), ("512 MiB files", 512 << 20)):
+            taken["plain write"].append(seconds(write_plainly, plain, size))
+            evict(plain.parent)
+            taken["plain read"].append(seconds(read_plainly, plain))
+            plain.unlink()
+            saving.SMALLEST_FILE = file_size
+            taken[f"save in {name}"].append(seconds(saver.save, state))
+            evict(saved)
+            arguments = saved, read_manifest(saved), engine, shard, context
+            taken[f"resume from {name}"].append(seconds(resume.load, *arguments))
+            run.remove(saved)
+    block = np.zeros(BLOCK_BYTES, np.uint8) + 1
+    taken["checksum alone"] = [seconds(xxh128, [block.data] * (size // BLOCK_BYTES))]
+    for name, times in sorted(taken.items()):
+        low, middle, high = (size / each / 1e6 for each in (max(times), median(times), min(times)))
+        print(f"{name}: {middle:,.0f} MB/s ({low:,.0f} to {high:,.0f})")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.system.flaky"]
+
 ROOT = Path(__file__).resolve().parents[1]
 
 # Workers and ranks outnumber the cores, and threads that spin would slow them several times over.

@@ -110,7 +110,7 @@ found=$(command -v "$python") || refuse "$python is missing. Run ./run.sh first,
 python=$(realpath --no-symlinks "$found") # A virtual environment's interpreter is a link.
 lacking=$("$python" -c 'from importlib.util import find_spec
 needs = "charset_normalizer cv2 easydict google jinja2 matplotlib numpy PIL psutil pydantic rich"
-needs += " safetensors scipy simplejpeg sklearn torch typer yaml"
+needs += " safetensors scipy simplejpeg sklearn torch typer xxhash yaml"
 print(*(name for name in needs.split() if not find_spec(name)))')
 [[ -z $lacking ]] || refuse "$python cannot import: $lacking. Install them, or add them to PYTHONPATH."
 device=cpu gpus=1 compiled=False

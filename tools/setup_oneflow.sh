@@ -59,7 +59,8 @@ import re, sys, tomli
 with open(sys.argv[1], "rb") as file:
     project = tomli.load(file)["project"]
 extras = project["optional-dependencies"]
-for line in project["dependencies"] + extras["oneflow"] + extras["tensorboard"] + extras["sacred"]:
+used_by_ranks = "oneflow", "s3", "mlflow", "wandb", "tensorboard", "sacred"
+for line in project["dependencies"] + [line for name in used_by_ranks for line in extras[name]]:
     if re.match(r"[\w.-]+", line)[0] != "torch":
         print(line)
 PYTHON

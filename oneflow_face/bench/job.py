@@ -113,7 +113,7 @@ def _baseline_bytes(plan: MemoryPlan) -> int:
     values = _DENSE_COPIES * len(plan.shard) * width
     values += _SAMPLED_COPIES * rows * (width + settings.global_batch)
     if backbone:
-        activations = backbone.saved * settings.batch_size // (2 if plan.device == "cuda" else 1)
+        activations = backbone.saved * settings.pass_batch // (2 if plan.device == "cuda" else 1)
         values += _DENSE_COPIES * backbone.parameters + activations
     return 4 * values
 

@@ -35,8 +35,10 @@ class BenchOptions:
                 "--simulate-ranks runs one rank alone. Leave out --baseline, and set "
                 "device_num_per_node=1 num_nodes=1."
             )
-        if settings.gradient_acc > 1 and (self.baseline or self.only == "head"):
-            raise UserError(f"{given[0]} times one pass a step. Set gradient_acc=1.")
+        if settings.passes > 1 and (self.baseline or self.only == "head"):
+            raise UserError(
+                f"{given[0]} times one pass a step. Set gradient_acc=1 global_batch_size=None."
+            )
         if settings.sub_centres > 1 and self.baseline:
             raise UserError("the baseline has one centre for each class. Set sub_centres=1.")
         if settings.teacher and self.baseline and not self.only:

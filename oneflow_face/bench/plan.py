@@ -14,6 +14,7 @@ from oneflow_face.data.formats.containers.series import is_present
 from oneflow_face.errors import UserError
 from oneflow_face.system.gpus import gpu_memory
 from oneflow_face.system.resources import host_memory, rank_cpus
+from oneflow_face.system.urls import is_url
 from oneflow_face.training.init.growth import find_growth
 from oneflow_face.training.init.inputs import find_training_set, open_training_data
 from oneflow_face.training.init.teacher import open_teacher
@@ -27,6 +28,8 @@ from oneflow_face.training.memory.node import disk_bytes, node_parts, page_cache
 from oneflow_face.training.memory.plan import CHECKPOINT, MARGIN, NCCL, MemoryPlan, Parts
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.weights.checkpoint import Manifest
+from oneflow_face.weights.fetch import holds_model
+from oneflow_face.weights.open import resolve_path
 from oneflow_face.weights.run_files import readable_manifests
 
 log = logging.getLogger(__name__)
@@ -58,7 +61,9 @@ def _own_checkpoint(settings: RunSettings) -> tuple[Path, Manifest] | None:
     """Find the run's latest checkpoint. With one, a grown head no longer needs its source run."""
     if not settings.output or (settings.overwrite and not settings.resume):
         return None
-    return next(iter(readable_manifests(Path(settings.output)).items()), None)
+    if is_url(settings.output) and not holds_model(settings.output):
+        return None
+    return next(iter(readable_manifests(resolve_path(settings.output)).items()), None)
 
 
 def on_ranks(settings: LaunchT, ranks: int) -> LaunchT:
@@ -87,8 +92,12 @@ def plan_job(
     memory: int | None = None,
     node_memory: int | None = None,
     speed: str | None = None,
+    disk_speed: int = 500 * _MIB,
 ) -> Result:
-    """Plan a job for a rank's `memory` and a node's `node_memory`, by default this machine's."""
+    """Plan a job for a rank's `memory` and a node's `node_memory`, by default this machine's.
+
+    `disk_speed` is the bytes that the run's output takes in a second, from all ranks together.
+    """
     images, per_node = _images_if_here(settings), settings.device_num_per_node
     num_classes, num_images = counts(settings, images)
     plan = replace(
@@ -106,7 +115,7 @@ def plan_job(
         "classes_per_rank": len(plan.shard),
         "ranks": settings.world_size,
         "nodes": settings.num_nodes,
-        "batch_size": settings.batch_size,
+        "batch_size": settings.pass_batch,
         "device": plan.device,
         "activation_bits": 8 * plan.value_bytes,
         "graph": plan.compiles("backbone"),
@@ -115,7 +124,7 @@ def plan_job(
         **_rank(plan, available_memory(plan, 0, per_node) if memory is None else memory),
         **_node(plan, node_memory, images),
         **_length(plan, speed),
-        **_disk(plan),
+        **_disk(plan, disk_speed),
         "unmeasured": unmeasured(plan),
     }
 
@@ -190,14 +199,19 @@ def _length(plan: MemoryPlan, given_speed: str | None) -> Result:
     }
 
 
-def _disk(plan: MemoryPlan) -> Result:
-    checkpoint, grace_period = plan.checkpoint_bytes() / _MIB, plan.settings.grace_period
+def _disk(plan: MemoryPlan, disk_speed: int) -> Result:
+    checkpoint = plan.checkpoint_bytes() / _MIB
     return {
         "checkpoint_mb": checkpoint,
         "disk_mb": disk_bytes(plan) / _MIB,
-        "grace_period": grace_period,
-        "stop_mb_per_s": checkpoint / grace_period,
+        "disk_mb_per_s": disk_speed / _MIB,
+        "save_seconds": plan.checkpoint_bytes() / disk_speed,
+        **stop_figures(checkpoint, plan.settings.grace_period),
     }
+
+
+def stop_figures(checkpoint_mb: float, grace_period: float) -> Result:
+    return {"grace_period": grace_period, "stop_mb_per_s": checkpoint_mb / grace_period}
 
 
 def _images_if_here(settings: DataSettings) -> Images | None:

@@ -16,8 +16,6 @@ _TIMED_KEYS = (
     "network",
     "image_size",
     "embedding_size",
-    "batch_size",
-    "gradient_acc",
     "num_classes",
     "sub_centres",
     "sample_rate",
@@ -37,6 +35,7 @@ class Speed:
 def timed_job(settings: Settings) -> dict[str, Any]:
     """Return the fields by which a benchmark's result identifies its job."""
     keys = {key: getattr(settings, key) for key in _TIMED_KEYS}
+    keys |= {"batch_size": settings.pass_batch, "gradient_acc": settings.passes}
     return keys | {"ranks": settings.world_size, "with_teacher": bool(settings.teacher)}
 
 

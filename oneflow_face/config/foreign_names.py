@@ -5,7 +5,7 @@ _NAMES = {
     "num_epoch": "epochs epoch max_epochs n_epochs num_train_epochs end_epoch total_epochs",
     "total_steps": "steps num_steps train_steps max_iter max_iters iterations num_iterations",
     "batch_size": "batch bs per_device_train_batch_size per_batch_size samples_per_gpu",
-    "train_batch_size": "total_batch_size",
+    "global_batch_size": "total_batch_size effective_batch_size",
     "val_batch_size": "per_device_eval_batch_size eval_batch_size test_batch_size",
     "gradient_acc": "accumulate_grad_batches grad_accum_steps accum_iter accumulation_steps",
     "clip_grad_norm": "max_grad_norm gradient_clip_val clip_grad grad_clip max_norm",

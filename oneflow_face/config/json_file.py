@@ -12,7 +12,9 @@ from oneflow_face.config.python_file import MAX_BYTES
 from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings, unknown_address
 from oneflow_face.errors import UserError
+from oneflow_face.system.local_copy import origin_of
 from oneflow_face.system.text import read_text
+from oneflow_face.system.urls import is_url
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +70,13 @@ def _follow_run_folder(path: Path, values: dict[str, Any]) -> None:
     Any sign of a run is enough here, as a partial copy must never go on in the original's folder.
     """
     folder = path.parent
+    if path.name == FILE_NAME and is_url(url := origin_of(folder)):
+        values["output"] = url
+        return
     if path.name != FILE_NAME or not any((folder / name).exists() for name in _SIGNS_OF_A_RUN):
         return
     if os.path.realpath(saved := str(values.get("output"))) != os.path.realpath(folder):
         log.warning("%s was written in %s. The run folder is now %s.", path, saved, folder)
         values["output"] = str(folder)
-    elif ":/" in saved:  # Version 0.1 took a URL for the name of a local folder.
+    if is_url(str(values.get("output"))):  # Version 0.1 took a URL for a local folder's name.
         values["output"] = str(folder.absolute())

@@ -19,9 +19,11 @@ from oneflow_face.config.section import Mark
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.system.destination import local_path
+from oneflow_face.system.urls import as_url, is_url
 
 FIELDS = Settings.model_fields | OlderKeys.model_fields
 
+_MAY_BE_URLS = {"val_targets", *(key for key in FIELDS if Mark.PATH in FIELDS[key].metadata)}
 _BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "on", "1"), True) | dict.fromkeys(
     ("no", "false", "f", "n", "off", "0"), False
 )
@@ -65,6 +67,11 @@ def typed_value(key: str, given: Any, label: str) -> Any:
             value = os.path.expanduser(value)  # noqa: PTH111 (Path would also respell the rest)
         if isinstance(value, str) and Mark.WRITTEN in field.metadata:
             local_path(value)
+        for name in value if isinstance(value, tuple) else [value]:
+            if key in _MAY_BE_URLS and isinstance(name, str) and is_url(name):
+                as_url(name)
+        if key == "output" and value and is_url(value):
+            value = as_url(value)
         return _adapter(key).validate_python(value)
     except UserError as error:
         raise UserError(f"{label}: {error}") from None

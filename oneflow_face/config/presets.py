@@ -7,6 +7,8 @@ from pathlib import Path
 
 from oneflow_face.config.secrets import redacted
 from oneflow_face.errors import UserError
+from oneflow_face.system.local_copy import local_file
+from oneflow_face.system.urls import as_url, is_url
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,9 @@ def preset_names() -> list[str]:
 
 def find_config(config: str | Path) -> Path:
     """Return the first that exists: the file itself, a preset, CONFIG.py, a run's config.json."""
+    if is_url(config):  # Only settings are fetched, as a .py file would be run.
+        url = as_url(config)
+        return local_file(url if url.endswith(".json") else f"{url}/config.json")
     path = Path(os.path.expanduser(config))  # noqa: PTH111 (Path's raises on an unknown user)
     name = path.name.removesuffix(".py")
     names = preset_names()

@@ -243,6 +243,8 @@ def _unused(settings: Settings) -> Iterator[tuple[str, list[str]]]:
     """Yield each reason why keys have no effect under these settings, with those keys."""
     if settings.aug_level == 0:
         yield "aug_level is 0", ["aug_strength"]
+    if settings.passes != settings.gradient_acc:
+        yield "global_batch_size decides the passes", ["gradient_acc"]
     if settings.freeze_bn:
         yield (
             "freeze_bn is on",

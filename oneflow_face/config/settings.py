@@ -4,6 +4,7 @@ The keys are one flat set. `Settings` is an instance of every section, so a func
 just the section that it reads, and each section can also be built and checked alone.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -32,6 +33,8 @@ ROWWISE_LR = 3.0
 """The default `head_lr` under `rowwise`. A new centre's first image turns it by 70 degrees."""
 LR_BESIDE_MUON = 0.004
 """The default `lr` under `optimizer=muon`, where it is AdamW's rate."""
+BATCH_KEYS = ("batch_size", "gradient_acc", "global_batch_size")
+"""A resumed job keeps its checkpoint's global batch unless one of these has changed."""
 
 
 def unknown_address(node: int) -> str:
@@ -56,7 +59,7 @@ class DataSettings(Section):
     dataset: str | None = None
     """The dataset's name, for the log and the default run folder."""
     ofrecord_path: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
-    """The folder that `convert` wrote, a folder of parts, or one with a `train.rec`."""
+    """The path or URL of a dataset: the folder that `convert` wrote, or any other source."""
     part_name_prefix: str = "part-"
     """What the name of every part starts with."""
     part_name_suffix_length: int | None = None
@@ -229,6 +232,8 @@ class OptimiserSettings(Section):
     """Images per rank in one forward pass."""
     gradient_acc: int = Field(1, ge=1)
     """Forward passes in one step. It multiplies the global batch."""
+    global_batch_size: int | None = Field(None, ge=2)
+    """Images in one step, on any number of ranks. `batch_size` is then the most in one pass."""
     optimizer: Annotated[Literal["sgd", "adamw", "muon"], Mark.FIXED] = "sgd"
     """The optimiser of the backbone, and by default of the head. `muon` takes the backbone's
     weight matrices, and leaves the rest to AdamW.
@@ -273,11 +278,6 @@ class OptimiserSettings(Section):
     """The step schedule's boundaries in steps. They override `decay_epoch`."""
     scales: tuple[float, ...] = ()
     """Factors on `lr` after each boundary, and optionally at the start. By default, 0.1, 0.01..."""
-
-    @property
-    def rank_batch(self) -> int:
-        """Images on one rank in one step."""
-        return self.batch_size * self.gradient_acc
 
     @classmethod
     def _implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -455,14 +455,14 @@ class LaunchSettings(Section):
 class RunSettings(Section):
     """Run folder, logs and checkpoints"""
 
-    output: Annotated[str | None, Mark.PATH, Mark.WRITTEN, Mark.LOCAL] = None
-    """The run folder. By default, `runs/NETWORK-LOSS-DATASET`."""
+    output: Annotated[str | None, Mark.PATH, Mark.LOCAL] = None
+    """The run folder, or a URL like `s3://BUCKET/RUN`. By default, `runs/NETWORK-LOSS-DATASET`."""
     resume: Annotated[bool | str, Mark.PATH, Mark.ONE_START] = False
     """True resumes the run, `auto` does if it has a checkpoint, and a path names a checkpoint."""
     overwrite: Annotated[bool, Mark.ONE_START] = False
     """Replace the run that `output` holds."""
     lock_output: bool = True
-    """Keep other jobs out of the run folder. Turn it off where the file system has no locks."""
+    """Keep other jobs out, by a lock or a store's lease. Turn it off on a disk without locks."""
     max_steps: Annotated[int | None, Mark.ONE_START] = Field(None, ge=1)
     """Stop at this step and save. The schedule is unchanged."""
     log_every: int = Field(20, ge=1)
@@ -478,6 +478,7 @@ class RunSettings(Section):
 
     @property
     def run_folder(self) -> Path:
+        """The path of an `output` that is no URL."""
         return Path(self.output or ".").expanduser()
 
 
@@ -587,9 +588,42 @@ class Settings(
     that `output` is set.
     """
 
+    # This is no field, so that a checkpoint records what the user asked for.
+    _kept_batch: int | None = PrivateAttr(None)
+
     @property
     def global_batch(self) -> int:
-        return self.rank_batch * self.world_size
+        """Images in one step."""
+        asked = self.batch_size * self.gradient_acc * self.world_size
+        return self._kept_batch or self.global_batch_size or asked
+
+    @property
+    def passes(self) -> int:
+        """Forward passes in one step."""
+        return math.ceil(self.global_batch / (self.batch_size * self.world_size))
+
+    @property
+    def pass_batch(self) -> int:
+        """Places on one rank in one pass. Some are spare if the global batch does not divide."""
+        even = math.ceil(self.global_batch / (self.passes * self.world_size))
+        return max(even, min(self.batch_size, 2))  # BatchNorm needs two.
+
+    @property
+    def rank_batch(self) -> int:
+        """Places on one rank in one step."""
+        return self.pass_batch * self.passes
+
+    def keeping_batch(self, global_batch: int) -> "Settings":
+        """Return a copy whose steps have this many images, until one of `BATCH_KEYS` changes."""
+        copy = self.model_copy()
+        copy._kept_batch = global_batch
+        return copy
+
+    def changed(self, **changes: Any) -> "Settings":
+        copy = super().changed(**changes)
+        if changes.keys().isdisjoint(BATCH_KEYS):
+            copy._kept_batch = self._kept_batch
+        return copy
 
     def _problems(self) -> Iterator[str]:
         yield from super()._problems()

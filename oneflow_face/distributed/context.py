@@ -43,6 +43,8 @@ class RankContext:
     """This rank's warnings that the job has not yet sent to rank 0, which alone prints them."""
     failure_hooks: list[Callable[[str], None]] = field(default_factory=list)
     """Called with the cause, from another thread, just before a failed job's process ends."""
+    last_hooks: list[Callable[[], None]] = field(default_factory=list)
+    """Called after `failure_hooks`, to send off what those have written."""
     partial_result: dict[str, Any] = field(default_factory=dict)
     """What the job has found so far. It goes with the result if the job fails."""
     trial: tuple[str, float] | None = None

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from oneflow_face.config.settings import LaunchSettings
+from oneflow_face.config.settings import LaunchSettings, Settings
 from oneflow_face.distributed.rendezvous import Rendezvous
 from oneflow_face.distributed.token import shared_token
 from oneflow_face.errors import UserError
@@ -44,12 +44,16 @@ class Placement:
                 f"{self.size} ranks do not make whole nodes of {self.local_size}. {_EQUAL_NODES}"
             )
         # A count of 1 is the default, which leaves it to the launcher.
-        agrees = settings.num_nodes in (1, nodes)
-        agrees &= settings.device_num_per_node in (1, self.local_size)
+        per_node_agrees = settings.device_num_per_node in (1, self.local_size)
+        agrees = per_node_agrees and settings.num_nodes in (1, nodes)
         if not agrees and settings.world_size != self.size:
+            # A job that may resume goes on with the nodes that there are, and with its own recipe.
+            if per_node_agrees and isinstance(settings, Settings) and settings.resume:
+                asked = settings.changed(device_num_per_node=self.local_size)
+                return self.fitted(settings.changed(num_nodes=1).keeping_batch(asked.global_batch))
             raise UserError(
-                f"the settings ask for {settings.world_size} ranks, but {self.size} were started, "
-                "which gives another global batch. Start one task for each rank, or add "
+                f"the settings ask for {settings.world_size} ranks, but {self.size} were started. "
+                "Start one task for each rank, or add "
                 f"num_nodes={nodes} device_num_per_node={self.local_size} to go on with these."
             )
         if self.rank == 0 and settings.worker_python:

@@ -83,6 +83,7 @@ def run_rank(
                 # Hooks run in threads, as they may need a lock that the stuck main thread holds.
                 hooks = [in_thread(hook, result.message) for hook in context.failure_hooks]
                 wait(hooks, _FAILURE_HOOK_SECONDS)
+                wait(list(map(in_thread, context.last_hooks)), _FAILURE_HOOK_SECONDS)
                 result = replace(result, value=context.partial_result)
             status = deliver(result)
             sys.stdout.flush()

@@ -7,10 +7,9 @@ step 0. So a job marks its run folder as it starts, and looks for that mark afte
 import os
 from pathlib import Path
 
-import psutil
-
 from oneflow_face.errors import UserError
 from oneflow_face.system.destination import check_output_folder
+from oneflow_face.system.resources import file_system_of
 
 _SHARED_FILE_SYSTEMS = {"nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs"}
 
@@ -22,7 +21,7 @@ def check_requeue(folder: Path) -> None:
     mark = folder / f".slurm-job-{job}"
     requeued = os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
     # On a shared disk, a missing mark only means that the job was requeued before it started.
-    if requeued and not mark.exists() and _file_system(folder) not in _SHARED_FILE_SYSTEMS:
+    if requeued and not mark.exists() and file_system_of(folder) not in _SHARED_FILE_SYSTEMS:
         raise UserError(
             f"Slurm has requeued job {job}, but output={folder} on this node is not the run folder "
             "that the job had before, so its progress would be lost. Set output to a disk that all "
@@ -30,10 +29,3 @@ def check_requeue(folder: Path) -> None:
         )
     check_output_folder(folder).mkdir(parents=True, exist_ok=True)
     mark.touch()
-
-
-def _file_system(folder: Path) -> str | None:
-    """Return the type of the innermost mount that holds the folder."""
-    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    path = folder.resolve()
-    return next((types[parent] for parent in (path, *path.parents) if parent in types), None)

@@ -16,13 +16,22 @@ from oneflow_face.errors import UserError
 from oneflow_face.launch.result import STOPPED_STATUS
 from oneflow_face.launch.spec import DEFAULT_PORT
 from oneflow_face.launch.torchrun import worker_python
+from oneflow_face.system.urls import is_url
+from oneflow_face.weights.checkpoint import MANIFEST
 from oneflow_face.weights.run_files import CHECKPOINTS
 
 _MEMORY_MARGIN = 1.25  # Slurm kills a job that passes its --mem.
 _USABLE_MEMORY = 0.9  # Slurm keeps the rest of a node's memory for the system.
 _EXIT_SECONDS = 60  # From the end of the grace period to the time limit.
+_STEP_SECONDS = 60
+USUAL_GRACE_PERIOD = Settings.model_fields["grace_period"].default
 _LONGEST_WARNING = 65535  # Slurm's limit, in seconds.
 
+_LIST_MANIFESTS = (
+    "import sys; from oneflow_face.system.bucket import Bucket; "
+    f'names = Bucket(sys.argv[1]).listing("{CHECKPOINTS}"); '
+    f'print(sorted(name for name in names if name.endswith("{MANIFEST}")))'
+)
 _SCRIPT = """\
 #!/bin/bash
 #SBATCH --job-name={name}
@@ -38,7 +47,7 @@ _SCRIPT = """\
 cd {folder} || exit
 export {token}=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
 {port}
-saved() {{ ls -- {checkpoints} 2>/dev/null; }}
+saved() {{ {list_checkpoints} 2>/dev/null; }}
 preempted() {{ scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[0-9]'; }}
 before=$(saved)
 
@@ -60,6 +69,11 @@ def memory_request(*, need: float, page_cache: float, node_memory: float | None)
     least = _MEMORY_MARGIN * need
     most = _USABLE_MEMORY * node_memory if node_memory else math.inf
     return math.ceil(max(least, min(least + page_cache, most)))
+
+
+def grace_period_for(save_seconds: float) -> int:
+    """Choose a grace period. A stop may find a save under way, and must then make one more."""
+    return max(math.ceil(2 * save_seconds) + _STEP_SECONDS, USUAL_GRACE_PERIOD)
 
 
 def batch_script(
@@ -96,10 +110,17 @@ def batch_script(
         folder=shlex.quote(str(Path.cwd())),
         token=TOKEN,
         port="" if settings.master_port else port,
-        checkpoints=shlex.quote(str(output / CHECKPOINTS)),
+        list_checkpoints=_listing_command(settings.output or ".", python),
         command=" \\\n    ".join([train, *words]),
         stopped=STOPPED_STATUS,
     )
+
+
+def _listing_command(output: str, python: str) -> str:
+    """Return a command whose output changes when the run has a new checkpoint."""
+    if not is_url(output):
+        return shlex.join(["ls", "--", str(Path(output, CHECKPOINTS))])
+    return shlex.join([python, "-c", _LIST_MANIFESTS, output])
 
 
 def _for_slurm(settings: Settings) -> dict[str, Any]:

@@ -5,28 +5,26 @@ work. Every copy or cache that we make unasked starts with `create_folder` or `c
 """
 
 import os
-import re
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from oneflow_face.errors import UserError
+from oneflow_face.system.urls import is_url, scheme_of
 
 PathLike = str | Path
 
-# pathlib turns s3://bucket into s3:/bucket. fsspec chains schemes, as in simplecache::s3://bucket.
-_URL = re.compile(r"\s*(\w+::)*[A-Za-z][\w+.-]+:(/|$)")
 _ACL = "system.posix_acl_access"
 
 
 def local_path(given: PathLike) -> Path:
     """Expand `~` in a destination, and refuse a URL, which would become a local folder."""
-    if url := _URL.match(str(given)):
+    if is_url(given):
         # The rest of a URL may hold a password, so the message leaves it out.
         raise UserError(
-            f"The destination {url[0].strip().rstrip('/')}//... is a URL, and only local paths can "
-            "be written. Give a local or mounted path, and upload the result afterwards."
+            f"The destination {scheme_of(given)}... is a URL, which only a run's output can "
+            "be. Give a local or mounted path, and upload the result afterwards."
         )
     return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises on an unknown user.
 
@@ -77,6 +75,15 @@ def check_not_input(path: Path, inputs: Iterable[PathLike | None]) -> None:
                 f"Writing {path} would replace the input {source}, which lies in it. "
                 "Choose another name."
             )
+
+
+def check_owner(path: Path) -> None:
+    """Refuse what another user has put under our name, as they could read or change its files."""
+    if not os.path.lexists(path):
+        return
+    # Some mounts, such as NFS with root_squash, give all their files to one other user.
+    if path.lstat().st_uid not in (os.geteuid(), path.parent.stat().st_uid):
+        raise UserError(f"{path} belongs to another user. Remove it, or choose another folder.")
 
 
 def create_folder(path: Path, *, like: Iterable[Path] | None = None) -> None:

@@ -7,6 +7,7 @@ cannot tell which. So ranks compare theirs, and divide each among those that hav
 import os
 import re
 import resource
+import shutil
 import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -98,6 +99,20 @@ def host_memory(*, free_only: bool = False) -> int:
     """Return the node's memory in bytes, or its cgroup's limit if that is lower."""
     memory = psutil.virtual_memory()
     return min([memory.available if free_only else memory.total, *memory_limits()])
+
+
+def room_in(folder: Path) -> int:
+    """Return the bytes that fit into a folder. A RAM disk's own size is only a cap."""
+    free = shutil.disk_usage(folder).free
+    in_memory = file_system_of(folder) in ("tmpfs", "ramfs")
+    return min(free, psutil.virtual_memory().available) if in_memory else free
+
+
+def file_system_of(folder: Path) -> str | None:
+    """Return the type of the innermost mount that holds the folder."""
+    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = folder.resolve()
+    return next((types[parent] for parent in (path, *path.parents) if parent in types), None)
 
 
 def memory_limits(root: Path = Path("/")) -> list[int]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,12 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.inference.tile_device import open_tile_device
+from oneflow_face.launch.elastic import ElasticLaunch, moved_away
 from oneflow_face.launch.requeue import check_requeue
+from oneflow_face.system.urls import is_url
+from oneflow_face.training.bucket_run import open_output, open_run
 from oneflow_face.training.init.inputs import Inputs, open_inputs
-from oneflow_face.training.init.resume import find_checkpoints
+from oneflow_face.training.init.resume import find_checkpoints, keep_global_batch, latest_checkpoint
 from oneflow_face.training.init.start import begin_job
 from oneflow_face.training.init.teacher import open_teacher
 from oneflow_face.training.loop import Loop
@@ -37,8 +41,9 @@ from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.training.saving import Saver
 from oneflow_face.training.schedule import Schedule
 from oneflow_face.weights.bfloat16 import to_float32
+from oneflow_face.weights.checkpoint import Manifest
 from oneflow_face.weights.model_file import save_model
-from oneflow_face.weights.run_files import MODEL
+from oneflow_face.weights.run_files import LOCK, MODEL
 
 _CENTRES_AT_ONCE = 16384
 
@@ -55,14 +60,20 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
             stack.enter_context(log_file.attached())
         # Refuse what can be refused before the run's files are touched or the head allocated.
         check_engine(settings)
+        launch = ElasticLaunch(settings, context)
+        run, resumed = None, None
         if context.rank == 0:
-            check_requeue(settings.run_folder)
-        inputs = open_inputs(settings, context)
+            run, resumed = _look_for_run(settings, context, launch, stack)
+        settings = keep_global_batch(settings, resumed and resumed[1], context.group)
+        check_engine(settings)
+        inputs = open_inputs(settings, context, resumed)
         teacher, images = open_teacher(settings, context), inputs.training_data
         check_memory(settings, images.num_classes, len(images), context, teacher)
         if context.rank == 0:
-            check_trackers(settings)
-        loop = _set_up(settings, context, inputs, teacher, log_file, stack)
+            check_trackers(settings, run.path if run else None)
+            run = run or stack.enter_context(open_run(settings, context))
+        loop = _set_up(settings, context, inputs, teacher, run, log_file, stack)
+        launch.remember()
         del teacher  # The engine has its own copy of the weights.
         if loop.start.step == 0 and (settings.model_load_dir or arguments.get("baseline")):
             loop.validate(0)
@@ -80,25 +91,39 @@ def train(settings: Settings, context: RankContext, arguments: Mapping[str, Any]
         return _finish(loop, step) | {"baseline": baseline}
 
 
+def _look_for_run(
+    settings: Settings, context: RankContext, launch: ElasticLaunch, stack: ExitStack
+) -> tuple[RunFolder | None, tuple[Path, Manifest] | None]:
+    """Take hold of the run if there may be one, and find the checkpoint that the job resumes.
+
+    Otherwise the run folder is left alone until nothing more can be refused.
+    """
+    is_remote, run = is_url(settings.output or ""), None
+    if not is_remote:
+        check_requeue(settings.run_folder)
+    was_locked = (settings.run_folder / LOCK).exists()
+    if is_remote or was_locked or (settings.resume and settings.run_folder.exists()):
+        run = stack.enter_context(open_run(settings, context))
+    if launch.has_begun and not (run and run.restarted):
+        raise moved_away(settings.output)
+    return run, latest_checkpoint(settings, run)
+
+
 def _set_up(
     settings: Settings,
     context: RankContext,
     inputs: Inputs,
     teacher: Teacher | None,
+    run: RunFolder | None,
     log_file: TrainLog,
     stack: ExitStack,
 ) -> Loop:
-    """Lock the run folder on rank 0, open the engine with its first state, and build the loop."""
-    folder, run = settings.run_folder, None
-    if context.rank == 0:
-        run = stack.enter_context(
-            closing(RunFolder(folder, context.launch_id, lock=settings.lock_output))
+    """Open the engine with its first state, and build the loop. Only rank 0 has `run`."""
+    if run and settings.teacher and run.would_replace(settings.teacher):
+        raise UserError(
+            f"teacher={settings.teacher} lies in output={settings.output}, where this run would "
+            "replace it. Choose another output, or copy the teacher elsewhere."
         )
-        if settings.teacher and run.would_replace(settings.teacher):
-            raise UserError(
-                f"teacher={settings.teacher} lies in output={folder}, where this run would replace "
-                "it. Choose another output, or copy the teacher elsewhere."
-            )
     checkpoints = find_checkpoints(settings, run, context)
     start = begin_job(settings, inputs, context, checkpoints, teacher)
     schedule = Schedule(
@@ -113,19 +138,21 @@ def _set_up(
         step = start.state.step
         write_names = inputs.growth.write_names if inputs.growth and inputs.growth.names else None
         run.begin(settings, start.names_file, start.resumed_from, write_names)
-        log_file.open(folder)
+        log_file.open(run.path)
         run.tidy(step)
         log_job(settings, inputs, schedule, start.engine.description, teacher)
         reporter = open_reporters(
             Run(
                 settings,
-                folder,
+                run.path,
                 start_step=step,
                 last_step=max(schedule.last_step, step),
                 steps_per_epoch=schedule.steps_per_epoch,
             )
         )
         context.failure_hooks += [log_file.failure, lambda _cause: reporter.close("failed")]
+        run.publish()
+    saver = Saver(settings, start.engine, context, open_output(settings, context, run), run)
     refresh = partial(refresh_bn, settings, inputs.training_data, start.engine, context)
     moves_statistics = (
         not settings.freeze_bn and settings.freeze_backbone_steps < schedule.total_steps
@@ -137,7 +164,7 @@ def _set_up(
         engine=start.engine,
         meter=Meter(context.group, settings.global_batch, start.engine.seconds_held_up),
         news=News(settings, context, start.state.bad_images, len(inputs.training_data)),
-        saver=stack.enter_context(closing(Saver(settings, start.engine, context, folder))),
+        saver=stack.enter_context(closing(saver)),
         reporter=reporter,
         score_sets=_scorer(inputs, start.engine, context, settings) if inputs.sets else None,
         start=start.state,
@@ -147,17 +174,18 @@ def _set_up(
 
 def _finish(loop: Loop, step: int) -> dict[str, Any]:
     """Wait for the last checkpoint, write the model on rank 0, and return the job's result."""
-    folder, failure = loop.saver.folder, loop.saver.wait()
+    run, failure, model = loop.saver.run, loop.saver.wait(), f"{loop.saver.store}/{MODEL}"
     if loop.news.failure:
         raise JobError(loop.news.failure)
-    if loop.context.rank == 0:
+    if run:
         try:
-            save_model(folder / MODEL, loop.start.model, loop.engine.weights(), step)
+            save_model(run.path / MODEL, loop.start.model, loop.engine.weights(), step)
         except OSError as error:
             raise JobError(
-                f"{folder / MODEL} could not be written: {error}. Put that right, and add "
+                f"{model} could not be written: {error}. Put that right, and add "
                 "resume=True to go on from the last whole checkpoint."
             ) from None
+        run.publish()
     loop.context.group.barrier()  # No rank leaves before the model is written.
     if failure:
         raise JobError(f"the model is saved, but not the last checkpoint. {failure}")
@@ -173,8 +201,8 @@ def _finish(loop: Loop, step: int) -> dict[str, Any]:
         "outcome": "stopped" if interrupted else "finished",
         "step": step,
         "total_steps": loop.schedule.total_steps,
-        "output": str(folder),
-        "model": str(folder / MODEL),
+        "output": str(loop.saver.store),
+        "model": model,
         "scores": _summaries(loop.scores),
         "bad_images": len(loop.news.bad_images),
     }

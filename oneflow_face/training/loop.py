@@ -5,7 +5,7 @@ gloo) only inside the engine. The loop's own collectives use the control plane (
 
 - An ordinary step has none. The ranks meet after one in which a rank voted: `News.exchange`.
 - A report gathers each rank's timings: `Meter.speed`.
-- A save is a barrier, a gather of checksums and a broadcast of the outcome: `Saver._write`.
+- A save gathers its files' checksums, and broadcasts the outcome: `Saver._write`.
 - A validation collects embeddings on rank 0, and broadcasts the mean score: `Loop.validate`.
 """
 
@@ -13,7 +13,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 
 from oneflow_face.config.settings import Settings
@@ -23,6 +22,7 @@ from oneflow_face.engines.interface import Engine, StepStats
 from oneflow_face.errors import JobError
 from oneflow_face.evaluation.interface import Score, ScoringFailedError, ScoringStoppedError
 from oneflow_face.launch.result import STOPPED_EARLY, StoppedError
+from oneflow_face.system.store import Store
 from oneflow_face.training.meter import Meter
 from oneflow_face.training.news import News
 from oneflow_face.training.reporting.interface import Progress, Reporter
@@ -59,7 +59,7 @@ class Loop:
     def __post_init__(self) -> None:
         self._stats = StatsReader(self.engine, self.start.step)
         steps = self.schedule.profiled_steps()
-        self._profiler = Profiler(self.engine, steps, self.saver.folder, self.context.rank)
+        self._profiler = Profiler(self.engine, steps, self.saver.store, self.context.rank)
 
     def run(self, batches: Iterator[Batch]) -> int:
         """Train until the last step or a request to stop, and return the step reached."""
@@ -222,15 +222,16 @@ def _weighted_mean(means: Iterable[tuple[float | None, int]]) -> float | None:
 class Profiler:
     """Traces a range of steps. A job that resumes or stops inside it traces only its own steps."""
 
-    def __init__(self, engine: Engine, steps: range, run_folder: Path, rank: int) -> None:
+    def __init__(self, engine: Engine, steps: range, store: Store, rank: int) -> None:
         self._engine, self._steps = engine, steps
-        self._folder, self._rank = run_folder / PROFILE, rank
+        self._store, self._rank = store, rank
         self._tracing, self._started = ExitStack(), False
 
     @contextmanager
     def around(self, step: int) -> Iterator[None]:
         if step in self._steps and not self._started:
-            path = self._folder / f"steps-{step}-{self._steps[-1]}-rank-{self._rank}.json"
+            name = f"{PROFILE}/steps-{step}-{self._steps[-1]}-rank-{self._rank}.json"
+            path = self._tracing.enter_context(self._store.making(name))
             self._started = True
             self._tracing.enter_context(self._engine.trace(path))
         yield

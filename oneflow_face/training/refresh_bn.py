@@ -27,7 +27,7 @@ def refresh_bn(
 ) -> None:
     """Measure the statistics on plain training images, which are the same on every rank."""
     count, side = len(training_data), settings.image_size
-    size = max(settings.batch_size, _SMALLEST_BATCH)
+    size = max(settings.pass_batch, _SMALLEST_BATCH)
     order = SampleOrder(count, settings.seed, draw=training_data.draw)
     rows = order.images(0, math.ceil(min(count, _IMAGES) / size) * size)
 

@@ -9,27 +9,33 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from oneflow_face.config.json_file import read_saved, saved_text
 from oneflow_face.config.settings import Settings
 from oneflow_face.data.datasets.ofrecord import parts_folder
 from oneflow_face.data.formats.dataset_folder import MANIFEST, NAME_MAP, read_name_map
-from oneflow_face.distributed.context import RankContext
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.system.destination import check_output_folder, create_file
+from oneflow_face.system.urls import is_url
 from oneflow_face.weights import run_files
+from oneflow_face.weights.checkpoint import Manifest, write_manifest
+from oneflow_face.weights.open import resolve_path
 
 log = logging.getLogger(__name__)
 
-_PROBE = ".probe-"
-_FILES = (run_files.CONFIG, run_files.LOG, run_files.REPORT, run_files.METRICS, run_files.MODEL)
-_FOLDERS = (run_files.CHECKPOINTS, run_files.TENSORBOARD, run_files.PROFILE)
+PROBE = ".probe-"
+FILES = (run_files.CONFIG, run_files.LOG, run_files.REPORT, run_files.METRICS, run_files.MODEL)
+FOLDERS = (run_files.CHECKPOINTS, run_files.TENSORBOARD, run_files.PROFILE)
 _MARK = re.compile(r"begun|[0-9a-f]{16}")
 
 
 class RunFolder:
-    """Rank 0's hold on the run folder, which stays locked until `close`."""
+    """Rank 0's hold on the run folder, which stays locked until `close`.
+
+    Every removal goes through `remove`, so that `BucketRun` can repeat it in its store.
+    """
 
     def __init__(self, path: Path, launch_id: str, *, lock: bool = True) -> None:
         self.path, self._launch_id = path, launch_id
@@ -57,6 +63,16 @@ class RunFolder:
         self.was_begun = self.restarted or bool(_MARK.fullmatch(self._mark)) or _a_job_wrote(path)
         """True if any job has begun a run here, so that the files are not the user's own."""
 
+    def __enter__(self) -> "RunFolder":
+        return self
+
+    def __exit__(self, *_failure: Any) -> None:
+        self.close()
+
+    def locate(self, model: str) -> Path:
+        """Return the local path of a model or a checkpoint, which may lie in this run."""
+        return resolve_path(model)
+
     def holds_run(self) -> bool:
         """Return whether a run has left results here. One that failed before that leaves none."""
         files = (self.path / name for name in (run_files.METRICS, run_files.MODEL))
@@ -64,6 +80,8 @@ class RunFolder:
         return self.was_begun and (has_results or bool(run_files.list_checkpoints(self.path)))
 
     def would_replace(self, model: str) -> bool:
+        if is_url(model):
+            return False
         given = run_files.expand(model).resolve()
         inside = any(given.is_relative_to(path.resolve()) for path in self._written())
         return inside or given == self.path.resolve()
@@ -108,7 +126,7 @@ class RunFolder:
             if settings.overwrite:
                 self._clear()
             if owns_names and names_file is None:
-                names.unlink(missing_ok=True)
+                self.remove(names)
         with atomic.writing_to(self.path / run_files.LOCK):
             self._lock.truncate(0)
             self._lock.write(self._launch_id or "begun")
@@ -125,13 +143,59 @@ class RunFolder:
             if path.suffix == ".partial":
                 log.warning("Passing over %s, which is half-written, and removing it.", path.name)
             if path.suffix in (".partial", ".pruned"):
-                run_files.remove_checkpoint(path)
-        for path in self.path.glob(_PROBE + "[0-9a-f]" * 16):
-            atomic.remove(path)
+                self.remove(path)
+        for path in self.path.glob(PROBE + "[0-9a-f]" * 16 + "*"):
+            self.remove(path)
         for path in run_files.list_checkpoints(self.path):
             if run_files.step_of(path) > step:
-                aside = path.rename(path.with_name(f"{path.name}.damaged-{os.urandom(2).hex()}"))
+                aside = path.with_name(f"{path.name}.damaged-{os.urandom(2).hex()}")
+                self._set_aside(path, aside)
                 log.info("%s is kept as %s.", path.name, aside.name)
+
+    def begin_checkpoint(self, step: int) -> str:
+        """Make the folder that the ranks write a checkpoint's files to, and return its name."""
+        atomic.remove(partial := self._partial(step))
+        partial.mkdir(parents=True)
+        return partial.relative_to(self.path).as_posix()
+
+    def finish_checkpoint(self, manifest: Manifest) -> None:
+        """Make the checkpoint count. All its other files have been written."""
+        write_manifest(self._partial(manifest.step), manifest)
+        final = self._partial(manifest.step).rename(self.checkpoint(manifest.step))
+        atomic.sync(final.parent)
+        self.publish()
+
+    def abandon_checkpoint(self, step: int) -> None:
+        if self._partial(step).exists():
+            self.remove(self._partial(step))
+
+    def checkpoint(self, step: int) -> Path:
+        return run_files.checkpoint_folder(self.path, step)
+
+    def prune(self, keep: int) -> None:
+        """Keep the latest few checkpoints, and the best."""
+        best = {path for path, _ in run_files.best_checkpoints(self.path).values()}
+        for path in list(run_files.readable_manifests(self.path))[keep:]:
+            if path not in best:
+                self.remove(path)
+
+    def remove(self, path: Path) -> None:
+        """Remove one of the run's files or checkpoints."""
+        if path.parent != self.path / run_files.CHECKPOINTS:
+            path.unlink(missing_ok=True)
+            return
+        if not path.suffix:  # An interrupted removal must leave nothing that looks whole.
+            path = path.rename(path.with_suffix(".pruned"))
+        run_files.remove_checkpoint(path)
+
+    def publish(self) -> None:
+        """Make sure that what was written to `path` is in the run's output. Here, it is."""
+
+    def _partial(self, step: int) -> Path:
+        return self.checkpoint(step).with_suffix(".partial")
+
+    def _set_aside(self, checkpoint: Path, aside: Path) -> None:
+        checkpoint.rename(aside)
 
     def _owns_names(self, names_file: Path | None) -> bool:
         """Return whether the run may write `classes.csv`. Refuse a foreign one that misleads."""
@@ -150,18 +214,16 @@ class RunFolder:
 
     def _written(self) -> list[Path]:
         """List the files and checkpoints here that have a name which a job writes."""
-        found = [path for name in _FILES if os.path.lexists(path := self.path / name)]
-        for name in _FOLDERS:
+        found = [path for name in FILES if os.path.lexists(path := self.path / name)]
+        for name in FOLDERS:
             found += run_files.written_inside(self.path, name)
         return found
 
     def _clear(self) -> None:
-        for path in self._written():
-            if path.parent == self.path / run_files.CHECKPOINTS:
-                run_files.remove_checkpoint(path)
-            else:
-                path.unlink()
-        for name in _FOLDERS:
+        # What an interrupted removal left goes first, as its name may be needed.
+        for path in sorted(self._written(), key=lambda path: path.suffix != ".pruned"):
+            self.remove(path)
+        for name in FOLDERS:
             with suppress(OSError):  # It holds the user's files too, or is not there.
                 (self.path / name).rmdir()
 
@@ -192,23 +254,3 @@ def _in_the_way(path: Path) -> UserError:
         f"{path} is in the way: no run wrote it, so even overwrite=True leaves it. Move it, or "
         "choose another output."
     )
-
-
-def ranks_that_see(folder: Path, context: RankContext) -> list[bool]:
-    """Return for each rank whether its `folder` is rank 0's run folder, as on a shared disk.
-
-    Rank 0 broadcasts the name of a probe file and creates it. The ranks all-gather whether they see
-    it.
-    """
-    probe = folder / context.group.broadcast_object(_PROBE + os.urandom(8).hex())
-    try:
-        if context.rank == 0:
-            with atomic.writing_to(folder):
-                probe.touch()
-        context.group.barrier()
-        return context.group.all_gather_object(
-            os.access(probe, os.F_OK) and os.access(folder, os.W_OK)
-        )
-    finally:
-        if context.rank == 0:
-            probe.unlink(missing_ok=True)

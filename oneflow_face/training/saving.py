@@ -1,42 +1,48 @@
-"""Writing checkpoints, in the background if a copy of the state fits its memory budget.
+"""Writing checkpoints, in the background if a copy of the state fits somewhere.
 
-Each rank packs its shard into files. A rank that sees the run folder writes them, and any other
-rank streams them to rank 0. The folder gets its final name only once its manifest is written.
+Each rank packs its shard into files. A rank that reaches the run's output writes them, and any
+other rank streams them to rank 0. The checkpoint counts only once rank 0 has written its manifest.
 """
 
-import json
 import logging
+import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import safetensors.numpy
 
 from oneflow_face.config.settings import Settings
 from oneflow_face.distributed.context import RankContext
-from oneflow_face.distributed.group import Group
+from oneflow_face.distributed.group import Group, listed
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.engines.interface import Engine
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
-from oneflow_face.training.run_folder import ranks_that_see
+from oneflow_face.system.bucket import Bucket, StoreError
+from oneflow_face.system.checksum import Buffer
+from oneflow_face.system.destination import create_folder
+from oneflow_face.system.local_copy import copies_folder
+from oneflow_face.system.resources import room_in
+from oneflow_face.system.store import Store
+from oneflow_face.training.lease import LeaseLostError
+from oneflow_face.training.run_folder import PROBE, RunFolder
 from oneflow_face.weights import checkpoint
-from oneflow_face.weights.checkpoint import Buffer, FileRecord, Manifest
+from oneflow_face.weights.checkpoint import FileRecord, Manifest
 from oneflow_face.weights.model_file import model_bytes
-from oneflow_face.weights.run_files import (
-    best_checkpoints,
-    checkpoint_folder,
-    readable_manifests,
-    remove_checkpoint,
-)
+from oneflow_face.weights.run_files import best_checkpoints, checkpoint_name
 
 log = logging.getLogger(__name__)
 
 File = tuple[str, list[Buffer]]
 """A file's name, and its contents in pieces."""
 
-FILE_BYTES = 32 << 20
+# Each file costs a sync or a request, and a rank holds a few of them in memory.
+SMALLEST_FILE, _LARGEST_FILE, _USUAL_FILES = 32 << 20, 512 << 20, 1000
+_WRITE_ERRORS = (OSError, StoreError, LeaseLostError)
 
 
 def row_bytes(settings: Settings) -> int:
@@ -47,16 +53,30 @@ def row_bytes(settings: Settings) -> int:
     return settings.sub_centres * (centre + state)
 
 
+def file_bytes(settings: Settings, num_classes: int) -> int:
+    """Return the most that one of the head's files holds. A large head has larger files."""
+    return min(max(num_classes * row_bytes(settings) // _USUAL_FILES, SMALLEST_FILE), _LARGEST_FILE)
+
+
 class Saver:
-    """Writes a job's checkpoints. Each rank makes one, and all call its methods together."""
+    """Writes a job's checkpoints. Each rank makes one, and all call its methods together.
+
+    `store` is the run's output as this rank reaches it. Only rank 0 has `run`.
+    """
 
     def __init__(
-        self, settings: Settings, engine: Engine, context: RankContext, folder: Path
+        self,
+        settings: Settings,
+        engine: Engine,
+        context: RankContext,
+        store: Store,
+        run: RunFolder | None,
     ) -> None:
-        self.settings, self.engine, self.context, self.folder = settings, engine, context, folder
-        self.sees_folder = ranks_that_see(folder, context)
-        _, best = best_checkpoints(folder).get(settings.val_targets, (None, None))
-        self._best: float | None = context.group.broadcast_object(best)
+        self.settings, self.engine, self.context = settings, engine, context
+        self.store, self.run = store, run
+        self._writes_own, self._senders = _find_senders(store, context.group)
+        best = best_checkpoints(run.path).get(settings.val_targets) if run else None
+        self._best: float | None = context.group.broadcast_object(best and best[1])
         self._writing: Future[str | None] | None = None
         context.failure_hooks.append(lambda _cause: self.close())
 
@@ -68,15 +88,21 @@ class Saver:
         shard = shard_of(manifest.num_classes, self.context.rank, self.context.size)
         backbone = self._backbone_files(manifest) if self.context.rank == 0 else []
         size = len(shard) * row_bytes(self.settings) + sum(len(data) for _, (data,) in backbone)
+        rows = max(file_bytes(self.settings, manifest.num_classes) // row_bytes(self.settings), 1)
 
         def files() -> Iterator[File]:
             yield from backbone
-            for piece in shard.pieces(max(FILE_BYTES // row_bytes(self.settings), 1)):
-                rows = self.engine.rows(piece.start, piece.stop)
-                yield checkpoint.head_file(piece.start, piece.stop), checkpoint.pack_rows(rows)
+            for piece in shard.pieces(rows):
+                arrays = self.engine.rows(piece.start, piece.stop)
+                yield checkpoint.head_file(piece.start, piece.stop), checkpoint.pack_rows(arrays)
 
+        copy: Iterable[File] | None = None
         if size <= self.settings.checkpoint_memory_mb * 2**20:
-            self._writing = in_thread(self._write, manifest, list(files()))
+            copy = list(files())
+        elif isinstance(self.store, Bucket):
+            copy = _spooled(files(), size * self.context.local_size, self.context.beat)
+        if copy is not None:
+            self._writing = in_thread(self._write, manifest, copy)
         else:
             # Training pauses, so the rows can be read from the engine a few files at a time.
             failure = self._write(manifest, files())
@@ -85,19 +111,20 @@ class Saver:
 
     def record_score(self, step: int, score: float | None) -> None:
         """Add `score` to the checkpoint of `step`, if any, and broadcast whether that worked."""
+        run, recorded = self.run, False
         self.wait()
-        folder, recorded = checkpoint_folder(self.folder, step), False
-        if self.context.rank == 0 and score is not None and folder.is_dir():
+        if run and score is not None and (folder := run.checkpoint(step)).is_dir():
             try:
                 manifest = checkpoint.read_manifest(folder)
                 settings = manifest.settings | {"val_targets": self.settings.val_targets}
                 now = {"score": score, "settings": settings}
                 if manifest.score is None:
                     checkpoint.write_manifest(folder, manifest.model_copy(update=now))
-                _prune(self.folder, self.settings.keep_checkpoints)
+                run.publish()
+                run.prune(self.settings.keep_checkpoints)
                 recorded = True
-            except OSError as error:
-                log.warning("The score could not be added to %s: %s.", folder, error)
+            except _WRITE_ERRORS as error:
+                log.warning("The score could not be added to %s: %s", self._place(step), error)
         if self.context.group.broadcast_object(recorded) and self.is_best(score):
             self._best = score
 
@@ -109,6 +136,9 @@ class Saver:
         """Wait for a save that has begun, without raising, so that a failing job keeps it."""
         wait([self._writing] if self._writing else [])
 
+    def _place(self, step: int) -> str:
+        return f"{self.store}/{checkpoint_name(step)}"
+
     def _backbone_files(self, manifest: Manifest) -> list[File]:
         model = model_bytes(manifest.model, self.engine.weights(), manifest.step)
         return [
@@ -119,51 +149,101 @@ class Saver:
     def _write(self, manifest: Manifest, files: Iterable[File]) -> str | None:
         """Write one checkpoint, and return the reason if that failed.
 
-        After a barrier the ranks write or stream their files. Rank 0 gathers their checksums,
-        writes the manifest and broadcasts the outcome. All of this uses the background group, so it
-        can overlap with steps.
+        Rank 0 broadcasts the folder, and the ranks write or stream their files. Rank 0 gathers
+        their checksums, writes the manifest and broadcasts the outcome. All of this uses the
+        background group, so it can overlap with steps.
         """
-        group = self.context.background
-        final = checkpoint_folder(self.folder, manifest.step)
-        partial = _PartialFolder(final.with_name(f"{final.name}.partial"), self.context.beat)
-        if group.rank == 0:
-            partial.create()
-        group.barrier()
-        if self.sees_folder[group.rank]:
-            partial.add(files)
+        group, folder, error = self.context.background, "", ""
+        try:
+            folder = self.run.begin_checkpoint(manifest.step) if self.run else ""
+        except OSError as failure:
+            error = str(failure)
+        folder, error = group.broadcast_object([folder, error])
+        writer = _Writer(self.store, folder, error, self.context.beat)
+        if self._writes_own:
+            writer.add(files)
         else:
             for name, pieces in files:
                 group.send(name.encode(), 0)
                 group.send(b"".join(pieces), 0)
             group.send(b"", 0)
-        if group.rank == 0:
-            for rank in (rank for rank, sees in enumerate(self.sees_folder) if not sees):
-                partial.add(_received(group, rank))
-        reports = group.gather(partial.report())
-        failure = self._finish(manifest, partial.path, final, reports) if reports else None
-        return group.broadcast_object(failure)
+        for rank in self._senders:
+            writer.add(_received(group, rank))
+        return group.all_reduce_object(
+            writer.report(), lambda reports: self._finish(manifest, reports)
+        )
 
-    def _finish(
-        self, manifest: Manifest, partial: Path, final: Path, reports: list[bytes]
-    ) -> str | None:
+    def _finish(self, manifest: Manifest, reports: list[dict[str, Any]]) -> str | None:
+        assert self.run
         files: dict[str, FileRecord] = {}
         try:
-            for report in map(json.loads, reports):
+            for report in reports:
                 if report["error"]:
                     raise OSError(report["error"])
                 files |= {name: FileRecord(**fields) for name, fields in report["files"].items()}
-            checkpoint.write_manifest(partial, manifest.model_copy(update={"files": files}))
-            partial.rename(final)
-            atomic.sync(final.parent)
-        except OSError as error:
-            atomic.remove(partial)
-            failure = f"{final} could not be written: {error}."
+            self.run.finish_checkpoint(manifest.model_copy(update={"files": files}))
+        except _WRITE_ERRORS as error:
+            with suppress(*_WRITE_ERRORS):  # The next job tries again.
+                self.run.abandon_checkpoint(manifest.step)
+            cause = str(error).rstrip(".")
+            failure = f"{self._place(manifest.step)} could not be written: {cause}."
             log.warning("%s Earlier checkpoints are kept.", failure)
             return failure
-        log.debug("Saved %s.", final)
-        with suppress(OSError):  # The next save tries again.
-            _prune(self.folder, self.settings.keep_checkpoints)
+        log.debug("Saved %s.", self._place(manifest.step))
+        with suppress(*_WRITE_ERRORS):  # The next save tries again.
+            self.run.prune(self.settings.keep_checkpoints)
         return None
+
+
+def _find_senders(store: Store, group: Group) -> tuple[bool, list[int]]:
+    """Return whether this rank can write rank 0's output. Rank 0 also learns which ranks cannot.
+
+    Rank 0 writes a probe file. A rank that sees it, and can write beside it, reaches the same run.
+    """
+    probe, reaches = PROBE + os.urandom(8).hex(), group.rank == 0
+    if group.size == 1:
+        return True, []
+    try:
+        if group.rank == 0:
+            with atomic.writing_to(str(store)):
+                store.write(probe, [])
+        probe = group.broadcast_object(probe)
+        with suppress(OSError, StoreError):
+            if group.rank != 0 and store.is_readable(probe):
+                store.write(f"{probe}-{group.rank}", [])
+                store.remove(f"{probe}-{group.rank}")
+                reaches = True
+        senders = [rank for rank, each in enumerate(group.gather_object(reaches)) if not each]
+    finally:
+        if group.rank == 0:
+            store.remove(probe)
+    if senders and isinstance(store, Bucket):
+        names = listed(group.names[rank] for rank in senders)
+        log.warning("%s cannot write to %s, so rank 0 uploads for them, slowly.", names, store)
+    return reaches, senders
+
+
+def _spooled(files: Iterable[File], needed: int, beat: Callable[[], None]) -> Iterable[File] | None:
+    """Copy files to the local disk, which is quicker than a store, or return None without room."""
+    places = []
+    try:
+        create_folder(copies_folder())
+        if room_in(copies_folder()) < 2 * needed:
+            return None
+        spool = tempfile.TemporaryFile(dir=copies_folder())  # noqa: SIM115 - `read_back` closes it.
+        for name, pieces in files:
+            places.append((name, sum(map(spool.write, pieces))))
+            beat()
+        spool.seek(0)
+    except OSError:
+        return None
+
+    def read_back() -> Iterator[File]:
+        with spool:
+            for name, size in places:
+                yield name, [spool.read(size)]
+
+    return read_back()
 
 
 def _received(group: Group, rank: int) -> Iterator[File]:
@@ -171,29 +251,12 @@ def _received(group: Group, rank: int) -> Iterator[File]:
         yield Path(name).name, [group.receive(rank)]
 
 
-def _prune(run: Path, keep: int) -> None:
-    """Keep the latest few checkpoints, and the best."""
-    best = {path for path, _ in best_checkpoints(run).values()}
-    for path in list(readable_manifests(run))[keep:]:
-        if path not in best:
-            # It is renamed first, so that an interrupted removal leaves nothing that looks whole.
-            remove_checkpoint(path.rename(path.with_name(f"{path.name}.pruned")))
-
-
-class _PartialFolder:
+class _Writer:
     """Writes one rank's files. After a failure it discards the rest, so that no sender waits."""
 
-    def __init__(self, path: Path, beat: Callable[[], None]) -> None:
-        self.path, self._beat = path, beat
+    def __init__(self, store: Store, folder: str, error: str, beat: Callable[[], None]) -> None:
+        self._store, self._folder, self._error, self._beat = store, folder, error, beat
         self._files: dict[str, dict[str, object]] = {}
-        self._error = ""
-
-    def create(self) -> None:
-        atomic.remove(self.path)
-        try:
-            self.path.mkdir(parents=True)
-        except OSError as error:
-            self._error = str(error)
 
     def add(self, files: Iterable[File]) -> None:
         for _ in checkpoint.map_in_threads(self._add, files):
@@ -204,14 +267,10 @@ class _PartialFolder:
         if self._error:
             return
         try:
-            with (self.path / name).open("wb") as opened:
-                opened.writelines(pieces)
-            atomic.sync(self.path / name)
             self._files[name] = FileRecord.of(*pieces).model_dump()
-        except OSError as error:
+            self._store.write(f"{self._folder}/{name}", pieces)
+        except _WRITE_ERRORS as error:
             self._error = str(error)
 
-    def report(self) -> bytes:
-        return json.dumps(
-            {"files": dict(sorted(self._files.items())), "error": self._error}
-        ).encode()
+    def report(self) -> dict[str, Any]:
+        return {"files": dict(sorted(self._files.items())), "error": self._error}

@@ -1,4 +1,4 @@
-"""A checkpoint on disk: safetensors files and, written last, the manifest that lists them.
+"""A checkpoint: safetensors files and, written last, the manifest that lists them.
 
 It belongs to no rank count and no engine. The head is cut into files by class range.
 """
@@ -20,8 +20,11 @@ from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
 from oneflow_face.system import atomic
 from oneflow_face.system.background import in_thread
+from oneflow_face.system.checksum import Buffer, xxh128
+from oneflow_face.system.local_copy import origin_of
+from oneflow_face.system.store import open_store
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 BACKBONE = "backbone.safetensors"
 OPTIMISER = "optimiser.safetensors"
@@ -31,7 +34,6 @@ FILES_AT_ONCE = 3
 _HEAD_FILE = re.compile(r"head-(\d+)-(\d+)\.safetensors")
 _ROW_TYPES = {"float32": "F32", "uint16": "U16"}
 
-Buffer = bytes | memoryview
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -42,21 +44,27 @@ class DamagedCheckpointError(UserError):
 
 class FileRecord(pydantic.BaseModel, frozen=True):
     size: int
-    sha256: str
+    xxh128: str | None = None
+    sha256: str | None = None
+    """Formats 1 and 2 have this checksum instead."""
 
     @classmethod
     def of(cls, *pieces: Buffer) -> "FileRecord":
-        digest = hashlib.sha256()
-        for piece in pieces:
-            digest.update(piece)
-        return cls(size=sum(map(len, pieces)), sha256=digest.hexdigest())
+        return cls(size=sum(map(len, pieces)), xxh128=xxh128(pieces))
+
+    def matches(self, data: Buffer) -> bool:
+        if self.sha256:
+            return hashlib.sha256(data).hexdigest() == self.sha256
+        return xxh128([data]) == self.xxh128
 
 
 class Manifest(pydantic.BaseModel, frozen=True):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     step: int
     position: int
     """Images taken from the stream of epochs so far."""
+    global_batch: int | None = None
+    """Images in one step. Before format 3, the settings alone say it."""
     num_classes: int
     model: ModelSpec
     fingerprint: str
@@ -100,11 +108,9 @@ def is_own_file(name: str) -> bool:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = manifest.model_dump(mode="json")
-    # Write the lowest version that is read rightly. A reader of version 1 takes labels for class
-    # ids, gives the head the backbone's optimiser, and knows only version 1 of a model.
-    own_optimiser = manifest.settings.get("head_optimizer", "same") != "same"
-    if manifest.kept_classes or own_optimiser or manifest.model.format_version > 1:
-        fields["format_version"] = 2
+    fields["files"] = {
+        name: record.model_dump(exclude_none=True) for name, record in manifest.files.items()
+    }
     fields["sha256"] = _checksum(fields)
     atomic.write_text(folder / MANIFEST, json.dumps(fields, indent=1) + "\n")
 
@@ -116,9 +122,10 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 def read_manifest(folder: Path) -> Manifest:
     """Read and check a manifest. Passwords in its settings are dropped, so that none is logged."""
-    path = folder / MANIFEST
+    store = open_store(folder)
+    path = f"{store}/{MANIFEST}"
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(store.read(MANIFEST))
         if fields["format_version"] > FORMAT_VERSION:
             raise UserError(
                 f"{folder} has checkpoint format {fields['format_version']}, and this release "
@@ -145,17 +152,20 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> memoryview:
 
 
 def read_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> Iterator[memoryview]:
-    """Yield each file's checked bytes, while the next files are read in the background."""
+    """Yield each file's checked bytes, while the next files are read in the background.
+
+    The local copy of a run at a URL has only its small files, so the others come from there.
+    """
+    here, origin = open_store(folder), open_store(origin_of(folder))
 
     def fill(wanted: tuple[str, memoryview]) -> memoryview:
         name, data = wanted
         try:
-            with (folder / name).open("rb") as file:
-                same_size = file.readinto(data) == len(data) and not file.read(1)
+            same_size = (here if here.is_readable(name) else origin).read_into(name, data)
         except FileNotFoundError:
-            raise DamagedCheckpointError(f"{folder / name} is missing") from None
-        if not same_size or FileRecord.of(data) != manifest.files[name]:
-            raise DamagedCheckpointError(f"{folder / name} does not match its checksum")
+            raise DamagedCheckpointError(f"{origin}/{name} is missing") from None
+        if not (same_size and manifest.files[name].matches(data)):
+            raise DamagedCheckpointError(f"{origin}/{name} does not match its checksum")
         return data
 
     # The caller's thread allocates the buffers, as malloc would keep a pool for each other thread.

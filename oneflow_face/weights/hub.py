@@ -11,7 +11,8 @@ _NAME = re.compile(r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.*[
 
 
 def is_hub_name(name: str | Path) -> bool:
-    return bool(_SCHEME.match(str(name)))
+    """Tell whether a name is a file of a model's repository. fsspec reads those of datasets."""
+    return bool(_SCHEME.match(str(name))) and not _SCHEME.sub("", str(name)).startswith("datasets/")
 
 
 def fetch(name: str | Path) -> Path:

@@ -11,7 +11,9 @@ import numpy as np
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import OWN, network_named, same_layers
 from oneflow_face.models.spec import ModelSpec, Weights
-from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, FileRecord, read_file, read_manifest
+from oneflow_face.system.urls import as_url, is_url
+from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, read_file, read_manifest
+from oneflow_face.weights.fetch import fetch_model
 from oneflow_face.weights.foreign.layouts import config_beside, read_layout
 from oneflow_face.weights.foreign.oneflow_folder import DONE_FILE, PICKLE_FILE, read_oneflow_folder
 from oneflow_face.weights.foreign.oneflow_snapshot import is_snapshot, read_snapshot
@@ -30,11 +32,10 @@ from oneflow_face.weights.run_files import (
     run_of,
     step_of,
 )
-from oneflow_face.weights.source import ModelSource
+from oneflow_face.weights.source import MODEL_SUFFIXES, WEIGHTS_IN_FOLDERS, ModelSource
 
 log = logging.getLogger(__name__)
 
-MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".onnx")
 # How files start: safetensors, torch.save's archive, and its older pickle.
 _SIGNATURES = re.compile(
     rb'.{4}\0{4}\{"|PK\x03\x04.*/data\.pkl|\x80.{1,10}\x8a\n\x6c\xfc\x9c\x46\xf9\x20', re.DOTALL
@@ -75,8 +76,10 @@ def is_onnx(path: Path) -> bool:
 
 
 def resolve_path(name: str | Path) -> Path:
-    """Resolve `~`, `RUN:best` and `hf://` in a model's name. The result need not exist."""
-    return fetch(name) if is_hub_name(name) else expand(name)
+    """Resolve `~`, `RUN:best` and a URL in a model's name. A local result need not exist."""
+    if is_hub_name(name):
+        return fetch(name)
+    return fetch_model(as_url(name)) if is_url(name) else expand(name)
 
 
 def require_model(path: str | Path) -> Path:
@@ -119,8 +122,8 @@ def _step_of_file(path: Path) -> int | None:
     """Read a model file's step, or else take that of the run's checkpoint that it equals."""
     step = read_step(path)
     if step is None and (manifests := readable_manifests(run_of(path)).values()):
-        record = FileRecord.of(path.read_bytes())
-        return next((each.step for each in manifests if each.files[BACKBONE] == record), None)
+        data = path.read_bytes()
+        return next((each.step for each in manifests if each.files[BACKBONE].matches(data)), None)
     return step
 
 
@@ -212,7 +215,7 @@ def _locate(path: Path) -> Path:
     if checkpoint := _checkpoint_in(path):
         read_file(checkpoint, read_manifest(checkpoint), BACKBONE)  # For its checksum.
         return checkpoint / BACKBONE
-    for name in ("model.pt", "backbone.pth", "checkpoint_gpu_0.pt"):
+    for name in WEIGHTS_IN_FOLDERS:
         if (path / name).is_file():
             return path / name
     if (path / PICKLE_FILE).is_file() or any(path.glob("*/out")):

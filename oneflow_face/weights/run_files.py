@@ -18,6 +18,7 @@ MODEL = "model.safetensors"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 PROFILE = "profile"
+TRACKERS = "trackers.json"
 LOCK = ".lock"
 BEST = ":best"
 """This suffix to a run's path names its checkpoint with the best validation score."""
@@ -43,7 +44,11 @@ def run_of(path: Path) -> Path:
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
-    return run / CHECKPOINTS / f"step-{step}"
+    return run / checkpoint_name(step)
+
+
+def checkpoint_name(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step}"
 
 
 def step_of(checkpoint: Path) -> int:

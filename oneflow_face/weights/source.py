@@ -3,6 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+MODEL_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".onnx")
+WEIGHTS_IN_FOLDERS = ("model.pt", "backbone.pth", "checkpoint_gpu_0.pt")
+"""The files that stand for another trainer's output folder, in order of preference."""
+
 
 @dataclass(frozen=True)
 class OptionNames:
@@ -29,7 +33,7 @@ class ModelSource:
     """The input's scaling is not among these fields, as the file or its maker always implies it."""
 
     path: Path
-    """A file, a run or a checkpoint. It may be written with `~`, `RUN:best` or `hf://`."""
+    """A file, a run or a checkpoint. It may be written with `~`, `RUN:best` or as a URL."""
     network: str | None = None
     """The weights must agree with it. A `module:function` is only run if it is named here."""
     bgr: bool | None = None

@@ -179,7 +179,7 @@ def test_a_dataset_is_not_passed_over_for_a_files_random_images(flat, word):
     assert load_settings(flat(synthetic=True), [word, "synthetic=True"]).use_synthetic_data
 
 
-@pytest.mark.parametrize("key", ["output", "stage_dir", "sacred_dir", "models_root"])
+@pytest.mark.parametrize("key", ["stage_dir", "sacred_dir", "models_root"])
 @pytest.mark.parametrize(
     "url", ["s3://bucket/run", "gs://b", "https://me:hunter2@host/run", Path("s3://bucket/run")]
 )
@@ -190,11 +190,24 @@ def test_a_url_is_no_destination(flat, key, url):
         assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("key", ["output", "ofrecord_path", "resume", "teacher", "val_targets"])
+@pytest.mark.parametrize("url", ["s3://key:hun/ter2@bucket/run", "https://host/a?token=hunter2"])
+def test_a_url_with_a_secret_is_refused_and_not_shown(key, url):
+    with pytest.raises(UserError, match=f"^{key} .*holds a password or a query") as refusal:
+        load_settings("base", {key: url})
+    assert "ter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/run/", "S3://bucket/run", Path("s3://bucket/run")])
+def test_an_output_url_has_one_spelling(url):
+    assert load_settings("base", {"output": url}).output == "s3://bucket/run"
+
+
 def test_a_run_in_a_local_folder_named_like_a_url_still_opens(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("s3:/bucket/checkpoints").mkdir(parents=True)
     Path("s3:/bucket/config.json").write_text('{"format_version": 1, "output": "s3://bucket"}')
-    assert load_settings("s3://bucket/config.json").output == str(tmp_path / "s3:" / "bucket")
+    assert load_settings("./s3:/bucket/config.json").output == str(tmp_path / "s3:" / "bucket")
 
 
 @pytest.mark.parametrize(("before", "now"), [("same", "rowwise"), ("rowwise", "plain")])

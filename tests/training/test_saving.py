@@ -11,8 +11,10 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import shard_of
 from oneflow_face.errors import UserError
 from oneflow_face.models.spec import ModelSpec
+from oneflow_face.system.store import Folder
 from oneflow_face.training import saving
 from oneflow_face.training.init import resume
+from oneflow_face.training.run_folder import RunFolder
 from oneflow_face.training.saving import Saver
 from oneflow_face.weights import checkpoint, run_files
 from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
@@ -61,12 +63,13 @@ class HeldArrays:
 
 @pytest.fixture(autouse=True)
 def two_rows_a_file(monkeypatch):
-    monkeypatch.setattr(saving, "FILE_BYTES", 2 * 2 * WIDTH * 4)
+    monkeypatch.setattr(saving, "SMALLEST_FILE", 2 * 2 * WIDTH * 4)
 
 
 def saver_for(folder, context, engine=None, **settings):
     settings = Settings(embedding_size=WIDTH, **settings)
-    return Saver(settings, engine or HeldArrays(context), context, folder)
+    run = RunFolder(folder, "", lock=False) if context.rank == 0 else None
+    return Saver(settings, engine or HeldArrays(context), context, Folder(folder), run)
 
 
 def seen_by(context, run, shared):
@@ -102,7 +105,7 @@ def load(run, size, shared):
 @pytest.mark.parametrize("size", [1, 3, 5])
 def test_every_class_keeps_its_rows_from_four_ranks_to_any(tmp_path, budget, shared, size):
     assert save(tmp_path, 4, shared, checkpoint_memory_mb=budget) == [None] * 4
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoints"]
+    assert {path.name for path in tmp_path.iterdir()} == {".lock", "checkpoints"}
     np.testing.assert_array_equal(saved_arrays(tmp_path, 1)["centres"], CENTRES)
     for engine in load(tmp_path, size, shared):
         own = slice(engine.shard.start, engine.shard.stop)
@@ -121,9 +124,9 @@ def test_all_ranks_learn_of_a_file_that_one_needs_and_is_missing(tmp_path, share
 
 
 def test_training_goes_on_beside_a_save_and_does_not_change_it(tmp_path, monkeypatch):
-    trained, create = threading.Event(), saving._PartialFolder.create
+    trained, begin = threading.Event(), RunFolder.begin_checkpoint
     monkeypatch.setattr(
-        saving._PartialFolder, "create", lambda self: trained.wait(PATIENCE) and create(self)
+        RunFolder, "begin_checkpoint", lambda *given: trained.wait(PATIENCE) and begin(*given)
     )
     engine = HeldArrays(RankContext())
     saver = saver_for(tmp_path, RankContext(), engine)
@@ -176,6 +179,13 @@ def test_the_latest_are_kept_and_the_best_of_each_choice_of_sets(tmp_path):
     assert (resumed.is_best(0.9), resumed.is_best(0.91)) == (False, True)
     run({7: 0.3, 8: 0.2, 9: 0.1}, ["hard"])
     assert saved_steps(tmp_path) == [2, 7, 8, 9]
+
+
+@pytest.mark.parametrize(("classes", "files"), [(10**6, 31), (10**8, 1000), (5 * 10**8, 1000)])
+def test_a_large_head_has_about_a_thousand_files(monkeypatch, classes, files):
+    monkeypatch.undo()
+    settings = Settings(head_storage="bf16", head_optimizer="rowwise")
+    assert round(classes * 1028 / saving.file_bytes(settings, classes)) == files
 
 
 def test_head_files_agree_with_the_safetensors_package():

@@ -15,7 +15,7 @@ from oneflow_face.bench.timing import Step
 from oneflow_face.bench.torch.baseline import Baseline
 from oneflow_face.bench.workload import LR, Workload, quick_centres, whole_step
 from oneflow_face.config.settings import Settings
-from oneflow_face.data.loader.loader import Batch
+from oneflow_face.data.loader.loader import Batch, batch_places
 from oneflow_face.data.loader.training_data import TrainingData
 from oneflow_face.distributed.context import RankContext
 from oneflow_face.distributed.shard import Shard, sample_rows
@@ -103,7 +103,7 @@ class TorchWorkloads:
         for first, block in quick_centres(settings, shard):
             head.classes(first, first + len(block))["centres"].copy_(torch.from_numpy(block))
         upload, inputs = self._hardware.upload, enumerate(self._inputs(training_data), 1)
-        weights = upload(np.ones(settings.batch_size, np.float32))
+        weights = upload(np.ones(settings.pass_batch, np.float32))
         lr, margin = (upload(np.array(value, np.float32)) for value in (LR, 1))
 
         def step() -> None:
@@ -128,9 +128,10 @@ class TorchWorkloads:
         """Yield this rank's embeddings, and every rank's labels."""
         settings = self._settings
         self._hardware.seed(settings.seed + self._collectives.rank)
-        shape = settings.batch_size, settings.embedding_size
+        shape = settings.pass_batch, settings.embedding_size
+        places, _ = batch_places(settings)
         for first in itertools.count(0, settings.global_batch):
-            labels = training_data.labels(np.arange(first, first + settings.global_batch))
+            labels = training_data.labels(first + places.ravel())
             yield torch.randn(shape, device=self._hardware.device), labels
 
     def _with_references(

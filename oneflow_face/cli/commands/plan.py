@@ -6,6 +6,7 @@ import typer
 
 from oneflow_face.cli.job_options import Config, typed_settings
 from oneflow_face.cli.output import JsonFlag, print_result, table
+from oneflow_face.errors import UserError
 from oneflow_face.system.resources import parse_size, size_text
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ def command(
         str | None,
         typer.Option(metavar="NUMBER|FILE", help="The job's images a second, or bench's JSON."),
     ] = None,
+    disk_speed: Annotated[
+        str, typer.Option(metavar="SIZE", help="What the run's disk or store takes in a second.")
+    ] = "500MiB",
     sbatch: Annotated[
         bool, typer.Option("--sbatch", help="Print a Slurm batch script for the job instead.")
     ] = False,
@@ -42,7 +46,12 @@ def command(
     from oneflow_face.bench import plan
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.sbatch import batch_script, memory_request
+    from oneflow_face.launch.sbatch import (
+        USUAL_GRACE_PERIOD,
+        batch_script,
+        grace_period_for,
+        memory_request,
+    )
 
     overrides = typed_settings(context.args)
     settings = load_settings(config, overrides, needs_addresses=False)
@@ -58,10 +67,24 @@ def command(
     of_rank, of_node = (
         None if size is None else parse_size(size) for size in (memory, host_memory)
     )
-    result = plan.plan_job(settings, of_rank, node_memory=of_node, speed=speed)
+    if not (per_second := parse_size(disk_speed.removesuffix("/s"))):
+        raise UserError("--disk-speed is 0. Give what the disk takes in a second, as in 2GiB.")
+    result = plan.plan_job(
+        settings, of_rank, node_memory=of_node, speed=speed, disk_speed=per_second
+    )
     if not sbatch:
         print_result(result, describe(result), as_json=as_json)
         return
+    grace_period = grace_period_for(result["save_seconds"])
+    if (
+        "grace_period" not in overrides
+        and settings.grace_period == USUAL_GRACE_PERIOD < grace_period
+    ):
+        overrides["grace_period"], settings = (
+            grace_period,
+            settings.changed(grace_period=grace_period),
+        )
+        result |= plan.stop_figures(result["checkpoint_mb"], grace_period)
     # CPU ranks are planned for this machine, whose memory says nothing of a node with GPUs.
     knows_node = result["device"] == "cpu" or not result["host_is_this_machine"]
     request = memory_request(
@@ -107,7 +130,9 @@ def _verdicts(result: Result) -> Iterator[str]:
     yield _length(result)
     yield (
         f"A stop must write {_size(result['checkpoint_mb'])} in {result['grace_period']:g} s "
-        f"(grace_period), which takes a disk of {_size(result['stop_mb_per_s'])}/s."
+        f"(grace_period), which takes a disk of {_size(result['stop_mb_per_s'])}/s. At "
+        f"{_size(result['disk_mb_per_s'])}/s (--disk-speed), a save takes "
+        f"{result['save_seconds']:,.0f} s."
     )
     here = result["host_is_this_machine"]
     yield (

@@ -73,6 +73,8 @@ def _global_batch(config: LayeredConfig) -> None:
         )
     else:
         config.put("batch_size", entry.value // shares, entry)
+        if entry.value > 1:  # torchrun or Slurm may start more ranks than the settings count.
+            config.put_if_higher("global_batch_size", entry.value, entry)
 
 
 def _margins(config: LayeredConfig) -> None:

@@ -15,6 +15,7 @@ from oneflow_face.data.datasets.containers import (
     ParquetImages,
     WebDatasetImages,
 )
+from oneflow_face.data.datasets.fetch import local_source, with_local_files
 from oneflow_face.data.datasets.files import FolderImages, ImageFiles, UnlabelledImages
 from oneflow_face.data.datasets.images import Images, Reader
 from oneflow_face.data.datasets.list_images import ListImages
@@ -100,8 +101,10 @@ def open_images(
 def find_source(
     path: str | Path, options: SourceOptions = DEFAULT_OPTIONS, **changes: Any
 ) -> Source:
-    """Tell which kind of source `path` is, without opening it."""
-    path, options = Path(path).expanduser(), replace(options, **changes)
+    """Tell which kind of source `path` is, without opening it. One at a URL is fetched."""
+    options = replace(options, **changes)
+    options = replace(options, **with_local_files(options))
+    path = local_source(path, options)
     if not series.is_present(path):
         raise UserError(
             f"{path} does not exist. Give a dataset's folder, its shards, an archive, a .rec file "

@@ -3,12 +3,9 @@
 import hashlib
 import logging
 import os
-import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from oneflow_face.data.datasets.index import part_stamps, write_index
 from oneflow_face.data.datasets.ofrecord import DatasetChangedError, OFRecordImages
@@ -16,8 +13,10 @@ from oneflow_face.data.formats.dataset_folder import SPLITS
 from oneflow_face.errors import UserError
 from oneflow_face.system import atomic
 from oneflow_face.system.console import Advance, progress
-from oneflow_face.system.destination import create_folder, local_path, restrict
+from oneflow_face.system.destination import check_owner, create_folder, local_path, restrict
+from oneflow_face.system.local_copy import copies_folder
 from oneflow_face.system.lock import locked
+from oneflow_face.system.resources import room_in
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +29,12 @@ def stage(dataset: OFRecordImages, stage_dir: str | Path) -> OFRecordImages:
     stage_dir = local_path(stage_dir)
     if stage_dir.exists() and not stage_dir.is_dir():
         raise UserError(f"{stage_dir} is a file. Give a folder on a RAM disk, such as /dev/shm.")
+    if dataset.path.is_relative_to(copies_folder(stage_dir)):  # It was fetched straight there.
+        return dataset
     stage_dir.mkdir(parents=True, exist_ok=True)
     copy = stage_dir / _name_of_copy(dataset)
     with locked(stage_dir, lambda: log.info("Waiting for another copy into %s", stage_dir)):
-        _check_owner(copy)
+        check_owner(copy)
         if _is_current(copy, dataset):
             restrict(copy, like=dataset.parts)
             log.info("Using the staged copy %s", copy)
@@ -49,16 +50,6 @@ def _name_of_copy(dataset: OFRecordImages) -> str:
     first = dataset.parts[0].parent.resolve() / dataset.parts[0].name
     digest = hashlib.sha256(b"%d %s" % (os.getuid(), os.fsencode(first))).hexdigest()
     return f"{dataset.root.resolve().name[:50]}-{digest[:12]}"
-
-
-def _check_owner(path: Path) -> None:
-    """Refuse what another user has put under our name, as they could read or change the images."""
-    # Some mounts, such as NFS with root_squash, give all their files to one other user.
-    if os.path.lexists(path) and path.lstat().st_uid not in (
-        os.geteuid(),
-        path.parent.stat().st_uid,
-    ):
-        raise UserError(f"{path} belongs to another user. Remove it, or stage into another folder.")
 
 
 def _copied_parts(copy: Path, dataset: OFRecordImages) -> list[Path]:
@@ -77,7 +68,7 @@ def _is_current(copy: Path, dataset: OFRecordImages) -> bool:
 def _make_copy(copy: Path, dataset: OFRecordImages) -> None:
     # The name is fixed, so that the next attempt frees what a killed one left in memory.
     partial = copy.with_name(f".{copy.name}.partial")
-    _check_owner(partial)
+    check_owner(partial)
     atomic.remove(partial)
     atomic.remove(copy)
     size = sum(part.stat().st_size for part in dataset.parts)
@@ -102,22 +93,12 @@ def _make_copy(copy: Path, dataset: OFRecordImages) -> None:
 
 
 def _check_space(folder: Path, needed: int) -> None:
-    free, advice = shutil.disk_usage(folder).free, "Free some, enlarge it"
-    # A RAM disk's size is only a cap: the memory behind it may already be in use.
-    if _is_in_memory(folder) and (available := psutil.virtual_memory().available) < free:
-        free, advice = available, "Free some memory"
-    if needed > free:
+    if needed > (free := room_in(folder)):
         raise UserError(
             f"Staging needs {needed / 2**20:,.1f} MiB, and {folder} has room for "
-            f"{free / 2**20:,.1f} MiB. {advice}, or leave the data where it is and set "
-            "shuffle_run=256."
+            f"{free / 2**20:,.1f} MiB. Free some memory or enlarge it, or leave the data "
+            "where it is and set shuffle_run=256."
         )
-
-
-def _is_in_memory(folder: Path) -> bool:
-    kinds = {Path(disk.mountpoint): disk.fstype for disk in psutil.disk_partitions(all=True)}
-    mount = next(filter(kinds.__contains__, (folder.resolve(), *folder.resolve().parents)), None)
-    return mount is not None and kinds[mount] in ("tmpfs", "ramfs")
 
 
 def _copy_verified(source: Path, target: Path, advance: Advance) -> None:

@@ -54,6 +54,8 @@ def read_dataset_manifest(root: Path) -> dict[str, Any]:
         raise _wrong_field(root, "splits", splits, '{"train": {"images": 100, "parts": 1}}')
     if not (isinstance(files, list) and all(isinstance(name, str) for name in files)):
         raise _wrong_field(root, "files", files, '["classes.csv", "train"]')
+    if not isinstance(checksums := manifest.get("checksums", {}), dict):
+        raise _wrong_field(root, "checksums", checksums, '{"train/part-00000": "99aa06d3..."}')
     return manifest
 
 

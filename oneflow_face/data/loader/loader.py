@@ -32,13 +32,13 @@ class Batch:
     images: np.ndarray
     """This rank's images: uint8 RGB, (batch, size, size, 3)."""
     weights: np.ndarray
-    """float32 (batch,): 1, or 0 for an image that could not be read."""
+    """float32 (batch,): 1, or 0 for a spare place or an image that could not be read."""
     labels: np.ndarray
-    """int64 (global batch,): every rank's class ids, in rank order."""
+    """int64 (ranks * batch,): every rank's class ids, in rank order."""
     rows: np.ndarray | None
     """int64, ascending: the rows of this rank's shard that take part. None means all."""
     targets: np.ndarray
-    """int64 (global batch,): where each label is among those rows, or -1 in another shard."""
+    """int64 (ranks * batch,): where each label is among those rows, or -1 in another shard."""
     problems: tuple[str, ...] = ()
     """One message for each image that could not be read."""
     resized: int = 0
@@ -54,6 +54,18 @@ def decode_threads(settings: Settings) -> int:
 
 def batches_ahead(settings: Settings) -> int:
     return decode_threads(settings) + 2
+
+
+def batch_places(settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """Return which image of a step fills each place, and its weight. Both are (ranks, places).
+
+    If the global batch does not divide, a rank's spare places repeat the next rank's images with
+    weight 0. BatchNorm then sees only real images, and the step has no other labels.
+    """
+    total, ranks = settings.global_batch, settings.world_size
+    counts = total // ranks + (np.arange(ranks)[:, None] < total % ranks)
+    places = np.arange(settings.rank_batch)
+    return (counts.cumsum(0) - counts + places) % total, (places < counts).astype(np.float32)
 
 
 class Loader(Iterator[Batch]):
@@ -75,7 +87,8 @@ class Loader(Iterator[Batch]):
         self._settings = settings
         self._training_data = training_data
         self._shard = shard
-        self._own = slice(rank * settings.rank_batch, (rank + 1) * settings.rank_batch)
+        places, weights = batch_places(settings)
+        self._places, self._own, self._weights = places.ravel(), places[rank], weights[rank]
         self._order = SampleOrder(
             len(training_data),
             settings.seed,
@@ -116,15 +129,15 @@ class Loader(Iterator[Batch]):
         settings, own = self._settings, self._own
         global_images = ordered.result()[first : first + settings.global_batch]
         self._training_data.will_need(global_images[own])
-        labels = self._training_data.labels(global_images)
+        labels = self._training_data.labels(global_images[self._places])
         rows, targets = sample_rows(self._shard, labels, settings.sample_rate, settings.seed, step)
 
         side = settings.image_size
         images = np.empty((settings.rank_batch, side, side, 3), np.uint8)
         problems, resized = self._training_data.read(global_images[own].tolist(), images)
-        weights = np.ones(settings.rank_batch, np.float32)
+        weights = self._weights.copy()
         weights[list(problems)] = 0
-        self._augmentation.apply(images, position + np.arange(own.start, own.stop))
+        self._augmentation.apply(images, position + own)
         return Batch(
             step=step,
             images=images,

@@ -66,7 +66,8 @@ class Backbone:
         seen: dict[str, Any] = {}
         layers[key].register_forward_hook(lambda _layer, _x, y: seen.update(shape=y.shape))
         self.embed(np.zeros((1, self._spec.image_size, self._spec.image_size, 3), np.uint8))
-        mask = self._layout.zeros((self._settings.global_batch, *seen["shape"][1:]), SPLIT)
+        places = self._settings.rank_batch * self._layout.size
+        mask = self._layout.zeros((places, *seen["shape"][1:]), SPLIT)
         owner, name = _locate(self.module, key)
         setattr(owner, name, GivenDropout(mask))
         return piece(mask)

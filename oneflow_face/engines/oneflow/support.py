@@ -1,5 +1,6 @@
 """What this engine can do, known without importing OneFlow."""
 
+import math
 from collections.abc import Iterator
 
 from oneflow_face.config import settings as sections
@@ -32,7 +33,7 @@ _HONOURED = """
     engine device precision fp16 graph cuda_graphs seed num_threads memory_check
     network embedding_size fc_type net_blocks image_size dropout freeze_bn
     loss loss_s loss_m1 loss_m2 loss_m3 margin_gradient margin_warmup_epoch
-    model_parallel partial_fc sample_rate batch_size
+    model_parallel partial_fc sample_rate batch_size global_batch_size
     lr lr_reference_batch head_lr momentum weight_decay weight_decay_mode clip_grad_norm
     num_epoch total_steps warmup_epoch lr_schedule lr_power decay_epoch lr_steps scales
 """
@@ -58,6 +59,13 @@ def _refusals(settings: Settings) -> Iterator[str]:
     for key, field in type(settings).model_fields.items():
         if key not in ALLOWED and (value := getattr(settings, key)) != field.default:
             yield f"{key}={value} (use {field.default})"
+    if settings.passes > 1 and settings.gradient_acc == 1:
+        least = math.ceil(settings.global_batch / settings.world_size)
+        yield (
+            f"a global batch of {settings.global_batch} on {settings.world_size} rank(s), as it "
+            f"cannot accumulate (use global_batch_size={settings.global_batch} batch_size={least}, "
+            "or more ranks)"
+        )
     if not network_named(settings.network).family.on_oneflow:
         yield f"network={settings.network} (use a ResNet or a MobileFaceNet)"
     if loss_named(settings.loss).margin != "combined":

@@ -257,7 +257,7 @@ class _Trial:
                 parameter.grad = None
             return y
 
-        images = step.hardware.upload(self._batch(1).images[: step.settings.batch_size])
+        images = step.hardware.upload(self._batch(1).images[: step.settings.pass_batch])
         with torch.autograd.set_multithreading_enabled(False):  # cuDNN tunes for each thread.
             step.backbone.train_forward(images, on_noise)
         named = {

@@ -6,7 +6,7 @@
     4. The ranks all-reduce whether their results are finite, and with that their votes.
     5. If all are, each rank updates its copy of the backbone, and then its own shard of the head.
 
-With `gradient_acc`, 1 to 3 repeat, and only the last pass all-reduces. That, or a teacher, adds an
+With several passes, 1 to 3 repeat, and only the last pass all-reduces. That, or a teacher, adds an
 all-reduce of the images' total weight. A teacher's loss is all-reduced too, and `sync_bn` adds
 collectives in every BatchNorm. Muon adds an all-reduce of the matrices' updates before 5.
 
@@ -138,7 +138,7 @@ class Step:
         self.replay.run(work, key=([each.shape for each in inputs], frozen))
 
     def _upload(self, batch: Batch, rates: Rates, vote: bool) -> Inputs:
-        passes, rows = self.settings.gradient_acc, np.empty(0, np.int32)
+        passes, rows = self.settings.passes, np.empty(0, np.int32)
         if batch.rows is not None:
             # A step with many positives can need one more tile. Later steps keep that tile, so
             # that the shapes settle.
@@ -192,7 +192,7 @@ class Step:
 
         Returns the head's outcome and any teacher's loss. The losses are equal on all ranks.
         """
-        passes, distillation = self.settings.gradient_acc, self.distillation
+        passes, distillation = self.settings.passes, self.distillation
         rows = inputs.rows if len(inputs.rows) else self.head.all_rows
         total = self._sum_over_ranks(inputs.weights) if passes > 1 or distillation else None
         forward = self.backbone.embed if frozen else self.backbone.train_forward

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from oneflow_face.data.datasets.fetch import local_source
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images, warn_of_scaling
 from oneflow_face.data.datasets.missing import check_faceless, check_readable, report_skipped
@@ -32,6 +33,7 @@ from oneflow_face.prepare.convert.options import DEFAULT_IMAGE_SIZE, ConvertOpti
 from oneflow_face.prepare.convert.plan import make_plan
 from oneflow_face.prepare.convert.write import write_splits, write_tables
 from oneflow_face.system.destination import check_output_folder
+from oneflow_face.system.local_copy import local_file, origin_of
 
 if TYPE_CHECKING:
     from oneflow_face.inference.detector import Detector
@@ -49,8 +51,9 @@ class _Prepared(NamedTuple):
 
 def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[str, Any]:
     """Write the sources as one dataset and return its facts. `choices` are `ConvertOptions`."""
-    options, paths = ConvertOptions(**choices), [Path(source).expanduser() for source in sources]
-    with open_destination(check_output_folder(destination)) as target:
+    options, folder = ConvertOptions(**choices), check_output_folder(destination)
+    paths = [local_source(source, options.reading) for source in sources]
+    with open_destination(folder) as target:
         found = _find_sources(paths, target.folder, options)
         replaced = check_replaceable(target, found, options)
         detector = _open_detector(options.detector)
@@ -60,13 +63,13 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
             for each in found
             if each.reader is RecordIOImages and each.folder.samefile(target.folder)
         ]
-        checksums = {"source_checksums": listing_checksums(in_place[0])} if in_place else {}
+        listings = {"source_checksums": listing_checksums(in_place[0])} if in_place else {}
         opened = [
             source.open(scratch=target.spools / f"{number}-members")
             for number, source in enumerate(found)
         ]
         check_merge(opened, options.reading)
-        fixes = read_fixes(Path(options.fixes), opened[0]) if options.fixes else None
+        fixes = read_fixes(local_file(options.fixes), opened[0]) if options.fixes else None
         pair_sets = _name_pair_sets(opened, target.folder, options.held_out_names)
         copies = _with_their_paths(pair_sets)
         target.check_free(copies, paths, options.overwrite)
@@ -94,7 +97,7 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
             **_count_changes(ready, written.rows, options),
             "skipped": len(plan.skipped),
             "metadata_records": sum(source.metadata_records for source in opened),
-            "sources": [str(path) for path in paths],
+            "sources": [origin_of(path) for path in paths],
             "seed": options.seed,
         }
         if options.reading.whole_images or all(source.meant_whole for source in opened):
@@ -102,7 +105,8 @@ def convert(sources: Sequence[Path], destination: Path, **choices: Any) -> dict[
         for name, path in copies.items():
             shutil.copyfile(path, target.new / name)
         if options.to != "folders":
-            write_tables(target.new, merged, plan, facts | checksums, with_names=with_names)
+            stored = facts | listings | {"checksums": written.checksums}
+            write_tables(target.new, merged, plan, stored, with_names=with_names)
         target.publish(replaced)
     table = f"a conversion to OFRecord lists them in {SKIPPED}"
     if options.to != "folders":

@@ -31,7 +31,9 @@ from oneflow_face.prepare.convert.merge import MergedSources
 from oneflow_face.prepare.convert.options import DEFAULT_IMAGE_SIZE, ConvertOptions
 from oneflow_face.prepare.convert.plan import SplitPlan
 from oneflow_face.system import atomic
+from oneflow_face.system.checksum import xxh128_of_file
 from oneflow_face.system.console import Advance, progress
+from oneflow_face.system.local_copy import origin_of
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +54,15 @@ class Written(NamedTuple):
     """The merged rows in each packed file or folder, in the order of its records."""
     rows: np.ndarray
     """Every merged row that was written."""
+    checksums: dict[str, str]
+    """The XXH128 of each part, by its name in the dataset's folder."""
 
 
 def write_splits(
     folder: Path, merged: MergedSources, plan: SplitPlan, options: ConvertOptions
 ) -> Written:
     """Write each split in the format that `options` asks for."""
-    packed, written = {}, dict(plan.rows)
+    packed, written, checksums = {}, dict(plan.rows), dict[str, str]()
     facts = {name: {"images": len(rows)} for name, rows in plan.rows.items()}
     # Held-out sets come first: they are small, and they can turn out to be too small.
     for name, rows in reversed(plan.rows.items()):
@@ -74,7 +78,7 @@ def write_splits(
             if options.shuffle:
                 np.random.default_rng(options.seed).shuffle(rows)
             labels = plan.labels[merged.people[rows]]
-            facts[name]["parts"] = _write_parts(
+            parts = _write_parts(
                 folder / name,
                 merged,
                 rows,
@@ -82,7 +86,8 @@ def write_splits(
                 num_parts=options.num_parts if name == "train" else None,
                 suffix_length=options.suffix_length,
             )
-            packed[folder / name] = rows
+            facts[name]["parts"], packed[folder / name] = len(parts), rows
+            checksums |= {f"{name}/{part}": checksum for part, checksum in parts.items()}
         else:
             by_label = rows[np.argsort(merged.people[rows], kind="stable")]
             samples = _samples(merged, plan, by_label)
@@ -91,7 +96,7 @@ def write_splits(
                 packed[folder / "train.rec"] = by_label
             else:
                 _write_folders(folder, samples, _folder_names(merged, plan))
-    return Written(facts, packed, np.concatenate(list(written.values())))
+    return Written(facts, packed, np.concatenate(list(written.values())), checksums)
 
 
 def write_tables(
@@ -99,8 +104,11 @@ def write_tables(
 ) -> None:
     if with_names and (plan.renumbered or merged.sources[0].names):
         labels = plan.labels[plan.people].tolist()
+        origins = {source.path: origin_of(source.path) for source in merged.sources}
         people = zip(merged.identify(plan.people), labels, plan.images.tolist(), strict=True)
-        rows = ((label, name, str(source.path), count) for (name, source), label, count in people)
+        rows = (
+            (label, name, origins[source.path], count) for (name, source), label, count in people
+        )
         write_name_map(folder / NAME_MAP, rows)
     if plan.skipped:
         write_skipped(folder / SKIPPED, plan.skipped)
@@ -118,8 +126,8 @@ def _write_parts(
     *,
     num_parts: int | None,
     suffix_length: int,
-) -> int:
-    """Write `rows` in their order, with one label each, and return the number of parts."""
+) -> dict[str, str]:
+    """Write `rows` in their order, with one label each, and return each part's checksum."""
     lengths = merged.lengths[rows]
     count = num_parts or -(-int(lengths.sum(dtype=np.int64)) // _PART_BYTES)
     if count > len(rows):
@@ -129,13 +137,14 @@ def _write_parts(
     folder.mkdir()
     parts = [folder / f"part-{number:0{suffix_length}}" for number in range(count)]
     bounds = np.arange(count + 1) * len(rows) // count
-    offsets = np.empty(len(rows), np.int64)
+    offsets, checksums = np.empty(len(rows), np.int64), {}
     with progress(f"Writing {folder.name}", len(rows)) as advance:
         for part, share in zip(parts, map(slice, bounds, bounds[1:]), strict=True):
             _write_part(part, merged, rows[share], labels[share], offsets[share], advance)
+            checksums[part.name] = xxh128_of_file(part)
     write_index(parts, make_index(parts, offsets, lengths, labels, np.diff(bounds).tolist()))
     (folder / SUCCESS).touch()
-    return count
+    return checksums
 
 
 def _write_part(

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from oneflow_face.data.datasets.fetch import local_source
 from oneflow_face.data.datasets.files import LooseImages
 from oneflow_face.data.datasets.open import check_options, find_source
 from oneflow_face.data.datasets.options import DEFAULT_OPTIONS, SourceOptions
@@ -16,8 +17,9 @@ from oneflow_face.prepare.inspect.models import (
     describe_run,
 )
 from oneflow_face.system.destination import check_destination, check_not_input
-from oneflow_face.weights import run_files
-from oneflow_face.weights.open import is_onnx, kind_of
+from oneflow_face.system.urls import as_url, is_url
+from oneflow_face.weights.fetch import holds_model
+from oneflow_face.weights.open import is_onnx, kind_of, resolve_path
 
 
 def inspect(
@@ -29,7 +31,8 @@ def inspect(
     reading: SourceOptions = DEFAULT_OPTIONS,
 ) -> dict[str, Any]:
     """Return the facts. `kind`, `images` and `classes` are always among them, though maybe None."""
-    path, source = run_files.expand(path), None
+    is_remote_data = is_url(path) and not holds_model(as_url(path))
+    path, source = local_source(path, reading) if is_remote_data else resolve_path(path), None
     if sheet:
         sheet = check_destination(sheet, inputs=[path], overwrite=overwrite)
     kind = kind_of(path)

@@ -26,6 +26,7 @@ from oneflow_face.data.formats.dataset_folder import NAME_MAP, write_name_map
 from oneflow_face.distributed.group import Group
 from oneflow_face.errors import UserError
 from oneflow_face.system.destination import create_file
+from oneflow_face.system.local_copy import origin_of
 from oneflow_face.training.init.same_labels import decide_labels
 from oneflow_face.weights.checkpoint import Manifest, read_manifest
 from oneflow_face.weights.open import checkpoint_of, find_model
@@ -113,7 +114,7 @@ def find_growth(
         ids=None if np.array_equal(used, labels) else ids,
         names=names,
         images=images,
-        source=str(dataset.path),
+        source=origin_of(dataset.path),
         tables=[*tables, dataset.root / NAME_MAP] if dataset.names else tables,
     )
 
@@ -154,7 +155,7 @@ def _rename_numbered_classes(head: HeadClasses) -> HeadClasses:
 def broadcast_growth(growth: Growth | None, group: Group) -> Growth:
     """Broadcast rank 0's growth, so that no other rank needs the earlier run or any names."""
     path, fields, num_classes = group.broadcast_object(
-        growth and (str(growth.checkpoint), growth.manifest.model_dump(), growth.num_classes)
+        growth and (origin_of(growth.checkpoint), growth.manifest.model_dump(), growth.num_classes)
     )
     ids = broadcast_ids(growth.ids if growth else None, group)
     return growth or Growth(Path(path), Manifest.model_validate(fields), num_classes, ids)

@@ -8,10 +8,11 @@ import numpy as np
 
 from oneflow_face.config.settings import DataSettings, Settings
 from oneflow_face.data.datasets.class_names import HeadClasses, check_names, known_ids, relabelled
+from oneflow_face.data.datasets.fetch import local_source
 from oneflow_face.data.datasets.images import Images, count_labels
 from oneflow_face.data.datasets.ofrecord import OFRecordImages
 from oneflow_face.data.datasets.open import Source, find_source
-from oneflow_face.data.datasets.options import pointing_to_convert
+from oneflow_face.data.datasets.options import SourceOptions, pointing_to_convert
 from oneflow_face.data.datasets.stage import stage
 from oneflow_face.data.datasets.whole_photos import check_cropped
 from oneflow_face.data.formats.dataset_folder import read_dataset_manifest
@@ -27,7 +28,7 @@ from oneflow_face.evaluation.protocols.classification import LabelledSet, labels
 from oneflow_face.evaluation.validation import open_validation
 from oneflow_face.prepare.as_parts import as_parts
 from oneflow_face.training.init.growth import Growth, broadcast_growth, broadcast_ids, find_growth
-from oneflow_face.training.init.resume import latest_checkpoint
+from oneflow_face.weights.checkpoint import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -47,22 +48,27 @@ class Inputs:
     growth: Growth | None = None
 
 
-def open_inputs(settings: Settings, context: RankContext) -> Inputs:
-    """Open the data on every rank, and check with an all-gather that all ranks have the same."""
+def open_inputs(
+    settings: Settings, context: RankContext, resumed: tuple[Path, Manifest] | None = None
+) -> Inputs:
+    """Open the data on every rank, and check that all ranks have the same.
+
+    `resumed` is the checkpoint that the job will resume, if any. Only rank 0 needs it.
+    """
     dataset = folder = growth = None
-    if source := find_training_set(settings):
+    if source := find_training_set(settings, settings.stage_dir):
         dataset = _training_parts(source, settings.image_size)
         # Validation sets lie with the user's own files, and not with a copy of them.
         folder = dataset.root if source.reader is OFRecordImages else source.folder
     if settings.head_init == "keep":
         if context.rank == 0:
-            growth = find_growth(settings, dataset, latest_checkpoint(settings, context.launch_id))
+            growth = find_growth(settings, dataset, resumed)
         growth = broadcast_growth(growth, context.group)
     training_data = open_training_data(settings, dataset, growth)
     if len(training_data) < settings.global_batch:
         raise UserError(
             f"the dataset has {len(training_data)} images, fewer than one global batch of "
-            f"{settings.global_batch}. Lower batch_size or the number of ranks."
+            f"{settings.global_batch}. Lower batch_size, global_batch_size or the number of ranks."
         )
     shard = held_shard(settings, training_data.num_classes, context)
     label_limit = None if growth else training_data.num_classes
@@ -90,20 +96,24 @@ def open_inputs(settings: Settings, context: RankContext) -> Inputs:
         for images in top_1_sets:
             if names_file:
                 check_names(dataset.names, names_file, images)
-            _check_same_people(settings, head, images, folder, context.launch_id)
+            _check_same_people(settings, head, images, folder, resumed and resumed[1])
     return Inputs(training_data, shard, sets, names_file, dataset, growth)
 
 
 def _check_same_people(
-    settings: Settings, head: HeadClasses, images: Images, folder: Path | None, launch_id: str
+    settings: Settings,
+    head: HeadClasses,
+    images: Images,
+    folder: Path | None,
+    saved: Manifest | None,
 ) -> None:
     """Refuse a top-1 set whose numbered labels may be other people than the head's classes."""
     in_dataset = folder is not None and images.path.resolve().is_relative_to(folder.resolve())
     if settings.same_labels or labels_are_known(head, images, vouched=in_dataset):
         return
     # A run that was already validated like this has had its answer.
-    if resumed := latest_checkpoint(settings, launch_id):
-        saved, now = resumed[1], settings.model_dump(mode="json")
+    if saved:
+        now = settings.model_dump(mode="json")
         keys = ("val_targets", "val_dataset_dir", "val_protocol")
         if saved.fingerprint == head.fingerprint and all(
             saved.settings.get(key, now[key]) == now[key] for key in keys
@@ -123,8 +133,11 @@ def _with_class_ids(each: EvaluationSet, head: HeadClasses, group: Group) -> Eva
     return replace(each, images=relabelled(each.images, ids))
 
 
-def find_training_set(settings: DataSettings) -> Source | None:
-    """Find what `ofrecord_path` names, or return None if the data is synthetic."""
+def find_training_set(settings: DataSettings, stage_dir: str | None = None) -> Source | None:
+    """Find what `ofrecord_path` names, or return None if the data is synthetic.
+
+    Parts at a URL are fetched into `stage_dir`, or else into the cache.
+    """
     if settings.use_synthetic_data:
         return None
     if not settings.ofrecord_path:
@@ -132,11 +145,11 @@ def find_training_set(settings: DataSettings) -> Source | None:
             "ofrecord_path is not set. Give the folder that `convert` wrote, as in "
             "ofrecord_path=data/faces, or set use_synthetic_data=True."
         )
-    return find_source(
-        settings.ofrecord_path,
-        source_prefix=settings.part_name_prefix,
-        suffix_length=settings.part_name_suffix_length,
+    options = SourceOptions(
+        source_prefix=settings.part_name_prefix, suffix_length=settings.part_name_suffix_length
     )
+    within = Path(stage_dir) if stage_dir else None
+    return find_source(local_source(settings.ofrecord_path, options, within), options)
 
 
 def open_training_set(settings: Settings) -> OFRecordImages | None:

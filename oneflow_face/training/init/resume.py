@@ -1,9 +1,8 @@
 """Finding the checkpoint that a job resumes from, checking it, and loading it on any rank count."""
 
 import logging
-import os
-from collections.abc import Iterator
-from contextlib import closing
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -12,15 +11,20 @@ import numpy as np
 import safetensors.numpy
 
 from oneflow_face.config.section import Mark
-from oneflow_face.config.settings import RunSettings, Settings, head_lr_problem
+from oneflow_face.config.settings import BATCH_KEYS, RunSettings, Settings, head_lr_problem
 from oneflow_face.distributed.context import RankContext
+from oneflow_face.distributed.group import Group
 from oneflow_face.distributed.shard import Shard
 from oneflow_face.engines.interface import Arrays, Engine
 from oneflow_face.errors import UserError
+from oneflow_face.system.checksum import Buffer
+from oneflow_face.system.local_copy import origin_of
+from oneflow_face.system.store import open_store
 from oneflow_face.training.run_folder import RunFolder
-from oneflow_face.weights import checkpoint, run_files
-from oneflow_face.weights.checkpoint import Buffer, DamagedCheckpointError, Manifest
+from oneflow_face.weights import checkpoint
+from oneflow_face.weights.checkpoint import DamagedCheckpointError, Manifest
 from oneflow_face.weights.hub import is_hub_name
+from oneflow_face.weights.open import resolve_path
 from oneflow_face.weights.run_files import MODEL, list_checkpoints
 
 log = logging.getLogger(__name__)
@@ -37,22 +41,20 @@ def find_checkpoints(settings: Settings, run: RunFolder | None, context: RankCon
     """List the resumable checkpoints on rank 0, which alone has `run`, and broadcast them."""
     found = _with_manifests(_candidate_paths(settings, settings.model_load_dir, run)) if run else []
     listed = context.group.broadcast_object(
-        [(str(path), manifest.model_dump()) for path, manifest in found]
+        [(origin_of(path), manifest.model_dump()) for path, manifest in found]
     )
-    return [(Path(path), Manifest.model_validate(fields)) for path, fields in listed]
+    return found or [(Path(path), Manifest.model_validate(fields)) for path, fields in listed]
 
 
-def latest_checkpoint(settings: Settings, launch_id: str) -> tuple[Path, Manifest] | None:
+def latest_checkpoint(settings: Settings, run: RunFolder | None) -> tuple[Path, Manifest] | None:
     """Return the checkpoint that `find_checkpoints` will list first.
 
-    Rank 0 calls this alone, before it has locked the run folder for the job.
+    Rank 0 calls this alone. `run` is None if the run folder does not exist yet.
     """
-    folder = settings.run_folder
-    if folder.exists():
-        with closing(RunFolder(folder, launch_id, lock=settings.lock_output)) as run:
-            paths = _candidate_paths(settings, settings.model_load_dir, run)
+    if run:
+        paths = _candidate_paths(settings, settings.model_load_dir, run)
     else:
-        paths = _named_checkpoints(settings.resume, settings.model_load_dir, folder)
+        paths = _named_checkpoints(settings, settings.model_load_dir, resolve_path)
     return next(iter(_with_manifests(paths, logging.DEBUG)), None)
 
 
@@ -68,7 +70,7 @@ def _candidate_paths(
         return []
     if model_load_dir and resume in (False, "auto"):
         run.check_source(model_load_dir)
-    found = _named_checkpoints(resume, model_load_dir, run.path)
+    found = _named_checkpoints(settings, model_load_dir, run.locate)
     if found and own and found[0].samefile(own[0]):
         return found
     if found and found[0].resolve().is_relative_to(run.path.resolve()):
@@ -85,13 +87,16 @@ def _candidate_paths(
     return found
 
 
-def _named_checkpoints(resume: bool | str, model_load_dir: str | None, output: Path) -> list[Path]:
+def _named_checkpoints(
+    settings: RunSettings, model_load_dir: str | None, locate: Callable[[str], Path]
+) -> list[Path]:
     """Return the checkpoints that `resume=PATH` names, or `resume=True` with `model_load_dir`."""
+    resume = settings.resume
     source = model_load_dir if resume is True else resume
     if resume is True and not source:
         raise UserError(
-            f"{output} has no checkpoint to resume from. Check output, or use resume=auto to "
-            "start afresh when there is none."
+            f"{settings.output} has no checkpoint to resume from. Check output, or use "
+            "resume=auto to start afresh when there is none."
         )
     if not source or source == "auto":
         return []
@@ -100,7 +105,7 @@ def _named_checkpoints(resume: bool | str, model_load_dir: str | None, output: P
             f"cannot resume from {source}: it is one file, and a checkpoint is a folder. To start "
             "from weights alone, give model_load_dir without resume."
         )
-    path = run_files.expand(source)
+    path = locate(source)
     if (path / checkpoint.MANIFEST).exists():
         return [path]
     if found := list_checkpoints(path):
@@ -217,9 +222,9 @@ class CheckpointReader:
     def _sees(self, names: list[str]) -> bool:
         try:
             same = checkpoint.read_manifest(self._folder) == self._manifest
+            return same and all(map(open_store(self._folder).is_readable, names))
         except (UserError, OSError):
             return False
-        return same and all(os.access(self._folder / name, os.R_OK) for name in names)
 
     def _read(self, names: list[str]) -> Iterator[Buffer]:
         """Yield the files' contents. After damage, yield empty ones, so that no rank waits."""
@@ -231,6 +236,27 @@ class CheckpointReader:
             except (DamagedCheckpointError, OSError) as error:
                 self._problems.append(str(error))
                 yield b""
+
+
+def keep_global_batch(settings: Settings, saved: Manifest | None, group: Group) -> Settings:
+    """Give the job its checkpoint's global batch, unless the user has asked for another.
+
+    All ranks call this together, and only rank 0 needs `saved`.
+    """
+    kept = None
+    if saved and all(_saved_value(saved, key) == getattr(settings, key) for key in BATCH_KEYS):
+        kept = _global_batch(saved)
+    kept = group.broadcast_object(kept)
+    return settings.keeping_batch(kept) if kept else settings
+
+
+def _global_batch(saved: Manifest) -> int:
+    factors = ("batch_size", "gradient_acc", "num_nodes", "device_num_per_node")
+    return saved.global_batch or math.prod(_saved_value(saved, key) for key in factors)
+
+
+def _saved_value(saved: Manifest, key: str) -> Any:
+    return saved.settings.get(key, Settings.model_fields[key].default)
 
 
 def check_compatible(saved: Manifest, now: Manifest) -> None:
@@ -256,11 +282,14 @@ def _values_in_effect(manifest: Manifest) -> dict[str, Any]:
 
 def log_changes(saved: Manifest, now: Manifest) -> None:
     before = {"head_optimizer": "same"} | saved.settings
+    unsaid = ("node_ips", *Settings.marked(Mark.ONE_START))
     changes = [
         f"{key} {before[key]!r} -> {value!r}"
         for key, value in now.settings.items()
-        if before.get(key, value) != value and key not in Settings.marked(Mark.ONE_START)
+        if before.get(key, value) != value and key not in unsaid
     ]
+    if _global_batch(saved) != _global_batch(now):
+        changes.append(f"the global batch {_global_batch(saved)} -> {_global_batch(now)}")
     if changes:
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
         log.info("The schedule is worked out from the new settings.")

@@ -13,6 +13,7 @@ from oneflow_face.distributed.context import RankContext
 from oneflow_face.engines.interface import Engine, Teacher
 from oneflow_face.engines.select import open_engine
 from oneflow_face.errors import UserError
+from oneflow_face.system.local_copy import origin_of
 from oneflow_face.training.init import resume
 from oneflow_face.training.init.centres import init_centres
 from oneflow_face.training.init.growth import check_resumable
@@ -48,6 +49,7 @@ def begin_job(
     state = Manifest(
         step=0,
         position=0,
+        global_batch=settings.global_batch,
         num_classes=inputs.training_data.num_classes,
         kept_classes=growth.manifest.num_classes if growth else 0,
         model=spec_from_settings(settings),
@@ -92,7 +94,7 @@ def _resume_run(
     spec = state.model.inheriting(latest.model)
     engine = open_engine(settings, spec, context, inputs.shard, state.num_classes, teacher)
     path, saved = resume.load_latest(checkpoints, engine, inputs.shard, context)
-    log.info("Resuming from %s.", path)
+    log.info("Resuming from %s.", origin_of(path))
     resume.log_changes(saved, state)
     resumed = {
         "model": spec,
@@ -118,7 +120,7 @@ def _begin_run(
     growth, spec, weights = inputs.growth, state.model, None
     if growth and settings.use_synthetic_data:
         check_synthetic(settings.same_labels, growth.checkpoint, growth.manifest)
-    if source := str(growth.checkpoint) if growth else settings.model_load_dir:
+    if source := origin_of(growth.checkpoint) if growth else settings.model_load_dir:
         spec, weights = read_pretrained(source, spec, settings, inputs.training_data, context)
 
     engine = open_engine(settings, spec, context, inputs.shard, state.num_classes, teacher)

@@ -169,4 +169,4 @@ def teacher_bytes(teacher: Teacher, settings: Settings, value_bytes: int) -> int
         widest = traced.widest if (traced := footprint(teacher.model[0])) else 0
     activations = _LIVE_ACTIVATIONS * widest * value_bytes + 2 * 4 * 3 * teacher.image_size**2
     projection = projection_values(teacher, settings) * (3 if settings.optimizer == "sgd" else 4)
-    return 4 * (parameters + projection) + settings.batch_size * activations
+    return 4 * (parameters + projection) + settings.pass_batch * activations

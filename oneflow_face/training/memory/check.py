@@ -38,7 +38,7 @@ def check_memory(
     plan = certain_plan(settings, num_classes, images, context.local_rank, context.local_size)
     plan = replace(plan, teacher=teacher)
     memory = available_memory(plan, context.local_rank, context.local_size)
-    ample = settings.image_size**2 * (_AMPLE_WEIGHTS + _AMPLE_ACTIVATIONS * settings.batch_size)
+    ample = settings.image_size**2 * (_AMPLE_WEIGHTS + _AMPLE_ACTIVATIONS * settings.pass_batch)
     # Sizing the backbone loads torch's compiler, which takes a second, so a clear fit skips it.
     if memory is not None and plan.total + _AMPLE_FRAMEWORK + ample > memory:
         require_fit(with_backbone(plan), memory)
@@ -132,7 +132,7 @@ def _candidates(settings: Settings) -> list[dict[str, object]]:
         {"head_storage": "bf16"},
         {"head_optimizer": "rowwise" if keeps_momentum else settings.head_optimizer},
         {"activation_checkpointing": True},
-        {"batch_size": max(settings.batch_size // 2, 1)},
+        {"batch_size": max(settings.pass_batch // 2, 1)},
         {"embedding_size": max(settings.embedding_size // 2, 2)},
         {"sub_centres": 1},
         {"optimizer": "sgd"},

@@ -13,8 +13,9 @@ from oneflow_face.engines.data_wait import QUEUED_UPLOADS
 from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.tiling import tiling_for
+from oneflow_face.system.urls import is_url
 from oneflow_face.training.init.teacher import projection_values, teacher_bytes
-from oneflow_face.training.saving import FILE_BYTES, row_bytes
+from oneflow_face.training.saving import file_bytes, row_bytes
 from oneflow_face.weights.checkpoint import FILES_AT_ONCE
 
 Parts = dict[str, int]
@@ -120,7 +121,7 @@ class MemoryPlan:
         embeddings = others * settings.rank_batch * settings.embedding_size * 4
         parts = {"embeddings": embeddings}
         if settings.model_parallel:
-            parts["softmax sums"] = others * 2 * settings.global_batch * 4
+            parts["softmax sums"] = 2 * others * 3 * settings.rank_batch * 4
             parts["embeddings' gradient"] = embeddings
         if self.backbone:
             wire = self._trained() * (2 if settings.allreduce_precision == "bf16" else 4)
@@ -139,7 +140,7 @@ class MemoryPlan:
         temporary = values * self.value_bytes
         logits = settings.global_batch * settings.sub_centres * self.value_bytes
         # A centre is read for its norm and again for its direction, which two products read.
-        forward = settings.gradient_acc * (2 * centre + 3 * temporary) + 5 * logits
+        forward = settings.passes * (2 * centre + 3 * temporary) + 5 * logits
         # Its gradient is written once and read twice, and so are the centre and its state.
         update = 3 * (temporary + centre + state + logits)
         return self.shard.budget(settings.sample_rate) * (forward + update)
@@ -177,7 +178,7 @@ class MemoryPlan:
         count = math.ceil(self.shard.budget(settings.sample_rate) / tiling.rows)
         rows, batch = tiling.rows * settings.sub_centres, settings.global_batch
         kept = min(count, tiling.kept) * rows * batch * self.value_bytes
-        joined = kept if settings.gradient_acc > 1 else 0
+        joined = kept if settings.passes > 1 else 0
         copies = self._overhead("head").tile_copies
         working = copies * 4 * rows * max(batch, settings.embedding_size)
         gathered = _GATHERED_COPIES * 4 * batch * settings.embedding_size
@@ -206,7 +207,7 @@ class MemoryPlan:
         if settings.optimizer == "muon":
             update += _MUON_COPIES * self._muon_value_bytes() * backbone.parameters
         scratch = 4 * backbone.winograd_scratch if self._takes_winograd_path() else 0
-        return settings.batch_size * per_image + half_weights + update + scratch
+        return settings.pass_batch * per_image + half_weights + update + scratch
 
     def _muon_value_bytes(self) -> int:
         in_bf16 = self.device == "cuda" and self.value_bytes == 2
@@ -221,4 +222,6 @@ class MemoryPlan:
         backbone = self._backbone_state()
         head = len(shard_of(self.num_classes, 0, settings.world_size)) * row_bytes(settings)
         copied = head if backbone + head <= settings.checkpoint_memory_mb * 2**20 else 0
-        return backbone + copied + min(3 * head, (FILES_AT_ONCE + 1) * FILE_BYTES)
+        copies = 2 if is_url(settings.output or "") else 1  # An upload joins a file's pieces.
+        files = (copies * FILES_AT_ONCE + 1) * file_bytes(settings, self.num_classes)
+        return backbone + copied + min(3 * head, files)

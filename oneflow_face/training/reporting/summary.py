@@ -32,11 +32,24 @@ def log_job(
         f"Head: {_head(settings, shard, settings.global_batch)}{_head_rate(settings, schedule)}.",
         *([f"Teacher: {_teacher(settings, teacher)}."] if teacher else []),
         f"Engine: {engine}, on {settings.world_size} rank(s).",
+        *_batch(settings),
         f"Run: {steps:,} steps, {schedule.epoch(steps):.4g} epochs, global batch "
         f"{settings.global_batch}, peak learning rate {_rate(settings, schedule)}, "
         f"in {settings.output}.",
     ):
         log.info("%s", line)
+
+
+def _batch(settings: Settings) -> Iterator[str]:
+    """Say how the global batch is shared, unless that is as `batch_size` and `gradient_acc` say."""
+    if settings.global_batch == settings.batch_size * settings.gradient_acc * settings.world_size:
+        return
+    spare = settings.rank_batch * settings.world_size - settings.global_batch
+    yield (
+        f"Batch: the global batch is kept at {settings.global_batch}, so each rank takes "
+        f"{settings.passes} pass(es) of {settings.pass_batch}"
+        + (f", with {spare} spare place(s) of weight zero in all." if spare else ".")
+    )
 
 
 def _classes(training_data: TrainingData) -> str:

@@ -1,6 +1,5 @@
 """A GPU that runs behind the host, imitated on a clock that only the test moves."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -79,7 +78,7 @@ def reported_share(machine, wait, load_seconds):
         engine=SimpleNamespace(step=machine.step, phases=Phases(), data_wait=wait),
         meter=Meter(context.group, 1, held_up=float),
         news=News(settings, context),
-        saver=SimpleNamespace(folder=Path()),
+        saver=SimpleNamespace(store=None),
         reporter=None,
         score_sets=None,
         start=SimpleNamespace(step=0),

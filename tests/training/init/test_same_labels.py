@@ -14,6 +14,7 @@ from oneflow_face.errors import UserError
 from oneflow_face.training import job
 from oneflow_face.training.init.inputs import open_inputs
 from oneflow_face.weights.checkpoint import read_manifest
+from oneflow_face.weights.run_files import readable_manifests
 from tests.training.init.test_growth import centres, faces, names_of, run, settings_for
 from tests.training.tiny import assert_same_state
 
@@ -178,7 +179,8 @@ def test_top_1_on_another_datasets_numbers_needs_an_answer_once(tmp_path):
 
     run(tmp_path / "run", data, **theirs, same_labels=True, max_steps=1)
     resumed = settings_for(tmp_path / "run", data, **theirs, resume=True)
-    assert open_inputs(resumed, RankContext()).sets
+    saved = next(iter(readable_manifests(resumed.run_folder).items()))
+    assert open_inputs(resumed, RankContext(), saved).sets
     third = faces(tmp_path / "third", [5, 6])
     with pytest.raises(UserError, match="no split of the training set"):
-        open_inputs(resumed.changed(val_targets=(str(third / "val"),)), RankContext())
+        open_inputs(resumed.changed(val_targets=(str(third / "val"),)), RankContext(), saved)

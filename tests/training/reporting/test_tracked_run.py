@@ -6,7 +6,8 @@ import pytest
 from oneflow_face.config.settings import Settings
 from oneflow_face.errors import UserError
 from oneflow_face.training.reporting.interface import Run
-from oneflow_face.training.reporting.trackers.tracked_run import FILE_NAME, begin_tracked_run
+from oneflow_face.training.reporting.trackers.tracked_run import begin_tracked_run
+from oneflow_face.weights.run_files import TRACKERS
 
 
 def begin(folder, start_step=0, **settings):
@@ -63,7 +64,7 @@ def test_an_untracked_job_keeps_the_run_only_if_it_resumes_it(folder):
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format_version": 2}', '{"mine": 1}'])
 def test_a_file_that_is_not_ours_is_refused_and_kept(folder, text):
-    (folder / FILE_NAME).write_text(text)
-    with pytest.raises(UserError, match=FILE_NAME):
+    (folder / TRACKERS).write_text(text)
+    with pytest.raises(UserError, match=TRACKERS):
         begin(folder)
-    assert (folder / FILE_NAME).read_text() == text
+    assert (folder / TRACKERS).read_text() == text

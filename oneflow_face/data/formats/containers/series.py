@@ -192,8 +192,24 @@ def _containers_in(folder: Path) -> list[Path]:
     return [folder / name for name in natural_order(names) if not is_hidden(name)]
 
 
+def fitting(pattern: Path, names: Iterable[str]) -> list[str]:
+    """Keep the names that the last part of a pattern stands for."""
+    expanded = _without_braces(pattern)
+    wild = [each for each in expanded if "*" in each]
+    return [
+        name for name in names if name in expanded or any(fnmatchcase(name, each) for each in wild)
+    ]
+
+
 def _matches(pattern: Path) -> list[Path]:
     """Expand a pattern as a shell does. Only a name with `*` is compared with what exists."""
+    names = natural_order(_without_braces(pattern))
+    if "*" in pattern.name:
+        names = fitting(pattern, (file.name for file in _containers_in(pattern.parent)))
+    return [pattern.with_name(name) for name in names]
+
+
+def _without_braces(pattern: Path) -> set[str]:
     names, waiting, expansions = set(), [pattern.name], 0
     while waiting:
         name = waiting.pop()
@@ -208,7 +224,4 @@ def _matches(pattern: Path) -> list[Path]:
         numbers = (str(number).zfill(width) for number in range(low, high + 1))
         choices = listed.split(",") if listed else numbers
         waiting += (name[: braces.start()] + each + name[braces.end() :] for each in choices)
-    if "*" not in pattern.name:
-        return [pattern.with_name(name) for name in natural_order(names)]
-    files = _containers_in(pattern.parent)
-    return [file for file in files if any(fnmatchcase(file.name, name) for name in names)]
+    return names

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Protocol
 
 from oneflow_face.config.secrets import mongo_login
@@ -48,12 +49,12 @@ class Tracker(Protocol):
     def finish(self, outcome: Outcome, result: float | None) -> None: ...
 
 
-def check_trackers(settings: Settings) -> None:
+def check_trackers(settings: Settings, folder: Path | None = None) -> None:
     """Refuse a tracker that cannot work as it is set up. One that is only down passes."""
     _check_packages(settings)
     if not (settings.mlflow_uri or settings.wandb_project):
         return
-    record = read_record(settings.run_folder)
+    record = read_record(folder or settings.run_folder)
     # An address that this run already uses is not asked again, so that no restart depends on it.
     if settings.mlflow_uri and not (record and record.mlflow_uri == settings.mlflow_uri):
         from oneflow_face.training.reporting.trackers.mlflow_runs import check_server

@@ -16,8 +16,8 @@ from oneflow_face.system import atomic
 from oneflow_face.system.text import read_text
 from oneflow_face.training.reporting.interface import Run
 from oneflow_face.training.reporting.metrics import Line, read_lines
+from oneflow_face.weights.run_files import TRACKERS
 
-FILE_NAME = "trackers.json"
 _MOST_BYTES = 2**16
 
 
@@ -48,7 +48,7 @@ class TrackedRun:
 
 
 def read_record(folder: Path) -> Record | None:
-    path = folder / FILE_NAME
+    path = folder / TRACKERS
     if not path.exists():
         return None
     try:
@@ -67,7 +67,7 @@ def begin_tracked_run(run: Run) -> TrackedRun | None:
     """
     settings = run.settings
     is_tracked = settings.mlflow_uri or settings.wandb_project
-    if not is_tracked and not (run.folder / FILE_NAME).exists():
+    if not is_tracked and not (run.folder / TRACKERS).exists():
         return None
     outputs, last = _outputs(settings, run.folder), read_record(run.folder)
     if last and not set(outputs) & set(last.outputs):  # The run was copied or moved here.
@@ -86,7 +86,7 @@ def begin_tracked_run(run: Run) -> TrackedRun | None:
         wandb_project=settings.wandb_project,
         wandb_entity=settings.wandb_entity,
     )
-    atomic.write_text(run.folder / FILE_NAME, record.model_dump_json(indent=2) + "\n")
+    atomic.write_text(run.folder / TRACKERS, record.model_dump_json(indent=2) + "\n")
     if not is_tracked:
         return None
     return TrackedRun(
