@@ -106,7 +106,7 @@ class FaceSearch:
         """Say whether the photo's other turns need no search. `score` takes quarter turns."""
         family, tilt = self._family, abs(_tilt(face))
         # No face on its side is this clear, so the half turn is the only rival.
-        if tilt < _ON_ITS_SIDE and face.score - _NARROW_LEAD > max(family.clear, score(2)):
+        if tilt < _QUARTER / 2 and face.score - _NARROW_LEAD > max(family.clear, score(2)):
             return True
         if tilt > _SLIGHT_TILT or face.score < family.clear - _NEARLY:
             return False
@@ -128,8 +128,9 @@ class FaceSearch:
             return None
         if _lead(partial(self._score, best, _TIGHT)) < -_NARROW_LEAD:
             return None
+        # A large tilt is underestimated, so the nearest turn gives the best landmarks.
+        chosen = next((seen for seen in alike if abs(_tilt(seen.face)) < _QUARTER / 2), best)
         # More searches find more false faces, so a photo is turned only for a fair one.
-        chosen = alike[0]
         return chosen if chosen.photo.turns == 0 or scores[best] >= self._family.fair else None
 
     def _score(self, seen: Sighting, framing: _Framing, turns: int = 0) -> float:

@@ -90,7 +90,10 @@ def test_a_tilted_face_in_a_turned_12_megapixel_photo_is_the_same_face(model, po
 
 @pytest.mark.parametrize("turns", [1, 2, 3])
 def test_a_photo_that_is_turned_without_a_tag_gives_the_upright_face(detector, shared_data, turns):
-    for file in sorted(shared_data.glob("lfw_photos/people/*/*.jpg"))[::80]:
+    files = sorted(shared_data.glob("lfw_photos/people/*/*.jpg"))
+    # These heads lean, so a quarter turn leaves them within the detector's reach.
+    leaning = [file for file in files if file.stem in ("Augustin_Calleri_0001", "Noah_Wyle_0002")]
+    for file in files[::80] + leaning:
         pixels = decode(file.read_bytes())
         upright, turned = (detector.aligned(np.rot90(pixels, n), 112)[0] for n in (0, turns))
         assert np.abs(turned - upright.astype(int)).mean() < 2, file
