@@ -2,8 +2,8 @@
 
     python benchmarks/measure_control_plane.py [RANKS...]
 
-Each rank joins as in a job, and runs a watchdog. Times are rank 0's, and since all ranks share
-this machine's cores, they include the other ranks' work.
+Each rank joins as in a job, and runs a watchdog. The figures are rank 0's. All ranks share this
+machine's cores, so its elapsed time includes the others' work, and its CPU time does not.
 """
 
 import os
@@ -57,13 +57,16 @@ def run_rank(rank: int, rendezvous: Rendezvous) -> None:
             print(f"{group.size:5} ranks  {what:34} {figure}", flush=True)
 
     def measure(what: str, work: Callable[[], object], repeats: int = REPEATS) -> None:
-        seconds = []
+        seconds, busy = [], []
         for _ in range(repeats):
             group.barrier()
-            before, started = traffic.bytes, time.perf_counter()
+            meter.restart()
+            before, started, used = traffic.bytes, time.perf_counter(), time.thread_time()
             work()
             seconds.append(time.perf_counter() - started)
-        say(what, f"{1000 * median(seconds):9.3f} ms {(traffic.bytes - before) / 1000:9.1f} kB")
+            busy.append(time.thread_time() - used)
+        times = f"{1000 * median(seconds):9.2f} ms {1000 * median(busy):8.2f} ms of CPU"
+        say(what, f"{times} {(traffic.bytes - before) / 1000:9.1f} kB")
 
     def ordinary_step() -> None:
         news.is_waiting()
@@ -78,9 +81,9 @@ def run_rank(rank: int, rendezvous: Rendezvous) -> None:
     status = [False, 0.001, 0, [], [], None]
     measure("an all-gather of every status", lambda: group.all_gather_object(status), 3)
     group.barrier()
-    busy = time.process_time()
+    used = time.process_time()
     time.sleep(IDLE_SECONDS)
-    say("rank 0's watchdog", f"{(time.process_time() - busy) / IDLE_SECONDS:9.1%} of a core")
+    say("rank 0's watchdog", f"{(time.process_time() - used) / IDLE_SECONDS:9.1%} of a core")
     watchdog.finish(JobResult("done"))
 
 

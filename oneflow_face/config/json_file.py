@@ -70,7 +70,7 @@ def _follow_run_folder(path: Path, values: dict[str, Any]) -> None:
     Any sign of a run is enough here, as a partial copy must never go on in the original's folder.
     """
     folder = path.parent
-    if path.name == FILE_NAME and is_url(url := origin_of(folder)):
+    if path.name == FILE_NAME and is_url(url := origin_of(folder.absolute())):
         values["output"] = url
         return
     if path.name != FILE_NAME or not any((folder / name).exists() for name in _SIGNS_OF_A_RUN):

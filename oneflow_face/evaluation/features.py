@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 
@@ -100,10 +101,9 @@ class Extractor:
         """Measure the embeddings of all ranks, which call this together. Rank 0 warns if needed."""
         group = self._model.context.group
         sums = [self._count, self._not_finite, self._lengths, self._squares]
-        shared = group.all_gather_object([sums, self._directions.tolist()])
-        count, not_finite, lengths, squares = np.sum([sums for sums, _ in shared], axis=0)
+        count, not_finite, lengths, squares = group.all_reduce_object(sums, _summed)
         count = max(count, 1)
-        mean = sum(np.array(directions) for _, directions in shared) / count
+        mean = np.array(group.all_reduce_object(self._directions.tolist(), _summed)) / count
         variance = max(squares / count - np.square(mean).sum(), 0)
         health = Health(
             xnorm=float(lengths / (2 * count if self._model.mirror else count)),
@@ -165,3 +165,8 @@ def remembering(embed: Embed) -> Embed:
         return embeddings
 
     return remembered
+
+
+def _summed(rows: list[Any]) -> Any:
+    """Add the ranks' vectors. A rank that had no image gives a plain 0."""
+    return np.asarray(sum(map(np.array, rows))).tolist()

@@ -120,12 +120,12 @@ class EvalModel:
             except UserError as error:
                 upcoming, failure = [], str(error)
             own = failure, self.context.stop.is_set(), bool(upcoming)
-            failures, stops, busy = zip(*self.context.group.all_gather_object(own), strict=True)
-            if failure := next(filter(None, failures), None):
+            failure, stop, busy = self.context.group.all_reduce_object(own, _first_of_each)
+            if failure:
                 raise ScoringFailedError(failure)
-            if any(stops):
+            if stop:
                 raise ScoringStoppedError("stopped before every set was scored.")
-            if not any(busy):
+            if not busy:
                 return
             yield from upcoming
             self.context.beat()
@@ -169,6 +169,10 @@ class Score(ABC):
     @abstractmethod
     def figures(self) -> list[Figure]:
         """Return the figures with their intervals, in the order in which they are shown."""
+
+    def gated_figure(self, key: str) -> Figure:
+        """Return the figure of that key as the release gate compares it."""
+        return next(each for each in self.figures() if each.key == key)
 
     @abstractmethod
     def sizes(self) -> list[str]:
@@ -248,3 +252,8 @@ class Protocol:
     """Reads the pairs of a set that lists them."""
     own_gallery: "Protocol | None" = None
     """The protocol that applies instead when `--gallery` names the set itself."""
+
+
+def _first_of_each(rows: list[Any]) -> list[Any]:
+    """Return the first value in each column that is true, or else None."""
+    return [next(filter(None, column), None) for column in zip(*rows, strict=True)]

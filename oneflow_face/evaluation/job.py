@@ -37,6 +37,8 @@ from oneflow_face.inference.detector import DetectedImages, Detector, open_detec
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.inference.tile_device import HOST, TileDevice, open_tile_device
 from oneflow_face.system.console import Advance, progress
+from oneflow_face.system.local_copy import local_file
+from oneflow_face.system.urls import is_url
 from oneflow_face.weights import run_files
 from oneflow_face.weights.bfloat16 import to_float32
 from oneflow_face.weights.checkpoint import Manifest, read_manifest, read_rows
@@ -131,7 +133,7 @@ def evaluate(
     }
     request.check(protocols)
     sources = _sources(request, protocols, found)
-    groups = GroupTable(Path(request.groups).expanduser()) if request.groups else None
+    groups = GroupTable(local_file(request.groups)) if request.groups else None
     needs_head = any(each.needs_head for each in protocols.values())
     compared, enrolling = _open_models(request, chosen, context, needs_head)
     detector = (
@@ -241,7 +243,7 @@ def _gate(
     if request.tolerance is None or not (ours and theirs):
         return None
     key = request.named_figure(protocol) or ours.score.deciding_figure or ours.figures[0].key
-    return judge(ours.figure(key), theirs.figure(key), request.tolerance)
+    return judge(ours.score.gated_figure(key), theirs.score.gated_figure(key), request.tolerance)
 
 
 def _write_outputs(
@@ -411,6 +413,8 @@ def _validation_folders(run: Path, saved: Mapping[str, Any]) -> list[Path]:
         root = _above_training_data(Path(data).expanduser())
     else:
         return []
+    if is_url(root):
+        return [root]
     # A relative path starts where the run was launched, most likely above its folder.
     places = (base / root for base in [Path(), *run.absolute().parents])
     return [place for place in places if place.is_dir()] or [root]
@@ -421,7 +425,11 @@ def _locate(name: str, folders: Sequence[Path], *, typed: bool = False) -> str:
 
     A name that was `typed` may also be a path from the current folder.
     """
-    if typed and name.startswith(("./", "../")):
+    if is_url(name):
+        return name
+    # A set that is here must not need the store that the run was trained from.
+    is_here = typed and any(map(is_url, folders)) and set_in(Path(), name)
+    if is_here or (typed and name.startswith(("./", "../"))):
         return str(Path(name).absolute())
     found: dict[Path, Path] = {}
     for folder in [*folders, Path()] if typed else folders:

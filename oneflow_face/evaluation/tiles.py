@@ -99,7 +99,7 @@ def _scan(
 ) -> Scores | None:
     """Count the matches or the non-matches. Matches are negated, so the hardest are highest."""
     group, total, sign = model.context.group, images.pairs(same), -1 if same else 1
-    device, side = model.device, min(group.all_gather_object(model.device.tile))
+    device, side = model.device, group.all_reduce_object(model.device.tile, min)
     sampler, counts = Sampler(total, device), device.put(np.zeros(2 * _STEPS + 1, np.int64))
     own = islice(_tiles(images, same, side), group.rank, None, group.size)
     for down, across in model.until_stopped(own):

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oneflow_face.config.settings import ValidationSettings
+from oneflow_face.data.datasets.fetch import local_source
 from oneflow_face.data.datasets.options import pointing_to_convert
 from oneflow_face.data.formats.containers.series import is_present
 from oneflow_face.errors import UserError
 from oneflow_face.evaluation.interface import EvalModel, EvaluationSet, Score, SetOptions
 from oneflow_face.evaluation.protocols.registry import protocol_of
+from oneflow_face.system.bucket import Bucket
+from oneflow_face.system.urls import is_url
 
 
 def open_validation(
@@ -46,14 +49,20 @@ def find_sets(settings: ValidationSettings, default_folder: Path | None) -> dict
 
 
 def set_in(folder: Path, name: str) -> Path | None:
-    """Return the set of this name in a folder, if there is one."""
+    """Return the set of this name in a folder, if there is one. One at a URL is fetched."""
+    if is_url(folder) and not Path(name).is_absolute():
+        bucket = Bucket(folder)
+        names = (
+            each for each in (f"{name}.bin", name) if bucket.entry(each) or bucket.listing(each)
+        )
+        return next((local_source(f"{bucket}/{each}") for each in names), None)
     return next(
         (path for path in (folder / f"{name}.bin", folder / name) if is_present(path)), None
     )
 
 
 def _find(target: str, folder: Path | None) -> Path:
-    given = Path(target).expanduser()
+    given = local_source(target)
     in_folder = None if folder is None or given.is_absolute() else set_in(folder, target)
     for path in [in_folder, given, Path(f"{target}.bin").expanduser()]:
         if target and path and is_present(path):

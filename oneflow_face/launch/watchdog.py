@@ -21,9 +21,9 @@ from oneflow_face.errors import RankLostError
 from oneflow_face.launch.result import STOPPED_EARLY, JobResult, grace_period_exceeded
 
 _PERIOD = 0.5
-_LOOK_SECONDS = 0.1
+_LOOK_SECONDS = 0.1, 0.4
 _REPORTS_PER_SECOND = 128
-"""This thread shares rank 0's GIL with its steps, so more ranks must report less often."""
+"""This thread shares rank 0's GIL with its steps, so with more ranks it does less each second."""
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -46,6 +46,8 @@ class Watchdog:
         self._stopping_since: float | None = None
         patience = min(settings.rank_timeout, settings.hang_timeout) / 4
         self._period = max(min(group.size / _REPORTS_PER_SECOND, patience), _PERIOD)
+        shortest, longest = _LOOK_SECONDS
+        self._look_seconds = min(max(self._period / 10, shortest), longest)
         for link in group.links.values():
             link.settimeout(settings.rank_timeout)
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -61,7 +63,7 @@ class Watchdog:
     def _watch(self) -> None:
         result, sent_at, sent_news = None, 0.0, None
         while result is None:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(self._look_seconds)
             if self._stop_asked():
                 self._context.stop.set()
             news = self._own_result, self._context.stop.is_set()

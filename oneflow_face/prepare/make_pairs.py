@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from oneflow_face.data.datasets.fetch import local_source
 from oneflow_face.data.datasets.images import EncodedImages, Images, map_images, warn_of_scaling
 from oneflow_face.data.datasets.missing import check_faceless, check_readable, report_skipped
 from oneflow_face.data.datasets.open import check_options, find_source, is_dataset
@@ -69,7 +70,7 @@ def make_pairs(
     images. With a `detector` the faces are aligned, and a pair is left out if one of its photos
     shows no face.
     """
-    source = source.expanduser()
+    source = local_source(source, reading)
     if not is_present(source):
         raise UserError(f"{source} does not exist. Give a folder of people, a list or a .bin.")
     inputs = [source, reading.root, reading.landmarks, detector]
@@ -104,7 +105,7 @@ def make_pairs(
     else:
         _refuse_unused("a list of pairs", {"--count": count})
         check_options([], reading, also_used=["root", *for_detector])
-        listed = _ListedPairs(source, Path(reading.root).expanduser() if reading.root else None)
+        listed = _ListedPairs(source, local_source(reading.root) if reading.root else None)
         dataset, rows = with_detector(listed, finder), np.arange(len(listed.files))
         if not finder:
             check_cropped(listed, size, reading)

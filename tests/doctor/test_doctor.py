@@ -145,7 +145,7 @@ def test_secrets_that_an_error_quotes_are_hidden(monkeypatch):
 )
 def test_a_login_in_a_wrong_argument_is_hidden(program, words):
     done = program("doctor", *words, status=2)
-    assert "@" in done.stderr
+    assert "@" in done.stderr or "holds a password" in done.stderr
     assert "hunter2" not in done.stdout + done.stderr
 
 

@@ -16,7 +16,7 @@ from scipy.stats import norm
 from oneflow_face.evaluation.gate import judge
 from oneflow_face.evaluation.stats.figures import Figure
 from oneflow_face.evaluation.stats.intervals import ClusteredSample
-from oneflow_face.evaluation.stats.rates import fold_hits
+from oneflow_face.evaluation.stats.rates import steady_fold_hits
 from oneflow_face.evaluation.stats.trials import Trials
 from oneflow_face.evaluation.thresholds import thresholds_of
 from tests.evaluation.simulation import MATCH, NON_MATCH, World, draw
@@ -90,7 +90,7 @@ class Release:
         if not self.world.listed:
             return Figure("tar", trials_of(labels, rows, cosines).tar_at(0.01))
         first, second = labels[rows[0][order]], labels[rows[1][order]]
-        hits = np.concatenate(fold_hits(cosines[order], first == second, 10))
+        hits = steady_fold_hits(cosines[order], first == second, 10)
         return Figure("accuracy", ClusteredSample(first, second).mean(hits))
 
 

@@ -63,3 +63,18 @@ def test_the_area_equals_scikit_learns():
     cosines, same = made_up(300, 0, decimals=1)
     far, tar, _ = rates.roc_points(cosines, same)
     assert rates.area_under(far, tar) == pytest.approx(roc_auc_score(same, cosines))
+
+
+def test_steady_thresholds_are_near_the_best_and_hardly_move_with_a_little_noise():
+    random, same = np.random.default_rng(0), np.arange(1000) % 2 == 0
+    accuracies, changes = [], []
+    for _ in range(40):
+        cosines = random.normal(0.3 * same, 0.15)
+        own, noisy = (
+            rates.steady_fold_hits(each, same, 10).mean()
+            for each in (cosines, cosines + random.normal(0, 0.003, 1000))
+        )
+        accuracies.append(own)
+        changes.append(noisy - own)
+    assert np.mean(accuracies) == pytest.approx(0.8413, abs=0.005)  # One deviation to each side.
+    assert np.abs(changes).max() < 0.007

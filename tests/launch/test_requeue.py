@@ -17,7 +17,7 @@ def slurm_job(monkeypatch, tmp_path):
     monkeypatch.delenv("SLURM_RESTART_COUNT", raising=False)
     types = {"/": "ext4", tmp_path / "nfs": "nfs4", tmp_path / "nfs/local": "xfs"}
     mounts = [SimpleNamespace(mountpoint=str(path), fstype=types[path]) for path in types]
-    monkeypatch.setattr(requeue.psutil, "disk_partitions", lambda all: mounts)
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
 
 
 def test_a_job_that_lost_its_checkpoints_is_refused_until_they_are_back(monkeypatch, tmp_path):

@@ -86,6 +86,18 @@ def test_the_script_asks_for_what_the_plan_needs(command):
     assert (on_cpus["cpus-per-task"], on_cpus.get("gpus-per-node")) == ("5", None)
 
 
+def test_the_grace_period_and_the_signals_lead_follow_from_the_checkpoints_size(command):
+    def chosen(*words):
+        plan = json.loads(command("plan", *SMALL, *words, "--sbatch", "--json"))
+        assert options(plan["sbatch"])["signal"] == f"TERM@{plan['grace_period'] + 60:.0f}"
+        return plan["grace_period"], re.findall(r"grace_period=(\d+)", plan["sbatch"])
+
+    large = [f"num_classes={2**27}", "--ranks", "64"]  # 512 GiB, and a small backbone.
+    assert chosen() == (120, [])
+    assert chosen(*large, "--disk-speed", "1GiB") == (2 * 512 + 61, ["1085"])
+    assert chosen(*large, "grace_period=120") == (120, ["120"])
+
+
 def test_the_script_leaves_page_cache_for_the_data_as_far_as_a_node_has_room(command):
     def spare_gib(*words):
         job = [*SMALL, "use_synthetic_data=False", "image_size=128", "device_num_per_node=2"]
@@ -152,6 +164,13 @@ def test_a_stopped_job_is_requeued_if_it_got_further_or_was_preempted(command, s
     assert shell(script, save(1, 143), 143, "2026-01-01T00:00:00")[1] == "requeue 7"
     assert shell(script, save(2, 1), 1)[1] == ""
     assert shell(script, save(3, 0))[1] == ""
+
+
+def test_a_job_in_a_store_is_requeued_only_with_a_new_manifest(command, shell, tmp_path):
+    script = command("plan", *SMALL, f"output=file://{tmp_path}/run", "--sbatch")
+    save = "mkdir -p run/checkpoints/step-1; touch run/checkpoints/step-1/{}; exit 143".format
+    assert shell(script, save("backbone.safetensors"), 143)[1] == ""
+    assert shell(script, save("manifest.json"), 143)[1] == "requeue 7"
 
 
 @pytest.mark.parametrize("word", ["overwrite=True", "resume=elsewhere"])

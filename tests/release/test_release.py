@@ -373,6 +373,9 @@ def test_the_checkpoint_resumes_to_the_same_end(command):
 
 
 def test_python_resumes_the_checkpoint_on_one_rank():
-    result = oneflow_face.train("recipe.py", resume="run/checkpoints/step-6", output="alone")
+    """That release halved the global batch here, and the upgrade step is to ask for that."""
+    result = oneflow_face.train(
+        "recipe.py", resume="run/checkpoints/step-6", output="alone", global_batch_size=4
+    )
     assert_as_released("values", "oneflow_face.train", result)
     assert_as_released("settings", "config.json", read_json("alone/config.json"))

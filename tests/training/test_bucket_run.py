@@ -142,7 +142,7 @@ def test_a_job_that_was_taken_over_writes_nothing_more(tmp_path):
     assert {name: (tmp_path / name).read_bytes() for name in names_in(tmp_path)} == left
 
 
-def test_a_run_at_a_url_is_a_model_and_a_start_for_another(tmp_path, flaky):
+def test_a_run_at_a_url_is_a_model_and_a_start_for_another(tmp_path, flaky, program):
     run, data = tmp_path / "run", tiny.write_faces(tmp_path / "data", 4, 4)
     write_bin(
         tmp_path / "data" / "pairs.bin",
@@ -163,6 +163,11 @@ def test_a_run_at_a_url_is_a_model_and_a_start_for_another(tmp_path, flaky):
     )
     assert not any("head-" in path or "optimiser" in path for path in fetched)
     assert inspect(url_of(run), verify=True)["classes"] == 4
+    from_store, from_disk = (
+        json.loads(program("eval", *names, "--folds=1", "--json").stdout)
+        for names in ((f"file://{run}", f"file://{data}/pairs.bin"), (run, f"{data}/pairs.bin"))
+    )
+    assert from_store == from_disk
 
     for source, output in ((url_of(run), "from the store"), (str(run), "from the disk")):
         tiny.train_here(

@@ -1,5 +1,6 @@
-"""A stop that comes during validation."""
+"""What an ordinary step leaves out, and a stop that comes during validation."""
 
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -34,6 +35,24 @@ def stop_in_validation(settings, context, arguments):
         mock.patch.object(TorchEngine, "embed", watched),
     ):
         return train(settings, context, {})
+
+
+def count_messages(settings, context, _arguments):
+    """Returns how many messages of the control plane rank 0 has had before each step."""
+    with mock.patch.object(context.group, "receive", wraps=context.group.receive) as receive:
+        counts = []
+        with before_each_step(lambda _: counts.append(receive.call_count)):
+            train(settings, context, {})
+    return {"counts": counts}
+
+
+def test_an_ordinary_step_uses_no_control_plane(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    job = tiny.SYNTHETIC | {"total_steps": 8, "log_every": 5, "lr_schedule": "cosine"}
+    job["num_image"] = 400
+    settings = Settings(**job, device_num_per_node=2, output=str(tmp_path))
+    counts = run_job(count_messages, settings, {})["counts"]
+    assert [later - earlier for earlier, later in pairwise(counts)] == [0, 0, 0, 0, 1, 0, 0]
 
 
 def here(job, settings, arguments):

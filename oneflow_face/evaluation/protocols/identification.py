@@ -137,7 +137,7 @@ class IdentificationSet(EvaluationSet):
         check_left_out(
             f"{self.name}'s gallery", not_enrolled, len(images.gallery), self.options.reading
         )
-        copied = sum(context.group.all_gather_object(copies.count))
+        copied = context.group.all_reduce_object(copies.count, sum)
         if context.group.broadcast_object(not searches.enrolled.any()):
             raise UserError(
                 f"{self.name}: no probe's person has another usable image in "

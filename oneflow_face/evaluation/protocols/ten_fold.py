@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from oneflow_face.data.datasets.fetch import local_source
 from oneflow_face.data.datasets.open import find_source, is_dataset
 from oneflow_face.data.datasets.options import SourceOptions
 from oneflow_face.data.datasets.pairing import check_kinds, is_balanced
@@ -117,13 +118,21 @@ class VerificationScore(Score):
 
     def figures(self) -> list[Figure]:
         hits = np.concatenate(rates.fold_hits(self.cosines, self.pairs.same, self.folds))
-        first, second = self._people or (np.arange(len(hits)),) * 2
         trials = self.scored_pairs.trials
         return [
-            Figure("accuracy", ClusteredSample(first, second).mean(hits, self.headline)),
+            self._accuracy(hits, self.headline),
             *trials.tar_figures(self.points),
             Figure("auc", replace(trials.auc(), value=self.auc)),
         ]
+
+    def gated_figure(self, key: str) -> Figure:
+        if key != "accuracy":
+            return super().gated_figure(key)
+        return self._accuracy(rates.steady_fold_hits(self.cosines, self.pairs.same, self.folds))
+
+    def _accuracy(self, hits: np.ndarray, value: float | None = None) -> Figure:
+        first, second = self._people or (np.arange(len(hits)),) * 2
+        return Figure("accuracy", ClusteredSample(first, second).mean(hits, value))
 
     def with_dot_products(self, products: np.ndarray) -> "VerificationScore":
         first, second = self.pairs.rows.T
@@ -263,7 +272,7 @@ def _read_packed(path: Path, reading: SourceOptions) -> Pairs:
 
 
 def _read_list(path: Path, reading: SourceOptions) -> Pairs:
-    return listed_pairs(path, Path(reading.root).expanduser() if reading.root else None)
+    return listed_pairs(path, local_source(reading.root) if reading.root else None)
 
 
 NAMED_PAIR_SET = Protocol(

@@ -13,6 +13,8 @@ import numpy as np
 
 _ACCURACY_GRID = np.arange(0, 4, 0.01)
 _FAR_GRID = np.arange(0, 4, 0.001)
+_STEADY_BINS, _STEADY_WIDTH = 4000, 0.25
+"""The smoothing's width is this share of the cosines' deviation within each kind of pair."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,25 @@ def fold_hits(cosines: np.ndarray, same: np.ndarray, folds: int) -> list[np.ndar
     for train, test in _folds(len(same), folds):
         threshold = _ACCURACY_GRID[_correct(distances[train], same[train]).argmax()]
         hits.append((distances[test] < threshold) == same[test])
+    return hits
+
+
+def steady_fold_hits(cosines: np.ndarray, same: np.ndarray, folds: int) -> np.ndarray:
+    """Mark the correct pairs as `fold_hits` does, but at the peak of a smoothed accuracy curve.
+
+    The plain curve is flat and jagged at its top. A tiny change to a model can move its peak far,
+    and the accuracy by a point, which no paired interval allows for.
+    """
+    from scipy.ndimage import gaussian_filter1d  # Slow to load.
+
+    spread = np.sqrt((cosines[same].var() + cosines[~same].var()) / 2)
+    edges = np.linspace(cosines.min() - 1e-6, cosines.max() + 1e-6, _STEADY_BINS + 1)
+    width = max(_STEADY_WIDTH * spread / (edges[1] - edges[0]), 1)
+    hits = np.empty(len(same), bool)
+    for train, test in _folds(len(same), folds):
+        gains, _ = np.histogram(cosines[train], edges, weights=np.where(same[train], -1.0, 1.0))
+        correct = gaussian_filter1d(gains.cumsum(), width, mode="nearest")
+        hits[test] = (cosines[test] > edges[1 + correct.argmax()]) == same[test]
     return hits
 
 

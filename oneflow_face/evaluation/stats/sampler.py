@@ -49,7 +49,7 @@ class Sampler:
         """Leave on rank 0 the sample that a single sampler would hold of all ranks' scores."""
         for level in range(len(self._cuts)):
             self._prune(level)
-            self._cuts[level] = max(group.all_gather_object(self._cuts[level]))
+            self._cuts[level] = group.all_reduce_object(self._cuts[level], max)
             self._kept[level] = [gather_rows(group, self._prune(level))]
 
     def sample(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from oneflow_face.data.datasets.fetch import local_source
 from oneflow_face.data.datasets.files import FolderImages
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.open import Source, check_options, find_source
@@ -250,7 +251,7 @@ def _why_unusable(images: Images, store: Store, place: int) -> str:
 
 def _open_sets(request: Request, source: Source) -> list[Images]:
     """Open the source, and then the `--against` sets."""
-    options, against = request.options, [Path(path).expanduser() for path in request.against]
+    options, against = request.options, list(map(local_source, request.against))
     if source.reader is FolderImages:
         check_output_folder(request.out, outside=[source.path])
     for path in against:

@@ -79,7 +79,7 @@ def wrong_backward(block, x):
         ("update", lambda _, **rest: None, "on the change of the head's"),
         ("update", unwritten_centres, "on the change of the head's centres, by 100%"),
         ("_update_backbone", unwritten_weights, "on the change of the weights, by 100%"),
-        ("_update_backbone", lambda _, finite_by_rank, **rest: finite_by_rank.all(), "on the loss"),
+        ("_update_backbone", lambda _, counts, **rest: counts[0] == 0, "on the loss"),
     ],
 )
 def test_bad_compiled_code_gives_one_line_and_only_its_part_runs_eagerly(

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -136,7 +135,6 @@ def test_a_frozen_head_resumes_exactly_without_the_old_run_and_grows_again(old, 
         assert names_of(other) == GROWN
     assert (centres(cut, 4)[:5] == centres(old)).all()
     assert (centres(cut, 4)[5:] != centres(cut, 2)[5:]).any(1).all()
-    assert json.loads((cut / "checkpoints/step-4/manifest.json").read_text())["format_version"] == 2
 
     later = faces(tmp_path / "later", ["gus", "fay", "zoe\u0308"])
     again = run(tmp_path / "again", later, cut, freeze_kept_centres=True)

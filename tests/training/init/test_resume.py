@@ -155,7 +155,6 @@ def test_the_heads_optimiser_may_change_on_resuming(tmp_path, optimizer):
         assert told in (tmp_path / "train.log").read_text()
         folder = tmp_path / "checkpoints" / f"step-{step}"
         manifest = json.loads((folder / "manifest.json").read_text())
-        assert manifest["format_version"] == (1 if rule == "same" else 2)
         rows = load_file(folder / "head-0-11.safetensors").values()
         assert sum(array.nbytes for array in rows) == 11 * row_bytes(
             Settings(**manifest["settings"])

@@ -139,7 +139,7 @@ def _recipe(settings: Settings) -> str:
         settings.dataset,
         settings.num_classes and f"{settings.num_classes:,} classes",
         settings.partial_fc and f"Partial FC at {settings.sample_rate:g}",
-        f"batch {settings.batch_size} on {f'each of {ranks} ranks' if ranks > 1 else '1 rank'}",
+        f"batch {settings.pass_batch} on {f'each of {ranks} ranks' if ranks > 1 else '1 rank'}",
     ]
     return " · ".join(str(fact) for fact in facts if fact)
 
