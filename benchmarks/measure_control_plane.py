@@ -69,7 +69,7 @@ def run_rank(rank: int, rendezvous: Rendezvous) -> None:
         say(what, f"{times} {(traffic.bytes - before) / 1000:9.1f} kB")
 
     def ordinary_step() -> None:
-        news.is_waiting()
+        news.has_any()
         meter.count_step(0)
         context.beat()
 

@@ -25,6 +25,7 @@ from oneflow_face.config.secrets import (
 from oneflow_face.config.section import Mark, Section
 from oneflow_face.config.source_weights import source_weight_problems
 from oneflow_face.models.registry import NETWORKS
+from oneflow_face.system.urls import as_url, is_url
 
 LaunchT = TypeVar("LaunchT", bound="LaunchSettings")
 TrackerT = TypeVar("TrackerT", bound="TrackerSettings")
@@ -477,6 +478,10 @@ class RunSettings(Section):
     """A rank saves in the background if its state fits this many MiB. Otherwise training pauses."""
 
     @property
+    def output_url(self) -> str | None:
+        return as_url(self.output) if self.output and is_url(self.output) else None
+
+    @property
     def run_folder(self) -> Path:
         """The path of an `output` that is no URL."""
         return Path(self.output or ".").expanduser()
@@ -613,8 +618,11 @@ class Settings(
         """Places on one rank in one step."""
         return self.pass_batch * self.passes
 
-    def keeping_batch(self, global_batch: int) -> "Settings":
-        """Return a copy whose steps have this many images, until one of `BATCH_KEYS` changes."""
+    def keeping_batch(self, global_batch: int | None) -> "Settings":
+        """Return a copy whose steps have this many images, until one of `BATCH_KEYS` changes.
+
+        With None, those keys decide.
+        """
         copy = self.model_copy()
         copy._kept_batch = global_batch
         return copy

@@ -1,7 +1,7 @@
 """One launch id for all the attempts of a job that torchrun restarts, whichever nodes they have.
 
 A run folder is marked with the id. So a restart goes on with the run, and notices if its new rank 0
-has another disk. Each node remembers the id in its agent's folder, which lasts as torchrun does.
+has another disk. Each node notes the id in the folder that torchrun keeps for all its attempts.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ _CHANGE_WITH_NODES = {"num_nodes", "node_ips"}
 
 
 class ElasticLaunch:
-    """It does nothing unless a user's own torchrun has started the rank."""
+    """The launch that this attempt belongs to. Only a user's own torchrun has earlier attempts."""
 
     def __init__(self, settings: LaunchSettings, context: RankContext) -> None:
         """Give `context` its launch id. All ranks call this together."""
@@ -40,7 +40,7 @@ class ElasticLaunch:
                 atomic.write_text(self._note, self._context.launch_id, durable=False)
 
 
-def moved_away(output: str | None) -> UserError:
+def lost_run_error(output: str | None) -> UserError:
     return UserError(
         f"torchrun has restarted the job, but output={output} on the new node 0 is not the run "
         "that the job began, so its progress would be lost. Set output to a URL or to a disk that "

@@ -24,7 +24,6 @@ _MEMORY_MARGIN = 1.25  # Slurm kills a job that passes its --mem.
 _USABLE_MEMORY = 0.9  # Slurm keeps the rest of a node's memory for the system.
 _EXIT_SECONDS = 60  # From the end of the grace period to the time limit.
 _STEP_SECONDS = 60
-USUAL_GRACE_PERIOD = Settings.model_fields["grace_period"].default
 _LONGEST_WARNING = 65535  # Slurm's limit, in seconds.
 
 _LIST_MANIFESTS = (
@@ -71,9 +70,16 @@ def memory_request(*, need: float, page_cache: float, node_memory: float | None)
     return math.ceil(max(least, min(least + page_cache, most)))
 
 
-def grace_period_for(save_seconds: float) -> int:
-    """Choose a grace period. A stop may find a save under way, and must then make one more."""
-    return max(math.ceil(2 * save_seconds) + _STEP_SECONDS, USUAL_GRACE_PERIOD)
+def longer_grace_period(
+    settings: Settings, overrides: Mapping[str, Any], save_seconds: float
+) -> int | None:
+    """Return a grace period that fits the checkpoint, if the default is in force and too short."""
+    default = Settings.model_fields["grace_period"].default
+    if "grace_period" in overrides or settings.grace_period != default:
+        return None
+    # A stop may find a save under way, and must then take a step and save again.
+    needed = math.ceil(2 * save_seconds) + _STEP_SECONDS
+    return needed if needed > default else None
 
 
 def batch_script(

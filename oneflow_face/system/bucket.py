@@ -9,6 +9,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,9 @@ _LONGEST_PAUSE_SECONDS = 5
 _EXTRAS = {"s3://": "s3", "gs://": "gcs", "gcs://": "gcs", "hf://": "hub"}
 # Every store has its own words for what changes with a file's content.
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "mtime", "last_modified")
+_LIST_FLATLY = ("s3://", "s3a://", "gs://", "gcs://", "hf://")
+"""These stores list a whole tree by themselves, a thousand files a request."""
+_REMOVALS_AT_ONCE = 16
 _SECRETS_IN_URLS = re.compile(r"\?\S+|(?<=://)[^/@\s]*@")
 
 _failing_since: dict[tuple[str, str], float | None] = {}
@@ -58,8 +62,7 @@ class Bucket:
         on_retry: Callable[[], None] = lambda: None,
     ) -> None:
         self.url, self._guard, self._on_retry = as_url(url), guard, on_retry
-        self.patient = True
-        """If this is cleared, every call gives up at its next failure."""
+        self._waits = True
         try:
             import fsspec
 
@@ -81,8 +84,9 @@ class Bucket:
 
         def find() -> Mapping[str, Any]:
             self._files.invalidate_cache()
-            depth = None if recursive else 1
-            return self._files.find(self._path(folder), maxdepth=depth, detail=True)
+            if recursive and scheme_of(self.url) in _LIST_FLATLY:
+                return self._files.find(self._path(folder), detail=True)
+            return self._walk(self._path(folder), recursive=recursive)
 
         found: Mapping[str, Any] = {}
         with suppress(FileNotFoundError):
@@ -125,7 +129,7 @@ class Bucket:
         self._create(name, lambda path: self._files.pipe_file(path, data))
 
     @contextmanager
-    def making(self, name: str) -> Iterator[Path]:
+    def writing_locally(self, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="oneflow-face-") as folder:
             yield (path := Path(folder, Path(name).name))
             self.write(name, [path.read_bytes()])
@@ -133,15 +137,33 @@ class Bucket:
     def copy(self, name: str, to: str) -> None:
         self._create(to, lambda path: self._files.cp_file(self._path(name), path))
 
-    def remove(self, name: str) -> None:
-        def remove() -> None:
+    def remove(self, *names: str) -> None:
+        def remove_one(name: str) -> None:
             with suppress(FileNotFoundError):
                 self._files.rm_file(self._path(name))
 
-        self._try("written", name, remove)
+        def remove_all() -> None:
+            with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as threads:
+                list(threads.map(remove_one, names))
+
+        if names:
+            self._try("written", names[0], remove_all)
+
+    def stop_waiting(self) -> None:
+        """Have every call, also those under way, give up at its next failure."""
+        self._waits = False
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
+
+    def _walk(self, path: str, *, recursive: bool) -> dict[str, Any]:
+        """List a folder. fsspec's own walk would take one that fails for an empty one."""
+        found = {facts["name"]: facts for facts in self._files.ls(path, detail=True)}
+        for name, facts in list(found.items()) if recursive else ():
+            if facts["type"] == "directory" and name.rstrip("/").startswith(f"{path}/"):
+                with suppress(FileNotFoundError):
+                    found |= self._walk(name.rstrip("/"), recursive=True)
+        return found
 
     def _create(self, name: str, create: Callable[[str], object]) -> None:
         def attempt() -> None:
@@ -170,7 +192,7 @@ class Bucket:
                 if is_answer or getattr(error, "errno", None) in NO_ROOM:
                     raise
                 is_refusal = access == "read" and isinstance(error, PermissionError)
-                if is_refusal or not (self.patient and _may_wait(key, began, error)):
+                if is_refusal or not (self._waits and _may_wait(key, began, error)):
                     place = f"{self.url}/{name}" if name else self.url
                     raise StoreError(f"{place} cannot be {access}: {_cause(error)}.") from None
                 self._on_retry()

@@ -12,7 +12,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +31,9 @@ log = logging.getLogger(__name__)
 
 Listing = dict[str, Entry]
 
-_URL, _JOURNAL, _INCOMING = ".url", ".journal", ".incoming"
+_URL = ".url"
+_JOURNAL = ".journal"
+_LOCK = ".lock"
 _AT_ONCE = 16
 _WORTH_SAYING = 1 << 20
 
@@ -41,7 +43,7 @@ def copies_folder(within: Path | None = None) -> Path:
     return within / f"oneflow-face-{os.geteuid()}" if within else cache_folder("stores")
 
 
-def stand_for(holder: Path, url: str) -> Path:
+def make_copy_folder(holder: Path, url: str) -> Path:
     """Make `holder` the private home of a copy of `url`, and return the copy's folder."""
     create_folder(holder)
     if not (holder / _URL).exists():
@@ -107,8 +109,8 @@ class LocalCopy:
         check_owner(copies := copies_folder(self.within))
         create_folder(copies)
         holder = copies / hashlib.sha256(os.fsencode(self._name)).hexdigest()[:12]
-        folder = stand_for(holder, self._bucket.url)
-        with locked(holder, lambda: log.info("Waiting for the copy of %s.", self._name)):
+        folder = make_copy_folder(holder, self._bucket.url)
+        with locked(holder / _LOCK, lambda: log.info("Waiting for the copy of %s.", self._name)):
             current = self._keep_current(folder)
             if wanted := [name for name in names if name not in current]:
                 self._download_all(wanted, folder, checksums or {})
@@ -132,8 +134,7 @@ class LocalCopy:
         return current
 
     def _download_all(self, names: list[str], folder: Path, checksums: Mapping[str, str]) -> None:
-        size, incoming = sum(self.files[name].size for name in names), folder.parent / _INCOMING
-        atomic.remove(incoming)
+        size = sum(self.files[name].size for name in names)
         if size > (room := room_in(folder)):
             raise UserError(
                 f"{self._name} needs {size_text(size)}, and {folder.parents[1]} has room for "
@@ -141,9 +142,10 @@ class LocalCopy:
             )
         if size > _WORTH_SAYING:
             log.info(f"Fetching {len(names):,} file(s), {size_text(size)}, from {self._name}.")
-        incoming.mkdir()
         threads = ThreadPoolExecutor(_AT_ONCE, "fetch")
-        try:
+        with atomic.scratch(folder.parent / "incoming") as incoming, ExitStack() as stack:
+            stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+            incoming.mkdir()
             downloads = {
                 threads.submit(self._download, name, incoming / str(k), checksums.get(name)): name
                 for k, name in enumerate(names)
@@ -152,9 +154,6 @@ class LocalCopy:
                 for download in as_completed(downloads):
                     self._take(downloads[download], download.result(), folder)
                     advance(self.files[downloads[download]].size)
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-            atomic.remove(incoming)
         now = self._list_files()
         if changed := [name for name in names if now.get(name) != self.files[name]]:
             raise self._changed(changed[0])

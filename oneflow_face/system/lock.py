@@ -8,9 +8,12 @@ from pathlib import Path
 
 
 @contextmanager
-def locked(folder: Path, when_busy: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Hold the folder's lock. If it is taken, call `when_busy`, which may raise, and then wait."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def locked(path: Path, when_busy: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Hold a folder's or a file's lock. If it is taken, call `when_busy`, and then wait.
+
+    `when_busy` may raise. NFS shares only a file's lock between hosts.
+    """
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o600)
     try:
         # Some network file systems have no locks. Results still appear by an atomic rename.
         with suppress(OSError):

@@ -25,7 +25,7 @@ class Store(Protocol):
     def write(self, name: str, pieces: Sequence[Buffer]) -> None:
         """Write a file that survives a power cut. It may be torn if this does not return."""
 
-    def making(self, name: str) -> AbstractContextManager[Path]:
+    def writing_locally(self, name: str) -> AbstractContextManager[Path]:
         """Yield a local path for the block to write the file to."""
 
     def remove(self, name: str) -> None:
@@ -59,7 +59,7 @@ class Folder:
         atomic.sync(self._path / name)
 
     @contextmanager
-    def making(self, name: str) -> Iterator[Path]:
+    def writing_locally(self, name: str) -> Iterator[Path]:
         yield self._path / name
 
     def remove(self, name: str) -> None:

@@ -8,7 +8,7 @@ from oneflow_face.errors import UserError
 # pathlib turns s3://bucket into s3:/bucket. fsspec chains schemes, as in simplecache::s3://bucket.
 _START = re.compile(r"\s*(\w+::)*[A-Za-z][\w+.-]+:(/|$)")
 _SCHEME = re.compile(r"(?:^|(?<=::))([A-Za-z][\w+.-]+):(?!:)/*")
-_SECRET = re.compile(r"://[^/@]*:(?!\d+/)[^@]*@|\?")
+_SECRET = re.compile(r"://[^/@]*:(?!\d+/)[^@]*@|https?://[^/]*@|\?")
 
 
 def is_url(name: str | Path) -> bool:

@@ -19,9 +19,8 @@ from oneflow_face.errors import JobError, UserError
 from oneflow_face.evaluation.interface import EvalModel, Score
 from oneflow_face.evaluation.validation import score_sets
 from oneflow_face.inference.tile_device import open_tile_device
-from oneflow_face.launch.elastic import ElasticLaunch, moved_away
+from oneflow_face.launch.elastic import ElasticLaunch, lost_run_error
 from oneflow_face.launch.requeue import check_requeue
-from oneflow_face.system.urls import is_url
 from oneflow_face.training.bucket_run import open_output, open_run
 from oneflow_face.training.init.inputs import Inputs, open_inputs
 from oneflow_face.training.init.resume import find_checkpoints, keep_global_batch, latest_checkpoint
@@ -98,14 +97,13 @@ def _look_for_run(
 
     Otherwise the run folder is left alone until nothing more can be refused.
     """
-    is_remote, run = is_url(settings.output or ""), None
-    if not is_remote:
-        check_requeue(settings.run_folder)
-    was_locked = (settings.run_folder / LOCK).exists()
-    if is_remote or was_locked or (settings.resume and settings.run_folder.exists()):
-        run = stack.enter_context(open_run(settings, context))
+    may_exist = True
+    if not settings.output_url:
+        check_requeue(folder := settings.run_folder)
+        may_exist = (folder / LOCK).exists() or bool(settings.resume and folder.exists())
+    run = stack.enter_context(open_run(settings, context)) if may_exist else None
     if launch.has_begun and not (run and run.restarted):
-        raise moved_away(settings.output)
+        raise lost_run_error(settings.output)
     return run, latest_checkpoint(settings, run)
 
 

@@ -10,17 +10,20 @@ import logging
 import os
 import re
 import socket
+import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
 from oneflow_face.errors import JobError, UserError
-from oneflow_face.system.bucket import Bucket
+from oneflow_face.system.bucket import Bucket, StoreError
 
 log = logging.getLogger(__name__)
 
-RENEWALS = 6
+_RENEWALS = 6
 """A lease is renewed this many times in its term, so that one late renewal does not lose it."""
 
 _FOLDER = ".lease"
@@ -43,22 +46,38 @@ class _Terms(BaseModel):
 class Lease:
     def __init__(self, url: str, launch_id: str, seconds: float) -> None:
         """Take the lease. That waits if the last holder has died, and refuses if it is alive."""
-        self.bucket = Bucket(url)
+        self._bucket, self._released = Bucket(url), threading.Event()
         self._terms = _Terms(launch_id=launch_id, host=socket.gethostname(), seconds=seconds)
-        earlier = _leases(self.bucket)
+        earlier = _leases(self._bucket)
         generation = self._wait_for(earlier[-1]) + 1 if earlier else 1
         self.name = f"{_FOLDER}/{generation:09}-{os.urandom(8).hex()}.json"
-        self.bucket.write(self.name, [self._terms.model_dump_json().encode()])
-        if _leases(self.bucket)[-1:] > [self.name]:  # Another job has started at the same moment.
+        self._bucket.write(self.name, [self._terms.model_dump_json().encode()])
+        if _leases(self._bucket)[-1:] > [self.name]:  # Another job has started at the same moment.
             raise self._in_use("another host")
-        for name in earlier:
-            self.bucket.remove(name)
+        self._bucket.remove(*earlier)
 
-    def renew(self, *, released: bool = False) -> None:
-        check_lease(self.bucket, self.name)
+    def renew(self) -> None:
+        check_lease(self._bucket, self.name)
         self._terms.renewals += 1
-        self._terms.released |= released
-        self.bucket.write(self.name, [self._terms.model_dump_json().encode()])
+        self._bucket.write(self.name, [self._terms.model_dump_json().encode()])
+
+    def keep_renewing(self, when_lost: Callable[[], None]) -> None:
+        """Renew the lease until it is released or lost. This runs in a thread of its own."""
+        while not self._released.wait(self._terms.seconds / _RENEWALS):
+            try:
+                with suppress(StoreError):
+                    self.renew()
+            except LeaseLostError:
+                when_lost()
+                return
+
+    def release(self) -> None:
+        """Let the next job start at once. If the store is down, the lease runs out by itself."""
+        self._terms.released = True
+        self._released.set()
+        self._bucket.stop_waiting()
+        with suppress(StoreError, LeaseLostError):
+            self.renew()
 
     def _wait_for(self, name: str) -> int:
         """Return a lease's generation once it is over. No two hosts' clocks are compared."""
@@ -66,39 +85,39 @@ class Lease:
         is_own = bool(first.launch_id) and first.launch_id == self._terms.launch_id
         if not (first.released or is_own):
             log.info(
-                f"A job on {first.host} has not released {self.bucket}. Waiting up to "
+                f"A job on {first.host} has not released {self._bucket}. Waiting up to "
                 f"{first.seconds:g} s to see whether it is alive."
             )
             deadline = time.monotonic() + first.seconds
             while not now.released and time.monotonic() < deadline:
-                time.sleep(min(first.seconds / RENEWALS, 2))
+                time.sleep(min(first.seconds / _RENEWALS, 2))
                 if (now := self._read(name)) != first and not now.released:
                     raise self._in_use(first.host)
         return int(_NAME.sub(r"\1", name))
 
     def _read(self, name: str) -> _Terms:
         try:
-            return _Terms.model_validate_json(self.bucket.read(name))
+            return _Terms.model_validate_json(self._bucket.read(name))
         except FileNotFoundError:  # The next holder has removed it.
             raise self._in_use("another host") from None
         except ValidationError:
             raise UserError(
-                f"{self.bucket}/{name} is damaged, or a later release wrote it. If no job is using "
-                "that run, remove the file."
+                f"{self._bucket}/{name} is damaged, or a later release wrote it. If no job is "
+                "using that run, remove the file."
             ) from None
 
     def _in_use(self, host: str) -> UserError:
         return UserError(
-            f"another job, on {host}, is using {self.bucket}. Stop it, or choose another output."
+            f"another job, on {host}, is using {self._bucket}. Stop it, or choose another output."
         )
 
 
 def check_lease(bucket: Bucket, name: str) -> None:
-    """Raise if a later lease than `name` has been taken. Any rank may ask."""
-    if _leases(bucket)[-1:] > [name]:
+    """Raise if another lease than `name` holds the run. Any rank may ask."""
+    if _leases(bucket)[-1:] not in ([], [name]):
         raise LeaseLostError(
-            f"another job has taken over {bucket}, after this one could not renew its lease. This "
-            "one has written nothing since."
+            f"another job has taken over {bucket}, as this one's lease ran out or was removed. "
+            "This one has written nothing since."
         )
 
 

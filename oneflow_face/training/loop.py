@@ -3,7 +3,7 @@
 Every rank runs the same loop and takes the same branches. Tensors cross the data plane (NCCL or
 gloo) only inside the engine. The loop's own collectives use the control plane (`context.group`):
 
-- An ordinary step has none. The ranks meet after one in which a rank voted: `News.exchange`.
+- An ordinary step has none. The ranks meet only after a rank has voted: `News.exchange`.
 - A report gathers each rank's timings: `Meter.speed`.
 - A save gathers its files' checksums, and broadcasts the outcome: `Saver._write`.
 - A validation collects embeddings on rank 0, and broadcasts the mean score: `Loop.validate`.
@@ -125,11 +125,11 @@ class Loop:
             with self.engine.data_wait.measuring(), self.engine.phases("data"):
                 batch = next(batches)
             self.news.note(batch)
-            self.engine.step(batch, self.schedule.rates(step), vote=self.news.is_waiting())
+            self.engine.step(batch, self.schedule.rates(step), vote=self.news.has_any())
         self.meter.count_step(self.engine.data_wait.seconds())
         self.context.beat()
         self.context.has_progress = True
-        return self.engine.any_voted() if self.context.size > 1 else self.news.is_waiting()
+        return self.engine.any_voted() if self.context.size > 1 else self.news.has_any()
 
     def _report(self, step: int) -> None:
         stats, (speed, wait) = self._stats.take(step), self.meter.speed()
@@ -231,7 +231,7 @@ class Profiler:
     def around(self, step: int) -> Iterator[None]:
         if step in self._steps and not self._started:
             name = f"{PROFILE}/steps-{step}-{self._steps[-1]}-rank-{self._rank}.json"
-            path = self._tracing.enter_context(self._store.making(name))
+            path = self._tracing.enter_context(self._store.writing_locally(name))
             self._started = True
             self._tracing.enter_context(self._engine.trace(path))
         yield

@@ -12,16 +12,19 @@ from oneflow_face.distributed.group import Group
 
 log = logging.getLogger(__name__)
 
-# A rank is named once it has been this much of the time behind, for all of these at least.
 _BEHIND = 0.15
-_LASTING_REPORTS, _LASTING_STEPS, _LASTING_SECONDS = 3, 30, 10
+"""A rank lags in an interval if the others wait for it for this share of the time."""
+# It is named once it has lagged without a break for all three of these.
+_LASTING_REPORTS = 3
+_LASTING_STEPS = 30
+_LASTING_SECONDS = 10
 
 
 class Timing(NamedTuple):
     """One rank's seconds between two reports."""
 
     own: float
-    """All but its wait for other ranks, which makes every rank's step equally long."""
+    """The interval without this rank's wait for the others. With it, all take equally long."""
     data_wait: float
     host: str
 
@@ -69,8 +72,8 @@ class Stragglers:
         self._streaks = np.zeros((5, len(names)))
 
     def watch(self, ranks: Sequence[Timing], steps: int, seconds: float) -> None:
-        lag = _beyond_the_quick([rank.own for rank in ranks])
-        data_lag = _beyond_the_quick([rank.data_wait for rank in ranks])
+        lag = _above_lower_quartile([rank.own for rank in ranks])
+        data_lag = _above_lower_quartile([rank.data_wait for rank in ranks])
         self._streaks += np.broadcast_arrays(1, steps, seconds, lag, data_lag)
         self._streaks *= lag > _BEHIND * seconds
         reports, all_steps, all_seconds, lag, data_lag = self._streaks
@@ -96,6 +99,6 @@ class Stragglers:
         )
 
 
-def _beyond_the_quick(seconds: Sequence[float]) -> np.ndarray:
-    """Subtract the lower quartile. The median would hide a slow node among two."""
+def _above_lower_quartile(seconds: Sequence[float]) -> np.ndarray:
+    """Subtract the lower quartile, as the median would hide a slow node among two."""
     return np.array(seconds) - np.quantile(seconds, 0.25, method="lower")

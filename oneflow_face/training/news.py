@@ -14,7 +14,7 @@ from oneflow_face.distributed.context import RankContext
 log = logging.getLogger(__name__)
 
 
-class _Told(NamedTuple):
+class _Report(NamedTuple):
     """What one rank tells rank 0."""
 
     stop_requested: bool
@@ -50,7 +50,7 @@ class News:
         self._own_bad_images += batch.problems
         self.failure = self.failure or batch.failure
 
-    def is_waiting(self) -> bool:
+    def has_any(self) -> bool:
         """Return whether this rank has news that calls for an exchange."""
         context = self._context
         return bool(
@@ -60,7 +60,7 @@ class News:
     def exchange(self) -> bool:
         """Tell rank 0, and return whether all must save and stop. All ranks call this together."""
         context = self._context
-        own = _Told(
+        own = _Report(
             stop_requested=context.stop.is_set(),
             resized=self._own_resized,
             bad_images=self._own_bad_images,
@@ -69,7 +69,7 @@ class News:
             failure=self.failure,
         )
         self._own_resized, self._own_bad_images = 0, []
-        stop_requested, self.failure = context.group.all_reduce_object(own, self._take_in)
+        stop_requested, self.failure = context.group.all_reduce_object(own, self._combine)
         return stop_requested or self.failure is not None
 
     def log_totals(self) -> None:
@@ -79,9 +79,9 @@ class News:
             size = self._settings.image_size
             log.info("Images were resized to %d pixels %d times.", size, self._resized)
 
-    def _take_in(self, fields: list[Any]) -> tuple[bool, str | None]:
+    def _combine(self, fields: list[Any]) -> tuple[bool, str | None]:
         """Log and count all ranks' news, and return whether one asked to stop, and any failure."""
-        ranks = list(map(_Told._make, fields))
+        ranks = list(map(_Report._make, fields))
         self._resized += sum(rank.resized for rank in ranks)
         self._log_warnings([rank.warnings for rank in ranks])
         for problem in (problem for rank in ranks for problem in rank.bad_images):

@@ -189,7 +189,7 @@ class RunFolder:
         run_files.remove_checkpoint(path)
 
     def publish(self) -> None:
-        """Make sure that what was written to `path` is in the run's output. Here, it is."""
+        """Send what was written in `path` to the run's output. A local folder is the output."""
 
     def _partial(self, step: int) -> Path:
         return self.checkpoint(step).with_suffix(".partial")

@@ -28,7 +28,7 @@ from oneflow_face.system.destination import create_folder
 from oneflow_face.system.local_copy import copies_folder
 from oneflow_face.system.resources import room_in
 from oneflow_face.system.store import Store
-from oneflow_face.training.lease import LeaseLostError
+from oneflow_face.training.bucket_run import WRITE_ERRORS
 from oneflow_face.training.run_folder import PROBE, RunFolder
 from oneflow_face.weights import checkpoint
 from oneflow_face.weights.checkpoint import FileRecord, Manifest
@@ -41,8 +41,9 @@ File = tuple[str, list[Buffer]]
 """A file's name, and its contents in pieces."""
 
 # Each file costs a sync or a request, and a rank holds a few of them in memory.
-SMALLEST_FILE, _LARGEST_FILE, _USUAL_FILES = 32 << 20, 512 << 20, 1000
-_WRITE_ERRORS = (OSError, StoreError, LeaseLostError)
+SMALLEST_FILE = 32 << 20
+_LARGEST_FILE = 512 << 20
+_USUAL_FILES = 1000
 
 
 def row_bytes(settings: Settings) -> int:
@@ -123,7 +124,7 @@ class Saver:
                 run.publish()
                 run.prune(self.settings.keep_checkpoints)
                 recorded = True
-            except _WRITE_ERRORS as error:
+            except WRITE_ERRORS as error:
                 log.warning("The score could not be added to %s: %s", self._place(step), error)
         if self.context.group.broadcast_object(recorded) and self.is_best(score):
             self._best = score
@@ -182,15 +183,15 @@ class Saver:
                     raise OSError(report["error"])
                 files |= {name: FileRecord(**fields) for name, fields in report["files"].items()}
             self.run.finish_checkpoint(manifest.model_copy(update={"files": files}))
-        except _WRITE_ERRORS as error:
-            with suppress(*_WRITE_ERRORS):  # The next job tries again.
+        except WRITE_ERRORS as error:
+            with suppress(*WRITE_ERRORS):  # The next job tries again.
                 self.run.abandon_checkpoint(manifest.step)
             cause = str(error).rstrip(".")
             failure = f"{self._place(manifest.step)} could not be written: {cause}."
             log.warning("%s Earlier checkpoints are kept.", failure)
             return failure
         log.debug("Saved %s.", self._place(manifest.step))
-        with suppress(*_WRITE_ERRORS):  # The next save tries again.
+        with suppress(*WRITE_ERRORS):  # The next save tries again.
             self.run.prune(self.settings.keep_checkpoints)
         return None
 
@@ -269,7 +270,7 @@ class _Writer:
         try:
             self._files[name] = FileRecord.of(*pieces).model_dump()
             self._store.write(f"{self._folder}/{name}", pieces)
-        except _WRITE_ERRORS as error:
+        except WRITE_ERRORS as error:
             self._error = str(error)
 
     def report(self) -> dict[str, Any]:

@@ -191,7 +191,10 @@ def test_a_url_is_no_destination(flat, key, url):
 
 
 @pytest.mark.parametrize("key", ["output", "ofrecord_path", "resume", "teacher", "val_targets"])
-@pytest.mark.parametrize("url", ["s3://key:hun/ter2@bucket/run", "https://host/a?token=hunter2"])
+@pytest.mark.parametrize(
+    "url",
+    ["s3://key:hun/ter2@bucket/run", "https://host/a?token=hunter2", "https://hunter2@host/a"],
+)
 def test_a_url_with_a_secret_is_refused_and_not_shown(key, url):
     with pytest.raises(UserError, match=f"^{key} .*holds a password or a query") as refusal:
         load_settings("base", {key: url})

@@ -18,9 +18,9 @@ class Flaky(LocalFileSystem):
     def _strip_protocol(cls, path):
         return "/" + str(path).removeprefix("flaky://").lstrip("/")
 
-    def find(self, path, **options):
+    def ls(self, path, **options):
         Flaky.before("list", path)
-        return super().find(path, **options)
+        return super().ls(path, **options)
 
     def cat_file(self, path, **options):
         Flaky.before("read", path)

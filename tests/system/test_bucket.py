@@ -36,6 +36,16 @@ def test_patience_ends(flaky, tmp_path, monkeypatch):
         store.listing()
 
 
+@pytest.mark.parametrize("failing_folder", ["top", "top/inner"])
+def test_a_listing_that_fails_is_never_taken_for_an_empty_one(flaky, tmp_path, failing_folder):
+    (tmp_path / "top" / "inner").mkdir(parents=True)
+    (tmp_path / "top" / "inner" / "a").touch()
+    flaky(failing([OSError("slow down")], only=failing_folder))
+    with pytest.raises(StoreError, match="slow down"):
+        Bucket(url_of(tmp_path)).listing("top")
+    assert list(Bucket(url_of(tmp_path)).listing("top")) == ["top/inner/a"]
+
+
 def test_a_missing_package_or_scheme_is_named(monkeypatch):
     with pytest.raises(UserError, match="Protocol not known: s4"):
         Bucket("s4://bucket")

@@ -1,6 +1,7 @@
 """Runs whose output is a URL, on a store in a folder. `test_object_store.py` has a real one."""
 
 import json
+import shutil
 from itertools import repeat
 
 import numpy as np
@@ -99,13 +100,13 @@ def test_a_store_that_fails_is_not_taken_for_a_damaged_checkpoint(tmp_path, flak
     assert names_in(tmp_path) == before
 
 
-def test_a_model_that_the_store_refuses_is_kept(tmp_path, flaky, monkeypatch, unbroken):
+def test_a_model_that_the_store_refuses_is_kept(tmp_path, flaky, monkeypatch, unbroken, messages):
     monkeypatch.setattr(bucket, "PATIENCE_SECONDS", 0)
     flaky(failing(repeat(OSError("busy")), only="/model.safetensors"))
-    with pytest.raises(UserError, match=r"busy\. The model is on node 0, as ") as refusal:
+    with pytest.raises(UserError, match="cannot be written: OSError: busy"):
         train_at(tmp_path)
     (kept,) = cache_folder("unsent").glob(f"{tmp_path.name}-*")
-    assert str(kept) in str(refusal.value)
+    assert f"It is on node 0, as {kept}." in messages.text
     assert kept.read_bytes() == (unbroken / "model.safetensors").read_bytes()
 
 
@@ -121,11 +122,28 @@ def test_a_live_job_keeps_its_run_and_a_dead_one_is_waited_out(tmp_path):
     second = in_thread(Lease, url_of(tmp_path), "", 60)
     until(lambda: first.renew() or second.done())
     assert "another job, on " in str(second.exception())
-    first.renew(released=True)
+    first.release()
     dead = Lease(url_of(tmp_path), "", seconds=0.01)
     assert Lease(url_of(tmp_path), "", seconds=60).name.startswith(".lease/000000003-")
     with pytest.raises(LeaseLostError):
         dead.renew()
+
+
+def test_a_job_whose_lease_was_removed_gives_way_to_a_new_one(tmp_path):
+    Lease(url_of(tmp_path), "", seconds=60).release()
+    old = Lease(url_of(tmp_path), "", seconds=60)
+    shutil.rmtree(tmp_path / ".lease")
+    new = Lease(url_of(tmp_path), "", seconds=60)
+    with pytest.raises(LeaseLostError):
+        old.renew()
+    new.renew()
+
+
+def test_a_run_that_was_uploaded_during_a_save_keeps_its_whole_checkpoint(tmp_path):
+    tiny.train_here(tmp_path, **JOB, max_steps=4)
+    shutil.copytree(tmp_path / "checkpoints/step-4", tmp_path / "checkpoints/step-4.partial")
+    train_at(tmp_path, resume=True)
+    assert (tmp_path / "checkpoints/step-4/head-0-11.safetensors").exists()
 
 
 def test_a_job_that_was_taken_over_writes_nothing_more(tmp_path):

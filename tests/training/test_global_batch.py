@@ -80,6 +80,8 @@ def test_a_job_that_may_resume_starts_on_fewer_nodes_with_its_own_recipe():
         place.fitted(asked)
     fitted = place.fitted(asked.changed(resume="auto"))
     assert (fitted.world_size, fitted.global_batch) == (8, 3 * 4 * 128)
+    by_hand = place.fitted(asked.changed(resume="auto", batch_size=192))
+    assert keep_global_batch(by_hand, saved_by(asked), Group()).global_batch == 8 * 192
 
 
 def test_the_older_key_holds_on_the_ranks_that_torchrun_starts():

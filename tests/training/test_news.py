@@ -20,7 +20,7 @@ def test_what_only_other_ranks_warn_of_is_logged_once_by_name(monkeypatch):
     def step(context):
         context.warnings += ["everywhere", *["no cache here"] * context.rank]
         own = News(Settings(), context)
-        return [own.is_waiting(), own.exchange(), own.is_waiting(), own.exchange()]
+        return [own.has_any(), own.exchange(), own.has_any(), own.exchange()]
 
     assert on_ranks(3, step) == [[True, False, False, False]] * 3
     assert said == ["rank 1: no cache here"]
@@ -30,7 +30,7 @@ def test_one_ranks_failure_stops_all_with_its_message():
     def step(context):
         own = News(Settings(), context)
         own.note(batch(failure="the data is gone" if context.rank == 2 else None))
-        return own.is_waiting(), own.exchange(), own.failure
+        return own.has_any(), own.exchange(), own.failure
 
     assert on_ranks(3, step) == [(rank == 2, True, "the data is gone") for rank in range(3)]
 

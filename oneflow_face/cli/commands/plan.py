@@ -46,12 +46,7 @@ def command(
     from oneflow_face.bench import plan
     from oneflow_face.config.load import load_settings
     from oneflow_face.engines.select import check_engine
-    from oneflow_face.launch.sbatch import (
-        USUAL_GRACE_PERIOD,
-        batch_script,
-        grace_period_for,
-        memory_request,
-    )
+    from oneflow_face.launch.sbatch import batch_script, longer_grace_period, memory_request
 
     overrides = typed_settings(context.args)
     settings = load_settings(config, overrides, needs_addresses=False)
@@ -75,15 +70,9 @@ def command(
     if not sbatch:
         print_result(result, describe(result), as_json=as_json)
         return
-    grace_period = grace_period_for(result["save_seconds"])
-    if (
-        "grace_period" not in overrides
-        and settings.grace_period == USUAL_GRACE_PERIOD < grace_period
-    ):
-        overrides["grace_period"], settings = (
-            grace_period,
-            settings.changed(grace_period=grace_period),
-        )
+    if grace_period := longer_grace_period(settings, overrides, result["save_seconds"]):
+        overrides["grace_period"] = grace_period
+        settings = settings.changed(grace_period=grace_period)
         result |= plan.stop_figures(result["checkpoint_mb"], grace_period)
     # CPU ranks are planned for this machine, whose memory says nothing of a node with GPUs.
     knows_node = result["device"] == "cpu" or not result["host_is_this_machine"]

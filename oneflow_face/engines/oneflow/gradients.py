@@ -51,11 +51,11 @@ class Gradients(nn.Module):
         losses, correct = sample_losses(
             embeddings, self.centres, labels, mask, share, self.settings
         )
-        images = _replicated(weights.sum()).clamp(min=1)
-        loss = _replicated((losses * weights).sum()) / images
+        total_weight = _replicated(weights.sum()).clamp(min=1)
+        loss = _replicated((losses * weights).sum()) / total_weight
         (loss * scale).sum().backward()
         with flow.no_grad():
-            accuracy = _replicated((correct * weights).sum()) / images
+            accuracy = _replicated((correct * weights).sum()) / total_weight
             return self.collect(loss.detach(), accuracy, scale)
 
     def collect(

@@ -37,7 +37,7 @@ class GpuStopwatch(Stopwatch):
 
 
 class LateReader:
-    """Reads a GPU's scalar one step late. The host leads by no more, so that step has ended."""
+    """Reads a GPU's scalar one step late. The host leads by one step at most, so it never waits."""
 
     def __init__(self, scalar: Tensor) -> None:
         self._scalar = scalar

@@ -243,14 +243,14 @@ def keep_global_batch(settings: Settings, saved: Manifest | None, group: Group) 
 
     All ranks call this together, and only rank 0 needs `saved`.
     """
-    kept = None
-    if saved and all(_saved_value(saved, key) == getattr(settings, key) for key in BATCH_KEYS):
-        kept = _global_batch(saved)
-    kept = group.broadcast_object(kept)
-    return settings.keeping_batch(kept) if kept else settings
+    kept: int | None = settings.global_batch
+    if saved:
+        same = all(_saved_value(saved, key) == getattr(settings, key) for key in BATCH_KEYS)
+        kept = _global_batch_of(saved) if same else None  # Changed keys are for the present ranks.
+    return settings.keeping_batch(group.broadcast_object(kept))
 
 
-def _global_batch(saved: Manifest) -> int:
+def _global_batch_of(saved: Manifest) -> int:
     factors = ("batch_size", "gradient_acc", "num_nodes", "device_num_per_node")
     return saved.global_batch or math.prod(_saved_value(saved, key) for key in factors)
 
@@ -288,8 +288,8 @@ def log_changes(saved: Manifest, now: Manifest) -> None:
         for key, value in now.settings.items()
         if before.get(key, value) != value and key not in unsaid
     ]
-    if _global_batch(saved) != _global_batch(now):
-        changes.append(f"the global batch {_global_batch(saved)} -> {_global_batch(now)}")
+    if _global_batch_of(saved) != _global_batch_of(now):
+        changes.append(f"the global batch {_global_batch_of(saved)} -> {_global_batch_of(now)}")
     if changes:
         log.warning("Changed since the checkpoint: %s.", "; ".join(changes))
         log.info("The schedule is worked out from the new settings.")

@@ -13,7 +13,6 @@ from oneflow_face.engines.data_wait import QUEUED_UPLOADS
 from oneflow_face.engines.graph_mode import Part, left_eager
 from oneflow_face.engines.interface import Teacher
 from oneflow_face.engines.tiling import tiling_for
-from oneflow_face.system.urls import is_url
 from oneflow_face.training.init.teacher import projection_values, teacher_bytes
 from oneflow_face.training.saving import file_bytes, row_bytes
 from oneflow_face.weights.checkpoint import FILES_AT_ONCE
@@ -222,6 +221,6 @@ class MemoryPlan:
         backbone = self._backbone_state()
         head = len(shard_of(self.num_classes, 0, settings.world_size)) * row_bytes(settings)
         copied = head if backbone + head <= settings.checkpoint_memory_mb * 2**20 else 0
-        copies = 2 if is_url(settings.output or "") else 1  # An upload joins a file's pieces.
+        copies = 2 if settings.output_url else 1  # An upload joins a file's pieces.
         files = (copies * FILES_AT_ONCE + 1) * file_bytes(settings, self.num_classes)
         return backbone + copied + min(3 * head, files)

@@ -16,8 +16,6 @@ from sacred.observers import FileStorageObserver, MongoObserver
 
 import oneflow_face
 from oneflow_face.system import atomic
-from oneflow_face.system.local_copy import origin_of
-from oneflow_face.system.urls import is_url
 from oneflow_face.training.reporting.interface import Outcome, Run
 from oneflow_face.training.reporting.metrics import Series
 from oneflow_face.training.reporting.redact import public_settings
@@ -33,7 +31,7 @@ class _SacredRun:
     def __init__(self, observer: Any, run: Run) -> None:
         self._observer = observer
         folder, self._host = run.folder.resolve(), get_host_info()
-        output = origin_of(run.folder) if is_url(run.settings.output or "") else str(folder)
+        output = run.settings.output_url or str(folder)
         self._info = {"run_folder": output, "start_step": run.start_step}
         self._failure = {"status": "FAILED", "fail_trace": [f"See {LOG} in {output}"]}
         self._mark_killed_runs()
