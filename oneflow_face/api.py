@@ -17,6 +17,7 @@ from oneflow_face.data.formats.dataset_folder import NAME_MAP, read_name_map
 from oneflow_face.inference.compare import Comparer
 from oneflow_face.inference.detector import Detector, open_detector, with_detector
 from oneflow_face.inference.embeddings import EmbedOptions, embed_images
+from oneflow_face.inference.framing import framed_for
 from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.system.console import recorded_messages
@@ -121,9 +122,6 @@ class FaceModel:
     def compare(self, a: AnyImage, b: AnyImage, *, far: float | None = None) -> dict[str, Any]:
         """Tell whether two images show the same person, as the `compare` command does.
 
-        A detector crops each face as the set was cropped on which the thresholds were measured. If
-        that set is off the usual template, the cosine is not that of `embed`'s embeddings.
-
         Args:
             a: An image, in any form that `embed` takes.
             b: Another image.
@@ -167,7 +165,8 @@ def load_model(
         bgr: Whether the network takes BGR, for a file that does not record its colour order.
             Images are given as RGB either way.
         detector: The path or `hf://` name of YuNet's or SCRFD's ONNX file, which then finds and
-            aligns the main face of each photo.
+            aligns the main face of each photo. If the model stores thresholds, faces are cropped
+            like the set on which those were measured.
         whole_images: Shrink large photos whole instead of refusing them. A detector takes
             precedence over this.
 
@@ -181,7 +180,9 @@ def load_model(
     chosen = choose_model(resolve_path(os.fspath(path)).absolute())
     model = open_model(ModelSource(chosen.path, network, bgr, PYTHON_KEYWORDS), device)
     opened = None if detector is None else open_detector(os.fspath(detector), device)
-    return FaceModel(model, run_of(chosen.path), chosen.step, opened, whole_images)
+    return FaceModel(
+        model, run_of(chosen.path), chosen.step, framed_for(model, opened), whole_images
+    )
 
 
 def train(config: str | os.PathLike[str], **settings: Any) -> dict[str, Any]:

@@ -65,7 +65,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="oneflow-face")
     except (UserError, JobError, OSError) as error:
-        console.print(f"error: {_describe(error)}", style="red")
+        from oneflow_face.system.local_copy import with_origins
+
+        console.print(f"error: {with_origins(_describe(error))}", style="red")
         sys.exit(1 if isinstance(error, JobError) else 2)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from oneflow_face.cli.output import table
 
 
-def describe_thresholds(points: Sequence[Mapping[str, Any]]) -> str:
+def describe_thresholds(points: Sequence[Mapping[str, Any]], has_mean_face: bool) -> str:
     rows = [("FAR", "Cosine above", "TAR", "FAR on other people", "TAR on other people")]
     rows += [
         (
@@ -19,4 +19,10 @@ def describe_thresholds(points: Sequence[Mapping[str, Any]]) -> str:
         for point in points
     ]
     heading = "Thresholds for one view, with the 95% range of each rate on a new set of this size:"
-    return f"{heading}\n{table(rows, indent=2)}"
+    caveat = "They hold for people, cameras and crops like the set's."
+    if has_mean_face:
+        caveat += (
+            " Its crop may be off `landmark_template`, so the file keeps its blurred mean face, by "
+            "which --detector crops alike."
+        )
+    return f"{heading}\n{table(rows, indent=2)}\n{caveat}"

@@ -171,8 +171,16 @@ class Score(ABC):
         """Return the figures with their intervals, in the order in which they are shown."""
 
     def gated_figure(self, key: str) -> Figure:
-        """Return the figure of that key as the release gate compares it."""
-        return next(each for each in self.figures() if each.key == key)
+        """Return the figure of that key as the release gate compares it.
+
+        The published protocols take a TAR at a point that may exceed the FAR, even by so much that
+        a collapsed model has a TAR of 1. The gate takes it at no more than the FAR.
+        """
+        figure = next(each for each in self.figures() if each.key == key)
+        far = key.removeprefix("tar_at_far_")
+        if far != key and figure.estimate and self.scored_pairs:
+            return Figure(key, self.scored_pairs.trials.tar_at(float(far)))
+        return figure
 
     @abstractmethod
     def sizes(self) -> list[str]:

@@ -34,6 +34,7 @@ from oneflow_face.evaluation.results import Comparison, Measured, Result
 from oneflow_face.evaluation.stats.groups import Groups, GroupTable
 from oneflow_face.evaluation.validation import find_sets, set_in
 from oneflow_face.inference.detector import DetectedImages, Detector, open_detector, report_faces
+from oneflow_face.inference.framing import framed_for
 from oneflow_face.inference.model import Model, open_model
 from oneflow_face.inference.tile_device import HOST, TileDevice, open_tile_device
 from oneflow_face.system.console import Advance, progress
@@ -105,7 +106,7 @@ class _Opened:
 class _Task:
     protocol: Protocol
     views: list[EvaluationSet]
-    """The set as each of the compared models sees it, which is with its own head's class ids."""
+    """The set as each of the compared models sees it, with its own crop and class ids."""
     groups: Groups | None
     detected: list[DetectedImages]
 
@@ -136,11 +137,7 @@ def evaluate(
     groups = GroupTable(local_file(request.groups)) if request.groups else None
     needs_head = any(each.needs_head for each in protocols.values())
     compared, enrolling = _open_models(request, chosen, context, needs_head)
-    detector = (
-        open_detector(request.detector, request.device, context.local_rank)
-        if request.detector
-        else None
-    )
+    detectors = _open_detectors(request, compared, enrolling, context)
     heads = [each.head[1] for each in compared if each.head]
     options = SetOptions(
         image_size=compared[0].model.image_size,
@@ -155,7 +152,7 @@ def evaluate(
         validated_on=heads[0].fingerprint if heads and found.are_the_runs_own else None,
     )
     tasks = [
-        _open_task(name, path, protocols[name], options, compared, detector)
+        _open_task(name, path, protocols[name], options, compared, detectors)
         for name, path in found.paths.items()
     ]
     models_read = [each.path for each in (*compared, enrolling) if each]
@@ -174,7 +171,7 @@ def evaluate(
         * (2 if enrolling and task.protocol is ALL_PAIRS else 1)
         for task in tasks
     )
-    results = []
+    results, step = [], compared[0].model.step if chosen.step is None else chosen.step
     with progress("Embedding", views) as advance:
         on_rank = partial(
             _Opened.on_rank,
@@ -187,7 +184,7 @@ def evaluate(
         for task, checksum in zip(tasks, checksums, strict=True):
             gallery = on_rank(enrolling) if enrolling else None
             models = [replace(on_rank(each), gallery=gallery) for each in compared]
-            if result := _score(task, models, request, chosen.step, checksum):
+            if result := _score(task, models, request, step, checksum):
                 results.append(result)
     if results:
         _write_outputs(request, results, protocols)
@@ -243,7 +240,11 @@ def _gate(
     if request.tolerance is None or not (ours and theirs):
         return None
     key = request.named_figure(protocol) or ours.score.deciding_figure or ours.figures[0].key
-    return judge(ours.score.gated_figure(key), theirs.score.gated_figure(key), request.tolerance)
+    gate = judge(ours.score.gated_figure(key), theirs.score.gated_figure(key), request.tolerance)
+    if gate.ok and not ours.score.health.is_sound:
+        note = "the new model's embeddings have collapsed or diverged"
+        return Gate(tolerance=gate.tolerance, figure=key, verdict="cannot tell", note=note)
+    return gate
 
 
 def _write_outputs(
@@ -336,29 +337,53 @@ def _open_models(
     return compared, enrolling
 
 
+def _open_detectors(
+    request: Request, compared: list[_Opened], enrolling: _Opened | None, context: RankContext
+) -> list[Detector | None]:
+    """Return the detector that crops for each of the compared models, as `embed` would."""
+    if not request.detector:
+        return [None] * len(compared)
+    detector = open_detector(request.detector, request.device, context.local_rank)
+    detectors = [framed_for(each.model, detector) for each in compared]
+    if enrolling:
+        crops = [*detectors, framed_for(enrolling.model, detector)]
+        if len({each.template.tobytes() for each in crops if each}) > 1:
+            raise UserError(
+                "with --detector, --gallery-model must take the same crop as the other models, "
+                "and their stored thresholds ask for different ones. Export them all with "
+                "--thresholds-from the same set, or give aligned faces."
+            )
+    return detectors
+
+
 def _open_task(
     name: str,
     path: Path,
     protocol: Protocol,
     options: SetOptions,
     compared: list[_Opened],
-    detector: Detector | None,
+    detectors: list[Detector | None],
 ) -> _Task:
     detected: list[DetectedImages] = []
 
-    def detect(images: Images) -> Images:
-        assert detector is not None
-        detected.append(DetectedImages(images, detector, remember=True))
-        return detected[-1]
+    def detect(detector: Detector, images: Images) -> Images:
+        faces = DetectedImages(images, detector, remember=True)
+        if detector is detectors[0]:  # Every crop finds the same faces, which count only once.
+            detected.append(faces)
+        return faces
 
-    options = replace(
-        options,
-        detect=detect if detector else None,
-        groups=options.groups if "--groups" in protocol.options else None,
-    )
-    opened = protocol.open(name, path, options)
-    views = [opened.for_head(*each.head) if each.head else opened for each in compared]
-    return _Task(protocol, views, opened.groups, detected)
+    options = replace(options, groups=options.groups if "--groups" in protocol.options else None)
+    opened = {
+        each: protocol.open(
+            name, path, replace(options, detect=partial(detect, each) if each else None)
+        )
+        for each in dict.fromkeys(detectors)
+    }
+    views = [
+        opened[detector].for_head(*each.head) if each.head else opened[detector]
+        for each, detector in zip(compared, detectors, strict=True)
+    ]
+    return _Task(protocol, views, opened[detectors[0]].groups, detected)
 
 
 def _count_faces(detected: list[DetectedImages], context: RankContext) -> dict[str, int]:

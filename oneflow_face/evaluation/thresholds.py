@@ -73,13 +73,18 @@ def measure_thresholds(
         score = opened.score(EvalModel(embed, context, model.image_size, _BATCH_SIZE, mirror=False))
     assert score is not None
     assert score.scored_pairs is not None
-    score.health.warn(found.name)
+    if not score.health.is_sound:
+        raise UserError(
+            f"the model's embeddings of {found.path} have collapsed or diverged, so no threshold "
+            "would hold. `eval` says more. Train it again, or leave out --thresholds-from."
+        )
     trials = score.scored_pairs.trials
     if not (thresholds := thresholds_of(trials)):
         raise UserError(
             f"{found.path} is too small for a threshold. Even FAR {_FARS[-1]:g} needs matching "
-            f"pairs of {MIN_PEOPLE} people, and {FALSE_ACCEPTS / _FARS[-1]:.0f} non-matching pairs "
-            "that each join two other people. Give a set with more people."
+            f"pairs of {MIN_PEOPLE} people, and {FALSE_ACCEPTS / _FARS[-1]:.0f} different couples "
+            f"of people among the non-matching pairs, where it has "
+            f"{trials.non_matches.sample.independent:,.0f}. Give a set with more people."
         )
     return {
         "checksum": checksum,

@@ -41,6 +41,7 @@ _INHERITED = (
     "trained_mean",
     "trained_std",
 )
+_INPUT = ("input_type", "layout", "colour_order", "input_mean", "input_std")
 _COARSE_TOLERANCE = 0.1
 """In 8 or 16 bits, a scaling that is computed in another order changes how values round."""
 
@@ -79,6 +80,7 @@ def write_release(
         "network": facts.get("network"),
         "image_size": after.image_size,
         "embedding_size": after.embedding_size,
+        "input": {key: facts[key] for key in _INPUT},
         "difference": check_difference(after, probes, before(probes), origin, limit),
     }
     if options.calibration:
@@ -115,6 +117,11 @@ def _check_description(source: ModelSource, graph: Graph, scaling: Scaling | Non
         raise UserError(
             f"{path} was exported with --input-mean and --input-std, which its graph now applies. "
             "Leave them out, or export the original file."
+        )
+    if "step" in graph.own_metadata and not scaling.equals(USUAL):
+        raise UserError(
+            f"{path} comes from a run of this program, and records the scaling that it was trained "
+            "with. Leave out --input-mean and --input-std."
         )
     if (implied := implied_scaling(graph)) and not scaling.equals(implied):
         raise UserError(

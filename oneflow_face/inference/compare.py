@@ -1,9 +1,6 @@
 """Whether two images show one person, by the thresholds that a model's file stores."""
 
-from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from oneflow_face.data.datasets.images import Images
 from oneflow_face.data.datasets.options import UndecidedError
@@ -13,14 +10,14 @@ from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import Detector, with_detector
 from oneflow_face.inference.embed import unit
 from oneflow_face.inference.embeddings import EmbedOptions, embed_images
-from oneflow_face.inference.framing import TEMPLATE_SIDE, crop, template_of
+from oneflow_face.inference.framing import TEMPLATE_SIDE
 from oneflow_face.inference.images import AnyImage, GivenImages
 from oneflow_face.inference.model import Model
 from oneflow_face.weights.onnx_metadata import Threshold
 
 
 class Comparer:
-    """Compares pairs of images with one model, and any detector."""
+    """Compares pairs of images with one model, and any detector that is `framed_for` it."""
 
     def __init__(self, model: Model, detector: Detector | None, *, whole_images: bool) -> None:
         self._model, self._detector, self._whole_images = model, detector, whole_images
@@ -38,29 +35,10 @@ class Comparer:
 
     def _faces(self, given: list[AnyImage]) -> Images:
         images = GivenImages(given)
-        if self._detector and self._template is not None:
-            return _Cropped(given, self._detector, self._template)
         if not (self._detector or self._whole_images):
             for row in range(len(images)):
                 _require_crop(images, row, self._model.image_size)
         return with_detector(images, self._detector)
-
-    @cached_property
-    def _template(self) -> np.ndarray | None:
-        thresholds = self._model.thresholds
-        if not (self._detector and thresholds and thresholds.mean_face):
-            return None
-        return template_of(bytes.fromhex(thresholds.mean_face), self._detector)
-
-
-class _Cropped(GivenImages):
-    def __init__(self, images: list[AnyImage], detector: Detector, template: np.ndarray) -> None:
-        super().__init__(images)
-        self._detector, self._template = detector, template
-
-    def load(self, row: int, out: np.ndarray) -> bool:
-        out[...] = crop(self.photo(row), self._detector, self._template, len(out))
-        return False
 
 
 def _threshold_at(model: Model, far: float | None) -> Threshold | None:

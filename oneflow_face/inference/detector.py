@@ -1,5 +1,6 @@
 """Find the main face in a photo, and align it."""
 
+import copy
 import hashlib
 import logging
 import threading
@@ -41,6 +42,13 @@ class Detector:
     def __init__(self, path: Path, device: str = "auto", local_rank: int = 0) -> None:
         self.path, self._search = path, FaceSearch(DetectorNetwork(path, device, local_rank))
         self._room, self._pixels = threading.Condition(), 0
+        self.template = TEMPLATE
+        """Where the five landmarks go, in a face of 112 pixels."""
+
+    def aligning_to(self, template: np.ndarray) -> "Detector":
+        other = copy.copy(self)
+        other.template = template
+        return other
 
     @cached_property
     def digest(self) -> str:
@@ -61,7 +69,7 @@ class Detector:
         with self._room_for(photo.width * photo.height + _WORKSPACE_PIXELS):
             face, count = (find or self.find)(photo)
             points = np.column_stack([face.landmarks.real, face.landmarks.imag])
-            scale, shift = similarity(points, TEMPLATE * (size / 112))
+            scale, shift = similarity(points, self.template * (size / 112))
             return photo.view(scale, shift, size), count
 
     def find(self, photo: Photo) -> tuple[Face, int]:

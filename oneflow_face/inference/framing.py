@@ -6,15 +6,17 @@ A detector later finds that face's landmarks, which are the set's template.
 """
 
 import logging
+from contextlib import suppress
 
 import numpy as np
 from PIL import Image
 
-from oneflow_face.data.images.align import TEMPLATE, similarity
+from oneflow_face.data.images.align import TEMPLATE
 from oneflow_face.data.images.photo import Photo
 from oneflow_face.errors import UserError
 from oneflow_face.inference.detector import Detector, NoFaceError
 from oneflow_face.inference.embed import Embed, unit
+from oneflow_face.inference.model import Model
 from oneflow_face.weights.onnx_metadata import MEAN_FACE_SIDE
 
 log = logging.getLogger(__name__)
@@ -51,39 +53,38 @@ class MeanFace:
         return np.average(faces, axis=0, weights=1 / matches).round().astype(np.uint8).tobytes()
 
 
-def template_of(mean_face: bytes, detector: Detector) -> np.ndarray | None:
-    """Return the set's five landmarks in 112 pixels, or None if they are the usual template's."""
+def framed_for(model: Model, detector: Detector | None) -> Detector | None:
+    """Return a detector that crops faces as the model's stored thresholds need them, if it has any.
+
+    That is `detector` itself, unless the thresholds' set is off the usual template.
+    """
+    if not (detector and model.thresholds and model.thresholds.mean_face):
+        return detector
+    template = _template_of(bytes.fromhex(model.thresholds.mean_face), detector)
+    if np.sqrt(np.square(template - TEMPLATE).sum(1).mean()) < _ON_TEMPLATE:
+        return detector
+    log.info(
+        "Faces are cropped as the thresholds' set was, with their landmarks at %s in 112 pixels.",
+        " ".join(f"{x:.0f},{y:.0f}" for x, y in template),
+    )
+    return detector.aligning_to(template)
+
+
+def _template_of(mean_face: bytes, detector: Detector) -> np.ndarray:
     small = Image.frombytes("L", (MEAN_FACE_SIDE,) * 2, mean_face)
     face = np.asarray(small.resize((TEMPLATE_SIDE,) * 2).convert("RGB"))
-    try:
-        found = np.mean([_landmarks_within(face, margin, detector) for margin in _MARGINS], axis=0)
-    except NoFaceError:
+    searches = []
+    for margin in _MARGINS:
+        padded = np.pad(face, ((margin, margin), (margin, margin), (0, 0)), mode="edge")
+        with suppress(NoFaceError):
+            landmarks = detector.find(Photo(padded))[0].landmarks
+            searches.append(np.column_stack([landmarks.real, landmarks.imag]) - margin)
+    if len(searches) <= len(_MARGINS) / 2:
         raise UserError(
             "the model's thresholds were measured on images that are not aligned faces, so they do "
             "not hold for those that a detector aligns. Export it again, with --thresholds-from "
             "aligned faces, or photos and --detector."
-        ) from None
+        )
+    found = np.mean(searches, axis=0)
     centre = found.mean(0)
-    points = (found - centre) / _BLURRED_SCALE + centre + (0, _BLURRED_LIFT)
-    if np.sqrt(np.square(points - TEMPLATE).sum(1).mean()) < _ON_TEMPLATE:
-        return None
-    log.info("Faces are cropped as the thresholds' set was, which is off the usual template.")
-    return points
-
-
-def crop(
-    image: bytes | np.ndarray, detector: Detector, template: np.ndarray, size: int
-) -> np.ndarray:
-    photo = Photo(image)
-    scale, shift = similarity(_landmarks(photo, detector), template * (size / TEMPLATE_SIDE))
-    return photo.view(scale, shift, size)
-
-
-def _landmarks_within(face: np.ndarray, margin: int, detector: Detector) -> np.ndarray:
-    padded = np.pad(face, ((margin, margin), (margin, margin), (0, 0)), mode="edge")
-    return _landmarks(Photo(padded), detector) - margin
-
-
-def _landmarks(photo: Photo, detector: Detector) -> np.ndarray:
-    face, _ = detector.find(photo)
-    return np.column_stack([face.landmarks.real, face.landmarks.imag])
+    return (found - centre) / _BLURRED_SCALE + centre + (0, _BLURRED_LIFT)

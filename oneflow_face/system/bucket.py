@@ -32,7 +32,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "md5Hash", "mtime", "l
 _LIST_FLATLY = ("s3://", "s3a://", "gs://", "gcs://", "hf://")
 """These stores list a whole tree by themselves, a thousand files a request."""
 _REMOVALS_AT_ONCE = 16
-_SECRETS_IN_URLS = re.compile(r"\?\S+|(?<=://)[^/@\s]*@")
+_SECRETS_IN_URLS = re.compile(r'\?[^\s"]+|(?<=://)[^/@\s]*@')
 
 _failing_since: dict[tuple[str, str], float | None] = {}
 """Each bucket and kind of access that has worked in this process, and when any outage began."""

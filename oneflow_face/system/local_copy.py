@@ -10,6 +10,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
@@ -48,7 +49,7 @@ def make_copy_folder(holder: Path, url: str) -> Path:
     create_folder(holder)
     if not (holder / _URL).exists():
         atomic.write_text(holder / _URL, url)
-    folder = holder / (split_url(url)[1].lstrip(".") or "files")
+    folder = holder / _copy_name(url)
     folder.mkdir(exist_ok=True)
     return folder
 
@@ -61,6 +62,15 @@ def origin_of(path: str | Path) -> str:
         holder, _, *inside = Path(path).absolute().relative_to(copies_folder()).parts
         return "/".join([(copies_folder() / holder / _URL).read_text(encoding="utf-8"), *inside])
     return str(path)
+
+
+def with_origins(message: str) -> str:
+    """Put its URL in place of each copy that a message names."""
+    for holder in re.findall(re.escape(str(copies_folder())) + "/[0-9a-f]{12}(?=/)", message):
+        with suppress(OSError):
+            url = Path(holder, _URL).read_text(encoding="utf-8")
+            message = message.replace(f"{holder}/{_copy_name(url)}", url)
+    return message
 
 
 def local_file(name: str | Path) -> Path:
@@ -189,6 +199,10 @@ class LocalCopy:
         return UserError(
             f"{self._bucket}/{name} changed while it was fetched. Try again once that has ended."
         )
+
+
+def _copy_name(url: str) -> str:
+    return split_url(url)[1].lstrip(".") or "files"
 
 
 def _stamp(entry: Entry, copy: Path) -> list[str | int]:

@@ -82,7 +82,11 @@ def valid_thresholds(model: Any, path: Path) -> Thresholds | None:
 def threshold_fields(thresholds: Thresholds | None) -> dict[str, Any]:
     """Return the fields by which `export` and `inspect` show a file's thresholds."""
     fields = thresholds.model_dump() if thresholds else {}
-    return {"threshold_set": fields.get("set"), "thresholds": fields.get("points")}
+    return {
+        "threshold_set": fields.get("set"),
+        "thresholds": fields.get("points"),
+        "mean_face": thresholds and thresholds.mean_face is not None,
+    }
 
 
 def function_checksum(model: Any, folder: Path | None = None) -> str:

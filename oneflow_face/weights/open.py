@@ -11,6 +11,7 @@ import numpy as np
 from oneflow_face.errors import UserError
 from oneflow_face.models.registry import OWN, network_named, same_layers
 from oneflow_face.models.spec import ModelSpec, Weights
+from oneflow_face.system.local_copy import origin_of
 from oneflow_face.system.urls import as_url, is_url
 from oneflow_face.weights.checkpoint import BACKBONE, MANIFEST, read_file, read_manifest
 from oneflow_face.weights.fetch import fetch_model
@@ -95,7 +96,7 @@ def choose_model(path: str | Path) -> Chosen:
     """Find the weights that `path` stands for, and log their step."""
     chosen = find_model(path)
     if chosen.step is not None:
-        log.info("Using the weights of step %d, from %s.", chosen.step, chosen.path)
+        log.info("Using the weights of step %d, from %s.", chosen.step, origin_of(chosen.path))
     return chosen
 
 

@@ -103,6 +103,9 @@ def test_an_onnx_export_scores_as_its_checkpoint_does(run, command, tmp_path):
     )
     for key in ("accuracy", "threshold", "auc", "xnorm", "spread"):
         assert exported[key] == pytest.approx(ours[key], rel=1e-3)
+    assert exported["step"] == 5
+    rescale = ("export", tmp_path / "model.onnx", tmp_path / "b.onnx", "--input-mean", 0)
+    assert "records the scaling" in command(*rescale, "--input-std", 255, status=2)
     assert "has none" in command("eval", tmp_path / "model.onnx", faces.parent / "val", status=2)
 
 

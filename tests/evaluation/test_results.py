@@ -313,6 +313,39 @@ def test_only_a_gate_that_passes_exits_with_0(command, words, figure, verdict):
         assert gate["difference"] == pytest.approx(found["unmirrored"][figure] - theirs)
 
 
+def test_a_collapsed_model_does_not_pass_the_gate_by_accepting_everyone(command, monkeypatch):
+    def open_model(source, *_):
+        if source.path.name == "new":
+            return Model(8, 32, embed)
+        return Model(8, 32, lambda pixels: 1 + 1e-3 * np.sin(embed(pixels)))
+
+    monkeypatch.setattr(job, "open_model", open_model)
+    found = command("flat faces.bin --against new --tolerance 0.1 --far 0.2 --json", status=1)
+    assert found["gate"]["difference"] < -0.5
+    found = command("flat faces.bin --against flat --tolerance 0.5 --json", status=1)
+    assert "collapsed" in found["gate"]["note"]
+
+
+def test_each_model_is_scored_on_its_own_crop(command, monkeypatch):
+    face = SimpleNamespace(landmarks=detector.TEMPLATE @ [1, 1j] / 14)
+    monkeypatch.setattr(detector, "DetectorNetwork", lambda *_: SimpleNamespace(family="yunet"))
+    monkeypatch.setattr(detector.Detector, "find", lambda _, photo: photo.decode_at(1) or (face, 1))
+    words = "new people --against narrow --detector list.txt --json"
+    usual = command(words)["against"]["figures"]["eer"]["difference"], command(words)["eer"]
+
+    def framed_for(model, found):
+        is_new = np.array_equal(model.embed(PIXELS), embed(PIXELS))
+        return found.aligning_to(found.template + 70) if is_new else found
+
+    monkeypatch.setattr(job, "framed_for", framed_for)
+    moved = command(words)
+    assert moved["eer"] > usual[1]
+    narrow = moved["eer"] - moved["against"]["figures"]["eer"]["difference"]
+    assert narrow == pytest.approx(usual[1] - usual[0])
+    words = "old people --gallery-model new --detector list.txt"
+    assert "must take the same crop" in command(words, status=2)
+
+
 def test_a_model_that_is_good_only_with_mirror_images_fails_the_gate(command, monkeypatch):
     # A mirror image's embedding cancels this noise exactly.
     noise = 30 * np.random.default_rng(1).normal(size=(8, 8, 3, 32))

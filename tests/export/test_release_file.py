@@ -17,9 +17,9 @@ from oneflow_face import UserError, load_model
 from oneflow_face.data.images.align import TEMPLATE
 from oneflow_face.data.images.photo import Photo
 from oneflow_face.demo.faces import draw_face
-from oneflow_face.inference.compare import Comparer
+from oneflow_face.evaluation.thresholds import find_threshold_set, measure_thresholds
 from oneflow_face.inference.detector import open_detector
-from oneflow_face.inference.framing import MeanFace, crop
+from oneflow_face.inference.framing import MeanFace, framed_for
 from oneflow_face.inference.model import Model
 from oneflow_face.weights.onnx_metadata import Threshold, Thresholds
 from tests.weights.foreign.makers import FACES
@@ -248,6 +248,12 @@ def test_compare_tells_real_people_apart_in_raw_photos(call, shared_data):
         model.compare(one, np.zeros((150, 150, 3), np.uint8))
 
 
+def test_a_collapsed_model_gets_no_thresholds(people):
+    collapsed = Model(SIZE, 4, lambda images: 1e6 + images[:, 0, :4, 0].astype(np.float32))
+    with pytest.raises(UserError, match="collapsed"):
+        measure_thresholds(collapsed, find_threshold_set(str(people)))
+
+
 def test_the_mean_face_shows_no_person_however_many_images_they_have():
     brightness = np.array([255] * 900 + [0] * 30, np.uint8)
     people = iter([0] * 900 + list(range(1, 31)))
@@ -257,28 +263,31 @@ def test_the_mean_face_shows_no_person_however_many_images_they_have():
 
 
 @pytest.mark.parametrize("lift", [0, 14])
-def test_a_photo_is_cropped_as_the_set_of_the_thresholds_was(shared_data, lift):
+def test_a_photo_is_cropped_as_the_set_of_the_thresholds_was(shared_data, lift, monkeypatch):
     detector = open_detector(shared_data / "models" / "yunet_s_dynamic.onnx")
     photos = sorted(shared_data.glob("lfw_photos/people/*/*"))[::30]
     mean = MeanFace(lambda images: np.eye(len(images)))
     wanted = TEMPLATE - (0, lift)
-    mean(np.stack([crop(photo.read_bytes(), detector, wanted, 112) for photo in photos]))
+    cropper = detector.aligning_to(wanted)
+    mean(np.stack([cropper.aligned(photo.read_bytes(), 112)[0] for photo in photos]))
     seen = []
 
     def embed(images):
-        seen.extend(images)
+        seen.extend(images.copy())
         return np.ones((len(images), 2), np.float32)
 
     point = Threshold(far=0.1, threshold=0.5, tar=1, far_interval=[], tar_interval=[])
     stored = Thresholds(
         function_sha256="", set={}, points=[point], mean_face=mean.pixels(0.5).hex()
     )
-    compare = Comparer(Model(112, 2, embed, None, stored), detector, whole_images=False)
-    for pair in zip(photos[:4], photos[4:8], strict=True):
-        compare(*pair, None)
+    monkeypatch.setattr("oneflow_face.api.open_model", lambda *_: Model(112, 2, embed, 1, stored))
+    model = load_model(shared_data / "models" / "edgeface_xs.onnx", detector=detector.path)
+    model.compare(*photos[:2])
+    model.embed(photos[:8])
+    assert np.array_equal(seen[:2], seen[2:4])
     found = np.median([detector.find(Photo(face))[0].landmarks.imag.mean() for face in seen])
     assert found == pytest.approx(wanted[:, 1].mean(), abs=4)
 
     blank = stored.model_copy(update={"mean_face": "80" * 32 * 32})
     with pytest.raises(UserError, match="not aligned faces"):
-        Comparer(Model(112, 2, embed, None, blank), detector, whole_images=False)(*photos[:2], None)
+        framed_for(Model(112, 2, embed, None, blank), detector)

@@ -28,7 +28,9 @@ def command(
     """Tell whether two images show the same person."""
     from oneflow_face.inference.compare import Comparer
     from oneflow_face.inference.detector import open_detector
+    from oneflow_face.inference.framing import framed_for
     from oneflow_face.inference.model import open_model
+    from oneflow_face.system.local_copy import local_file
     from oneflow_face.weights.open import choose_model
     from oneflow_face.weights.source import ModelSource
 
@@ -37,7 +39,8 @@ def command(
     chosen = choose_model(model)
     opened = open_model(ModelSource(chosen.path, network, bgr), device)
     finder = None if detector is None else open_detector(detector, device)
-    result = Comparer(opened, finder, whole_images=whole_images)(a, b, far)
+    compare = Comparer(opened, framed_for(opened, finder), whole_images=whole_images)
+    result = compare(local_file(a), local_file(b), far)
     result["step"] = opened.step if chosen.step is None else chosen.step
     print_result(result, _describe(result), as_json=as_json)
 

@@ -43,6 +43,7 @@ def command(
         check_embeddings_path,
         save_embeddings,
     )
+    from oneflow_face.inference.framing import framed_for
     from oneflow_face.inference.model import open_model
     from oneflow_face.weights.open import choose_model, model_files, resolve_path
     from oneflow_face.weights.source import ModelSource
@@ -56,7 +57,7 @@ def command(
     inputs += [resolve_path(name) for name in (detector, reading.landmarks) if name]
     out = check_embeddings_path(out, inputs=inputs, overwrite=overwrite)
     finder = None if detector is None else open_detector(detector, device)
-    images = with_detector(found.open(), finder)
+    images = found.open()
     options = EmbedOptions(
         mirror=mirror,
         normalise=normalise,
@@ -67,6 +68,7 @@ def command(
     )
     opened = open_model(ModelSource(chosen.path, network, bgr), device)
     step = opened.step if chosen.step is None else chosen.step
+    images = with_detector(images, framed_for(opened, finder))
     result = save_embeddings(opened, images, out, options) | {"step": step}
     text = "Wrote {images:,} embeddings of {embedding_size} values to {path}, and names to {names}."
     if result["left_out"]:

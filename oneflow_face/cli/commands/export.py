@@ -64,7 +64,10 @@ def command(
     if calibration is not None and not int8:
         raise UserError("--calibration is only for --int8. Add that, or leave it out.")
     if detector is not None and thresholds_from is None:
-        raise UserError("--detector is only for the photos of --thresholds-from. Leave it out.")
+        raise UserError(
+            "--detector is only for the photos of --thresholds-from. Leave it out, and align any "
+            "photos for --calibration with `convert --detector` first."
+        )
     if detector and reading.whole_images and not calibration:
         raise UserError("--detector finds faces and --whole-images does not. Choose one.")
     if "" in (calibration, thresholds_from):  # A script's variable may be unset.
@@ -98,6 +101,11 @@ def command(
 def _describe(result: dict[str, Any]) -> str:
     takes = ("{network}, " if result["network"] else "") + "{image_size}x{image_size} pixels"
     lines = ["Wrote {path} ({format}): " + takes + " to {embedding_size} values."]
+    if "input" in result:
+        lines.append(
+            "It takes {input[input_type]} {input[colour_order]} in {input[layout]} order, "
+            "as (x - {input[input_mean]:g}) / {input[input_std]:g}."
+        )
     if "int8" not in result:
         lines.append("Its embeddings differ from the source's by {difference:.1e} of their length.")
     if result["step"] is not None:
@@ -111,7 +119,7 @@ def _describe(result: dict[str, Any]) -> str:
     if "int8" in result:
         parts.append(_describe_int8(result["int8"]))
     if result.get("thresholds"):
-        parts.append(describe_thresholds(result["thresholds"]))
+        parts.append(describe_thresholds(result["thresholds"], result["mean_face"]))
     return "\n".join(parts)
 
 

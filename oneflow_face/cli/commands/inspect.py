@@ -41,12 +41,16 @@ def command(
 
 def _table(facts: dict[str, Any]) -> str:
     shown = {key: value for key, value in facts.items() if value not in (None, [], {})}
-    thresholds = shown.pop("thresholds", None)
+    thresholds, has_mean_face = shown.pop("thresholds", None), shown.pop("mean_face", False)
+    if measured_on := shown.get("threshold_set"):
+        shown["threshold_set"] = {
+            key: value for key, value in measured_on.items() if value is not None
+        }
     if "metadata" in shown:
         shown["metadata"] = "\n".join(f"{key}: {text}" for key, text in shown["metadata"].items())
     text = table((key.replace("_", " "), _text(value)) for key, value in shown.items())
     if thresholds:
-        text += "\n" + describe_thresholds(thresholds)
+        text += "\n" + describe_thresholds(thresholds, has_mean_face)
     if facts.get("unused_labels"):
         text += "\nThe labels have gaps. `convert --renumber` closes them."
     # File names need not be valid Unicode.

@@ -119,7 +119,7 @@ def _verdicts(result: Result) -> Iterator[str]:
     yield _length(result)
     yield (
         f"A stop must write {_size(result['checkpoint_mb'])} in {result['grace_period']:g} s "
-        f"(grace_period), which takes a disk of {_size(result['stop_mb_per_s'])}/s. At "
+        f"(grace_period), which takes a disk or store of {_size(result['stop_mb_per_s'])}/s. At "
         f"{_size(result['disk_mb_per_s'])}/s (--disk-speed), a save takes "
         f"{result['save_seconds']:,.0f} s."
     )

@@ -18,6 +18,10 @@ class Health:
     not_finite: int
     """Embeddings with a NaN or an infinity. They count as zero."""
 
+    @property
+    def is_sound(self) -> bool:
+        return not self.not_finite and self.spread >= COLLAPSED_BELOW
+
     def summary(self) -> dict[str, float]:
         return {"xnorm": self.xnorm, "spread": self.spread}
 

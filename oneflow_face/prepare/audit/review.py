@@ -25,6 +25,7 @@ from oneflow_face.pages.charts import Axis, Chart, axis_over, outline, short
 from oneflow_face.pages.page import THUMBNAIL, thumbnail, write_page
 from oneflow_face.prepare.audit.findings import Finding, Found
 from oneflow_face.prepare.audit.store import Store
+from oneflow_face.system.local_copy import origin_of
 
 MOST_SHOWN = 150
 """The most findings of one kind. Each has up to four crops of 3 KB, and as many photos of 10 KB."""
@@ -126,10 +127,11 @@ def write_review(
         sections=sections,
         model=model,
         command=command,
-        source=sets[0].path,
+        source=origin_of(sets[0].path),
         images=len(sets[0]),
         people=len(stores[0].labels),
         findings=base64.b64encode(gzip.compress(findings, 6, mtime=0)).decode(),
+        findings_hash=hashlib.sha256(findings).hexdigest(),
         findings_path=findings_path,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

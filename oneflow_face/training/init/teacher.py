@@ -104,7 +104,7 @@ def _read_as_own(source: ModelSource, settings: ModelSettings) -> tuple[ModelSpe
     """Read a bare state dict as the job's own `module:function`, trying the job's sizes first."""
     read = partial(open_weights, replace(source, network=settings.network))
     try:
-        spec, weights = read(like=spec_from_settings(settings))
+        spec, weights = read(like=replace(spec_from_settings(settings), embedding_size=0))
     except UserError:
         spec, weights = read()
     check_shapes(spec, weights, source.path)

@@ -46,7 +46,7 @@ def _batch(settings: Settings) -> Iterator[str]:
         return
     spare = settings.rank_batch * settings.world_size - settings.global_batch
     yield (
-        f"Batch: the global batch is kept at {settings.global_batch}, so each rank takes "
+        f"Batch: the global batch is {settings.global_batch}, so each rank takes "
         f"{settings.passes} pass(es) of {settings.pass_batch}"
         + (f", with {spare} spare place(s) of weight zero in all." if spare else ".")
     )

@@ -14,6 +14,7 @@ from oneflow_face.data.datasets.open import open_images
 from oneflow_face.demo.faces import draw_face
 from oneflow_face.errors import UserError
 from oneflow_face.prepare.convert.convert import convert
+from oneflow_face.system.local_copy import local_file, with_origins
 from tests.system.flaky import url_of
 
 
@@ -71,6 +72,12 @@ def test_a_part_that_was_damaged_on_its_way_up_is_refused(flaky, store, tmp_path
     part.write_bytes(data)
     with pytest.raises(UserError, match="part-00001 is not the file that `convert` wrote"):
         open_images(url_of(tmp_path / "parts"))
+
+
+def test_a_message_names_the_url_and_not_its_copy(flaky, tmp_path):
+    (tmp_path / "my list.txt").write_text("a")
+    copy = local_file(url := f"file://{tmp_path}/my list.txt")
+    assert with_origins(f"{copy} is empty, as is /other.") == f"{url} is empty, as is /other."
 
 
 def test_a_conversion_records_the_url_and_not_its_copy(flaky, store, tmp_path):

@@ -64,6 +64,8 @@ class Review:
         browser.execute_cdp_cmd("Browser.setDownloadBehavior", where)
         self.resize(1280)
         browser.get((out / "review.html").as_uri())
+        browser.execute_script("localStorage.clear()")
+        browser.refresh()
 
     def resize(self, width):
         size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
@@ -164,6 +166,18 @@ def test_the_keyboard_alone_will_do(chromium, out):
     # Reject two, go back to accept the second, pass one, try to move a copy, and so on.
     page.press("jrrkajmRmas")
     actions = {titles[0]: "keep", titles[3]: "keep", "p4/p5.png": "move", "twin": "merge"}
+    assert page.downloaded() == by_hand(out / "findings.csv", actions)
+
+
+def test_a_second_sitting_keeps_the_choices_of_the_first(chromium, out):
+    page = Review(chromium, out)
+    page.click("p4/p5.png", "move")
+    page.press("s")
+    page.downloaded()
+    chromium.refresh()
+    page.click("twin", "merge")
+    page.press("s")
+    actions = {"p4/p5.png": "move", "twin": "merge"}
     assert page.downloaded() == by_hand(out / "findings.csv", actions)
 
 

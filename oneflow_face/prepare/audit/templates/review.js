@@ -4,7 +4,17 @@ const cards = [...document.querySelectorAll(".finding")];
 const progress = document.getElementById("progress");
 const actionOf = (card) => card.querySelector("[type=radio]:checked")?.value ?? "";
 const actions = () => cards.map(actionOf).join();
-let saved = actions();
+const memory = `oneflow-face review ${document.getElementById("findings").dataset.sha256}`;
+let saved = "";
+
+// A later sitting starts from the last save, which its own save would otherwise undo.
+function restore() {
+  localStorage.getItem(memory)?.split(",").forEach((action, at) => {
+    for (const input of cards[at].querySelectorAll("[type=radio]")) {
+      input.checked = input.value === action;
+    }
+  });
+}
 
 function showProgress() {
   const open = cards.filter((card) => !actionOf(card)).length;
@@ -30,6 +40,15 @@ async function save() {
   saved = chosen.join();
   document.getElementById("saved").hidden = false;
   showProgress();
+  ifAllowed(() => localStorage.setItem(memory, saved));
+}
+
+function ifAllowed(useStorage) {
+  try {
+    useStorage();
+  } catch {
+    document.getElementById("forgets").hidden = false;
+  }
 }
 
 function trySaving() {
@@ -64,4 +83,6 @@ document.getElementById("save").addEventListener("click", trySaving);
 window.addEventListener("beforeunload", (event) => {
   if (actions() !== saved) event.preventDefault();
 });
+ifAllowed(restore);
+saved = actions();
 showProgress();
