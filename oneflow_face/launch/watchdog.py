@@ -50,6 +50,8 @@ class Watchdog:
         self._look_seconds = min(max(self._period / 10, shortest), longest)
         for link in group.links.values():
             link.settimeout(settings.rank_timeout)
+        # The node watches a rank from its first look, so that must come before any of the job.
+        self._look_for_stop()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
@@ -64,8 +66,7 @@ class Watchdog:
         result, sent_at, sent_news = None, 0.0, None
         while result is None:
             time.sleep(self._look_seconds)
-            if self._stop_asked():
-                self._context.stop.set()
+            self._look_for_stop()
             news = self._own_result, self._context.stop.is_set()
             if news != sent_news or time.monotonic() - sent_at > self._period:
                 sent_at, sent_news = time.monotonic(), news
@@ -77,6 +78,10 @@ class Watchdog:
             if result.kind == "done":
                 self._drain()
         self._end(result)
+
+    def _look_for_stop(self) -> None:
+        if self._stop_asked():
+            self._context.stop.set()
 
     def _drain(self) -> None:
         """Read all pending reports, or closing would reset the socket and cut the result off."""

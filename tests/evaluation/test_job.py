@@ -150,11 +150,12 @@ def test_a_head_from_another_step_than_the_model_is_refused(run, command, tmp_pa
 
 @pytest.mark.slow
 def test_two_ranks_score_and_fail_a_gate_as_one_does(run, command, program):
-    gate = "--against", run, "--tolerance", 0.25
+    gate = "--against", run, "--tolerance", 0.1
     arguments = "eval", run, "faces", "val", *gate, "--device", "cpu", "--json"
     one = command(*arguments, status=1)
     two = json.loads(program(*arguments, "--devices", 2, status=1).stdout)
-    assert [two[name]["gate"]["ok"] for name in two] == [True, False]
+    assert all(two[name]["gate"]["more_people"] for name in two)
+    assert [two[name]["gate"] for name in two] == [one[name]["gate"] for name in two]
     assert [two[name]["checksum"] for name in two] == [one[name]["checksum"] for name in two]
     for name, key in [
         ("faces", "accuracy"),

@@ -166,10 +166,11 @@ def optimiser(rule):
     hardware = Hardware(torch.device("cpu"), torch.float16, graph=True)
     step = Step(settings, ModelSpec(network="y1"), Shard(0, 9), hardware, Collectives(), Phases())
     one, now = torch.ones(()), step.statistics.copy()
-    norm, votes = step._compiled_check([one], torch.ones(128, 512), now)
+    norm, flags = step._compiled_check([one], torch.ones(128, 512), now, one.clone())
     step._compiled_update(
-        finite_by_rank=votes,
+        counts=flags,
         losses=[one],
+        accuracy=one.clone(),
         norm=norm,
         lr=one.clone(),
         shared=step.flat.shared_updates(norm, one),
