@@ -5,7 +5,7 @@ import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -103,9 +103,19 @@ def hub_for(folder):
                 body = body[:-1] + b"x" if server.spoils else body
             elif "/tree/" in path:
                 body = json.dumps(list(map(listed, files))).encode()
+            elif "/commits/" in path:  # Older clients ask for these.
+                commit = {"id": "0" * 40, "authors": [], "title": "", "message": ""}
+                body = json.dumps([commit | {"date": "2020-01-01T00:00:00.000Z"}]).encode()
             else:
                 body = json.dumps({"id": "owner/faces", "sha": "0" * 40}).encode()
-            self.send_response(200 if "/owner/faces" in path else 404)
+            self.reply(body)
+
+        def do_POST(self):
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            self.reply(json.dumps([listed(name) for name in asked if name in files]).encode())
+
+        def reply(self, body):
+            self.send_response(200 if "/owner/faces" in self.path else 404)
             self.send_header("Content-Length", len(body))
             self.end_headers()
             self.wfile.write(body)
