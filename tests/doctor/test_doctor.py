@@ -52,6 +52,7 @@ def in_ranks(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_two_ranks_need_no_config_and_time_every_collective(program, monkeypatch):
     monkeypatch.setenv("ONEFLOW_FACE_MONGO_PASSWORD", "hunter22")
     secrets = ["sacred_mongo_host=mongodb://me@localhost", "ssh_options=['-i', 'hunter22']"]

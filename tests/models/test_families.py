@@ -47,6 +47,7 @@ def test_no_family_is_left_out():
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family["network"])
+@pytest.mark.slow
 def test_a_family_trains_resumes_exactly_and_exports(tmp_path, family):
     run, network = tmp_path / "run", family["network"]
     whole = trained(tmp_path / "whole", family)

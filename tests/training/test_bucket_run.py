@@ -160,6 +160,7 @@ def test_a_job_that_was_taken_over_writes_nothing_more(tmp_path):
     assert {name: (tmp_path / name).read_bytes() for name in names_in(tmp_path)} == left
 
 
+@pytest.mark.slow
 def test_a_run_at_a_url_is_a_model_and_a_start_for_another(tmp_path, flaky, program):
     run, data = tmp_path / "run", tiny.write_faces(tmp_path / "data", 4, 4)
     write_bin(

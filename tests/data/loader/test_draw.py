@@ -113,6 +113,7 @@ def test_a_dataset_that_shows_no_merge_is_refused(merged):
         shares(merged, source_weights=(1, 1))
 
 
+@pytest.mark.slow
 def test_a_run_gives_each_sources_share_and_resumes_exactly(merged, tmp_path, caplog):
     def weights_after(name, **more):
         job = {"network": "slim", "image_size": 16, "embedding_size": 8, "batch_size": 8}
